@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lint bench
+
+run: .venv/installed
+	$(BIN)/lockstep train digits --nproc 2
+
+# The GPU tests get a process of their own: one that has started CUDA can no longer fork ranks.
+test: .venv/installed-dev
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist loadfile
+	@if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/pytest -m gpu; fi
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/installed-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
+.venv/installed-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[$*]'
+	touch $@
