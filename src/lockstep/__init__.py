@@ -1,0 +1,56 @@
+"""Train a PyTorch model on any number of processes, and get the same weights bit for bit."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lockstep import datasets
+    from lockstep.cluster.launch import launch
+    from lockstep.compute.values import Weighted
+    from lockstep.config import Config
+    from lockstep.data.tensors import Tensors
+    from lockstep.errors import InputError
+    from lockstep.progress import Progress
+    from lockstep.recipe import Recipe
+    from lockstep.run.reader import Run
+    from lockstep.trainer import Trainer
+
+__version__ = "0.1.0"
+__all__ = [
+    "Config",
+    "InputError",
+    "Progress",
+    "Recipe",
+    "Run",
+    "Tensors",
+    "Trainer",
+    "Weighted",
+    "datasets",
+    "launch",
+]
+
+_HOMES = {
+    "Config": "config",
+    "InputError": "errors",
+    "Progress": "progress",
+    "Recipe": "recipe",
+    "Run": "run.reader",
+    "Tensors": "data.tensors",
+    "Trainer": "trainer",
+    "Weighted": "compute.values",
+    "launch": "cluster.launch",
+}
+
+
+def __getattr__(name: str) -> Any:
+    # Names load on first use, so that `lockstep --help` does not wait for torch.
+    if name == "datasets":
+        return import_module("lockstep.datasets")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'lockstep' has no attribute {name!r}")
+    globals()[name] = getattr(import_module(f"lockstep.{_HOMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

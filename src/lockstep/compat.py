@@ -1,0 +1,129 @@
+"""Every difference between the supported versions of torch (2.11 to 2.14), and the private names that training uses."""
+
+import inspect
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+Many = Sequence[torch.Tensor]
+
+
+def copy_each(targets: Many, sources: Many) -> None:
+    if targets:
+        torch._foreach_copy_(list(targets), list(sources))
+
+
+def add_each(targets: Many, sources: Many) -> None:
+    if targets:
+        torch._foreach_add_(list(targets), list(sources))
+
+
+def scale_each(targets: Many, factor: float | torch.Tensor) -> None:
+    if targets:
+        torch._foreach_mul_(list(targets), factor)
+
+
+def lerp_each(targets: Many, sources: Many, weight: float) -> None:
+    if targets:
+        torch._foreach_lerp_(list(targets), list(sources), weight)
+
+
+def update_loss_scale(scale: torch.Tensor, good_steps: torch.Tensor, overflowed: torch.Tensor) -> None:
+    """GradScaler's rule and defaults, on the device: halve on an overflow, double after 2000 steps without one."""
+    torch._amp_update_scale_(scale, good_steps, overflowed, 2.0, 0.5, 2000)
+
+
+def silence_optimizer(optimizer: Any) -> None:
+    """torch warns when a scheduler follows a skipped or replayed step, and when a capturable step runs eagerly."""
+    optimizer._opt_called = True
+    optimizer._warned_capturable_if_run_uncaptured = True
+
+
+def end_loader_workers(iterator: Any) -> None:
+    iterator._shutdown_workers()
+    for worker in iterator._workers:
+        if worker.is_alive():  # torch's last resort is TERM, which our workers block
+            worker.kill()
+            worker.join()
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    """Whether this is a DTensor, without the slow import when nothing has made one."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local(tensor: Any) -> torch.Tensor:
+    """This rank's part of a tensor, sharing its memory."""
+    return tensor._local_tensor if is_sharded(tensor) else tensor
+
+
+def whole(tensor: Any) -> torch.Tensor:
+    """All of a tensor. For a sharded one, every rank must call this."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def allow_recompiles(count: int) -> None:
+    import torch._dynamo
+
+    torch._dynamo.config.recompile_limit = max(count, torch._dynamo.config.recompile_limit)
+
+
+def child_schedulers(scheduler: Any) -> list[Any]:
+    return list(getattr(scheduler, "_schedulers", ()))
+
+
+def buffer_slots(model: torch.nn.Module) -> list[tuple[dict[str, Any], str]]:
+    """Where each persistent buffer is held: its module's table and its name there."""
+    return [
+        (module._buffers, name)
+        for module in model.modules()
+        for name, buffer in module._buffers.items()
+        if buffer is not None and name not in module._non_persistent_buffers_set
+    ]
+
+
+def abandon_graph_pool(device: torch.device, pool: Any) -> None:
+    """After a failed capture, torch 2.11 and 2.12 go on treating allocations as part of it."""
+    with suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def wrap_in_ddp(module: torch.nn.Module, **options: Any) -> torch.nn.parallel.DistributedDataParallel:
+    """DDP that leaves weights and buffers to us. The switch for buffers has a new name in later versions."""
+    wrapper = torch.nn.parallel.DistributedDataParallel
+    known = inspect.signature(wrapper).parameters
+    options["forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"] = False
+    return wrapper(module, init_sync=False, **options)
+
+
+def all_gather_in_place(vector: torch.Tensor, own_shard: torch.Tensor, group: Any) -> None:
+    gather = getattr(torch.distributed, "all_gather_single", None) or torch.distributed.all_gather_into_tensor
+    gather(vector, own_shard, group=group)
+
+
+def remove_ddp_hooks(wrapper: Any) -> None:
+    wrapper._remove_autograd_hooks()
+
+
+def rows_of(parameter: Any) -> slice:
+    """Which rows of a sharded parameter this rank holds."""
+    mesh, rows = parameter.device_mesh, parameter.shape[0]
+    each = -(-rows // mesh.size())
+    return slice(min(rows, mesh.get_local_rank() * each), min(rows, (mesh.get_local_rank() + 1) * each))
+
+
+def sharded_like(parameter: Any, rows: torch.Tensor) -> torch.Tensor:
+    """A tensor that is sharded as the parameter is, from this rank's rows."""
+    from torch.distributed.tensor import DTensor
+
+    mesh, placements = parameter.device_mesh, parameter.placements
+    own = rows.to(local(parameter).device, copy=True)
+    return DTensor.from_local(own, mesh, placements, shape=parameter.shape, stride=parameter.stride())

@@ -1,0 +1,1 @@
+"""One micro-batch and one update: precision, compilation and CUDA graphs."""

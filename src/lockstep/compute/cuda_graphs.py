@@ -1,0 +1,79 @@
+"""Recording CUDA graphs. `replay.py` decides when one may be used."""
+
+import gc
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from lockstep import compat
+from lockstep.compute.replay import Recorder
+
+
+def recorder_for(device: torch.device, model: nn.Module) -> Recorder | None:
+    return CudaRecorder(device, model) if device.type == "cuda" else None
+
+
+class CudaRecorder:
+    def __init__(self, device: torch.device, model: nn.Module) -> None:
+        self._device, self._model = device, model
+        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        # Even graphs that are not used stay: destroying one frees the cuBLAS workspace that the others read.
+        self._kept: list[object] = []
+
+    def rehearse(self, function: Callable[[], Any]) -> Any:
+        # A capture that fails halfway is hard to recover from, so the usual cause is looked for first.
+        # Running on the capture's stream also makes cuBLAS set up its workspace there.
+        before = torch.cuda.get_sync_debug_mode()
+        with self._side_stream(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                return function()
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
+
+    def record(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+        # A module may later replace a cache, such as a table of positions, that this graph goes on reading.
+        for module in self._model.modules():
+            self._kept += [held for held in (*vars(module).values(), *module.buffers(False)) if torch.is_tensor(held)]
+        try:
+            with self._capturing() as graph:
+                outputs = function()
+        except Exception:
+            self._recover()
+            raise
+        return outputs, graph.replay
+
+    @contextmanager
+    def _capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
+        self._kept.append(graph := torch.cuda.CUDAGraph())
+        collecting = gc.isenabled()
+        gc.disable()  # freeing some old graph now would spoil this capture
+        try:
+            # thread_local, because NCCL's and the loader's threads go on using CUDA meanwhile.
+            with self._side_stream(), torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+                yield graph
+        finally:
+            if collecting:
+                gc.enable()
+
+    @contextmanager
+    def _side_stream(self) -> Iterator[None]:
+        # Waiting for the whole device on both sides also makes it safe to hand memory from one stream to the other.
+        torch.cuda.synchronize(self._device)
+        try:
+            with torch.cuda.stream(self._stream):
+                yield
+        finally:
+            torch.cuda.synchronize(self._device)
+
+    def _recover(self) -> None:
+        """A failed capture leaves the random generator in capture mode. One that succeeds takes it out again."""
+        compat.abandon_graph_pool(self._device, self._pool)
+        self._stream, self._pool = torch.cuda.Stream(self._device), torch.cuda.graph_pool_handle()
+        with suppress(RuntimeError), self._capturing():
+            torch.zeros(1, device=self._device)

@@ -1,0 +1,157 @@
+"""Building the user's model, and moving weights in and out of it under their bare names."""
+
+import hashlib
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from lockstep import compat
+from lockstep.data.seeds import derive, reseed
+from lockstep.errors import InputError, check_call
+
+
+def build(factory: Callable[[], nn.Module], seed: int, device: torch.device) -> nn.Module:
+    if isinstance(factory, nn.Module):
+        raise InputError(
+            "model must be a function that builds the model, so that Lockstep can seed it first: "
+            "model=MyModel, or model=lambda: MyModel(width=64)."
+        )
+    check_call(factory, "model", (), "model=lambda: MyModel(width=64)")
+    # The seed itself where it fits, so that the first weights are those of a script that calls torch.manual_seed.
+    reseed(seed if seed < 2**32 else derive(seed, "model"), device)
+    model: Any = factory()
+    if not isinstance(model, nn.Module):
+        raise InputError(f"The model function returned a {type(model).__name__}. It must return a torch.nn.Module.")
+    _refuse_unsupported(model)
+    # from_pretrained gives a model in eval mode. One in train mode keeps the parts that its maker set to eval.
+    return model if model.training else model.train()
+
+
+def _refuse_unsupported(model: nn.Module) -> None:
+    for name, module in model.named_modules():
+        where, kind = name or "The model", type(module).__name__
+        if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            raise InputError(f"{where} is wrapped in {kind}. Return the bare model: Lockstep does the distributing.")
+        if isinstance(module, nn.SyncBatchNorm):
+            raise InputError(f"{where} is a {kind}. Use plain BatchNorm, with --strategy ddp --sync-batchnorm.")
+        if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters(recurse=False)):
+            raise InputError(f"{where} is a {kind} with no size yet. Call the model once inside the model function.")
+
+
+def dormant(model: nn.Module) -> list[str]:
+    """Parts that will be trained although they are in eval mode, where that switches dropout off."""
+    return [
+        f"{prefix}.{name}".lstrip(".")
+        for prefix, parent in model.named_modules()
+        for name, child in parent.named_children()
+        if parent.training and not child.training
+        if any(parameter.requires_grad for parameter in child.parameters())
+        if any(isinstance(module, nn.Dropout) and module.p for module in child.modules())
+    ]
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        model.train(modes[0][1])  # a model's own train() may do more than set the flags
+        for module, training in modes:
+            module.training = training
+
+
+def bare(key: str) -> str:
+    """A name without the part that torch.compile adds."""
+    return key.replace("_orig_mod.", "")
+
+
+def names(model: nn.Module) -> dict[nn.Parameter, str]:
+    return {parameter: bare(name) for name, parameter in model.named_parameters()}
+
+
+def entries(model: nn.Module) -> dict[str, Any]:
+    """The state dict, with the parameters themselves in it."""
+    return {bare(key): value for key, value in model.state_dict(keep_vars=True).items()}
+
+
+def load(model: nn.Module, weights: Mapping[str, Any]) -> None:
+    """Copy in the given entries, in place. Under fsdp each rank takes its rows."""
+    state = model.state_dict()
+    for key, held in state.items():
+        value = weights.get(bare(key), held)
+        if compat.is_sharded(held) and not compat.is_sharded(value):
+            value = compat.sharded_like(held, value[compat.rows_of(held)])
+        state[key] = value
+    model.load_state_dict(state)
+
+
+def fitted(model: nn.Module, weights: Mapping[str, torch.Tensor], source: object) -> dict[str, torch.Tensor]:
+    """Weights from elsewhere under this model's names, or an error that says why they do not fit."""
+    wanted = {key: value for key, value in entries(model).items() if isinstance(value, torch.Tensor)}
+    given = {bare(key): value for key, value in weights.items()}
+    if not given.keys() & wanted.keys():
+        given = {key.removeprefix("module."): value for key, value in given.items()}  # saved through DDP
+    covered = {id(wanted[key]) for key in given if key in wanted}  # a file may hold a tied weight only once
+    faults = [f"{key} is missing" for key, value in wanted.items() if id(value) not in covered and not _optional(key)]
+    for key, value in given.items():
+        if key not in wanted:
+            faults.append(f"the model has no {key}")
+        elif value.shape != wanted[key].shape:
+            faults.append(f"{key} is {tuple(value.shape)} there and {tuple(wanted[key].shape)} here")
+    if faults:
+        raise InputError(
+            f"The weights in {source} do not fit the model: {'; '.join(faults[:5])}{' ...' * (len(faults) > 5)}. "
+            "To use only some of them, load them inside the model function with strict=False."
+        )
+    by_tensor = {id(wanted[key]): value for key, value in given.items()}
+    return {key: by_tensor[id(value)] for key, value in wanted.items() if id(value) in by_tensor}
+
+
+def _optional(key: str) -> bool:
+    return key.endswith("num_batches_tracked")  # older files have none
+
+
+def describe(model: nn.Module) -> dict[str, Any]:
+    """What a resume must match: each weight's shape, and a hash of torch's own layers and their settings."""
+    shapes = {
+        key: f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+        + " frozen" * (isinstance(value, nn.Parameter) and not value.requires_grad)
+        for key, value in entries(model).items()
+        if isinstance(value, torch.Tensor)
+    }
+    layers = [
+        f"{bare(name)}:{type(module).__name__}({re.sub('0x[0-9a-f]+', '', module.extra_repr())})"
+        for name, module in model.named_modules()
+        if type(module).__module__.startswith("torch.nn.")
+    ]
+    return {"weights": shapes, "layers": hashlib.sha256("\n".join(layers).encode()).hexdigest()}
+
+
+def try_channels_last(model: nn.Module, probe: Callable[[], None]) -> bool:
+    """Give convolutions the layout that a GPU is fastest in, unless the step then fails, as `x.view(n, -1)` does."""
+    kernels = [module.weight for module in model.modules() if isinstance(module, nn.Conv2d | nn.ConvTranspose2d)]
+    originals = {kernel: kernel.data for kernel in kernels if isinstance(kernel, nn.Parameter)}
+    if not originals:
+        return True
+    buffers = [(table, name, table[name], table[name].clone()) for table, name in compat.buffer_slots(model)]
+    for kernel in originals:
+        kernel.data = kernel.data.to(memory_format=torch.channels_last)
+    try:
+        probe()
+    except RuntimeError as error:
+        if re.search("view size is not compatible|contiguous", str(error)):  # any other fault returns in step 1
+            for kernel, data in originals.items():
+                kernel.data = data
+            return False
+    finally:
+        model.zero_grad()
+        for table, name, tensor, value in buffers:
+            table[name] = tensor.copy_(value)
+    return True

@@ -1,0 +1,150 @@
+"""Choosing how a dataset reaches the device, and doing so for datasets of tensors."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+
+from lockstep.data.loader import LoaderFeed
+from lockstep.data.plan import MicroBatch
+from lockstep.data.tensors import Tensors
+from lockstep.data.upload import Uploader
+from lockstep.errors import InputError
+
+Stream = Generator[tuple[MicroBatch, Any], None, None]
+
+# The share of a GPU's free memory that one dataset may take when the user has not chosen.
+_ROOM = 0.3
+
+
+class Feed(Protocol):
+    def stream(self, work: Iterable[MicroBatch]) -> Stream:
+        """Each micro-batch with its raw input, on the device. It may read ahead."""
+
+    def batch(self, raw: Any) -> Any:
+        """What the step gets. This runs after seeding, and inside a CUDA graph."""
+
+
+def check_dataset(dataset: Any, name: str) -> None:
+    if isinstance(dataset, DataLoader):
+        raise InputError(f"{name} is a DataLoader. Pass its dataset: Lockstep does the batching and the shuffling.")
+    if isinstance(dataset, IterableDataset):
+        raise InputError(
+            f"{name} is an iterable dataset, which Lockstep cannot seek in. Give it __len__ and __getitem__ instead."
+        )
+    if isinstance(dataset, str | Mapping) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise InputError(
+            f"{name} is a {type(dataset).__name__}, not a dataset. Give an object with __len__ and __getitem__, "
+            "such as lockstep.Tensors(x, y)."
+        )
+    if isinstance(dataset, tuple) and dataset and all(isinstance(part, torch.Tensor | np.ndarray) for part in dataset):
+        raise InputError(f"{name} is a tuple of tensors. Wrap them: lockstep.Tensors(x, y).")
+    if len(dataset) == 0:
+        raise InputError(f"The {name} dataset is empty. Check its path, and any filter or split that made it.")
+
+
+def unwrap(dataset: Any) -> tuple[Any, np.ndarray | None]:
+    """The dataset under any Subsets, and the rows of it that they keep."""
+    rows = None
+    while type(dataset) is Subset:
+        kept = np.asarray(dataset.indices, dtype=np.int64) % len(dataset.dataset)  # type: ignore[arg-type]
+        dataset, rows = dataset.dataset, kept if rows is None else kept[rows]
+    return dataset, rows
+
+
+def is_plain(dataset: Any) -> bool:
+    """Whether reading rows of `dataset.tensors` is all that `__getitem__` does."""
+    return getattr(type(dataset), "__getitem__", None) in (Tensors.__getitem__, TensorDataset.__getitem__)
+
+
+def make_feed(dataset: Any, device: torch.device, workers: int, collate: Callable[[list[Any]], Any] | None) -> Feed:
+    base, rows = unwrap(dataset)
+    if not is_plain(base) or collate is not None:
+        return LoaderFeed(dataset, device, workers, collate)
+    finish = base._batch if isinstance(base, Tensors) else list
+    hold = getattr(base, "on_device", None)
+    if hold is None:
+        hold = device.type == "cpu" or _size(base.tensors, rows) <= _ROOM * torch.cuda.mem_get_info(device)[0]
+    kind = HeldFeed if hold else StreamedFeed
+    return kind(base.tensors, rows, finish, device)
+
+
+def _size(tensors: Sequence[torch.Tensor], rows: np.ndarray | None) -> float:
+    return sum(tensor.nbytes for tensor in tensors) * (1 if rows is None else len(rows) / len(tensors[0]))
+
+
+class HeldFeed:
+    """All rows are on the device, so a micro-batch's raw input is only its indices."""
+
+    def __init__(
+        self, tensors: Sequence[torch.Tensor], rows: np.ndarray | None, finish: Callable[..., Any], device: torch.device
+    ) -> None:
+        if rows is not None and device.type != "cpu":
+            tensors, rows = [_upload_rows(tensor, rows, device) for tensor in tensors], None
+        self._tensors = [tensor.detach().to(device) for tensor in tensors]
+        self._rows, self._finish, self._upload = rows, finish, Uploader(device)
+
+    def stream(self, work: Iterable[MicroBatch]) -> Stream:
+        order, indices = None, torch.empty(0)
+        for micro in work:
+            if micro.order is not order:
+                order = micro.order
+                indices = self._upload(torch.from_numpy(order if self._rows is None else self._rows[order]))
+            yield micro, indices[micro.start : micro.stop]
+
+    def batch(self, raw: torch.Tensor) -> Any:
+        return self._finish([take(tensor, raw) for tensor in self._tensors])
+
+
+class StreamedFeed:
+    """The rows stay on the host or on disk. A thread gathers the next few micro-batches."""
+
+    AHEAD = 3
+
+    def __init__(
+        self, tensors: Sequence[torch.Tensor], rows: np.ndarray | None, finish: Callable[..., Any], device: torch.device
+    ) -> None:
+        self._tensors = [tensor.detach().cpu() for tensor in tensors]
+        self._rows, self._finish, self._upload = rows, finish, Uploader(device)
+
+    def stream(self, work: Iterable[MicroBatch]) -> Stream:
+        waiting: deque[tuple[MicroBatch, Future[list[torch.Tensor]]]] = deque()
+        with ThreadPoolExecutor(1, "lockstep-gather") as pool:
+            for micro in work:
+                waiting.append((micro, pool.submit(self._gather, micro.indices)))
+                if len(waiting) > self.AHEAD:
+                    ready, rows = waiting.popleft()
+                    yield ready, self._upload(rows.result())
+            for ready, rows in waiting:
+                yield ready, self._upload(rows.result())
+
+    def batch(self, raw: list[torch.Tensor]) -> Any:
+        return self._finish(raw)
+
+    def _gather(self, indices: np.ndarray) -> list[torch.Tensor]:
+        rows = torch.from_numpy(indices if self._rows is None else self._rows[indices])
+        return [self._upload.pin(take(tensor, rows)) for tensor in self._tensors]
+
+
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
+
+
+def take(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """A contiguous copy of some rows."""
+    if tensor.dtype in _SIGNED:  # torch cannot index the wide unsigned types
+        return take(tensor.view(_SIGNED[tensor.dtype]), rows).view(tensor.dtype)
+    # index_select would first copy the whole of a tensor that is not contiguous.
+    return tensor.index_select(0, rows) if tensor.is_contiguous() else tensor[rows].contiguous()
+
+
+def _upload_rows(tensor: torch.Tensor, rows: np.ndarray, device: torch.device) -> torch.Tensor:
+    """In pieces, so that a memory map never has to fit in the host's memory."""
+    held = torch.empty((len(rows), *tensor.shape[1:]), dtype=tensor.dtype, device=device)
+    piece = max(1, 2**27 // max(1, tensor[0].nbytes))
+    for start in range(0, len(rows), piece):
+        held[start : start + piece] = take(tensor, torch.from_numpy(rows[start : start + piece]).to(tensor.device))
+    return held

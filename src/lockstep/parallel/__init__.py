@@ -1,0 +1,1 @@
+"""The strategies that turn micro-batches on many ranks into one gradient."""
