@@ -1,0 +1,1 @@
+"""Starting, joining, watching and stopping the processes of a job."""

@@ -1,0 +1,82 @@
+"""The life of a rank that Lockstep itself started."""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+from lockstep import unwinding
+from lockstep.cluster import environment, failures, signals, world
+from lockstep.errors import RunError
+
+
+def run(main: Callable[[], Any], mailbox: Path, parent: int, env: dict[str, str]) -> None:
+    """Join the job, run `main`, and leave the outcome in the mailbox."""
+    if status := _run(main, mailbox, parent, env):
+        failures.exit_now(status)  # threads that wait for a dead peer would keep the process
+
+
+def _run(main: Callable[[], Any], mailbox: Path, parent: int, env: dict[str, str]) -> int:
+    signals.die_with_parent(parent)
+    os.environ.update(env)
+    failures.mailbox, failures.run_dir = mailbox, None
+    placement = replace(environment.detect(os.environ), launcher_serves=True)
+    ranks = None
+    try:
+        _reset_signals()
+        with signals.holding_warning():
+            ranks = world.enter(placement)
+            result = main()
+            unwinding.close_loops()  # a forked process runs no exit handlers
+        if placement.rank == 0:
+            _post_result(result)
+        status = 0
+    except (SystemExit, KeyboardInterrupt) as stop:
+        status = failures.exit_status(stop)
+        if isinstance(stop, SystemExit) and not isinstance(stop.code, int | None):
+            return world.current().monitor.fail(RunError(str(stop.code)))
+    except BaseException as error:
+        _ignore_signals()
+        return world.current().monitor.fail(error)
+    _ignore_signals()
+    failures.post(f"left-{placement.rank}", str(status).encode())
+    if ranks is not None:
+        ranks.leave(status)
+    return status
+
+
+def _post_result(result: Any) -> None:
+    import cloudpickle
+
+    try:
+        content = cloudpickle.dumps(result)
+    except Exception as error:
+        # The work is done and saved, so this is no reason to fail.
+        print(f"warning: launch() returns None, as the result cannot be pickled ({error}).", file=sys.stderr)
+        return
+    if not failures.post("result", content):
+        print("warning: launch() returns None, as the temporary folder has no room for the result.", file=sys.stderr)
+
+
+def _reset_signals() -> None:
+    def interrupt_once(number: int, frame: FrameType | None) -> None:
+        # One Ctrl-C arrives twice, and the second must not break into the clean-up.
+        signal.signal(signal.SIGINT, lambda number, frame: None)
+        raise KeyboardInterrupt
+
+    for number in signals.STOP_SIGNALS:
+        if number == signal.SIGINT:
+            signal.signal(number, interrupt_once)
+        elif signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+    signal.set_wakeup_fd(-1)  # a notebook's event loop must not hear of this process's signals
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
+
+
+def _ignore_signals() -> None:
+    for number in signals.STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)

@@ -1,0 +1,68 @@
+"""Facts about a process, and ending one that is frozen. This module does not import torch."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import struct
+import sys
+from pathlib import Path
+
+
+def allowed_cores() -> int:
+    """How many cores this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def is_interactive() -> bool:
+    """A prompt or a notebook, where ending the process would lose more than the run."""
+    return hasattr(sys, "ps1") or "ipykernel" in sys.modules
+
+
+def identity(pid: int) -> str:
+    """A name for a process that no other has, on any machine or later. Empty where there is no /proc."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        started = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
+        return f"{pid} {started} {boot} {os.readlink(f'/proc/{pid}/ns/pid')} {socket.gethostname()}"
+    except OSError:
+        return ""
+
+
+def kill(process: str) -> bool:
+    """Kill the process with this identity, if it runs on this machine."""
+    if not process or identity(pid := int(process.split()[0])) != process:
+        return False
+    with contextlib.suppress(OSError):
+        os.kill(pid, signal.SIGKILL)
+    return True
+
+
+def is_stopped(pid: int) -> bool:
+    """Whether SIGSTOP holds this process."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
+    except OSError:
+        return False
+
+
+class Reviver:
+    """A kernel timer that sends this process CONT unless it is put off in time.
+
+    A rank that is stopped, alone on its host, is out of the others' reach. Once woken, it finds them gone and ends.
+    """
+
+    def __init__(self) -> None:
+        self._timer, self._library = ctypes.c_void_p(), None
+        if sys.platform == "linux":
+            with contextlib.suppress(OSError):
+                library = ctypes.CDLL("librt.so.1")
+                event = struct.pack("Pii", 0, signal.SIGCONT, 0).ljust(64, b"\0")  # a sigevent, with SIGEV_SIGNAL
+                if library.timer_create(1, event, ctypes.byref(self._timer)) == 0:  # 1: CLOCK_MONOTONIC
+                    self._library = library
+
+    def put_off(self, seconds: float) -> None:
+        """0 turns it off."""
+        if self._library is not None:
+            self._library.timer_settime(self._timer, 0, struct.pack("llll", 0, 0, int(seconds), 0), None)

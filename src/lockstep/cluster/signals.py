@@ -1,0 +1,103 @@
+"""Turn stop signals into a flag that the loop reads. This module does not import torch."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+_PR_SET_PDEATHSIG = 1
+_held: list[int] = []
+
+
+class Caught:
+    """The first stop signal that arrived, or 0."""
+
+    def __init__(self) -> None:
+        self.number = 0
+        self._presses: list[float] = []
+
+    def note(self, number: int) -> None:
+        # Slurm sends TERM twice at the time limit, so a second signal must not cut the save short.
+        self.number = self.number or number
+        # One Ctrl-C arrives twice: from the terminal and from the launcher.
+        if number == signal.SIGINT and (not self._presses or time.monotonic() - self._presses[-1] > 0.5):
+            self._presses.append(time.monotonic())
+
+    @property
+    def insistent(self) -> bool:
+        """Ctrl-C was pressed three times: the user wants out, saved or not."""
+        return len(self._presses) >= 3
+
+
+@contextmanager
+def handling(handler: Callable[[int], None]) -> Iterator[None]:
+    """Call `handler` for each stop signal, and put the old handlers back afterwards. Only the main thread can."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def on_signal(number: int, frame: FrameType | None) -> None:
+        handler(number)
+
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    numbers = [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
+    previous = {number: signal.signal(number, on_signal) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, old in previous.items():
+            signal.signal(number, signal.SIG_DFL if old is None else old)
+
+
+@contextmanager
+def catching() -> Iterator[Caught]:
+    """Note stop signals instead of dying of them. A handler that did more could run in the middle of a collective."""
+    caught = Caught()
+
+    def note(number: int) -> None:
+        caught.note(number)
+        if caught.insistent:
+            raise KeyboardInterrupt
+
+    with handling(note):
+        while _held:
+            caught.note(_held.pop())
+        yield caught
+
+
+@contextmanager
+def holding_warning() -> Iterator[None]:
+    """Keep Slurm's warning for the next `catching`. Between two runs it would kill the job, with no requeue."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if "SLURM_JOB_ID" not in os.environ or not is_main or signal.getsignal(signal.SIGUSR1) != signal.SIG_DFL:
+        yield
+        return
+    signal.signal(signal.SIGUSR1, lambda number, frame: _held.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+        _held.clear()
+
+
+def die_with_parent(parent: int | None = None, number: int = signal.SIGKILL) -> None:
+    """Have this process signalled when its parent dies. Given the parent's pid, it also sees an earlier death."""
+    parent = parent or os.getppid()
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number), 0, 0, 0)
+    else:
+        threading.Thread(target=_poll_parent, args=(parent, number), name="lockstep-parent", daemon=True).start()
+    if os.getppid() != parent:
+        os.kill(os.getpid(), number)
+
+
+def _poll_parent(parent: int, number: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os.kill(os.getpid(), number)

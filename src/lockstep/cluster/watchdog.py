@@ -1,0 +1,52 @@
+"""The training loop's side of the watch for hangs."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from lockstep.cluster.world import World
+
+
+class Watchdog:
+    """While entered, it ends a job in which no rank gets on for `timeout` seconds, naming the one that is behind."""
+
+    def __init__(self, world: "World", timeout: float | None, say: Callable[[str], object]) -> None:
+        self._monitor, self._timeout, self._say = world.monitor, timeout, say
+        if not self._monitor.depth:
+            self._monitor.timeout = timeout
+
+    def __enter__(self) -> "Watchdog":
+        monitor = self._monitor
+        monitor.timeout, monitor.say, monitor.thread = self._timeout, self._say, threading.get_ident()
+        monitor.moves += 1
+        monitor.depth += 1
+        monitor.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._monitor.moves += 1
+        self._monitor.depth -= 1
+
+    def beat(self, step: int, busy_seconds: float) -> None:
+        """Note a finished micro-batch. `busy_seconds` is this rank's own compute and data time so far."""
+        monitor = self._monitor
+        monitor.step, monitor.busy = step, busy_seconds
+        monitor.beats += 1
+
+    def reached(self, step: int) -> None:
+        """Note the number of finished steps, so that a report names the right one."""
+        self._monitor.step = step
+        self._monitor.moves += 1
+
+    @contextmanager
+    def patient(self, activity: str) -> Iterator[None]:
+        """Work that may take any time, such as "saving". Waiting for a rank that hangs elsewhere is still a hang."""
+        monitor, outer = self._monitor, self._monitor.patient
+        monitor.patient = activity
+        try:
+            yield
+        finally:
+            monitor.patient = outer
+            monitor.moves += 1

@@ -1,0 +1,168 @@
+"""The ranks of a job, and the few things that they say to each other outside a step."""
+
+import atexit
+import os
+import socket
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from lockstep.cluster import devices, environment, failures, rendezvous
+from lockstep.cluster.board import Board
+from lockstep.cluster.environment import Placement
+from lockstep.cluster.monitor import Monitor
+from lockstep.errors import InputError, RunError
+
+T = TypeVar("T")
+_current: "World | None" = None
+
+
+@dataclass(frozen=True)
+class Link:
+    """A rank's device, and the group that carries its tensors."""
+
+    device: torch.device
+    group: dist.ProcessGroup | None
+    backend: str
+    notes: list[str]
+
+
+class World:
+    """All ranks must call each method, in the same order."""
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+        self.rank, self.size, self.is_leader = placement.rank, placement.size, placement.rank == 0
+        self.launcher, self.restarted = placement.launcher, placement.restarted
+        self.host = socket.gethostname()
+        self.hosts = [self.host]
+        self.control: dist.ProcessGroup | None = None
+        self.monitor = Monitor(placement)
+        self._links: dict[tuple[str, str], Link] = {}
+        self.local_rank, self.local_size = 0, 1
+
+    def join(self) -> None:
+        """Meet the other ranks. A default group that the user's script has made already is left as it is."""
+        given = dist.distributed_c10d._get_default_store() if dist.is_initialized() else None
+        meeting = rendezvous.meet(self.placement, given)
+        self.hosts = meeting.hosts
+        local_rank, local_size = self.placement.local_rank, self.placement.local_size
+        self.local_rank = self.hosts[: self.rank].count(self.host) if local_rank is None else local_rank
+        self.local_size = local_size or self.hosts.count(self.host)
+        if meeting.interface:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", meeting.interface)
+        if self.local_size == self.size:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        self.monitor.connect(Board(meeting, self.rank))
+        if given is None:
+            hook = sys.excepthook  # torch wraps it, to put the rank before every line of a traceback
+            dist.init_process_group(
+                "gloo", store=meeting.store, rank=self.rank, world_size=self.size, timeout=rendezvous.PATIENCE
+            )
+            sys.excepthook = hook
+        self.control = self._new_group("gloo")
+
+    def all_gather(self, value: T) -> list[T]:
+        """Each rank's value, in rank order."""
+        values = [value] * self.size
+        if self.control is not None:
+            dist.all_gather_object(values, value, group=self.control)
+        return values
+
+    def broadcast(self, value: Any, source: int = 0) -> Any:
+        """The source rank's value."""
+        box = [value]
+        if self.control is not None:
+            dist.broadcast_object_list(box, src=source, group=self.control)
+        return box[0]
+
+    def barrier(self) -> None:
+        if self.control is not None:
+            dist.all_reduce(torch.zeros(1, device="cpu"), group=self.control)
+
+    def on_leader(self, call: Callable[[], T]) -> T:
+        """Run `call` on the leader. Every rank gets its result, or raises its InputError or RunError."""
+        if not self.is_leader:
+            result, kind, message = self.broadcast(None)
+            if kind is not None:
+                raise kind(message)
+            return result
+        try:
+            result = call()
+        except (InputError, RunError) as error:
+            self.broadcast((None, InputError if isinstance(error, InputError) else RunError, str(error)))
+            raise
+        self.broadcast((result, None, ""))
+        return result
+
+    def connect(self, device: str, backend: str) -> Link:
+        """Take a device, and make the group for its tensors. The arguments are those of `Config`."""
+        if (device, backend) not in self._links:
+            self._links[device, backend] = self._link(device, backend)
+        link = self._links[device, backend]
+        if link.device.type == "cuda":
+            torch.cuda.set_device(link.device)
+        return link
+
+    def _link(self, kind: str, wanted: str) -> Link:
+        device, uuid = torch.device("cpu"), None
+        if kind != "cpu" and torch.cuda.is_available():
+            index = devices.gpu_index(self.local_rank, torch.cuda.device_count())
+            device = torch.device("cuda", index if self.size > 1 else torch.cuda.current_device())
+            torch.cuda.set_device(device)
+            uuid = str(torch.cuda.get_device_properties(device).uuid)
+        # NCCL takes ranks with different NCCL_HOSTID for ranks on different hosts.
+        seats = self.all_gather(devices.Seat(os.environ.get("NCCL_HOSTID", self.host), uuid))
+        backend, notes = devices.choose_backend(seats, kind, wanted, dist.is_nccl_available())
+        return Link(device, self._new_group(backend) if self.size > 1 else None, backend, notes)
+
+    def _new_group(self, backend: str) -> dist.ProcessGroup:
+        return cast(dist.ProcessGroup, dist.new_group(backend=backend, timeout=rendezvous.PATIENCE))
+
+    def leave(self, status: int) -> None:
+        """Tell the other ranks that this one is done. After a clean end, shut NCCL down as it asks."""
+        everyone_left = self.monitor.leave(status)
+        if everyone_left and status == 0 and dist.is_initialized():
+            for link in self._links.values():
+                if link.backend == "nccl":
+                    # It blocks while a CUDA graph that holds a collective lives.
+                    rendezvous.within(10, lambda: dist.destroy_process_group(link.group))  # noqa: B023
+
+
+def current() -> World:
+    """This process's world. The first call joins the other ranks, if a launcher started any."""
+    global _current
+    if _current is None:
+        placement = environment.here()
+        if placement.size > 1:
+            return enter(placement)
+        _current = World(placement)
+    return _current
+
+
+def enter(placement: Placement) -> World:
+    """Become a rank of a job, for the rest of this process's life."""
+    global _current
+    world = _current = World(placement)
+    os.environ[environment.OWNER] = str(os.getpid())
+    failures.follow_launcher(placement)
+    if placement.size > 1:
+        failures.on_uncaught(world.monitor.fail)
+        atexit.register(_at_exit, world, os.getpid())
+        world.join()
+    return world
+
+
+def _at_exit(world: World, pid: int) -> None:
+    if os.getpid() != pid:
+        return
+    world.leave(0)
+    if world.monitor.status:
+        # The interpreter's own shutdown would wait for collectives that a dead peer never finishes.
+        failures.exit_now(world.monitor.status)
+    if dist.is_initialized():
+        rendezvous.within(10, dist.destroy_process_group)
