@@ -1,0 +1,135 @@
+"""Owning a run folder: the lock, starting afresh, and the files that say what the run is. For the leader."""
+
+import errno
+import fcntl
+import itertools
+import json
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from lockstep.errors import InputError
+from lockstep.run import files, manifest, summary
+from lockstep.run.reader import read_header
+
+_OURS = ("config.yaml", "metrics.jsonl", "losses.csv", "summary.json", "model.safetensors", "best.safetensors")
+_OURS_TOO = ("ema.safetensors", "timing.jsonl", "launches.jsonl")
+
+
+class Folder:
+    def __init__(self, path: Path, restarted: bool, say: Callable[[str], None]) -> None:
+        self.shown, self.path = path, path.absolute()  # the script may change its directory later
+        # After a restart, the job's own earlier leader may still be finishing a save.
+        self._wait = 60.0 if restarted else 2.0
+        self._say = say
+        self._lock: int | None = None
+        self._made: list[Path] = []
+
+    @property
+    def is_run(self) -> bool:
+        return (self.path / "run.json").exists()
+
+    def check(self, fresh: bool) -> None:
+        """Refuse a folder in which a run would overwrite someone else's files."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"run_dir {self.shown} is a file. Give a folder.")
+        clashes = [name for name in (*_OURS, *_OURS_TOO) if (self.path / name).exists()]
+        if self.is_run and not fresh:
+            read_header(self.shown)
+        elif not self.is_run and (clashes or manifest.checkpoints(self.path)):
+            raise InputError(
+                f"{self.shown} holds {(clashes or ['checkpoints'])[0]} but no run.json, so it is not a Lockstep run, "
+                "and training there would overwrite files. Give another --run-dir."
+            )
+        if self.is_run and fresh and Path.cwd().is_relative_to(self.path.resolve()):
+            raise InputError(f"--fresh would move {self.shown}, which you are working in. Give another --run-dir.")
+
+    def lock(self, create: bool) -> None:
+        """Take the folder. The system frees the lock however the process ends.
+
+        This is flock itself, because lock libraries rewrite their file, and a refused command must change nothing.
+        """
+        path = self.path / ".lock"
+        if not create and not path.exists():
+            return
+        try:
+            self._made = [missing for missing in (path, self.path, *self.path.parents) if not missing.exists()]
+            self.path.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            if not create:
+                return  # a run that may only be read can still be evaluated
+            raise InputError(f"Cannot write in {self.shown}: {error.strerror}. Give another --run-dir.") from None
+        deadline = time.monotonic() + self._wait
+        while not self._try_lock(descriptor):
+            if time.monotonic() > deadline:
+                os.close(descriptor)
+                self._made = []
+                raise InputError(f"{self.shown} is in use by another job. Stop that job, or give another --run-dir.")
+            time.sleep(0.05)
+        self._lock = descriptor
+
+    def _try_lock(self, descriptor: int) -> bool:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EAGAIN, errno.EACCES):
+                return False
+            self._say(f"This file system has no locks, so nothing stops a second job from using {self.shown}.")
+        return True
+
+    def unlock(self) -> None:
+        """Let go. If nothing was written, remove what taking the lock made."""
+        for path in self._made:
+            with suppress(OSError):
+                path.rmdir() if path.is_dir() else path.unlink()
+        if self._lock is not None:
+            with suppress(OSError):
+                fcntl.flock(self._lock, fcntl.LOCK_UN)  # a forked worker may still hold the descriptor
+            os.close(self._lock)
+        self._lock, self._made = None, []
+
+    def holds_work_of_other(self, job: str) -> bool:
+        """Whether starting again here would wipe out logs and best weights that this job would not repeat."""
+        has_work = len(files.complete_lines(self.path / "losses.csv")) > 1
+        movable = not Path.cwd().is_relative_to(self.path.resolve())
+        return has_work and movable and read_header(self.path).get("job") != job
+
+    def move_aside(self) -> None:
+        real = self.path.resolve()
+        names = (real.with_name(f"{real.name}.old-{number}") for number in itertools.count(1))
+        target = next(name for name in names if not name.exists())
+        with files.writing(target):
+            real.rename(target)
+            real.mkdir()
+        self.unlock()
+        self.lock(create=True)
+        self._say(f"Moved the earlier run to {self.shown.with_name(target.name) if real == self.path else target}.")
+
+    def begin(self, header: dict[str, Any], launch: dict[str, Any]) -> str:
+        """Record a launch, and clear away what a killed one left. Returns the run's id."""
+        self._made = []
+        created = datetime.now(UTC).isoformat(timespec="seconds")
+        old = read_header(self.path) if self.is_run else {"id": uuid.uuid4().hex, "created": created}
+        files.write_json(self.path / "run.json", old | {"format": manifest.FORMAT} | header)
+        recipe = {"recipe": header["recipe"]} if header["recipe"] else {}
+        resolved = recipe | header["config"] | header["settings"]
+        files.write_text(self.path / "config.yaml", yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
+        self._earlier_launches = files.complete_lines(self.path / "launches.jsonl")
+        self.record_launch(launch)
+        with files.writing(self.path):
+            (self.path / summary.NAME).unlink(missing_ok=True)
+            for path in (*self.path.glob(".tmp*"), *self.path.glob("checkpoints/.tmp-*")):
+                shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
+        return old["id"]
+
+    def record_launch(self, launch: dict[str, Any]) -> None:
+        files.write_text(self.path / "launches.jsonl", "\n".join([*self._earlier_launches, json.dumps(launch), ""]))

@@ -1,0 +1,107 @@
+"""What a resume must have in common with the run that it continues. Pure."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from lockstep.config import Config
+from lockstep.errors import InputError
+
+FIXED = (
+    *("seed", "batch_size", "micro_batch_size", "drop_last", "shuffle", "scheduler_interval", "clip_grad_norm"),
+    *("ema", "init_from", "best_metric", "best_mode", "precision", "compile", "channels_last", "threads"),
+)
+# These may differ between the ranks of one job, because only the leader's count, or because they change no bit.
+PER_RANK = ("run_dir", "workers", "trackers", "init_from", "hang_timeout")
+
+
+def fixed_settings(config: Config) -> dict[str, Any]:
+    values = config.to_dict()
+    return {name: values[name] for name in FIXED}
+
+
+def digest(identity: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()
+
+
+def differences(old: Any, new: Any, path: str = "", shared: bool = False) -> Iterator[tuple[str, Any, Any]]:
+    """Where two pieces of JSON data differ. With `shared`, keys that only one of them has do not count."""
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new) and any(map(_is_table, old)):
+        for number, pair in enumerate(zip(old, new, strict=True)):
+            yield from differences(*pair, path if len(old) == 1 else f"{path}[{number}]", shared)
+    elif isinstance(old, dict) and isinstance(new, dict):
+        for key in old | new:
+            if not shared or (key in old and key in new):
+                yield from differences(old.get(key), new.get(key), f"{path} {key}".strip(), shared)
+    elif old != new:
+        yield path, old, new
+
+
+def changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """One phrase for each thing that differs, from the most telling topic that has any."""
+    same_torch = old["torch"] == new["torch"]
+
+    def compare(topic: str, label: str = "") -> list[str]:
+        # A later release may know more settings, and another torch more options. Nobody chose those.
+        shared = topic == "settings" or (not same_torch and topic != "weights")
+        found = differences(old[topic], new[topic], label, shared)
+        return [
+            f"{name} have changed" if name.endswith(" factors") else f"{name} was {_show(was)} and is now {_show(now)}"
+            for name, was, now in found
+        ]
+
+    def data(split: str) -> list[str]:
+        before, now = old["data"][split], new["data"][split]
+        if before == now:
+            return []
+        sizes = [described["length"] if described else 0 for described in (before, now)]
+        if sizes[0] != sizes[1]:
+            return [f"the {split} data had {sizes[0]} samples and now has {sizes[1]}"]
+        return [f"the {split} data has other content"]
+
+    layers = ["the model has other layers or layer settings"] * (same_torch and old["layers"] != new["layers"])
+    return (
+        compare("recipe", "the recipe") or compare("settings") or data("train") + data("val")
+        or compare("weights", "the model's") or layers or compare("optimizer", "the optimizer's")
+        or compare("state", "state") or compare("scheduler", "the scheduler's")
+    )  # fmt: skip
+
+
+def check_resume(old: dict[str, Any], new: dict[str, Any], run_dir: Path) -> None:
+    found = changes(old, new)
+    if not found:
+        return
+    if old["length"] != new["length"] and not changes(old | {"scheduler": new["scheduler"]}, new):
+        raise InputError(
+            f"The run in {run_dir} cannot change its length, because its learning-rate schedule depends on it "
+            f"({found[0]}). Start a new run from its weights: --init-from {run_dir} with another --run-dir."
+        )
+    raise InputError(
+        f"The run in {run_dir} cannot resume: {_listed(found)}. Put that back to resume, "
+        "or start a new run with another --run-dir, or with --fresh, which moves this one aside."
+    )
+
+
+def check_ranks(values: Sequence[Any], hosts: Sequence[str], what: str) -> None:
+    for rank, own in enumerate(values):
+        found = [f"{name} is {_show(a)} on rank 0 and {_show(b)} there" for name, a, b in differences(values[0], own)]
+        if found:
+            raise InputError(
+                f"Rank {rank} on {hosts[rank]} started with different {what} from rank 0: {_listed(found)}. "
+                "Give every rank the same command, code and data, and seed any random split."
+            )
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, dict)
+
+
+def _show(value: Any) -> str:
+    text = "not set" if value is None else str(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def _listed(found: list[str]) -> str:
+    return "; ".join(found[:4]) + (f"; and {len(found) - 4} more" if len(found) > 4 else "")

@@ -1,0 +1,183 @@
+"""Saving and restoring a run across its ranks. Every rank calls every method; the leader does the writing."""
+
+import shutil
+import uuid
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from lockstep import compat
+from lockstep.cluster.world import World
+from lockstep.compute import models
+from lockstep.config import Config
+from lockstep.errors import InputError, RunError
+from lockstep.parallel import sharing
+from lockstep.run import checkpoints, codec, files, logs, manifest, weights
+from lockstep.run.checkpoints import BEST, MODEL
+from lockstep.run.writer import HostCopy, Writer
+
+
+class Keeper:
+    def __init__(self, run_dir: Path, config: Config, world: World, device: torch.device) -> None:
+        self._run_dir, self._config, self._world, self._device = run_dir, config, world, device
+        self.keep = config.keep_checkpoints
+        self.step = 0  # of the newest checkpoint
+        self._log_sizes: dict[str, int] = {}
+        self._writer: Writer | None = None
+        self._copy_model, self._copy_state = HostCopy(), HostCopy()
+
+    def restore(self, content: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+        """Load a checkpoint's weights into the model, and return the rest of its state."""
+        folder = manifest.folder_for(self._run_dir, content["step"])
+        parameters = {name: parameter for parameter, name in models.names(model).items()}
+        sharded = any(map(compat.is_sharded, parameters.values()))
+        stored = checkpoints.Stored(folder, content) if sharded or self._world.is_leader else None
+        read: Callable[[str], torch.Tensor]
+        if stored is not None and sharded:
+            saved_model, read = stored.model, stored.tensor
+        else:
+            saved_model = sharing.from_leader(self._world, lambda: stored.model if stored else {})
+            read = sharing.from_leader(self._world, lambda: stored.state() if stored else {}).__getitem__
+
+        def fetch(entry: dict[str, Any]) -> torch.Tensor:
+            if stored is not None and sharded and "like" in entry:
+                like = parameters[entry["like"]]
+                return compat.sharded_like(like, stored.tensor(entry["key"], compat.rows_of(like)))
+            # A copy, because the file that it maps will be pruned.
+            return read(entry["key"]).to(self._device if entry["cuda"] and "like" not in entry else "cpu", copy=True)
+
+        state = codec.decode(content["state"], fetch)
+        models.load(model, saved_model | state.pop("extra"))
+        self.step, self._log_sizes = content["step"], content["logs"]
+        return state
+
+    def check_shared(self) -> None:
+        """Under fsdp each rank writes and reads its own shards, so all must see the leader's folder."""
+        probe = self._run_dir / f".tmp-probe-{self._world.broadcast(uuid.uuid4().hex)}"
+        home = self._world.on_leader(
+            lambda: next(path for path in (self._run_dir, *self._run_dir.parents) if path.exists())
+        )
+        probe = home / probe.name
+        try:
+            self._world.on_leader(lambda: files.write_text(probe, ""))
+            blind = [rank for rank, sees in enumerate(self._world.all_gather(probe.exists())) if not sees]
+        finally:
+            if self._world.is_leader:
+                probe.unlink(missing_ok=True)
+        if blind:
+            raise InputError(
+                f"fsdp needs a run folder that all ranks share, but rank {blind[0]} on {self._world.hosts[blind[0]]} "
+                f"cannot see {self._run_dir}. Put it on a shared file system, or use --strategy exact or ddp."
+            )
+
+    def open(self) -> None:
+        """On the leader: put the folder back as it was at the newest checkpoint."""
+        self._writer = Writer()
+        checkpoints.set_aside_after(self._run_dir, self.step)
+        logs.cut_back(self._run_dir, self.step, self._log_sizes)
+        best = manifest.folder_for(self._run_dir, self.step) / BEST
+        if best.exists():
+            self._copy_file(best, BEST)
+        else:
+            (self._run_dir / BEST).unlink(missing_ok=True)
+
+    def prepare(self, model: nn.Module, state: dict[str, Any]) -> None:
+        """Set aside, in the background, the memory that saving this much will need."""
+        entries = {key: value for key, value in models.entries(model).items() if isinstance(value, torch.Tensor)}
+        if self._writer is not None and not any(map(compat.is_sharded, entries.values())):
+            codec.encode(state, tensors := dict[str, torch.Tensor]())
+            self._writer.submit(partial(self._copy_model.reserve, entries))
+            self._writer.submit(partial(self._copy_state.reserve, tensors))
+
+    def close(self) -> None:
+        """Let a write that is under way finish, and free the host copies."""
+        if self._writer is not None:
+            self._writer.close()
+        self._writer, self._copy_model, self._copy_state = None, HostCopy(), HostCopy()
+
+    @property
+    def failed(self) -> bool:
+        return self._writer is not None and self._writer.failed
+
+    def wait(self) -> None:
+        """Until all is on disk. If a write failed, every rank raises its error."""
+        self._world.on_leader(lambda: self._writer.wait() if self._writer else None)
+
+    def save(self, step: int, model: nn.Module, state: dict[str, Any], header: dict[str, Any]) -> None:
+        """Returns once the tensors are copied. The rest happens in the background."""
+        self._log_sizes = logs.sizes(self._run_dir) if self._world.is_leader else {}
+        if step == self.step:
+            return
+        self.wait()  # the last save still reads the host copies
+        entries = models.entries(model)
+        extra = {key: entries.pop(key) for key in list(entries) if not isinstance(entries[key], torch.Tensor)}
+        tensors: dict[str, torch.Tensor] = {}
+        tree = codec.encode(state | {"extra": extra}, tensors)
+        rows = {key: compat.local(tensors.pop(key)) for key in list(tensors) if compat.is_sharded(tensors[key])}
+        shards = self._write_shards(step, rows) if any(map(compat.is_sharded, entries.values())) else {}
+        saved_model, self.step = sharing.to_leader(self._world, entries), step
+        if self._writer is None:
+            return
+        content = header | {"step": step, "logs": self._log_sizes, "state": tree, "files": shards}
+        learned = [key for key, value in entries.items() if isinstance(value, nn.Parameter)]
+        saved_model, saved_state = self._copy_model(saved_model), self._copy_state(tensors)
+
+        def write() -> None:
+            checkpoints.refuse_nan(((key, saved_model[key]) for key in learned), step)
+            checkpoints.write(self._run_dir, content, saved_model, saved_state)
+            checkpoints.prune(self._run_dir, self.keep)
+
+        self._writer.submit(write)
+
+    def save_weights(self, name: str, entries: Mapping[str, Any]) -> None:
+        """Write a top-level weight file in the background."""
+        self.wait()
+        tensors = {key: value for key, value in entries.items() if isinstance(value, torch.Tensor)}
+        gathered = sharing.to_leader(self._world, tensors)
+        if self._writer is None:
+            return
+        copies = self._copy_model(gathered)
+
+        def write() -> None:
+            with files.replacing(self._run_dir / name) as temporary:
+                weights.write(temporary, copies)
+
+        self._writer.submit(write)
+
+    def publish(self) -> str:
+        """Make the newest checkpoint's weights the run's model.safetensors, and return their hash."""
+        self.wait()
+        newest = manifest.folder_for(self._run_dir, self.step)
+
+        def copy() -> str:
+            self._copy_file(newest / MODEL, MODEL)
+            checkpoints.prune(self._run_dir, self.keep)
+            return manifest.read(newest)["weights_sha256"]
+
+        return self._world.on_leader(copy)
+
+    def _copy_file(self, source: Path, name: str) -> None:
+        with files.replacing(self._run_dir / name) as temporary:
+            shutil.copyfile(source, temporary)
+
+    def _write_shards(self, step: int, rows: dict[str, torch.Tensor]) -> dict[str, Any]:
+        # In the foreground: the leader may commit only once every shard is on disk, and its thread cannot ask.
+        own = {key: tensor.detach().cpu().contiguous() for key, tensor in rows.items()}
+        results = self._world.all_gather(
+            _or_message(lambda: checkpoints.write_shard(self._run_dir, step, self._world.rank, own))
+        )
+        for result in results:
+            if isinstance(result, str):
+                raise RunError(result)
+        return {name: entry for result in results for name, entry in result.items()}
+
+
+def _or_message(write: Callable[[], Any]) -> Any:
+    try:
+        return write()
+    except RunError as error:
+        return str(error)

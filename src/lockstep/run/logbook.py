@@ -1,0 +1,188 @@
+"""Everything that a run reports, on its way to the log files, the console and the trackers."""
+
+import numbers
+import resource
+import sys
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from lockstep.clock import Clock
+from lockstep.cluster.world import World
+from lockstep.compute import values
+from lockstep.config import Config
+from lockstep.durations import to_seconds
+from lockstep.errors import InputError, suggest
+from lockstep.run import files, logs
+from lockstep.run.console import Console
+from lockstep.run.journal import Journal
+from lockstep.run.trackers import Trackers
+
+SPLITS = ("train", "val", "test")
+_STEP_PHASES = ("data", "compute", "communication", "update", "other")
+
+
+class _Step(NamedTuple):
+    number: int
+    epoch: int
+    lr: float
+    timing: dict[str, Any] | None = None  # if a row is due
+
+
+class Logbook:
+    """All ranks call the same methods. Only the leader writes, and only once `open` has given it the folder."""
+
+    def __init__(self, config: Config, world: World, device: torch.device, clock: Clock, console: Console) -> None:
+        self._config, self._world, self._device, self._clock, self._console = config, world, device, clock, console
+        self.journal = Journal(world)
+        self.window: values.Sums = {}  # since the last training row; a checkpoint keeps it
+        self._steps: list[_Step] = []
+        self._last: _Step | None = None
+        self._rows: list[dict[str, Any]] = []
+        self._pictures: list[tuple[str, int, Any]] = []
+        self._run_dir: Path | None = None
+        self._trackers: Trackers | None = None
+
+    def begin(self, step: int, total_steps: int | None) -> None:
+        self._total_steps, self._examples = total_steps, 0
+        self._marks = [(step, self._clock.used, 0)]
+        self._timed = (0, dict(self._clock.seconds))
+
+    def open(self, run_dir: Path, run_id: str, step: int, described: dict[str, Any]) -> None:
+        self._run_dir, self._run_id, self._described = run_dir, run_id, described
+        self._console.log_to(run_dir / "train.log")
+        self._start_trackers(step)
+
+    def close(self) -> None:
+        self._console.end_bar()
+        trackers, self._trackers = self._trackers, None
+        if trackers is not None:
+            trackers.close()
+
+    def end_step(self, step: int, epoch: int, lr: float, examples: int) -> None:
+        self._examples += examples
+        self._steps.append(_Step(step, epoch, lr, None if step % self._config.log_every else self._timing(step)))
+
+    def flush(self) -> None:
+        """Write what the steps since the last call gave. Raises on every rank if a loss was not finite."""
+        if not self._steps:
+            self._write()
+            return
+        sums, error = self.journal.collect()
+        steps, self._steps = [step for step in self._steps if step.number in sums], []
+        rows, timings = [], []
+        for step in steps:
+            self.window = values.add_up([self.window, sums[step.number]])
+            self._last = step
+            if step.timing is not None:
+                rows.append(self._training_row(step))
+                timings.append(step.timing)
+                self.window = {}
+        self._rows[:0] = rows
+        self._write([f"{step.number},{values.means(sums[step.number])['loss']!r}" for step in steps], timings)
+        if error is not None:
+            raise error
+        self._show(steps[-1].number, values.means(values.add_up(sums.values()))["loss"])
+
+    def end_window(self) -> None:
+        """The row for the last few steps of a run. The window stays open, as the run may be extended."""
+        if self.window and self._last is not None:
+            self._rows.append(self._training_row(self._last))
+            self._write(timings=[self._timing(self._last.number)] if self._examples > self._timed[0] else [])
+
+    def add(self, step: int, split: str, given: Mapping[str, Any]) -> dict[str, Any]:
+        """Queue a row, and return its values. It is written in step order at the next flush."""
+        if split not in SPLITS:
+            raise InputError(f"There is no split named {split!r}. {suggest(split, SPLITS)}")
+        row = files.finite({name: _loggable(name, value) for name, value in given.items()})
+        self._rows.append({"step": step, "split": split} | row)
+        return row
+
+    def add_picture(self, step: int, name: str, image: Any) -> None:
+        self._pictures.append((name, step, logs.as_picture(image)))
+
+    def write_after_run(self, step: int) -> None:
+        """Write what was added after the loop had ended."""
+        if self._run_dir is not None:
+            self._start_trackers(step)
+            self._write()
+            self.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"window": self.window, "last": None if self._last is None else tuple(self._last[:3])}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.window, self._last = state["window"], state["last"] and _Step(*state["last"])
+
+    def _start_trackers(self, step: int) -> None:
+        if self._config.trackers and self._run_dir is not None:
+            names, say = self._config.trackers, self._console.say
+            self._trackers = Trackers(names, self._run_dir, self._run_id, step, self._described, say)
+
+    def _training_row(self, step: _Step) -> dict[str, Any]:
+        row = {"step": step.number, "split": "train", "epoch": step.epoch, "lr": step.lr}
+        return files.finite(row | values.means(self.window))
+
+    def _write(self, losses: list[str] | None = None, timings: list[dict[str, Any]] | None = None) -> None:
+        rows, pictures = sorted(self._rows, key=lambda row: row["step"]), self._pictures
+        self._rows, self._pictures = [], []
+        if self._run_dir is None:
+            return
+        logs.append(self._run_dir / logs.LOSSES, losses or [])
+        logs.append_rows(self._run_dir / logs.METRICS, rows)
+        logs.append_rows(self._run_dir / logs.TIMING, timings or [])
+        written = [(step, name, logs.write_picture(self._run_dir, name, step, image)) for name, step, image in pictures]
+        if self._trackers is not None:
+            for row in sorted([*rows, *(timings or [])], key=lambda row: row["step"]):
+                self._trackers.scalars(row["step"], row.get("split", "timing"), row)
+            for step, _, path in written:
+                self._trackers.image(step, path.parent.name, path)
+
+    def _timing(self, step: int) -> dict[str, Any]:
+        (examples, before), now = self._timed, dict(self._clock.seconds)
+        self._timed = (self._examples, now)
+        spent = max(1e-9, sum(now[phase] - before[phase] for phase in _STEP_PHASES))
+        return {
+            "step": step,
+            "time": round(time.time(), 3),
+            "samples_per_second": round((self._examples - examples) / spent, 3),
+            "data_wait": round((now["data"] - before["data"]) / spent, 4),
+            "memory": _peak_memory(self._device),
+            "seconds": {phase: round(seconds, 4) for phase, seconds in now.items()},
+        }
+
+    def _show(self, step: int, loss: float) -> None:
+        used = self._clock.used
+        self._marks = [*self._marks[-40:], (step, used, self._examples)]
+        first_step, first_used, first_examples = self._marks[0]
+        seconds = max(1e-9, used - first_used)
+        shares, lefts = [0.0], []
+        if self._total_steps:
+            shares.append(step / self._total_steps)
+            lefts.append((self._total_steps - step) * seconds / max(1, step - first_step))
+        if self._config.time_limit is not None:
+            shares.append(used / to_seconds(self._config.time_limit))
+            lefts.append(max(0.0, to_seconds(self._config.time_limit) - used))
+        rate = (self._examples - first_examples) / seconds
+        self._console.progress(step, self._total_steps, min(1.0, max(shares)), loss, rate, min(lefts, default=None))
+
+
+def _loggable(name: Any, value: Any) -> Any:
+    if not isinstance(name, str) or name in ("step", "split"):
+        raise InputError(f"log cannot take a value named {name!r}. Use a text name other than step and split.")
+    if getattr(value, "shape", None) in ((), (1,)):
+        value = value.item()
+    if value is None or isinstance(value, str | int):
+        return value
+    if isinstance(value, numbers.Real):
+        return float(value)
+    raise InputError(f"log got a {type(value).__name__} for {name!r}. Give one number, or use log_image for a picture.")
+
+
+def _peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

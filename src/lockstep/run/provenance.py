@@ -1,0 +1,72 @@
+"""Which launch computed which steps of a run, and what it computed them with."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+Launch = dict[str, Any]  # a row of launches.jsonl
+
+
+class Stretch(NamedTuple):
+    """Steps `start + 1` to `end` of the run as it stands came from this launch. It may be empty."""
+
+    start: int
+    end: int
+    launch: Launch
+
+
+def stretches(launches: Sequence[Launch], last_step: int) -> list[Stretch]:
+    """One for each launch. A later launch that went back to an older checkpoint takes those steps over."""
+    result, end = [], last_step
+    for launch in reversed(launches):
+        result.append(Stretch(launch["step"], max(launch["step"], end), launch))
+        end = min(end, launch["step"])
+    return result[::-1]
+
+
+def covering(launches: Sequence[Launch], start: int, end: int) -> list[Launch]:
+    """The launches that computed any of steps `start + 1` to `end`."""
+    return [part.launch for part in stretches(launches, end) if max(part.start, start) < part.end]
+
+
+def facts(launch: Launch) -> dict[str, dict[str, Any]]:
+    """What a launch ran with, by topic and name."""
+    config = {name: value for name, value in launch.get("config", {}).items() if name != "run_dir"}
+    return {
+        "settings": config | launch.get("settings", {}),
+        "data": {
+            f"{split} {name}": value
+            for split, described in (launch.get("data") or {}).items()
+            for name, value in (described or {}).items()
+        },
+        "code": dict(launch.get("code") or {}),
+        "versions": dict(launch.get("versions") or {}),
+        "launch": {
+            "device": launch.get("device"),
+            "processes": launch.get("world_size"),
+            "launcher": launch.get("launcher"),
+            "outside the promise": "; ".join(launch.get("outside_promise") or []) or "no",
+        },
+    }
+
+
+def differing(tables: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
+    """Each name whose value is not the same in all tables, with those values."""
+    rows = {name: [table.get(name) for table in tables] for table in tables for name in table}
+    return {name: values for name, values in rows.items() if any(_differ(values[0], value) for value in values)}
+
+
+def shown(value: Any) -> str:
+    """A setting as people would type it."""
+    if value is None:
+        return "unset"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def printable(line: str) -> str:
+    """Text from a run folder must not steer a terminal, or start a line that looks like a verdict."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
+
+
+def _differ(first: Any, second: Any) -> bool:
+    return first != second and shown(first) != shown(second)  # NaN is not equal to itself

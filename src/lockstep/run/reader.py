@@ -1,0 +1,143 @@
+"""Reading a run folder. This module imports torch only to load weights."""
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from lockstep.config import Config
+from lockstep.errors import InputError, suggest
+from lockstep.run import files, manifest, summary
+
+if TYPE_CHECKING:
+    import torch
+
+WEIGHT_FILES = {"best": "best.safetensors", "ema": "ema.safetensors", "last": "model.safetensors"}
+_HEADER_FIELDS = {"id": str, "recipe": str | None, "config": dict, "settings": dict, "info": dict}
+_ROW_FIELDS: dict[str, dict[str, Any]] = {
+    "metrics.jsonl": {"step": int, "split": str},
+    "timing.jsonl": {"step": int},
+    "launches.jsonl": {"step": int, "world_size": int, "time": float | int},
+}
+
+
+def _having(value: Any, fields: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(value, dict) or not all(isinstance(value.get(key, ...), kind) for key, kind in fields.items()):
+        raise ValueError
+    return value
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    """The content of run.json."""
+    try:
+        header = json.loads((path / "run.json").read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        if not path.exists():
+            raise InputError(f"{path} does not exist. Give the folder of a run, such as runs/digits.") from None
+        inside = sorted(str(found.parent) for found in path.glob("*/run.json"))
+        hint = (
+            suggest(str(path), inside[:10]) if inside else "Give the folder that training wrote, such as runs/digits."
+        )
+        raise InputError(f"{path} is not a Lockstep run: it has no run.json. {hint}") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path / 'run.json'} cannot be read: {error}. Restore it from a copy.") from None
+    if not isinstance(header, dict) or "format" not in header:
+        raise InputError(f"{path} is not a Lockstep run: its run.json is another program's. Give another folder.")
+    manifest.check_format(header["format"], path)
+    with suppress(ValueError):
+        if re.fullmatch("[0-9a-f]+", _having(header, _HEADER_FIELDS)["id"]):  # trackers put it in paths and queries
+            return header
+    raise InputError(f"{path / 'run.json'} is not complete. Restore it from a copy.")
+
+
+class Run:
+    """A run folder, finished or in progress. Reading never changes it.
+
+    Example:
+        run = Run("runs/digits")
+        model.load_state_dict(run.weights("best"))
+
+    Attributes:
+        path: The folder.
+        id: A random name that the run keeps through restarts and moves.
+        config: The settings of the last launch.
+        recipe: The recipe's name, or None for a script's run.
+        settings: The recipe's own fields.
+        info: What the trainer was given as `info`, such as class names.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(os.path.expanduser(path))
+        header = read_header(self.path)
+        known = {field.name for field in dataclasses.fields(Config)}
+        self.id: str = header["id"]
+        self.recipe: str | None = header["recipe"]
+        self.settings: dict[str, Any] = header["settings"]
+        self.info: dict[str, Any] = header["info"]
+        values = {name: value for name, value in header["config"].items() if name in known}
+        self.config = dataclasses.replace(Config(**values), run_dir=self.path)
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    @property
+    def summary(self) -> dict[str, Any] | None:
+        """summary.json, or None while a launch runs and after one was killed."""
+        return summary.read(self.path)
+
+    def metrics(self) -> list[dict[str, Any]]:
+        return self._rows("metrics.jsonl")
+
+    def timing(self) -> list[dict[str, Any]]:
+        return self._rows("timing.jsonl")
+
+    def launches(self) -> list[dict[str, Any]]:
+        return self._rows("launches.jsonl")
+
+    def losses(self) -> dict[int, float]:
+        """Every step's loss, in full precision."""
+        path = self.path / "losses.csv"
+        rows = [line.split(",") for line in files.complete_lines(path)[1:] if line.strip()]
+        try:
+            return {int(step): float(loss) for step, loss in rows}
+        except ValueError as error:
+            raise InputError(f"{path} is damaged: {error}. Restore it from a copy.") from None
+
+    def checkpoints(self) -> list[Path]:
+        """The checkpoints' folders, oldest first."""
+        return manifest.checkpoints(self.path)
+
+    def weights(self, which: Literal["best", "ema", "last"] | None = None) -> "dict[str, torch.Tensor]":
+        """A state dict on the CPU. Unset, `which` is the first of best, ema and last that the run has."""
+        from lockstep.run import weights
+
+        if which is not None and which not in WEIGHT_FILES:
+            raise InputError(f"There are no {which!r} weights. {suggest(which, WEIGHT_FILES)}")
+        for name in [which] if which else WEIGHT_FILES:
+            if (path := self._weight_file(name)) is not None:
+                return weights.read(path)
+        why = {"best": "it has had no validation", "ema": "it has not ended, or ran without ema"}
+        cause = why.get(which or "", "it has written no checkpoint yet")
+        raise InputError(f"{self.path} has no {which + ' ' if which else ''}weights: {cause}.")
+
+    def _weight_file(self, which: str) -> Path | None:
+        places = [self.path]
+        if which == "last" and (self.summary or {}).get("status") in (None, "failed"):
+            # The top-level file is from the last clean end, so a checkpoint may be newer.
+            whole = (folder for folder in reversed(self.checkpoints()) if manifest.damage(folder) is None)
+            places.insert(0, next(whole, self.path))
+        return next((path for place in places if (path := place / WEIGHT_FILES[which]).is_file()), None)
+
+    def _rows(self, name: str) -> list[dict[str, Any]]:
+        rows = []
+        for number, line in enumerate(files.complete_lines(self.path / name), 1):
+            try:
+                if line.strip():
+                    rows.append(_having(json.loads(line), _ROW_FIELDS[name]))
+            except ValueError:
+                raise InputError(f"Line {number} of {self.path / name} is damaged. Repair or remove it.") from None
+        return rows

@@ -1,0 +1,130 @@
+"""The geometry of a line chart. The page draws it as SVG, so that its style sheet can colour it light or dark."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+WIDTH, HEIGHT = 420, 250
+LEFT, RIGHT, TOP, BOTTOM = 52, 404, 10, 224
+MAX_POINTS = 400
+_LARGEST = 1e300  # beyond it, the distance between two values may not be finite
+
+
+class Point(NamedTuple):
+    """The mean of one or more neighbouring values, and their range."""
+
+    step: int
+    mean: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Series:
+    label: str
+    colour: int
+    kind: str  # "line", "faint" or "marked": a class in page.css
+    points: list[Point]
+
+
+def downsample(values: Sequence[tuple[int, Any]], limit: int = MAX_POINTS) -> list[Point]:
+    """At most `limit` points. Each keeps its range, so that a spike of one step shows in a run of millions."""
+    finite = [(step, value) for step, value in values if isinstance(value, int | float) and abs(value) < _LARGEST]
+    size = max(1, math.ceil(len(finite) / limit))
+    points = []
+    for at in range(0, len(finite), size):
+        steps, part = zip(*finite[at : at + size], strict=True)
+        low, high = min(part), max(part)
+        points.append(Point(steps[-1], min(max(math.fsum(part) / len(part), low), high), low, high))
+    return points
+
+
+def number(value: Any, digits: int = 4) -> str:
+    """`0.9722`, `1,981`, `2.5e-05` or `12M`."""
+    if not isinstance(value, int | float) or not math.isfinite(value):
+        return "not finite" if value is None or isinstance(value, float) else str(value)
+    if 1e6 <= abs(value) < 1e9:
+        return f"{value / 1e6:.{digits}g}M"
+    if 10 ** (digits - 1) <= abs(value) < 1e6:
+        return f"{value:,.0f}"
+    return f"{value:.{digits}g}"
+
+
+def linear_ticks(low: float, high: float, least_gap: float = 0.0) -> list[float]:
+    """About five round values that enclose the range."""
+    if high - low <= max(abs(high) * 1e-9, 1e-300):
+        margin = abs(high) * 0.1 if abs(high) > 1e-290 else 1.0
+        low, high = (low - margin if low else 0.0), high + margin
+    rough = max((high - low) / 5, least_gap)
+    power = 10.0 ** math.floor(math.log10(rough))
+    gap = next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power >= rough)
+    return [index * gap for index in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
+
+
+def _log_ticks(low: float, high: float) -> list[float]:
+    powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
+    ticks = [factor * 10.0**power for power in powers for factor in ((1, 3) if len(powers) <= 5 else (1,))]
+    inside = [tick for tick in ticks if low <= tick <= high]
+    return inside[:: max(1, math.ceil(len(inside) / 7))]
+
+
+def _labels(ticks: list[float]) -> list[str]:
+    choices = ([number(tick, digits) for tick in ticks] for digits in range(4, 18))
+    return next(labels for labels in choices if len(set(labels)) == len(labels))
+
+
+def _scale(low: float, high: float, start: float, end: float, log: bool = False) -> Callable[[float], float]:
+    warp: Callable[[float], float] = math.log10 if log else float
+    return lambda value: round(start + (warp(value) - warp(low)) / (warp(high) - warp(low)) * (end - start), 1)
+
+
+class Chart:
+    """Series over steps. `views` has a linear drawing, and a logarithmic one where that shows more."""
+
+    width, height, left, right, top, bottom = WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM
+
+    def __init__(
+        self,
+        title: str,
+        series: list[Series],
+        last_step: int,
+        restarts: list[tuple[int, int]],
+        *,
+        from_zero: bool = False,
+    ) -> None:
+        self.title, self.series = title, series
+        last_step = max(last_step, 1)
+        self._x = _scale(0, last_step, LEFT, RIGHT)
+        steps = [step for step in linear_ticks(0, last_step, least_gap=1) if step <= last_step]
+        self.x_ticks = [(self._x(step), label) for step, label in zip(steps, _labels(steps), strict=True)]
+        self.restarts = [(self._x(step), colour) for step, colour in restarts]
+        # What the pointer shows: for each series, the place, step and value of each point.
+        self.readout = [
+            [each.label, [[self._x(point.step), point.step, number(point.mean, 5)] for point in each.points]]
+            for each in series
+        ]
+
+        low = min(point.low for each in series for point in each.points)
+        high = max(point.high for each in series for point in each.points)
+        ticks = linear_ticks(min(low, 0) if from_zero else low, high)
+        self.views = [self._view("linear", ticks, _scale(ticks[0], ticks[-1], BOTTOM, TOP))]
+        if not from_zero and low > 1 / _LARGEST and high > 20 * low:
+            self.views.append(self._view("log", _log_ticks(low, high), _scale(low, high, BOTTOM, TOP, log=True)))
+        self.starts_log = len(self.views) == 2 and "loss" in title
+
+    def _view(self, name: str, ticks: list[float], y: Callable[[float], float]) -> dict[str, Any]:
+        drawn = []
+        for each in self.series:
+            line = [(self._x(point.step), y(point.mean)) for point in each.points]
+            band = []
+            if any(point.low != point.high for point in each.points):
+                band = [(self._x(point.step), y(point.high)) for point in each.points]
+                band += [(self._x(point.step), y(point.low)) for point in reversed(each.points)]
+            has_dots = len(line) == 1 or (each.kind == "marked" and len(line) <= 40)
+            drawn.append({"series": each, "line": _path(line), "band": _path(band), "dots": line if has_dots else []})
+        return {"name": name, "ticks": list(zip(map(y, ticks), _labels(ticks), strict=True)), "drawn": drawn}
+
+
+def _path(points: list[tuple[float, float]]) -> str:
+    return " ".join(f"{x:g},{y:g}" for x, y in points)

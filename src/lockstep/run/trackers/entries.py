@@ -1,0 +1,98 @@
+"""What a tracker is given: rows as they come, and the run folder's history when a launch starts."""
+
+import json
+import math
+import numbers
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+TIMING = "timing"
+_LOGS = ("metrics.jsonl", "timing.jsonl")
+_PICTURE = re.compile(r"step-(\d+)\.png")
+
+
+class Entry(NamedTuple):
+    """One row of numbers, or one picture."""
+
+    step: int
+    group: str  # a split, "timing", or a picture's name
+    values: dict[str, float]  # by full name, such as "val/loss"
+    picture: str | None  # a PNG file
+    time: float
+
+
+class Sink(Protocol):
+    """A tracker. Built from a `Start`, it holds that history once and only once."""
+
+    def write(self, entries: list[Entry]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def scalar_entry(step: int, split: str, row: dict[str, Any], time: float) -> Entry:
+    """The finite numbers of a row. It gives the same for a row in memory as for that row read from disk."""
+    skip = ("step", "time") if split == TIMING else ("step",)
+    values = {
+        f"{split}/{name}": float(value)
+        for name, value in row.items()
+        if name not in skip and isinstance(value, numbers.Real) and math.isfinite(value)
+    }
+    return Entry(step, split, values, None, time)
+
+
+def picture_entry(step: int, name: str, path: Path, time: float) -> Entry:
+    # The folder's name is all that a later launch will know of the picture's name.
+    folder = Path(path).parent
+    is_nested = folder.as_posix().endswith(f"/images/{name}")
+    return Entry(step, name if is_nested else folder.name, {}, os.path.abspath(path), time)
+
+
+@dataclass
+class Start:
+    """The run as a launch found it. It holds plain values, as it is also sent to another process."""
+
+    run_dir: str
+    run_id: str
+    step: int
+    config: dict[str, Any]
+    sizes: dict[str, int]  # of the logs: whatever lies beyond comes as new rows
+    pictures: list[str]  # relative to images/
+
+    @classmethod
+    def now(cls, run_dir: Path, run_id: str, step: int, config: dict[str, Any]) -> "Start":
+        folder = Path(os.path.abspath(run_dir))
+        sizes = {name: (folder / name).stat().st_size for name in _LOGS if (folder / name).exists()}
+        pictures = [path.relative_to(folder / "images").as_posix() for path in folder.glob("images/*/**/step-*.png")]
+        return cls(str(folder), run_id, step, json.loads(json.dumps(config, default=str)), sizes, sorted(pictures))
+
+    def history(self) -> list[Entry]:
+        """Everything that the run folder held, in step order."""
+        entries = [scalar_entry(row["step"], TIMING, row, row.get("time", 0.0)) for row in self._rows("timing.jsonl")]
+        entries += [scalar_entry(row["step"], row["split"], row, 0.0) for row in self._rows("metrics.jsonl")]
+        for relative in self.pictures:
+            name, _, file = relative.rpartition("/")
+            if match := _PICTURE.fullmatch(file):
+                entries.append(picture_entry(int(match[1]), name, Path(self.run_dir, "images", relative), 0.0))
+        entries.sort(key=lambda entry: entry.step)
+
+        # Only timing rows have a time. The others take that of the last one before them.
+        time = next((entry.time for entry in entries if entry.time), os.path.getmtime(self.run_dir))
+        for index, entry in enumerate(entries):
+            time = entry.time or time
+            entries[index] = entry._replace(time=time)
+        return [entry for entry in entries if entry.values or entry.picture]
+
+    def _rows(self, name: str) -> Iterator[dict[str, Any]]:
+        if not self.sizes.get(name):
+            return
+        with open(Path(self.run_dir, name), "rb") as file:
+            lines = file.read(self.sizes[name]).splitlines()
+        for line in lines:
+            try:
+                yield json.loads(line)
+            except ValueError:
+                continue  # a line that a crash cut short

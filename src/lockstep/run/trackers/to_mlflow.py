@@ -1,0 +1,122 @@
+"""MLflow: one active run, found again by the tag `lockstep.run_id`."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, RunTag
+from mlflow.exceptions import MlflowException
+from PIL import Image
+
+from lockstep.run.trackers.entries import TIMING, Entry, Start
+
+_ID_TAG = "lockstep.run_id"
+_PICTURES_TAG = "lockstep.pictures"  # the last step that was sent, for each picture's name
+_MAX_METRICS, _MAX_PARAMS = 1000, 100  # in one request
+
+
+class MLflow:
+    """MLflow cannot delete a metric. So points that the killed launch sent beyond its checkpoint are kept while the
+    resumed run repeats them. If one proves wrong, a full copy replaces the run, which goes to MLflow's bin.
+    """
+
+    def __init__(self, start: Start) -> None:
+        self._start, self._client = start, MlflowClient()
+        self._experiment = self._find_experiment()
+        self._entries: list[Entry] = []
+        found = self._client.search_runs([self._experiment], f"tags.`{_ID_TAG}` = '{start.run_id}'")
+        self._adopt(found[0] if found else self._create({}))
+        self.write(start.history())
+        self._replace_if_stale(start.step)
+
+    def write(self, entries: list[Entry]) -> None:
+        self._entries += entries
+        new = []
+        for entry in entries:
+            for name, value in entry.values.items():
+                held = self._unmatched.get((_key(name), entry.step))
+                if held and entry.group == TIMING:
+                    held.pop()  # a step that ran twice has two true timings, and the first stays
+                elif held and value in held:
+                    held.remove(value)
+                elif held:
+                    self._replace()
+                    return
+                else:
+                    new.append(Metric(_key(name), value, int(entry.time * 1000), entry.step))
+        for at in range(0, len(new), _MAX_METRICS):
+            self._client.log_batch(self._id, metrics=new[at : at + _MAX_METRICS])
+        for entry in entries:
+            if entry.picture and entry.step > self._pictures.get(entry.group, -1):
+                self._send_picture(entry.picture, entry)
+
+    def close(self) -> None:
+        self._replace_if_stale(max([self._start.step, *(entry.step for entry in self._entries)]))
+        self._client.set_terminated(self._id)
+
+    def _find_experiment(self) -> str:
+        if experiment_id := os.environ.get("MLFLOW_EXPERIMENT_ID"):
+            return experiment_id
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "lockstep"
+        if found := self._client.get_experiment_by_name(name):
+            return found.experiment_id
+        try:
+            return self._client.create_experiment(name)
+        except MlflowException:
+            if found := self._client.get_experiment_by_name(name):  # another job of a sweep was faster
+                return found.experiment_id
+            raise
+
+    def _create(self, tags: dict[str, str]) -> Any:
+        tags = {"mlflow.runName": Path(self._start.run_dir).name} | tags | {_ID_TAG: self._start.run_id}
+        return self._client.create_run(self._experiment, tags=tags | {_PICTURES_TAG: "{}"})
+
+    def _adopt(self, run: Any) -> None:
+        self._id = run.info.run_id
+        self._client.update_run(self._id, status="RUNNING")
+        self._pictures: dict[str, int] = json.loads(run.data.tags.get(_PICTURES_TAG, "{}"))
+        self._unmatched: dict[tuple[str, int], list[float]] = {}
+        for key in run.data.metrics:
+            for point in self._client.get_metric_history(self._id, key):
+                self._unmatched.setdefault((key, point.step), []).append(point.value)
+
+        # A parameter cannot change either, so the new value of one that did becomes a tag.
+        for name, value in self._start.config.items():
+            if run.data.params.get(_key(name), _text(value)) != _text(value) or f"now.{_key(name)}" in run.data.tags:
+                self._client.log_batch(self._id, tags=[RunTag(f"now.{_key(name)}", _text(value))])
+        params = [Param(_key(k), _text(v)) for k, v in self._start.config.items() if _key(k) not in run.data.params]
+        for at in range(0, len(params), _MAX_PARAMS):
+            self._client.log_batch(self._id, params=params[at : at + _MAX_PARAMS])
+
+    def _replace_if_stale(self, reached: int) -> None:
+        left = [(key, step) for (key, step), values in self._unmatched.items() if values]
+        if any(step <= reached and not key.startswith(f"{TIMING}/") for key, step in left):
+            self._replace()
+
+    def _replace(self) -> None:
+        old, entries, self._entries = self._id, self._entries, []
+        new = self._create(self._client.get_run(old).data.tags | {"lockstep.replaces": old})
+        self._client.set_terminated(old, "KILLED")
+        self._client.delete_run(old)
+        self._adopt(new)
+        self.write(entries)
+
+    def _send_picture(self, path: str, entry: Entry) -> None:
+        key = re.sub(r"[^\w\-./ ]", "_", entry.group, flags=re.ASCII)
+        with Image.open(path) as image:
+            self._client.log_image(self._id, image, key=key, step=entry.step, synchronous=True)
+        self._pictures[entry.group] = entry.step
+        self._client.set_tag(self._id, _PICTURES_TAG, json.dumps(self._pictures))
+
+
+def _key(name: str) -> str:
+    """MLflow takes few characters in a name, and reads it as a path."""
+    parts = re.sub(r"[^\w\-.: /]", "_", name[:250]).split("/")
+    return "/".join(part if part.strip(".") else "_" for part in parts)
+
+
+def _text(value: Any) -> str:
+    return str(value)[:5000]

@@ -1,0 +1,70 @@
+"""Files of tensors: reading them without running code, writing them, and hashing them."""
+
+import errno
+import hashlib
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from lockstep.data.nested import raw_bytes
+from lockstep.errors import InputError
+from lockstep.run.reader import Run
+
+Weights = dict[str, torch.Tensor]
+
+
+def sha256(weights: Mapping[str, torch.Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in sorted(weights.items()):
+        digest.update(f"{name}\0{tensor.dtype}\0{list(tensor.shape)}\0".encode())
+        digest.update(raw_bytes(tensor.cpu()).numpy().data)
+    return digest.hexdigest()
+
+
+def write(path: Path, tensors: Weights) -> None:
+    path.touch()  # gives the permissions that any other file gets here; safetensors' own are private
+    mode = path.stat().st_mode
+    try:
+        save_file(tensors, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        number = re.search(r"os error (\d+)|code: (\d+)", str(error))
+        code = int(number[1] or number[2]) if number else errno.EIO
+        raise OSError(code, os.strerror(code) if number else str(error)) from None
+    if path.stat().st_mode != mode:
+        path.chmod(mode)
+
+
+def read(path: Path) -> Weights:
+    try:
+        return load_file(path)
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"{path} is not a whole safetensors file: {error}. Copy or download it again.") from None
+
+
+def read_any(path: Path) -> Weights:
+    """Weights from a run folder (its last ones), a checkpoint, a safetensors file or a torch state dict."""
+    if (path / "run.json").exists():
+        return Run(path).weights("last")
+    path = path / "model.safetensors" if path.is_dir() else path
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. Give a safetensors file, a torch state dict or a run folder.")
+    with path.open("rb") as file:
+        if file.read(9)[8:] == b"{":
+            return read(path)
+    try:
+        content = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception:
+        raise InputError(
+            f"{path} is damaged, or holds more than tensors, and Lockstep never runs pickled code. "
+            "Save only the weights: torch.save(model.state_dict(), path)."
+        ) from None
+    inner = ("state_dict", "model_state_dict", "model") if isinstance(content, Mapping) else ()
+    for found in (content, *(content.get(key) for key in inner)):
+        if isinstance(found, Mapping) and found and all(isinstance(value, torch.Tensor) for value in found.values()):
+            return dict(found)
+    raise InputError(f"{path} holds no state dict. Save one with torch.save(model.state_dict(), path).")
