@@ -1,0 +1,89 @@
+"""Files that many processes need and only one should make. This module does not import torch."""
+
+import glob
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+
+from lockstep.errors import InputError
+
+
+def cache_dir() -> Path:
+    """Where downloads and decoded images are kept: $LOCKSTEP_CACHE, else lockstep in the user's cache folder."""
+    if chosen := os.environ.get("LOCKSTEP_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "lockstep"
+
+
+def once(path: str | Path, make: Callable[[Path], object]) -> Path:
+    """Return `path`. If it is missing, one process calls `make(temporary_path)` while the others wait.
+
+    `make` writes a file or a folder, which appears at `path` only when it is whole. A file lock decides who makes it,
+    so this works across ranks and across jobs, once for each file system. If `make` raises an `InputError`, the
+    processes that were waiting raise it too.
+
+    Example:
+        table = once(cache_dir() / "table.npy", lambda path: np.save(path, slow_table()))
+    """
+    path = Path(path)
+    if os.path.exists(path):
+        return path
+    from filelock import FileLock
+
+    failure = path.with_name(f".{path.name}.failed")
+    earlier = _read(failure)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path.with_name(f".{path.name}.lock"))
+        lock.acquire()
+    except OSError as error:
+        raise cannot_write(path, error) from None
+    try:
+        if not path.exists():
+            latest = _read(failure)
+            if latest and latest != earlier:
+                raise InputError(latest.partition("\n")[2])
+            _make(path, make, failure)
+    finally:
+        lock.release()
+    return path
+
+
+def cannot_write(path: Path, error: OSError) -> InputError:
+    return InputError(
+        f"Cannot write {path}: {error.strerror or error}. Set LOCKSTEP_CACHE to a writable folder with room."
+    )
+
+
+def _make(path: Path, make: Callable[[Path], object], failure: Path) -> None:
+    prefix = f".{path.name}.partial-"
+    for leftover in path.parent.glob(glob.escape(prefix) + "*"):  # from a process that was killed
+        shutil.rmtree(leftover, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=path.parent, ignore_cleanup_errors=True) as scratch:
+        temporary = Path(scratch, path.name)
+        try:
+            make(temporary)
+        except InputError as error:
+            # Without this, each waiting rank would sit through the same slow failure in turn.
+            failure.write_text(f"{uuid.uuid4()}\n{error}", encoding="utf-8", errors="backslashreplace")
+            raise
+        _flush(temporary)
+        temporary.replace(path)
+    failure.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    for file in path.rglob("*") if path.is_dir() else [path]:
+        if file.is_file():
+            with file.open("rb") as handle:
+                os.fsync(handle.fileno())
+
+
+def _read(failure: Path) -> str:
+    try:
+        return failure.read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""

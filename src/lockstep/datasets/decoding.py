@@ -1,0 +1,190 @@
+"""Turn an image file into upright 8-bit RGB pixels."""
+
+import contextlib
+import functools
+import math
+import os
+import stat
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import ExifTags, Image, ImageFile
+
+from lockstep.datasets.display import printable
+from lockstep.datasets.filetypes import Kind, is_camera_raw, kind_of
+from lockstep.errors import InputError, suggest
+
+MAX_PIXELS = 500_000_000  # Multi-shot medium-format cameras make about 400 million.
+
+# Pillow only recognises these, or hands them to another program (EPS goes to Ghostscript).
+_NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")
+# These have a signature that other files do not match by chance.
+_UNMISTAKABLE = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "AVIF", "JPEG2000", "BMP", "QOI", "PSD", "PPM")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+class BadImageError(Exception):
+    """Why a file gave no picture. `may_pass` marks a fault of the file system, not of the file."""
+
+    def __init__(self, reason: str, may_pass: bool = False) -> None:
+        super().__init__(reason)
+        self.may_pass = may_pass
+
+
+@dataclass(frozen=True)
+class Resize:
+    size: int
+    crop: float | None
+    interpolation: str
+
+    def __post_init__(self) -> None:
+        if not 0 < self.size <= 16384:
+            raise InputError(f"The image size is {self.size}. Give a number of pixels from 1 to 16384, such as 224.")
+        if self.crop is not None and not 0 < self.crop <= 1:
+            raise InputError(f"crop is {self.crop}. Give a share above 0 and up to 1, such as 0.875.")
+        names = [name.lower() for name in Image.Resampling.__members__]
+        if self.interpolation not in names:
+            raise InputError(f"interpolation cannot be {self.interpolation!r}. {suggest(self.interpolation, names)}")
+
+    def apply(self, image: Image.Image) -> Image.Image:
+        box = None
+        if self.crop is not None:
+            side = min(image.size) * self.crop
+            left, top = (image.width - side) / 2, (image.height - side) / 2
+            box = (left, top, left + side, top + side)
+        return image.resize((self.size, self.size), Image.Resampling[self.interpolation.upper()], box)
+
+
+def read_image(
+    path: str | Path, size: int | None = None, *, crop: float | None = None, interpolation: str = "bilinear"
+) -> np.ndarray:
+    """A file's first frame as upright uint8 RGB, (height, width, 3), exactly as `image_folder` reads it.
+
+    With `size`, the picture is stretched to that square. With `crop` too, the square is cut from its centre instead,
+    and spans that share of the shorter side. A file that gives no picture raises `InputError`.
+    """
+    try:
+        return decode(os.fspath(path), None if size is None else Resize(size, crop, interpolation))
+    except BadImageError as error:
+        raise InputError(f"{printable(path)}: {error}") from None
+
+
+def decode(path: str, resize: Resize | None) -> np.ndarray:
+    try:
+        _check_file(path)
+        with _strict_pillow(), Image.open(path, formats=_formats()) as file:
+            if resize:
+                # JPEG can decode at 1/2, 1/4 or 1/8. Twice the size needed leaves the filter its say.
+                file.draft(None, (2 * math.ceil(resize.size / (resize.crop or 1)),) * 2)
+            file.load()
+            image = _to_rgb(file)
+            if (turn := _UPRIGHT.get(_orientation(file))) is not None:
+                image = image.transpose(turn)
+            return np.array(resize.apply(image) if resize else image)
+    except BadImageError:
+        raise
+    except Exception as error:  # Each of Pillow's plugins fails in its own way.
+        raise _explain(path, error) from None
+
+
+def is_other_file(path: str) -> bool:
+    """Whether neither the name nor the first bytes suggest a picture."""
+    kind = kind_of(os.path.basename(path))
+    if kind is not Kind.UNKNOWN:
+        return kind is Kind.OTHER
+    if not os.path.isfile(path):
+        return os.path.exists(path) and not os.path.isdir(path)  # A dead link or a closed folder may hide pictures.
+    try:
+        with _strict_pillow(), Image.open(path, formats=[name for name in _UNMISTAKABLE if name in _formats()]):
+            return False
+    except Image.DecompressionBombError:
+        return False
+    except Exception as error:
+        return getattr(error, "errno", None) is None
+
+
+def _check_file(path: str) -> None:
+    status = os.stat(path)
+    if stat.S_ISDIR(status.st_mode):
+        os.listdir(path)  # A folder gets here when it could not be listed: this raises the cause.
+    if not stat.S_ISREG(status.st_mode):
+        raise BadImageError("it is not a regular file")
+    if not status.st_size:
+        raise BadImageError("the file is empty")
+    if is_camera_raw(path):
+        raise BadImageError("it is a camera's raw file; convert it to JPEG or PNG")
+
+
+def _explain(path: str, error: Exception) -> BadImageError:
+    if isinstance(error, Image.DecompressionBombError):
+        return BadImageError(f"it has more than {MAX_PIXELS:,} pixels; scale it down")
+    if isinstance(error, Image.UnidentifiedImageError):
+        if kind_of(path) is Kind.FOREIGN:
+            return BadImageError("Pillow does not decode this format; convert it to JPEG or PNG")
+        return BadImageError("its content is not an image")
+    if isinstance(error, FileNotFoundError) and os.path.islink(path):
+        return BadImageError(f"it links to {printable(os.readlink(path))}, which is missing", may_pass=True)
+    if isinstance(error, OSError) and error.strerror:
+        return BadImageError(error.strerror.lower(), may_pass=True)
+    if isinstance(error, MemoryError):
+        return BadImageError("there was not enough memory to decode it", may_pass=True)
+    return BadImageError(f"it is cut short or damaged ({printable(str(error))})")
+
+
+@functools.cache
+def _formats() -> tuple[str, ...]:
+    Image.init()
+    names = [name for name in Image.ID if name not in _NOT_DECODED]
+    return tuple(sorted(names, key=lambda name: name not in _UNMISTAKABLE[:2]))
+
+
+@contextlib.contextmanager
+def _strict_pillow() -> Iterator[None]:
+    # Pillow's limits are globals that other code sets too. It refuses at twice MAX_IMAGE_PIXELS, from the header.
+    before = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
+    Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = MAX_PIXELS // 2, False
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = before
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Damaged metadata is common, and the picture is still good.
+        return 1
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode == "F" or image.mode.startswith("I"):
+        return _deep_grey(image).convert("RGB")
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _deep_grey(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
+    values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
+    # Floats and 32-bit integers do not say what white is: take the least usual range that fits.
+    whites = (1, 255, 65535) if image.mode == "F" else (65535, 2**31)
+    peak = float(values.max())
+    white = next((white for white in whites if peak <= white), peak)
+    grey = np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8)
+    if "transparency" in image.info:
+        grey[values == image.info["transparency"]] = 255
+    return Image.fromarray(grey)

@@ -1,0 +1,45 @@
+"""What a name says about a file. The content has the last word; this only decides what a failure means."""
+
+import enum
+import os
+
+
+class Kind(enum.Enum):
+    IMAGE = enum.auto()
+    """It must decode."""
+    FOREIGN = enum.auto()
+    """A picture in a format that Pillow lacks. Leaving it out silently would lose data."""
+    UNKNOWN = enum.auto()
+    """It counts if it turns out to be a picture."""
+    OTHER = enum.auto()
+    """It is never opened."""
+
+
+_IMAGE = """apng avif avifs blp bmp bw cur dcx dds dib fit fits flc fli ftc ftu gbr gif icb icns ico im j2c j2k jfif jp2
+    jpc jpe jpeg jpf jpg jpx mpo msp pbm pcd pcx pfm pgm png pnm ppm psd pxr qoi ras rgb rgba sgi spi tga tif tiff vda
+    vst webp xbm xpm"""
+_CAMERA_RAW = "arw cr2 cr3 dng nef orf pef raf rw2 srw"
+_FOREIGN = f"dcm eps exr heic heif hif jxl svg {_CAMERA_RAW}"
+_OTHER = """aae bak bin cache crdownload csv db gz h5 htm html ini ipynb json jsonl lock log mat md mov mp4 npy npz part
+    pdf pkl pt pth py safetensors tar tmp tsv txt xlsx xml xmp yaml yml zip"""
+_KINDS = {
+    suffix: kind
+    for kind, suffixes in ((Kind.IMAGE, _IMAGE), (Kind.FOREIGN, _FOREIGN), (Kind.OTHER, _OTHER))
+    for suffix in suffixes.split()
+}
+_JUNK = frozenset(["__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"])
+
+
+def kind_of(name: str) -> Kind:
+    _, dot, suffix = name.rpartition(".")
+    return _KINDS.get(suffix.lower(), Kind.UNKNOWN) if dot else Kind.UNKNOWN
+
+
+def is_camera_raw(name: str) -> bool:
+    """Most of these open as a TIFF, which would give their small preview in place of the photograph."""
+    return os.path.splitext(name)[1][1:].lower() in _CAMERA_RAW.split()
+
+
+def is_junk(name: str) -> bool:
+    """Hidden files, editors' backups and the folders that operating systems leave behind."""
+    return name[0] == "." or name[-1] == "~" or name in _JUNK
