@@ -1,0 +1,1 @@
+"""Human motion from text and a scene, in two diffusion stages (Wang et al., "Move as You Say, Interact as You Can")."""

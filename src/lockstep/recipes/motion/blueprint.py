@@ -1,0 +1,51 @@
+"""What a run records about its model and its data, so that later commands can rebuild the model without the data."""
+
+from dataclasses import dataclass
+
+from lockstep.recipes.motion.models import MapModel, MotionModel
+from lockstep.recipes.motion.representations import WIDTHS
+from lockstep.recipes.motion.sizes import SIZES
+
+
+@dataclass(frozen=True, kw_only=True)
+class Blueprint:
+    """A run's `info`. The first fields are the recipe's, with no value left unset."""
+
+    stage: str
+    size: str
+    text_encoder: str
+    representation: str
+    timesteps: int
+    sigma: float
+    rotate: bool
+    drop_text: float
+    drop_map: float
+    drop_by: str
+    up: str
+    fps: float
+
+    text_width: int
+    text_probe: list[float]
+    scene_features: int
+    floor_only: bool
+    side: float  # of the floor, or of the window cut from a scene, in metres
+    bones: list[float]  # mean lengths in the training clips
+    frames: list[int]  # the shortest and the longest training clip
+    length_model: list[float]  # see lengths.py
+    map_weights: str | None = None  # the digest of the map run whose predictions were mixed in
+
+    def model(self) -> MapModel | MotionModel:
+        size = SIZES[self.size]
+        if self.stage == "map":
+            return MapModel(
+                size, timesteps=self.timesteps, text_width=self.text_width, scene_features=self.scene_features
+            )
+        return MotionModel(
+            size,
+            timesteps=self.timesteps,
+            text_width=self.text_width,
+            motion_width=WIDTHS[self.representation],
+            drop_text=self.drop_text,
+            drop_map=self.drop_map,
+            drop_by=self.drop_by,
+        )

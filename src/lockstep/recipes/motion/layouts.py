@@ -1,0 +1,231 @@
+"""The two layouts on disk, HumanML3D and contact-motion, read one id at a time."""
+
+import re
+import zipfile
+import zlib
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from lockstep import InputError
+from lockstep.recipes.motion import representations, skeleton
+from lockstep.recipes.motion.sizes import FRAMES
+from lockstep.recipes.motion.skeleton import JOINTS, MAP_JOINTS
+from lockstep.recipes.motion.textfiles import parse_caption, read_annotations, read_text
+
+UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
+_SIDES = {"left": "right", "right": "left", "clockwise": "counterclockwise", "counterclockwise": "clockwise"}
+
+
+class Unusable(Exception):
+    """A clip to leave out. The arguments are the cause, which clips are counted by, and a detail."""
+
+
+@dataclass
+class Scene:
+    points: np.ndarray  # (points, 3 + features)
+    distance: np.ndarray | None  # (points, 6)
+    target: np.ndarray | None = None  # (points,), true on the object that the caption names
+
+
+@dataclass
+class Clip:
+    name: str
+    captions: list[str]
+    joints: np.ndarray  # (frames, 22, 3)
+    vectors: np.ndarray | None = None  # (frames, 263)
+    scene: Scene | None = None  # None stands for the floor
+
+
+@dataclass
+class Entry:
+    """What one id gave: its clips, and the (cause, name) of each part that was left out."""
+
+    clips: list[Clip] = field(default_factory=list)
+    skipped: list[tuple[str, str]] = field(default_factory=list)
+
+
+class HumanML3D:
+    """new_joints/ or new_joint_vecs/, texts/, and perhaps contacts/."""
+
+    up, fps, shortest, longest, frame_multiple = "y", 20.0, 40, FRAMES + 3, 4
+    side = 8.0  # of the floor, in metres
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.has_scenes = (root / "contacts").is_dir()
+        self.has_vectors = (root / "new_joint_vecs").is_dir()
+        self.has_joints = (root / "new_joints").is_dir()
+
+    def files(self, name: str) -> list[Path]:
+        names = dict.fromkeys([self._padded(name), name.removeprefix("M")])
+        kinds = ("new_joints/{}.npy", "new_joint_vecs/{}.npy", "texts/{}.txt", "contacts/{}.npz")
+        return [self.root / kind.format(name) for name in names for kind in kinds]
+
+    def read(self, name: str, representation: str) -> Entry:
+        name = self._padded(name)
+        can_mirror = name.startswith("M") and representation != "h3d" and not self.has_scenes
+        source = name[1:] if can_mirror and not self._has_motion(name) else name
+        joints, vectors = self._motion(source, representation)
+        joints = joints if source == name else skeleton.mirrored(joints)
+        scene = _scene(self.root / "contacts" / f"{name}.npz", self.up) if self.has_scenes else None
+        entry = Entry()
+        for (start, end), captions in self._captions(name, source, entry).items():
+            span = slice(int(start * self.fps), int(end * self.fps)) if start or end else slice(None)
+            label = f"{name} at {start:g}-{end:g} s" if start or end else name
+            clip = Clip(label, captions, joints[span], None if vectors is None else vectors[span], scene)
+            _add(entry, clip, self)
+        return entry
+
+    def _has_motion(self, name: str) -> bool:
+        return any((self.root / folder / f"{name}.npy").exists() for folder in ("new_joints", "new_joint_vecs"))
+
+    def _padded(self, name: str) -> str:
+        # A spreadsheet saves 000123 as 123.
+        return name.zfill(6) if name.isdecimal() and len(name) < 6 and not self._has_motion(name) else name
+
+    def _motion(self, name: str, representation: str) -> tuple[np.ndarray, np.ndarray | None]:
+        if representation != "h3d" and self.has_joints:
+            return skeleton.to_y_up(_motion(self.root / "new_joints" / f"{name}.npy", JOINTS, 3), self.up), None
+        vectors = _motion(self.root / "new_joint_vecs" / f"{name}.npy", representations.WIDTHS["h3d"])
+        return representations.decode(vectors, "h3d"), vectors if representation == "h3d" else None
+
+    def _captions(self, name: str, source: str, entry: Entry) -> dict[tuple[float, float], list[str]]:
+        path = self.root / "texts" / f"{name}.txt"
+        swap = source != name and not path.exists()
+        try:
+            lines = read_text(self.root / "texts" / f"{source}.txt" if swap else path).split("\n")
+        except OSError as error:
+            raise Unusable("no captions", f"texts/{name}.txt: {error.strerror}") from None
+        spans: dict[tuple[float, float], list[str]] = {}
+        for number, line in enumerate(lines, 1):
+            try:
+                caption = parse_caption(line)
+            except ValueError as error:
+                entry.skipped.append(("a caption line that cannot be read", f"{name} (line {number}: {error})"))
+                continue
+            if caption.text:
+                text = _other_side(caption.text) if swap else caption.text
+                spans.setdefault((caption.start, caption.end), []).append(text)
+        if not spans and not entry.skipped:
+            raise Unusable("no captions", f"texts/{name}.txt is empty")
+        return spans
+
+
+class ContactMotion:
+    """contact_motion/ with anno.csv, motions/ and contacts/, as prepared for HUMANISE and PROX."""
+
+    up, fps, shortest, longest, frame_multiple = "z", 30.0, 24, FRAMES, 1
+    side = 4.0  # of the window cut from a scene, in metres
+    has_scenes, has_vectors = True, False
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.folder = root / "contact_motion"
+        furnished = (self.folder / "contacts_fur").is_dir()
+        self.contacts = self.folder / ("contacts_fur" if furnished else "contacts")
+        if furnished or root.name == "HumanML3D":
+            self.fps = 20.0
+
+    @cached_property
+    def annotations(self) -> list[list[str]]:
+        return read_annotations(self.folder / "anno.csv")
+
+    def files(self, name: str) -> list[Path]:
+        stem = f"{int(name):05d}" if name.isdecimal() else name
+        motion, target = self.folder / "motions" / f"{stem}.npy", self.folder / "target_mask" / f"{stem}.npy"
+        return [motion, self.contacts / f"{stem}.npz", target, self.folder / "anno.csv"]
+
+    def read(self, name: str, representation: str) -> Entry:
+        if not name.isdecimal() or int(name) >= len(self.annotations):
+            raise Unusable("no row in anno.csv", f"its rows are 0 to {len(self.annotations) - 1}")
+        motion, contacts, target, _ = self.files(name)
+        joints, scene = skeleton.to_y_up(_motion(motion, JOINTS, 3), self.up), _scene(contacts, self.up)
+        if target.exists():
+            scene.target = _checked(_load(target)[""], target, len(scene.points)) != 0
+        entry = Entry()
+        _add(entry, Clip(f"{int(name):06d}", self.annotations[int(name)], joints, scene=scene), self)
+        return entry
+
+
+Layout = HumanML3D | ContactMotion
+
+
+def open_layout(data: Path | None, up: str | None = None, fps: float | None = None) -> Layout:
+    wanted = "new_joints/ or new_joint_vecs/ and texts/ (HumanML3D), or contact_motion/ (HUMANISE)"
+    if data is None:
+        raise InputError(f"The motion recipe needs data. Give --data DIR, a folder with {wanted}.")
+    root = Path(data).absolute()
+    layout: Layout
+    if (root / "new_joints").is_dir() or (root / "new_joint_vecs").is_dir():
+        layout = HumanML3D(root)
+    elif (root / "contact_motion").is_dir():
+        layout = ContactMotion(root)
+    else:
+        problem = "holds no motions" if root.is_dir() else "is not a folder"
+        raise InputError(f"{root} {problem}. Give --data a folder with {wanted}.")
+    layout.up, layout.fps = up or layout.up, fps or layout.fps
+    return layout
+
+
+def _other_side(text: str) -> str:
+    return re.sub(rf"\b({'|'.join(_SIDES)})(?=\b|ward|most)", lambda word: _SIDES[word[1].lower()], text, flags=re.I)
+
+
+def _add(entry: Entry, clip: Clip, layout: Layout) -> None:
+    frames = len(clip.joints)
+    if layout.shortest <= frames <= layout.longest:
+        entry.clips.append(clip)
+    else:
+        short, long = f"too short (under {layout.shortest} frames)", f"too long (over {layout.longest} frames)"
+        entry.skipped.append((short if frames < layout.shortest else long, f"{clip.name} ({frames} frames)"))
+
+
+def _short(path: Path) -> str:
+    return f"{path.parent.name}/{path.name}"
+
+
+def _load(path: Path) -> dict[str, np.ndarray]:
+    """The arrays of an .npz file by name, or that of an .npy file under the empty name."""
+    try:
+        with path.open("rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            if isinstance(loaded, np.ndarray):
+                return {"": loaded, "points": loaded}
+            return {"": np.zeros(0)} | {key: loaded[key] for key in ("points", "dist") if key in loaded}
+    except FileNotFoundError:
+        raise Unusable("missing", f"no {_short(path)}") from None
+    except UNREADABLE:
+        raise Unusable("unreadable", f"{_short(path)} is not a whole NumPy file of numbers") from None
+
+
+def _checked(array: np.ndarray, path: Path, *shape: int | None) -> np.ndarray:
+    fits = array.ndim == len(shape) and all(want in (None, got) for want, got in zip(shape, array.shape, strict=True))
+    if not fits or array.dtype.kind not in "fiub":
+        wanted = ", ".join(str(count or "n") for count in shape)
+        raise Unusable("wrong shape", f"{_short(path)} is {array.dtype} {array.shape}, not ({wanted})")
+    with np.errstate(over="ignore"):
+        array = array.astype(np.float32)
+    if not np.isfinite(array).all():
+        raise Unusable("NaN or infinite values", _short(path))
+    return array
+
+
+def _motion(path: Path, *shape: int) -> np.ndarray:
+    array = _load(path)[""]
+    if array.shape[1:] == (np.prod(shape),):
+        array = array.reshape(len(array), *shape)
+    return _checked(array, path, None, *shape)
+
+
+def _scene(path: Path, up: str) -> Scene:
+    arrays = _load(path)
+    points = _checked(arrays.get("points", np.zeros(0)), path, None, None)
+    if points.shape[1] < 3 or not len(points):
+        raise Unusable("wrong shape", f"{_short(path)} has points {points.shape}, not (n, 3) or wider")
+    points[:, :3] = skeleton.to_y_up(points[:, :3], up)
+    if "dist" not in arrays:
+        return Scene(points, None)
+    return Scene(points, _checked(arrays["dist"], path, len(points), JOINTS)[:, list(MAP_JOINTS.values())])

@@ -1,0 +1,165 @@
+"""Trained runs: loading one, checking that two fit together, and sampling from both in turn."""
+
+import hashlib
+import math
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+import lockstep
+from lockstep import InputError
+from lockstep.recipes.motion.blueprint import Blueprint
+from lockstep.recipes.motion.diffusion import Sampler
+from lockstep.recipes.motion.models import step
+
+
+class Trained:
+    """One run's blueprint and weights."""
+
+    def __init__(self, run: lockstep.Run, which: Any = None) -> None:
+        if run.recipe != "motion":
+            raise InputError(
+                f"{run.path} is a run of {run.recipe or 'a script'}, not of motion. "
+                "Give a run of lockstep train motion --stage map."
+            )
+        self.run, self.blueprint = run, Blueprint(**run.info)
+        # Not "best": the loss on held-out clips turns up long before the samples stop getting better.
+        self.weights = run.weights(which or ("ema" if run.config.ema else "last"))
+
+    @classmethod
+    def open(cls, path: Path, which: str | None = None) -> "Trained":
+        try:
+            return cls(lockstep.Run(path), which)
+        except InputError as error:
+            raise InputError(f"There are no predicted maps, as the map run cannot be used. {error}") from None
+
+    @cached_property
+    def weights_digest(self) -> str:
+        content = hashlib.sha256()
+        for name in sorted(self.weights):
+            content.update(self.weights[name].numpy().tobytes())
+        return content.hexdigest()
+
+    def model(self) -> Any:
+        model = self.blueprint.model()
+        model.load_state_dict(self.weights)
+        return model.eval()
+
+    def check_encoder(self, probe: np.ndarray) -> None:
+        """`probe` is the vector that the encoder now gives for `text.PROBE`."""
+        then = self.blueprint
+        if len(probe) != then.text_width or not np.allclose(probe[:8], then.text_probe, atol=1e-3):
+            raise InputError(
+                f"The text encoder {then.text_encoder} has changed since {self.run.path} was trained. "
+                "Put the earlier one back, or train again."
+            )
+
+
+def check_pair(map_run: Trained, motion: Mapping[str, Any]) -> None:
+    """`motion` holds the second stage's settings, under the names of `Blueprint`."""
+    path, first = map_run.run.path, vars(map_run.blueprint)
+    if first["stage"] != "map":
+        raise InputError(f"{path} is a run of --stage motion. Give --map-run a run of --stage map.")
+    if first["floor_only"] != motion["floor_only"]:
+        kinds = ("scenes", "an empty floor")
+        raise InputError(
+            f"The map run {path} learnt on {kinds[first['floor_only']]} and the motion stage has "
+            f"{kinds[motion['floor_only']]}. Train both stages on the same kind of data."
+        )
+    # On a bare floor, only rotation decides whether every motion sets out facing +Z.
+    names = ("size", "sigma", "text_encoder", *(("rotate",) if first["floor_only"] else ()))
+    if differences := [
+        f"{name} is {first[name]} there and {motion[name]} here" for name in names if first[name] != motion[name]
+    ]:
+        raise InputError(
+            f"The map run {path} does not fit the motion stage: {'; '.join(differences)}. "
+            "Train both stages with the same values."
+        )
+
+
+def check_features(blueprint: Blueprint, given: int, where: str) -> None:
+    if blueprint.scene_features not in (0, given):
+        raise InputError(
+            f"The map model reads {blueprint.scene_features} scene features after each point's xyz, but {where} has "
+            f"{given}. Give points with the same columns, or train the map without --scene-features."
+        )
+
+
+def inference(model: Any, config: lockstep.Config, batch_size: int = 1, seed: int = 0) -> lockstep.Trainer:
+    """A trainer with no data: it picks the device, turns deterministic kernels on and shares work among ranks."""
+    plain = lockstep.Config(
+        seed=seed,
+        batch_size=batch_size,
+        device=config.device,
+        backend=config.backend,
+        threads=config.threads,
+        graphs=False,
+        hang_timeout=None,  # one micro-batch is a whole chain of denoising steps
+    )
+    return lockstep.Trainer(plain, model=model, step=step)
+
+
+class Pipeline:
+    """A run and, if it is of the motion stage, the map run that feeds it."""
+
+    def __init__(
+        self,
+        run: lockstep.Run,
+        map_run: Path | None,
+        weights: str | None,
+        sampler: str,
+        steps: int,
+        guidance: float | None,
+    ) -> None:
+        if steps < 1:
+            raise InputError(f"ddim_steps is {steps}. Give 1 or more.")
+        if guidance is not None and not 0 <= guidance < math.inf:
+            raise InputError(f"guidance is {guidance}. Give 1 for none, or more, such as 2.5.")
+        self.last = self.first = Trained(run, weights)
+        self.blueprint = self.last.blueprint
+        self.has_motion = self.blueprint.stage == "motion"
+        if self.has_motion:
+            if not (map_run := map_run or run.settings["map_run"]):
+                raise InputError(f"{run.path} needs a predicted map. Give --map-run a run of --stage map.")
+            self.first = Trained.open(map_run)
+            check_pair(self.first, vars(self.blueprint))
+        elif map_run:
+            raise InputError(
+                f"{run.path} is itself a run of --stage map. Name the run of --stage motion, and give this one "
+                "to --map-run."
+            )
+        can_guide = self.has_motion and self.blueprint.drop_text > 0
+        if guidance is None:
+            # Unguided, the tiny model often settles for the motion without its rare part, such as a jump's flight.
+            guidance = 1.5 if can_guide and self.blueprint.size == "tiny" else 1.0
+        self.sampler = Sampler(steps if sampler == "ddim" else None, guidance)
+        if guidance != 1 and not can_guide:
+            raise InputError("Guidance needs a run of --stage motion with --drop-text above 0. Leave --guidance out.")
+
+    def model(self) -> nn.ModuleList:
+        return nn.ModuleList([self.first.model(), *([self.last.model()] if self.has_motion else [])]).eval()
+
+    def check_encoder(self, probe: np.ndarray) -> None:
+        self.first.check_encoder(probe)
+        self.last.check_encoder(probe)
+
+    def generate(
+        self,
+        model: Any,
+        text: Tensor,
+        points: Tensor,
+        neighbours: Tensor,
+        padding: Tensor,
+        generator: torch.Generator | None = None,
+    ) -> dict[str, Tensor]:
+        """A "map" for each example and, with a motion stage, a "motion". `model` is what `model()` made."""
+        affordance = model[0].generate(text, points, self.sampler, generator)
+        if not self.has_motion:
+            return {"map": affordance}
+        motion = model[1].generate(text, points, affordance, neighbours, padding, self.sampler, generator)
+        return {"map": affordance, "motion": motion}

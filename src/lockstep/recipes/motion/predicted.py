@@ -1,0 +1,62 @@
+"""The first stage's map for each clip, made once for the second stage to train on."""
+
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import lockstep
+from lockstep.recipes.motion.caching import build_once, cache_path, one_thread
+from lockstep.recipes.motion.clips import Clips
+from lockstep.recipes.motion.diffusion import Sampler
+from lockstep.recipes.motion.pipeline import Trained, check_features, inference
+from lockstep.recipes.motion.text import CaptionVectors
+
+_PIECE = 32
+_SAMPLER = Sampler(ddim_steps=50)
+
+
+def predicted_maps(map_run: Trained, clips: Clips, captions: CaptionVectors, config: lockstep.Config) -> np.ndarray:
+    """(clips, points, 6), from each clip's first caption.
+
+    The clips are cut into fixed pieces with a seed each, so the bits do not depend on who makes which. Ranks meet only
+    through the cache: one that shares it with nobody makes every piece, and a killed job keeps the pieces it made.
+    """
+    check_features(map_run.blueprint, clips.scene_features, f"the {clips.split} split")
+    map_run.check_encoder(captions.table[0])
+    trainer = inference(map_run.model, config)
+    device = torch.cuda.get_device_name(trainer.device) if trainer.device.type == "cuda" else "cpu"
+    folder = cache_path("maps", clips.folder.name, captions.key, map_run.weights_digest, device, torch.__version__)
+    whole, starts = folder / "maps.bin", range(0, len(clips), _PIECE)
+
+    def piece(start: int) -> Path:
+        return build_once(folder / f"{start}.bin", partial(_predict, trainer.model, map_run, clips, captions, start))
+
+    def join(path: Path) -> None:
+        with path.open("wb") as file:
+            for start in starts:
+                file.write(piece(start).read_bytes())
+
+    for start in starts[trainer.rank :: trainer.world_size]:
+        if whole.exists():
+            break
+        if trainer.is_leader and start % (50 * _PIECE) == 0:
+            print(f"Predicting maps for {clips.split}, once: {start / len(clips):.0%}", file=sys.stderr, flush=True)
+        piece(start)
+    build_once(whole, join)
+    for leftover in folder.glob("[0-9]*.bin"):
+        leftover.unlink(missing_ok=True)
+    return np.memmap(whole, np.float16, "r", shape=clips.arrays["affordance"].shape)
+
+
+def _predict(model: Any, map_run: Trained, clips: Clips, captions: CaptionVectors, start: int, path: Path) -> None:
+    rows, device = slice(start, start + _PIECE), model.scale.mean.device
+    text = torch.tensor(captions.of_clips(rows), device=device)
+    xyz = clips.floor["points"] if clips.floor else clips.arrays["points"][rows]
+    points = torch.tensor(xyz[..., : 3 + map_run.blueprint.scene_features], device=device).expand(len(text), -1, -1)
+    with one_thread():
+        maps = model.eval().generate(text, points, _SAMPLER, torch.Generator(device).manual_seed(start))
+    path.write_bytes(maps.half().cpu().numpy().tobytes())

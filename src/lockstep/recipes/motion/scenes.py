@@ -1,0 +1,140 @@
+"""A user's scene, from a PLY or NPY file, cut and placed as the training scenes were."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from lockstep import InputError
+from lockstep.recipes.motion.layouts import UNREADABLE
+from lockstep.recipes.motion.points import SCENE_POINTS
+from lockstep.recipes.motion.skeleton import from_y_up, to_y_up
+
+_SURFACE_POINTS = 400_000
+_FEWEST_POINTS = 16
+
+
+@dataclass(frozen=True)
+class Window:
+    """Points (n, 3 + features) with Y up, centred, and the floor at 0. `origin` is where that is in the scene."""
+
+    points: np.ndarray
+    origin: np.ndarray
+    up: str
+
+    def to_scene(self, xyz: np.ndarray) -> np.ndarray:
+        return from_y_up(xyz + self.origin, self.up).astype(np.float32)
+
+
+def read_scene(path: Path) -> np.ndarray:
+    """(n, 3 + features) in float64. Colours come back between -1 and 1, and a mesh as points on its surface."""
+    try:
+        with path.open("rb") as file:
+            kind = file.read(6)
+        if kind[:3] != b"ply" and kind != b"\x93NUMPY" and kind[:2] != b"PK":
+            raise ValueError("it is neither PLY nor NPY")
+        points = _read_ply(path) if kind[:3] == b"ply" else _read_numpy(path)
+    except (*UNREADABLE, KeyError, IndexError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(
+            f"Cannot read the scene {path}: {cause}. Give a PLY or NPY file of points or a mesh."
+        ) from None
+    if points.ndim != 2 or points.shape[1] < 3 or points.dtype.kind not in "fiu":
+        raise InputError(
+            f"The scene {path} is {points.dtype} {points.shape}. Give numbers of shape (points, 3) or wider."
+        )
+    # Depth cameras write NaN where they saw nothing.
+    points = points[np.isfinite(points).all(1)].astype(np.float64)
+    if len(points) < _FEWEST_POINTS:
+        raise InputError(f"The scene {path} has only {len(points)} finite points. Give a denser cloud, or a mesh.")
+    if kind[:3] != b"ply" and points.shape[1] == 6 and points[:, 3:].min() >= 0:
+        points[:, 3:] = _unit(points[:, 3:]) * 2 - 1
+    return points
+
+
+def _read_numpy(path: Path) -> np.ndarray:
+    with path.open("rb") as file:
+        loaded = np.load(file, allow_pickle=False)
+        return loaded if isinstance(loaded, np.ndarray) else loaded["points"]
+
+
+def _read_ply(path: Path) -> np.ndarray:
+    import plyfile
+
+    try:
+        ply = plyfile.PlyData.read(str(path))
+    except plyfile.PlyParseError as error:
+        raise ValueError(str(error)) from None
+    vertex = ply["vertex"].data
+    columns = [vertex[axis].astype(np.float64) for axis in "xyz"]
+    if {"red", "green", "blue"} <= set(vertex.dtype.names):
+        columns += list(_unit(np.stack([vertex[channel] for channel in ("red", "green", "blue")])) * 2 - 1)
+    points = np.stack(columns, 1)
+    if "face" not in ply or not ply["face"].count:
+        return points
+    faces = ply["face"].data
+    return _surface(points, faces["vertex_indices" if "vertex_indices" in faces.dtype.names else "vertex_index"])
+
+
+def _unit(colours: np.ndarray) -> np.ndarray:
+    """From 0 to 1, whether they were stored so, in bytes or in 16 bits."""
+    highest = colours.max(initial=0)
+    if colours.dtype.kind == "f" and highest <= 1:
+        return colours
+    return colours / (255 if highest <= 255 else 65535)
+
+
+def _surface(vertices: np.ndarray, faces: Any) -> np.ndarray:
+    """Points spread by area: a modelled room has a few vertices in its corners and none on its floor."""
+    triangles = np.array([(face[0], face[at], face[at + 1]) for face in faces for at in range(1, len(face) - 1)])
+    a, b, c = vertices[triangles.reshape(-1, 3).astype(int).T]
+    areas = np.nan_to_num(np.linalg.norm(np.cross(b[:, :3] - a[:, :3], c[:, :3] - a[:, :3]), axis=1))
+    if not areas.any():
+        return vertices
+    random = np.random.default_rng(0)
+    chosen = random.choice(len(areas), _SURFACE_POINTS, p=areas / areas.sum())
+    u, v = np.sort(random.random((2, _SURFACE_POINTS, 1)), axis=0)
+    return a[chosen] * u + b[chosen] * (v - u) + c[chosen] * (1 - v)
+
+
+def find_up(points: np.ndarray, path: Path) -> str:
+    """The axis at whose low end the widest flat patch lies. It refuses to choose between a floor and a like wall."""
+    areas = {}
+    for up in "yz":
+        xyz = to_y_up(points[:, :3], up)
+        low = xyz[xyz[:, 1] < np.percentile(xyz[:, 1], 2) + 0.15]
+        areas[up] = len(np.unique(np.floor(low[:, [0, 2]] / 0.25), axis=0))
+    if max(areas.values()) < 1.5 * min(areas.values()):
+        raise InputError(f"Cannot tell which axis of {path} is up. Add --up y or --up z.")
+    return max(areas, key=lambda up: areas[up])
+
+
+def cut(points: np.ndarray, path: Path, up: str | None, side: float, centre: tuple[float, float] | None) -> Window:
+    """The square of `side` metres about `centre`, as 8192 points at most."""
+    extent = np.ptp(np.percentile(points[:, :3], [1, 99], axis=0), axis=0)
+    if extent.min() > 50 or (extent.max() > 150 and centre is None):
+        raise InputError(
+            f"The scene {path} measures {' x '.join(f'{length:.0f}' for length in extent)}. "
+            "Scale it to metres. If it is in metres already, crop it or choose a spot with --centre."
+        )
+    up = up or find_up(points, path)
+    xyz = to_y_up(points[:, :3], up)
+    ground = xyz[:, [0, 2]]
+    middle = (
+        np.percentile(ground, [1, 99], axis=0).mean(0)
+        if centre is None
+        else np.multiply(centre, [1, 1 if up == "y" else -1])
+    )
+    inside = np.flatnonzero((np.abs(ground - middle) <= side / 2).all(1))
+    if len(inside) < _FEWEST_POINTS:
+        low, high = (np.delete(limit, "xyz".index(up)) for limit in (points[:, :3].min(0), points[:, :3].max(0)))
+        raise InputError(
+            f"Only {len(inside)} points of {path} lie within {side / 2:g} m of the centre. "
+            f"Give --centre a spot between {low[0]:.1f} {low[1]:.1f} and {high[0]:.1f} {high[1]:.1f}."
+        )
+    if len(inside) > SCENE_POINTS:
+        inside = np.sort(np.random.default_rng(0).choice(inside, SCENE_POINTS, replace=False))
+    origin = (xyz[inside].min(0) + xyz[inside].max(0)) / 2
+    origin[1] = np.percentile(xyz[inside, 1], 2)
+    return Window(np.concatenate([xyz[inside] - origin, points[inside, 3:]], 1).astype(np.float32), origin, up)

@@ -1,0 +1,119 @@
+"""Split files, caption files and anno.csv, as editors and spreadsheets save them."""
+
+import codecs
+import csv
+import math
+import re
+import unicodedata
+from dataclasses import dataclass
+from pathlib import Path
+
+from lockstep import InputError
+
+_TAG = r"/[A-Z]+"
+_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a\x00"))
+
+
+@dataclass(frozen=True)
+class Caption:
+    """`start` and `end` are in seconds. Both are 0 for the whole clip."""
+
+    text: str
+    start: float = 0.0
+    end: float = 0.0
+
+
+def tidy(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
+
+
+def read_text(path: Path) -> str:
+    data = path.read_bytes()
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = data.decode("utf-16", errors="replace")
+    else:
+        try:
+            text = data.decode("utf-8")
+        except UnicodeDecodeError:
+            text = data.decode("cp1252", errors="replace")
+    return re.sub("\r+\n|\r", "\n", text.translate(_INVISIBLE))
+
+
+def read_split(path: Path) -> list[str]:
+    """The ids, one a line. An id that is listed twice counts twice."""
+    names = [tidy(line).strip("\"',; ").removesuffix(".npy") for line in _read_or_refuse(path).split("\n")]
+    return [name for name in names if name and not name.startswith("#")]
+
+
+def parse_caption(line: str) -> Caption:
+    """A line `caption#tokens#from#to`, or a bare caption. Raises ValueError if the times cannot be read."""
+    fields = line.split("#")
+    times = [_seconds(field) for field in fields[-2:]]
+    if len(fields) >= 4 and times[0] is not None and times[1] is not None:
+        return Caption(_without_tokens("#".join(fields[:-2])), times[0], times[1])
+    if any(re.search(_TAG + r"\s*$", field) for field in fields[1:-1]):
+        raise ValueError("it should end in #from#to, both in seconds")
+    return Caption(_without_tokens(line) if re.search(f"#.*{_TAG}\\s*$", line) else tidy(line))
+
+
+def _seconds(field: str) -> float | None:
+    try:
+        value = float(tidy(field).replace(",", ".") or 0)
+    except ValueError:
+        return None
+    return 0.0 if math.isnan(value) else value if 0 <= value < math.inf else None
+
+
+def _without_tokens(text: str) -> str:
+    # A # in the caption may come again among its tokens, as in "#/SYM" or "table/NOUN #1/NUM".
+    for at in reversed([match.start() for match in re.finditer("#", text)]):
+        if not re.match(f"#*{_TAG}", text[at + 1 :]) and not re.search(f"{_TAG} $", text[:at]):
+            return tidy(text[:at])
+    return tidy(text)
+
+
+def read_annotations(path: Path) -> list[list[str]]:
+    """The captions in each row of anno.csv. A row with none has one empty caption."""
+    lines = [line.rstrip(" ") + "\n" for line in _read_or_refuse(path).split("\n")]
+    start, delimiter, header = _find_header(lines, path)
+    column = header.index("utterance")
+    reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
+    rows, read = [], 0
+    try:
+        for row in reader:
+            cells = [tidy(cell) for cell in row]
+            if any(cells) and [cell.lower() for cell in cells] != header:
+                _check_row(cells, header)
+                rows.append([text for part in cells[column].split("$$") if (text := tidy(part))] or [""])
+            read = reader.line_num
+    except csv.Error as error:
+        raise InputError(
+            f"Cannot read line {start + read + 2} of {path}: {error}. "
+            f"Keep one row for each clip, and put quotes around a caption that holds {delimiter!r}."
+        ) from None
+    return rows
+
+
+def _check_row(cells: list[str], header: list[str]) -> None:
+    # Clips are matched to rows by position, so one row that is not a clip would shift every caption after it.
+    if not header.index("utterance") < len(cells) <= len(header):
+        raise csv.Error(f"it has {len(cells)} fields and the header has {len(header)}")
+    shift = dict(zip(header, cells, strict=False)).get("scene_trans_x", "")
+    if shift.lower() not in ("", "nan", "na") and not re.search(r"\d", shift):
+        raise csv.Error(f"its scene_trans_x is {shift!r}, not a number")
+
+
+def _find_header(lines: list[str], path: Path) -> tuple[int, str, list[str]]:
+    for number, line in enumerate(lines[:20]):
+        for delimiter in ",;\t|":
+            cells = next(csv.reader([line[:10000]], delimiter=delimiter, skipinitialspace=True), [])
+            if "utterance" in (header := [tidy(cell).lower() for cell in cells]):
+                return number, delimiter, header
+    raise InputError(f"{path} has no column named utterance. Give it a header row, and put the captions under that.")
+
+
+def _read_or_refuse(path: Path) -> str:
+    try:
+        return read_text(path)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the data folder.") from None

@@ -1,0 +1,154 @@
+"""NICE (Dinh, Krueger and Bengio, 2014): a normalising flow on MNIST. The model is in vision/flow.py."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import lockstep
+from lockstep.recipes.vision.checks import require, writing
+
+
+@dataclass
+class Nice(lockstep.Recipe):
+    """A normalising flow on MNIST, scored by log-likelihood."""
+
+    data: Path | None = None
+    """A folder with MNIST's four files. Without one, they are downloaded once."""
+    optimizer: Literal["adam", "rmsprop"] = "adam"
+    """rmsprop needs the full batch of 2048: it diverges on small ones."""
+    weight_decay: float = 1e-5
+    """The L2 penalty on every parameter."""
+    lr_decay: float = 0.995
+    """What the learning rate is multiplied by after each epoch."""
+    min_lr: float = 0.0
+    """Where that decay stops."""
+    width: int = 1000
+    """Units in each hidden layer of a coupling."""
+    depth: int = 5
+    """Hidden layers in each coupling."""
+    sample_every: int = 10
+    """Epochs between grids of samples. The first and the last epoch have one too; 0 draws none."""
+
+    defaults = {"epochs": 1500, "batch_size": 2048, "micro_batch_size": 1024, "precision": "auto", "graphs": True}
+    may_change = ("sample_every",)
+
+    def build(self, config: lockstep.Config) -> "lockstep.Trainer":
+        from torch.optim.lr_scheduler import LambdaLR
+
+        from lockstep.recipes.vision import flow
+
+        require(self, "above 0", "lr", "width", "depth", "lr_decay")
+        require(self, "0 or more", "weight_decay", "min_lr", "sample_every")
+        data = {
+            name: split.tensors(transform=flow.dequantise) for name, split in lockstep.datasets.mnist(self.data).items()
+        }
+        self._test = data["test"]
+        floor = min(self.min_lr / self.lr, 1.0)
+        return lockstep.Trainer(
+            config,
+            recipe=self,
+            model=lambda: flow.Flow(self.width, self.depth),
+            optimizer=lambda model: flow.optimizer(model, self.optimizer, self.lr, self.weight_decay),
+            scheduler=lambda optimizer: LambdaLR(optimizer, lambda epoch: max(self.lr_decay**epoch, floor)),
+            step=flow.step,
+            train=data["train"],
+            val=data.get("val"),
+            info={"input": "(n, 784) float32: (pixel + uniform noise) / 256", "output": "log-likelihood in nats"},
+        )
+
+    def train(self, trainer: "lockstep.Trainer") -> None:
+        from lockstep.recipes.vision import flow, grids
+
+        for progress in trainer.steps():
+            epochs = progress.step // trainer.steps_per_epoch
+            due = progress.epoch_end and self.sample_every and (epochs == 1 or epochs % self.sample_every == 0)
+            if due or (self.sample_every and progress.step == trainer.total_steps):
+                # The same draws each time, so that the grids show the model change.
+                samples = trainer.predict(lockstep.Tensors(flow.prior(64, seed=0)), flow.generate)
+                trainer.log_image("samples", grids.square(samples))
+        scores = trainer.evaluate(self._test, weights="best")
+        trainer.log(scores, split="test")
+        trainer.print(_describe("test, with the best weights", scores))
+
+    def evaluate(
+        self,
+        run: lockstep.Run,
+        data: Path | None = None,
+        split: Literal["train", "val", "test"] = "val",
+        weights: Literal["best", "ema", "last"] | None = None,
+    ) -> dict[str, Any]:
+        """Print the log-likelihood of one split of MNIST.
+
+        Args:
+            data: A folder with MNIST's files. Unset, the one that the run trained on.
+            split: Which images to score.
+            weights: Which of the run's weights. Unset, the best.
+        """
+        from lockstep.recipes.vision import flow
+
+        images = lockstep.datasets.mnist(data or self.data)[split]
+        trainer = lockstep.Trainer(run.config, model=lambda: self._trained(run, weights), step=flow.step)
+        scores = trainer.evaluate(images.tensors(transform=flow.dequantise))
+        trainer.print(_describe(split, scores))
+        return scores
+
+    def sample(
+        self,
+        run: lockstep.Run,
+        out: Path,
+        count: int = 64,
+        seed: int = 0,
+        temperature: float = 1.0,
+        inpaint: bool = True,
+        iterations: int = 300,
+        data: Path | None = None,
+        weights: Literal["best", "ema", "last"] | None = None,
+    ) -> None:
+        """Draw samples, and fill in test images behind each of eight masks.
+
+        Args:
+            out: The folder for samples.png and inpaint-MASK.png.
+            count: How many samples.
+            seed: Decides the samples and the random masks.
+            temperature: Scales the prior's draws. Below 1, samples are cleaner and more alike.
+            inpaint: Also inpaint. This reads MNIST's test images.
+            iterations: Steps of gradient ascent for each inpainting.
+            data: A folder with MNIST's files. Unset, the one that the run trained on.
+            weights: Which of the run's weights. Unset, the best.
+        """
+        from lockstep.recipes.vision import flow, grids, inpainting
+
+        require(locals(), "above 0", "count", "temperature", "iterations")
+        require(locals(), "0 or more", "seed")
+        test = lockstep.datasets.mnist(data or self.data)["test"] if inpaint else None
+        trainer = lockstep.Trainer(run.config, model=lambda: self._trained(run, weights), step=flow.step)
+        with writing(out):
+            out.mkdir(parents=True, exist_ok=True)
+        draws = lockstep.Tensors(temperature * flow.prior(count, seed))
+        pictures = {"samples": grids.square(trainer.predict(draws, flow.generate))}
+        if test is not None:
+            filled = inpainting.every_mask(trainer.model, test, iterations, seed)
+            pictures |= {f"inpaint-{mask}": grids.rows(rows) for mask, rows in filled.items()}
+        for name, picture in pictures.items():
+            with writing(out / f"{name}.png") as path:
+                grids.save(picture, path)
+            trainer.print(f"Wrote {path}")
+
+    def export(self, run: lockstep.Run) -> tuple[Any, tuple[Any, ...]]:
+        import torch
+
+        return self._trained(run, None).eval(), (torch.rand(2, 784, generator=torch.Generator().manual_seed(0)),)
+
+    def _trained(self, run: lockstep.Run, weights: Any) -> Any:
+        from lockstep.recipes.vision import flow
+
+        model = flow.Flow(self.width, self.depth)
+        model.load_state_dict(run.weights(weights))
+        return model
+
+
+def _describe(title: str, scores: dict[str, Any]) -> str:
+    return (
+        f"{title}: log-likelihood {scores['log_likelihood']:.2f} nats, "
+        f"{scores['bits_per_dim']:.3f} bits/dim, on {scores['count']:,.0f} images"
+    )

@@ -1,0 +1,1 @@
+"""The models, transforms and reports of the image recipes. Like the recipes, they use only public names."""

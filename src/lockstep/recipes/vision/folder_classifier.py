@@ -1,0 +1,145 @@
+"""Train any named network on a folder of images. `finetune` and `classify` differ only in their defaults."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import lockstep
+from lockstep.recipes.vision.checks import require
+from lockstep.recipes.vision.classifier import Classifier, Split
+from lockstep.recipes.vision.preprocessing import Preprocessing
+
+
+@dataclass
+class FolderClassifier(Classifier):
+    data: Path | None = None
+    """A folder with one folder of images for each class, or with train/, val/ and test/ that have those."""
+    model: str = "resnet18"
+    """Any torchvision or timm name, such as resnet50 or resnet18.a1_in1k."""
+    pretrained: bool = False
+    """Start from the model's published weights."""
+    weights: Path | None = None
+    """Start from this safetensors file or state dict instead, and download nothing. The head starts anew."""
+    freeze_backbone: bool = False
+    """Train only the new head."""
+    image_size: int | None = None
+    """The side of the square that pictures are resized to. Unset, the model's own."""
+    resize: Literal["auto", "stretch", "crop"] = "auto"
+    """Stretch the whole picture, or crop its centre. auto follows the weights, and stretches without any."""
+    augment: bool = False
+    """Give each training sample a random zoom and flip."""
+    balance_classes: bool = False
+    """Weight the training loss so that every class counts equally."""
+    optimizer: Literal["sgd", "adam", "adamw"] = "adam"
+    """Which optimizer."""
+    momentum: float = 0.9
+    """SGD's momentum."""
+    weight_decay: float = 1e-5
+    """The L2 penalty, or adamw's decay."""
+    val_fraction: float = 0.2
+    """The share of each class held out when there is no validation folder."""
+    skip_bad_files: bool = False
+    """Name the files that cannot be read and go on without them."""
+    on_device: bool | None = None
+    """Hold the pictures on the GPU, or stream them to it. Unset, they are held if they fit. The bits are equal."""
+
+    may_change = ("skip_bad_files", "on_device")
+
+    def build(self, config: lockstep.Config) -> "lockstep.Trainer":
+        self._check()
+        from lockstep.recipes.vision import networks, training, transforms
+
+        has_weights = self.pretrained or self.weights is not None
+        preprocessing = networks.choose_preprocessing(
+            networks.find(self.model), has_weights, self.image_size, self.resize
+        )
+        notes: list[str] = []
+        data = self._read(self.data, preprocessing, skip_bad_files=self.skip_bad_files, say=notes.append)
+        train, lr = data["train"], self.learning_rate(config)
+        weights = [training.balancing_weights(train.labels)] if self.balance_classes else []
+        prepare = transforms.Prepare(preprocessing, transforms.zoom_and_flip if self.augment else None)
+        info: dict[str, Any] = {
+            "model": self.model,
+            "classes": list(train.classes),
+            "preprocessing": preprocessing.to_dict(),
+        }
+        info |= {"val_fingerprint": data["val"].fingerprint} if "val" in data else {}
+
+        def make(replaced: bool) -> "lockstep.Trainer":
+            return lockstep.Trainer(
+                config,
+                recipe=self,
+                model=lambda: self._first_model(len(train.classes), preprocessing.size, replaced),
+                optimizer=lambda model: training.optimizer(model, self.optimizer, lr, self.momentum, self.weight_decay),
+                step=training.step,
+                train=train.tensors(*weights, transform=prepare, on_device=self.on_device),
+                val=self.hold(data, preprocessing, self.on_device),
+                info=info,
+            )
+
+        trainer = make(replaced=bool(config.init_from) or _resumes(config))
+        if has_weights and trainer.step == 0 and trainer.config.run_dir != config.run_dir:
+            # `lockstep verify` replays from step 0 in another folder, whatever checkpoints this one has.
+            del trainer
+            trainer = make(replaced=bool(config.init_from))
+        sizes = ", ".join(f"{len(images):,} {split}" for split, images in data.items())
+        for note in (*notes, f"{len(train.classes)} classes; {sizes} images at {preprocessing.size} pixels"):
+            trainer.print(note)
+        return trainer
+
+    def learning_rate(self, config: lockstep.Config) -> float:
+        return self.lr
+
+    def network(self, classes: int, preprocessing: Preprocessing) -> Any:
+        from lockstep.recipes.vision import networks
+
+        return networks.find(self.model).create(classes, preprocessing.size)
+
+    def images(self, run: lockstep.Run, data: Path | None, split: Split | None, **options: Any) -> "tuple[str, Any]":
+        if data is None and not Path(self.data or "").is_dir():
+            raise lockstep.InputError(f"The run's images are no longer at {self.data}. Give their folder as --data.")
+        own = data is None or data.resolve() == Path(self.data or "").resolve()
+        options["skip_bad_files"] = options["skip_bad_files"] or (own and self.skip_bad_files)
+        only = split or ("val" if data is None else "auto")
+        found = self._read(data or self.data, Preprocessing.of(run), classes=run.info["classes"], only=only, **options)
+        if own and "all" in found:
+            options["say"]("These include the images that the run trained on. --split val takes only the others.")
+        if own and "val" in found and run.info.get("val_fingerprint") not in (None, found["val"].fingerprint):
+            options["say"](
+                "warning: The folder has changed, and these are not the run's val images. Without a validation "
+                "folder they are drawn anew, and include images that the run trained on, which flatters the score."
+            )
+        return found.popitem()
+
+    def _check(self) -> None:
+        if self.data is None:
+            raise lockstep.InputError("No images were given. Add --data FOLDER, with one folder in it for each class.")
+        require(self, "above 0", "lr", "image_size")
+        require(self, "0 or more", "weight_decay")
+        require(self, "from 0 up to 1", "momentum", "val_fraction")
+
+    def _read(self, root: Any, preprocessing: Preprocessing, **options: Any) -> "dict[str, lockstep.datasets.Images]":
+        return lockstep.datasets.image_folder(root, **preprocessing.resize, val_fraction=self.val_fraction, **options)
+
+    def _first_model(self, classes: int, size: int, replaced: bool) -> Any:
+        from lockstep.recipes.vision import networks
+
+        architecture = networks.find(self.model)
+        if replaced:  # The trainer replaces every weight, so none need be fetched.
+            model = architecture.create(classes, size)
+        elif self.weights is not None:
+            model = architecture.load(architecture.create(classes, size), Path(self.weights))
+        else:
+            model = architecture.pretrained(classes, size) if self.pretrained else architecture.create(classes, size)
+        if self.image_size is not None:
+            networks.check_size(model, self.model, size)
+        if self.freeze_backbone:
+            architecture.freeze_backbone(model)
+        return model
+
+
+def _resumes(config: lockstep.Config) -> bool:
+    try:
+        return not config.fresh and bool(lockstep.Run(config.run_dir).checkpoints())
+    except lockstep.InputError:
+        return False

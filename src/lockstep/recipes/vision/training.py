@@ -1,0 +1,38 @@
+"""A classifier's step, optimizer and class weights."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import lockstep
+
+
+def step(model: nn.Module, batch: tuple[Tensor, ...]) -> "dict[str, Tensor | lockstep.Weighted]":
+    """A third column weights each sample's loss."""
+    x, labels, *weights = batch
+    values = score(model(x), labels)
+    if weights:
+        return {**values, "loss": lockstep.Weighted(values["loss"] * weights[0], weights[0])}
+    return {**values}
+
+
+def score(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
+    values = {"loss": F.cross_entropy(logits.float(), labels, reduction="none"), "accuracy": logits.argmax(1) == labels}
+    if logits.shape[1] > 5:
+        values["top5_accuracy"] = (logits.topk(5).indices == labels[:, None]).any(1)
+    return values
+
+
+def optimizer(model: nn.Module, name: str, lr: float, momentum: float, weight_decay: float) -> torch.optim.Optimizer:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if name == "sgd":
+        return torch.optim.SGD(parameters, lr, momentum=momentum, weight_decay=weight_decay, fused=True)
+    kind = torch.optim.AdamW if name == "adamw" else torch.optim.Adam
+    return kind(parameters, lr, weight_decay=weight_decay, fused=True)
+
+
+def balancing_weights(labels: np.ndarray) -> np.ndarray:
+    """One weight a sample, such that every class has the same total, and the mean is 1."""
+    counts = np.bincount(labels)
+    return (len(labels) / (np.count_nonzero(counts) * counts[labels])).astype(np.float32)
