@@ -1,0 +1,1 @@
+"""The `lockstep` command: one module for each subcommand, and the reading of flags and config files."""

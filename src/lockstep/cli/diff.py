@@ -1,0 +1,61 @@
+"""`lockstep diff RUN RUN`."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from lockstep.cli.arguments import parse
+from lockstep.run import diff as comparing
+from lockstep.run.provenance import printable, shown
+from lockstep.run.reader import Run
+
+
+def main(argv: list[str]) -> int:
+    return parse(diff, argv, "lockstep diff")
+
+
+def diff(first: Path, second: Path, /) -> int:
+    """Name the first step at which two runs part, and what differs in their settings, data, code and versions.
+
+    The exit status is 0 if they have the same steps with the same bits, and 1 if not.
+
+    Args:
+        first: A run folder.
+        second: Another run folder.
+    """
+    result = comparing.diff(Run(first), Run(second))
+    names = [str(first), str(second)]
+    lines = [_verdict(result, names), ""]
+    if result.differences:
+        lines += _table(result.differences, names)
+    else:
+        lines.append("Their recorded settings, data, code and versions are the same.")
+    if result.parting and not result.differences.keys() - {"launch"}:
+        lines += ["", "The data's fingerprint may miss a few changed samples, and only the main code files are hashed."]
+    print("\n".join(map(printable, lines)))
+    return 0 if result.matches else 1
+
+
+def _verdict(result: comparing.Diff, names: list[str]) -> str:
+    if result.parting:
+        return f"The runs part at step {result.parting.step}: {result.parting.what}."
+    common = min(result.steps)
+    if not result.matches:
+        (_, shorter), (last, longer) = sorted(zip(result.steps, names, strict=True))
+        return f"The runs agree up to step {common}, where {shorter} ends. {longer} goes on to step {last}."
+    weights = ", and the weights" if result.same_weights else ". They do not both have weights at the last one"
+    return f"The runs agree bit for bit: the losses of all {common} steps{weights}."
+
+
+def _table(differences: dict[str, dict[str, list[Any]]], names: list[str]) -> list[str]:
+    rows = [["", *names]]
+    for topic, values in differences.items():
+        rows.append([topic, "", ""])
+        rows += [[f"  {name}", *map(_cell, pair)] for name, pair in values.items()]
+    widths = [max(len(row[column]) for row in rows) for column in (0, 1)]
+    return [f"{row[0]:<{widths[0]}}  {row[1]:<{widths[1]}}  {row[2]}".rstrip() for row in rows]
+
+
+def _cell(value: Any) -> str:
+    text = shown(value)
+    return text[:12] if re.fullmatch(r"[0-9a-f]{64}", text) else text

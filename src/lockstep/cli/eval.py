@@ -1,0 +1,52 @@
+"""`lockstep eval RUN`."""
+
+import dataclasses
+import tempfile
+from pathlib import Path
+from typing import Any, Literal
+
+from lockstep.cli.trained import Command
+from lockstep.errors import InputError
+from lockstep.recipe import Recipe
+from lockstep.run.reader import Run
+
+
+def main(argv: list[str]) -> int:
+    return Command("eval", "evaluate", "Score a trained run.", fallback=_validate).main(argv)
+
+
+def _validate(
+    recipe: Recipe, run: Run, data: Path | None = None, weights: Literal["best", "ema", "last"] | None = None
+) -> dict[str, Any]:
+    """Score a trained run on its recipe's validation set.
+
+    Args:
+        data: Where the data is. Unset, as in training.
+        weights: Which of the run's weights. Unset, the first of these that exists.
+    """
+    from lockstep.cluster.world import current
+
+    state = run.weights(weights)
+    recipe = dataclasses.replace(recipe, data=data or recipe.data)
+    with tempfile.TemporaryDirectory(prefix="lockstep-") as scratch:
+        # build() makes a trainer that could train, so it gets a folder of its own and the run stays untouched.
+        config = dataclasses.replace(
+            run.config,
+            run_dir=current().broadcast(scratch),
+            ema=None,
+            trackers=(),
+            strategy="exact",
+            sync_batchnorm=False,
+            grad_compression="none",
+        )
+        trainer = recipe.build(config)
+        try:
+            trainer.model.load_state_dict(state)
+        except RuntimeError as error:
+            raise InputError(
+                f"The weights of {run.path} do not fit the model that {type(recipe).__name__} builds now. "
+                f"Use the code and data that trained it. {' '.join(str(error).split())[:300]}"
+            ) from None
+        scores = trainer.evaluate()
+        trainer.print("  ".join(f"{name} {value:.7g}" for name, value in scores.items()))
+    return scores

@@ -1,0 +1,231 @@
+"""`lockstep submit`."""
+
+import difflib
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from lockstep.cli import train
+from lockstep.cli.arguments import is_flag, parse, split_flag, wants_help
+from lockstep.cli.main import COMMANDS
+from lockstep.cli.options import options_of
+from lockstep.cli.values import is_switch
+from lockstep.cluster import sbatch
+from lockstep.cluster.sbatch import Directive
+from lockstep.durations import to_seconds
+from lockstep.errors import InputError, suggest
+
+_EXAMPLE = "lockstep submit --nodes 2 --gpus 4 --time 4h -- train digits"
+_SBATCH_SPELLINGS = {
+    "-N": "--nodes",
+    "-t": "--time",
+    "-p": "--partition",
+    "-A": "--account",
+    "-J": "--name",
+    "--job-name": "--name",
+    "-c": "--cpus-per-task",
+    "--gpus-per-node": "--gpus",
+    "--ntasks-per-node": "--nproc",
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    """Send a command to Slurm, as a job that saves and requeues itself before its time runs out.
+
+    The command comes last, after `--`: `train RECIPE ...`, `doctor`, your own `script.py ...`, or any program.
+    Options that are not listed here go to sbatch, such as --mem=64G or --qos=high.
+    """
+
+    nodes: int = 1
+    """Nodes to ask for."""
+    gpus: int = 0
+    """GPUs on each node."""
+    nproc: int | None = None
+    """Processes on each node. Unset: one for each GPU, else one."""
+    cpus_per_task: int | None = None
+    """CPUs for each process. Unset, a train command gets its threads plus its loader workers."""
+    time: str | None = None
+    """The limit of one turn in the queue: 4h, 1h30m, or any form that Slurm takes."""
+    partition: str | None = None
+    """The Slurm partition."""
+    account: str | None = None
+    """The account to charge."""
+    name: str | None = None
+    """The job's name. Unset, it is the run folder's or the script's."""
+    warning: str | None = None
+    """How long before the limit the job is told to save. Unset: 2m, or a quarter of a shorter limit."""
+    setup: str | None = None
+    """Shell code to run first, such as 'module load cuda'."""
+    dry_run: bool = False
+    """Print the batch script, and submit nothing."""
+
+    def __post_init__(self) -> None:
+        for name, least in (("nodes", 1), ("gpus", 0), ("nproc", 1), ("cpus_per_task", 1)):
+            if (value := getattr(self, name)) is not None and value < least:
+                raise InputError(f"--{name.replace('_', '-')} is {value}. Give {least} or more.")
+
+
+def main(argv: list[str]) -> int:
+    flags, command = split_command(argv)
+    own, passed = split_flags(flags)
+    request = parse(Request, own, "lockstep submit")
+    if not command:
+        raise InputError(f"There is no command to submit. Put it last, as in: {_EXAMPLE}")
+    command = command[1:] if command[0] == "lockstep" and command[1:] else command
+    if command[0] == "train":
+        request = _for_training(request, passed, command[1:])
+    program = _program(command)
+    request = replace(request, name=request.name or _default_name(command))
+    folder = None if any(name in ("--chdir", "-D") for name, _ in passed) else os.getcwd()
+    text = sbatch.script(
+        directives(request, passed), program, folder=folder, setup=[request.setup] if request.setup else []
+    )
+    if request.dry_run:
+        print(text, end="")
+        return 0
+    return _submit(text, passed)
+
+
+def split_command(argv: list[str]) -> tuple[list[str], list[str]]:
+    """This command's own words, and the command to submit. `--` may be left out where that one is plain to see."""
+    end = argv.index("--") if "--" in argv else len(argv)
+    start = next((at for at in range(end) if _starts_command(argv, at)), None)
+    if start is None or end < len(argv):
+        return argv[:end], argv[end + 1 :]
+    flags, command = argv[:start], argv[start:]
+    if command[0] not in ("train", "lockstep"):
+        return flags, command
+    # `lockstep submit train digits --nodes 2` can mean only one thing.
+    rest, command = command, []
+    while rest:
+        name, value = split_flag(word := rest.pop(0))
+        if name not in ("--nodes", "--gpus", "--time", "--partition", "--account", "--dry-run", "--help"):
+            command.append(word)
+        else:
+            flags += [word, rest.pop(0)] if rest and value is None and name not in ("--dry-run", "--help") else [word]
+    return flags, command
+
+
+def split_flags(words: list[str]) -> tuple[list[str], list[Directive]]:
+    """The words that are for `Request`, and the options that are for sbatch."""
+    known = {option.label: option for option in options_of(Request)}
+    own: list[str] = ["--help"] if wants_help(words) else []
+    passed: list[Directive] = []
+    rest = [] if own else list(words)
+    while rest:
+        word = rest.pop(0)
+        if not is_flag(word) and not re.match(r"-[A-Za-z]", word):
+            raise InputError(
+                f"{word!r} is neither an option nor a command. Put the command after --, as in: {_EXAMPLE}"
+            )
+        name, value = split_flag(word) if word.startswith("--") else (word[:2], word[2:] or None)
+        name = _SBATCH_SPELLINGS.get(name, name)
+        if value is None and rest and not is_flag(rest[0]) and not (name in known and is_switch(known[name].kind)):
+            value = rest.pop(0)
+        if name in known:
+            own.append(name if value is None else f"{name}={value}")
+        elif near := difflib.get_close_matches(name, known, n=1, cutoff=0.88):
+            raise InputError(f"There is no option {name}. Did you mean {near[0]}?")
+        else:
+            passed.append((name, value))
+    return own, passed
+
+
+def directives(request: Request, passed: list[Directive]) -> list[Directive]:
+    """The job's sbatch options. One that the user passed replaces Lockstep's own."""
+    limit, seconds = sbatch.time_limit(request.time) if request.time else (None, float("inf"))
+    warning = to_seconds(request.warning, "--warning") if request.warning else min(120, seconds / 4)
+    if not warning < min(seconds, 65536):
+        raise InputError(f"--warning {request.warning} leaves no time to train. Keep it below --time, and below 18h.")
+    given = {name for name, _ in passed}
+    own_layout = given & {"-n", "--ntasks", "--ntasks-per-gpu"} and request.nproc is None
+    values = {
+        "--job-name": request.name,
+        "--nodes": request.nodes,
+        "--ntasks-per-node": None if own_layout else request.nproc or request.gpus or _gres_gpus(passed) or 1,
+        # Not --gpus-per-task: NCCL is fastest when a process can see its neighbours' GPUs.
+        "--gpus-per-node": request.gpus or None,
+        "--cpus-per-task": request.cpus_per_task,
+        "--time": limit,
+        "--partition": request.partition,
+        "--account": request.account,
+        "--signal": f"USR1@{max(1, round(warning))}",
+        "--open-mode": "append",
+    }
+    ours: list[Directive] = [(name, str(value)) for name, value in values.items() if value and name not in given]
+    return [*ours, *([] if given & {"--no-requeue", "--requeue"} else [("--requeue", None)]), *passed]
+
+
+def _gres_gpus(passed: list[Directive]) -> int:
+    found = [re.search(r"\bgpu(?::[^:,]+)?:(\d+)(?:,|$)", value or "") for name, value in passed if name == "--gres"]
+    return next((int(match[1]) for match in found if match), 0)
+
+
+def _starts_command(argv: list[str], at: int) -> bool:
+    word, before = argv[at], argv[at - 1] if at else ""
+    takes_value = {option.label for option in options_of(Request) if not is_switch(option.kind)}
+    if _SBATCH_SPELLINGS.get(before, before) in takes_value or is_flag(word):
+        return False
+    return word in COMMANDS or word == "lockstep" or word.endswith(".py") or Path(word).name.startswith("python")
+
+
+def _for_training(request: Request, passed: list[Directive], argv: list[str]) -> Request:
+    """Find now the mistakes that would otherwise show after hours in the queue."""
+    job = train.resolve(argv)
+    config = job.config
+    if job.launch.spans_nodes:
+        raise InputError("Slurm starts the nodes. Leave out --nnodes and --rdzv-endpoint, and give submit --nodes.")
+    nproc = request.nproc or job.launch.nproc
+    tasks = [int(value) for name, value in passed if name in ("-n", "--ntasks") and value and value.isdecimal()]
+    ranks = tasks[-1] if tasks else request.nodes * (nproc or request.gpus or _gres_gpus(passed) or 1)
+    if (
+        ranks > 1
+        and config.micro_batch_size is None
+        and (config.fresh or not Path(config.run_dir, "run.json").exists())
+    ):
+        size = next(size for size in range(max(1, config.batch_size // ranks), 0, -1) if config.batch_size % size == 0)
+        raise InputError(
+            f"{ranks} processes need micro-batches to share. Add --micro-batch-size {size} to the command."
+        )
+    cpus = request.cpus_per_task or config.threads + config.workers
+    name = request.name or Path(config.run_dir).name
+    return replace(request, nproc=nproc, name=name, cpus_per_task=cpus if cpus > 1 else request.cpus_per_task)
+
+
+def _program(command: list[str]) -> list[str]:
+    first = command[0]
+    if first in COMMANDS:
+        return [sys.executable, "-m", "lockstep", *command]
+    if first.endswith(".py"):
+        if not os.path.isfile(first):
+            raise InputError(f"There is no file {first} in {os.getcwd()}. Submit from the folder that has it.")
+        return [sys.executable, *command]
+    if first.startswith("-") or ("/" not in first and not first.startswith("python") and not shutil.which(first)):
+        raise InputError(f"{first!r} is not a Lockstep command, a Python file or a program. {suggest(first, COMMANDS)}")
+    return command
+
+
+def _default_name(command: list[str]) -> str:
+    return Path(next((word for word in command if word.endswith(".py")), command[0])).stem
+
+
+def _submit(text: str, passed: list[Directive]) -> int:
+    if not shutil.which("sbatch"):
+        raise InputError(
+            "There is no sbatch here. Run this on the cluster's login node, or see the script with --dry-run."
+        )
+    done = subprocess.run(["sbatch"], input=os.fsencode(text), capture_output=True)
+    said, complaint = (stream.decode(errors="replace") for stream in (done.stdout, done.stderr))
+    job = re.search(r"^(?:Submitted batch job )?(\d+)", said, re.MULTILINE)
+    if done.returncode and not job:
+        raise InputError(f"Slurm refused the job. See the script with --dry-run.\n{complaint.strip()}")
+    sys.stderr.write(complaint)
+    sys.stdout.write(said)
+    if job and not {name for name, _ in passed} & {"--parsable", "--output", "-o", "--array", "-a", "--chdir", "-D"}:
+        print(f"Its output goes to slurm-{job[1]}.out. `scancel {job[1]}` ends it for good.")
+    return done.returncode

@@ -1,0 +1,177 @@
+"""`lockstep train RECIPE`."""
+
+import functools
+import gc
+import hashlib
+import itertools
+import os
+import shlex
+import sys
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from lockstep.cli import config_file, recipes
+from lockstep.cli.arguments import is_flag, nearest, read, require, split_flag, value_of, wants_help
+from lockstep.cli.options import REQUIRED, Option, options_of
+from lockstep.cli.processes import default_nproc, gpu_count, usable_cores
+from lockstep.cli.settings import layered
+from lockstep.cli.values import is_switch
+from lockstep.config import Config
+from lockstep.errors import InputError
+from lockstep.recipe import Recipe
+from lockstep.recipes import BUILT_IN
+
+
+@dataclass(frozen=True)
+class Launch:
+    config: Path | None = None
+    """A YAML file of settings, such as a run's config.yaml. Flags win over it."""
+    nproc: int | None = None
+    """Processes on this machine. Unset: the GPUs, else the cores, up to the number of micro-batches."""
+    max_restarts: int = 0
+    """Start the processes again after a crash, up to this many times."""
+    nnodes: str = "1"
+    """Machines that run this command: a number, or a range such as 1:2 to let them come and go."""
+    rdzv_endpoint: str | None = None
+    """HOST:PORT at which those machines meet."""
+    local_rank: int | None = None
+    """Accepted for torch.distributed.launch, and ignored."""
+
+    def __post_init__(self) -> None:
+        if self.nproc is not None and self.nproc < 1:
+            raise InputError(f"--nproc is {self.nproc}. Give 1 or more.")
+        if self.max_restarts < 0:
+            raise InputError(f"--max-restarts is {self.max_restarts}. Give 0 or more.")
+
+    @property
+    def spans_nodes(self) -> bool:
+        return self.nnodes != "1" or self.rdzv_endpoint is not None
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    fields: dict[str, Any]
+    """The recipe's fields that the user gave."""
+    recipe: Recipe
+    config: Config
+    launch: Launch
+
+
+def main(argv: list[str]) -> int:
+    if wants_help(argv):
+        from lockstep.cli.train_help import train_page
+
+        name = _recipe_word(argv)
+        print(train_page(Launch, name, recipes.find(name) if name else None))
+        return 0
+    _start(resolve(argv))
+    return 0
+
+
+def resolve(argv: list[str]) -> Job:
+    """What a `train` command line asks for. It touches no run folder."""
+    name = _recipe_word(argv) or _recipe_from_file(argv)
+    kind = recipes.find(name)
+    prog = f"lockstep train {name}"
+    own, common, launching = options_of(kind), options_of(Config), options_of(Launch)
+    flags = read([Option("recipe", str, name, positional=True), *own, *common, *launching], argv, prog)
+
+    entries = config_file.read_entries(flags["config"]) if flags.get("config") else {}
+    if (entry := entries.pop("recipe", None)) and entry.value and not recipes.is_same(str(entry.value), name, kind):
+        raise InputError(f"{entry.place}: this file is for {entry.value}, not {name}. Train that, or remove the line.")
+    in_file = config_file.settings_from(entries, [*own, *common, *(o for o in launching if o.name != "config")])
+
+    given = in_file | flags
+    require(own, given, " ".join([prog, *(f"{o.label} ..." for o in own if o.default is REQUIRED)]))
+    fields = _only(own, given)
+    recipe = kind(**fields)
+    run_dir = Path("runs", name if name in BUILT_IN else kind.__name__)
+    config = layered({"run_dir": run_dir, **recipe.config_defaults()}, in_file, flags)
+    if config.epochs is None and config.steps is None and config.time_limit is None:
+        raise InputError("Nothing would end this run. Give --epochs, --steps or --time-limit.")
+    return Job(name, fields, recipe, config, Launch(**_only(launching, given)))
+
+
+def _only(options: list[Option], values: dict[str, Any]) -> dict[str, Any]:
+    return {option.name: values[option.name] for option in options if option.name in values}
+
+
+def _recipe_word(argv: list[str]) -> str | None:
+    """RECIPE may stand anywhere, and must be found before its own flags are known."""
+    if argv and not is_flag(argv[0]):
+        return argv[0]
+    common = [*options_of(Config), *options_of(Launch), *options_of(Recipe)]
+    with_value = {(option.label, None) for option in common if not is_switch(option.kind)}
+    pairs = [(before, word) for before, word in itertools.pairwise(argv) if not is_flag(word)]
+    named = [word for before, word in pairs if split_flag(before) not in with_value and recipes.looks_like_recipe(word)]
+    mistyped = [word for before, word in pairs if not is_flag(before) and nearest(word, BUILT_IN)]
+    return next(iter(named + mistyped), None)
+
+
+def _recipe_from_file(argv: list[str]) -> str:
+    """`lockstep train --config FILE` takes a built-in recipe from the file. Code is never imported on a file's word."""
+    path = value_of("--config", argv)
+    entry = config_file.read_entries(Path(os.path.expanduser(path))).get("recipe") if path else None
+    if entry is None or not isinstance(entry.value, str):
+        raise InputError(f"Name a recipe after `lockstep train`: {', '.join(BUILT_IN)}, or your own as file.py:Name.")
+    if entry.value not in BUILT_IN and recipes.looks_like_recipe(entry.value):
+        command = shlex.join(["lockstep", "train", entry.value, "--config", str(path)])
+        raise InputError(f"{entry.place}: a config file cannot make Lockstep run code. If you trust it, run: {command}")
+    return entry.value
+
+
+def _start(job: Job) -> None:
+    from lockstep.cluster import environment
+    from lockstep.cluster.launch import launch
+
+    work = functools.partial(_train, job.name, job.fields, job.config)
+    placement, wanted = environment.here(), job.launch
+    if not placement.launched:
+        _import_torch_quickly()
+    # A batch script's count of tasks is for one node. With --nnodes, the user has arranged the others.
+    nproc = wanted.nproc or (None if wanted.spans_nodes else environment.default_nproc(placement))
+    nproc = nproc or default_nproc(job.config, gpu_count(job.config), usable_cores())
+    if placement.launched or not wanted.spans_nodes:
+        launch(work, wanted.nproc if placement.launched else nproc, max_restarts=wanted.max_restarts)
+        return
+    from lockstep.cluster.elastic import launch_elastic
+
+    launch_elastic(
+        work,
+        nproc,
+        max_restarts=wanted.max_restarts,
+        nnodes=wanted.nnodes,
+        rdzv_endpoint=wanted.rdzv_endpoint,
+        run_id=hashlib.sha256(os.fsencode(Path(job.config.run_dir).name)).hexdigest()[:16],
+    )
+
+
+def _train(source: str, fields: dict[str, Any], config: Config) -> None:
+    from lockstep.trainer import Trainer
+
+    # A rank that was not forked has yet to import the user's file, so the recipe travels as its name and fields.
+    recipe = recipes.find(source)(**fields)
+    trainer, name = recipe.build(config), type(recipe).__name__
+    if not isinstance(trainer, Trainer):
+        raise InputError(f"{name}.build gave {type(trainer).__name__}. End it with `return lockstep.Trainer(...)`.")
+    if trainer.recipe is None:
+        raise InputError(
+            f"{name}.build made its Trainer without the recipe, so the run would not record its settings. "
+            "Write `lockstep.Trainer(config, recipe=self, ...)`."
+        )
+    recipe.train(trainer)
+
+
+def _import_torch_quickly() -> None:
+    """The garbage collector would walk torch's objects again and again while they are made. None is garbage."""
+    if "torch" not in sys.modules and gc.isenabled():
+        gc.disable()
+        try:
+            import_module("torch._dynamo")  # every optimizer imports it
+            import_module("lockstep.trainer")  # once, for all the ranks that are forked
+            gc.freeze()
+        finally:
+            gc.enable()
