@@ -1,0 +1,113 @@
+"""The script that `lockstep submit` writes. test_slurm.py runs it."""
+
+import shlex
+import subprocess
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from lockstep.cli.main import main
+from lockstep.cluster import sbatch
+
+
+@pytest.fixture
+def dry_run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.py").touch()
+
+    def dry_run(line):
+        assert main(["submit", "--dry-run", *shlex.split(line)]) == 0
+        lines = capsys.readouterr().out.splitlines()
+        return {line.removeprefix("#SBATCH ") for line in lines if line.startswith("#SBATCH")}, shlex.split(lines[-1])
+
+    return dry_run
+
+
+def test_a_train_command_becomes_a_requeueing_job(dry_run):
+    options, command = dry_run(
+        "--nodes 2 --gpus 4 --time 36h --partition a100 --account lab -- train digits --workers 3"
+    )
+    assert options == {
+        *("--job-name=digits", "--nodes=2", "--ntasks-per-node=4", "--gpus-per-node=4", "--cpus-per-task=4"),
+        *("--time=1-12:00:00", "--partition=a100", "--account=lab"),
+        *("--signal=USR1@120", "--requeue", "--open-mode=append"),
+    }
+    assert command[0] == "srun" and command[2:] == [
+        sys.executable,
+        "-m",
+        "lockstep",
+        "train",
+        "digits",
+        "--workers",
+        "3",
+    ]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--nodes 2 --time 30 train digits --epochs 3",
+        "-N2 -t 30 lockstep train digits --epochs 3",
+        "train digits --nodes=2 --epochs 3 --time 30",
+    ],
+)
+def test_the_usual_ways_to_write_it_mean_the_same(dry_run, line):
+    assert dry_run(line) == dry_run("--nodes 2 --time 30 -- train digits --epochs 3")
+
+
+def test_other_options_go_to_sbatch_and_a_script_keeps_its_own(dry_run):
+    options, command = dry_run(
+        "--mem 8G -C a100 --gres=gpu:a100:2 --signal=TERM@30 --exclusive mine.py --nodes 9 --help"
+    )
+    assert {"--mem=8G", "-C a100", "--exclusive", "--nodes=1", "--ntasks-per-node=2", "--job-name=mine"} <= options
+    assert [option for option in options if option.startswith("--signal")] == ["--signal=TERM@30"]
+    assert command[2:] == [sys.executable, "mine.py", "--nodes", "9", "--help"]
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("90", 5400), ("1:30", 90), ("2:00:00", 7200), ("1-2", 93600), ("1-0:30", 88200), ("1h30m", 5400), ("61s", 120)],
+)
+def test_time_limits_mean_what_they_mean_to_slurm(text, seconds):
+    assert sbatch.time_limit(text)[1] == seconds
+
+
+@given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=12), min_size=1, max_size=4))
+def test_every_word_of_the_command_stays_text(words):
+    text = sbatch.script([], words, folder="/", setup=["srun() { shift; printf '%s\\0' \"$@\"; }"])
+    printed = subprocess.run(["bash"], input=text.encode(), capture_output=True, check=True).stdout
+    assert printed.decode().split("\0")[:-1] == words
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--nodes 2", "no command"),
+        ("--nodes 0 -- doctor", "--nodes is 0"),
+        ("--time soon -- doctor", "--time 'soon'"),
+        ("--time 5m --warning 10m -- doctor", "leaves no time"),
+        ("--partiton a -- doctor", "Did you mean --partition"),
+        ("--account 'a\nrm x' -- doctor", "line break"),
+        ("'--a;b=1' -- doctor", "not the name of an sbatch option"),
+        ("-- trian digits", "Did you mean train"),
+        ("-- missing.py", "no file missing.py"),
+        ("-- train digits --epoch 3", "--epochs"),
+        ("-- train digits --nnodes 2", "give submit --nodes"),
+        ("--nodes 2 -- train digits --micro-batch-size none", "--micro-batch-size 32"),
+        ("--gres=gpu:4 -- train digits --micro-batch-size none", "--micro-batch-size 16"),
+        ("-n 8 -- train digits --micro-batch-size none", "--micro-batch-size 8"),
+    ],
+)
+def test_a_mistake_shows_before_the_queue(capsys, monkeypatch, tmp_path, line, message):
+    monkeypatch.chdir(tmp_path)  # where `make run` has left runs/digits, these would be resumes
+    assert main(["submit", "--dry-run", *shlex.split(line)]) == 2
+    printed = capsys.readouterr()
+    assert message in printed.err and not printed.out
+
+
+def test_with_no_slurm_it_points_to_dry_run(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert main(["submit", "doctor"]) == 2
+    assert "--dry-run" in capsys.readouterr().err

@@ -1,0 +1,36 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "lockstep", derandomize=True, deadline=None, database=None, max_examples=50, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("lockstep")
+torch.set_num_threads(1)
+os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
+
+
+def pytest_collection_modifyitems(items):
+    if torch.cuda.device_count() == 0:  # counting does not start CUDA, so tests can still fork
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_folder(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LOCKSTEP_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    """The folder of real data sets. CONTRIBUTING.md lists what it holds."""
+    folder = os.environ.get("LOCKSTEP_TEST_DATA", "")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("set LOCKSTEP_TEST_DATA to the folder of real data sets")
+    return Path(folder).resolve()

@@ -1,0 +1,189 @@
+"""Replayed steps against eager ones. Each test runs on a recorded tape on the CPU, and on CUDA graphs on a GPU."""
+
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import toys
+from support.tape import TapeRecorder
+from torch import nn
+from torch.optim import lr_scheduler as schedulers
+
+import lockstep
+from lockstep.compute import cuda_graphs, models, replay, update
+from lockstep.errors import RunError
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    if request.param == "cpu":
+        monkeypatch.setattr(cuda_graphs, "recorder_for", lambda device, model: TapeRecorder())
+        monkeypatch.setattr(update, "is_host", lambda device: False)  # take the GPU's way through the update
+        # On a GPU, random kernels draw from the device's generator. On the tape they draw from torch's CPU one.
+        monkeypatch.setattr(replay.seeds, "host_state", random.getstate)
+    return request.param
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """The name of each function that was replayed, once for each replay."""
+    names, original = [], replay.Replayer._replay
+
+    def counting(self, *arguments):
+        names.append(self._name)
+        return original(self, *arguments)
+
+    monkeypatch.setattr(replay.Replayer, "_replay", counting)
+    return names
+
+
+def noisy(length=50):
+    source = toys.Pictures(length)
+    return lockstep.Tensors(
+        source.images[..., :6, :6], source.labels, transform=lambda x, y: (x + torch.randn_like(x), y)
+    )
+
+
+def assert_graphs_change_nothing(tmp_path, **options):
+    options = {"train": noisy(), "drop_last": False, "ema": 0.9, "clip_grad_norm": 1.0} | options
+    toys.fit(tmp_path / "eager", graphs=False, **options)
+    toys.fit(tmp_path / "graph", **options | {"steps": 11})
+    toys.fit(tmp_path / "graph", **options)
+    assert toys.outcome(tmp_path / "graph") == toys.outcome(tmp_path / "eager")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+@pytest.mark.parametrize("name", ["SGD", "AdamW"])
+def test_replays_give_the_eager_bits_with_a_changing_learning_rate(tmp_path, device, replays, capsys, name, precision):
+    assert_graphs_change_nothing(
+        tmp_path,
+        device=device,
+        precision=precision,
+        optimizer=lambda m: getattr(torch.optim, name)(
+            m.parameters(), 0.01, **{"momentum": 0.9} if name == "SGD" else {}
+        ),
+        scheduler=lambda optimizer: schedulers.ExponentialLR(optimizer, 0.9),
+        scheduler_interval="step",
+    )
+    assert "eagerly" not in capsys.readouterr().out
+    assert replays.count("step") >= 50
+    assert replays.count("update") >= 18
+    assert replays.count("validation step") >= 20
+
+
+def test_loader_fed_batches_are_replayed(tmp_path, device, replays):
+    assert_graphs_change_nothing(tmp_path, device=device, train=toys.Pictures(), workers=1)
+    assert replays.count("step") >= 50
+
+
+def test_a_scheduler_that_changes_the_momentum_is_not_frozen(tmp_path, device):
+    def one_cycle(optimizer):
+        return schedulers.OneCycleLR(optimizer, 0.05, total_steps=20)
+
+    assert_graphs_change_nothing(tmp_path, device=device, scheduler=one_cycle, scheduler_interval="step")
+
+
+def test_the_step_number_is_live_in_a_graph(tmp_path, device, replays):
+    def step(model, batch, step_number):
+        return {"loss": toys.classify(model, batch)["loss"] / (1 + step_number)}
+
+    assert_graphs_change_nothing(tmp_path, device=device, step=step)
+    assert "step" in replays
+
+
+def scaled_by(factor):
+    return lambda model, batch: {"loss": toys.classify(model, batch)["loss"] * factor(batch)}
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"step": scaled_by(lambda batch: batch[0].max().item())}, "it waits for the GPU"),
+        ({"step": scaled_by(lambda batch: random.random())}, "it draws random numbers on the host"),
+        ({"train": [(*sample, "name") for sample in toys.Pictures(50)]}, "its batch holds a str"),
+    ],
+)
+def test_a_step_that_cannot_be_captured_runs_eagerly_and_says_why(tmp_path, device, replays, capsys, options, reason):
+    assert_graphs_change_nothing(tmp_path, device=device, **options)
+    assert capsys.readouterr().out.count(f"The step runs eagerly, not as a CUDA graph: {reason}") == 2  # once a launch
+    assert "step" not in replays
+
+
+@pytest.mark.gpu
+def test_training_goes_on_after_a_capture_that_fails_halfway(tmp_path, capsys):
+    def step(model, batch):
+        if model.training and torch.cuda.is_current_stream_capturing():
+            batch[0].sum().item()
+        return toys.classify(model, batch)
+
+    assert_graphs_change_nothing(tmp_path, device="cuda", step=step)
+    assert capsys.readouterr().out.count("runs eagerly") == 2
+
+
+def test_a_python_value_that_changes_later_is_an_error(tmp_path, device):
+    weight = [1.0]
+    trainer = toys.trainer(tmp_path, device=device, graphs=True, train=noisy(), step=scaled_by(lambda _: weight[0]))
+    with pytest.raises(RunError, match="no longer matches the eager run"):
+        for progress in trainer.steps():
+            weight[0] = 1.0 if progress.step < 4 else 0.5
+
+
+def test_steps_does_not_use_graphs_unless_asked(tmp_path, device, replays):
+    assert len(list(toys.trainer(tmp_path, device=device, train=noisy()).steps())) == 20
+    assert replays == []
+
+
+def test_only_so_many_shapes_are_recorded():
+    recorder, said = TapeRecorder(), []
+    replayer = replay.Replayer("step", lambda x: x * 2, list, torch.device("cpu"), recorder, said.append)
+    for size in [*range(1, 20)] * 3:
+        x = torch.randn(size)
+        assert torch.equal(replayer(x, seed=0), x + x)
+    assert (recorder.recorded, len(said)) == (replay.MAX_GRAPHS, 1)
+
+
+@pytest.mark.parametrize(("flatten", "fits"), [(lambda x: x.reshape(2, -1), True), (lambda x: x.view(2, -1), False)])
+def test_channels_last_is_used_unless_the_step_cannot_take_it(flatten, fits):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4))
+    before = {key: value.clone() for key, value in model.state_dict().items()}
+    assert models.try_channels_last(model, lambda: flatten(model(torch.randn(2, 3, 5, 5))).sum().backward()) is fits
+    assert model[0].weight.is_contiguous(memory_format=torch.channels_last) is fits
+    torch.testing.assert_close(dict(model.state_dict()), before, atol=0, rtol=0)
+    assert model[0].weight.grad is None
+
+
+def test_channels_last_weights_are_exact_across_ranks_and_resumes(tmp_path):
+    options = {"optimizer": lambda model: torch.optim.AdamW(model.parameters(), fused=True)}
+    options["model"] = lambda: nn.Sequential(nn.Conv2d(1, 3, 1), nn.Conv2d(3, 1, 3, padding=1), toys.network()).to(
+        memory_format=torch.channels_last
+    )
+    toys.fit(tmp_path / "a", **options)
+    toys.fit_until(7, tmp_path / "b", 2, **options)
+    toys.fit(tmp_path / "b", **options)
+    assert toys.outcome(tmp_path / "a") == toys.outcome(tmp_path / "b")
+
+
+NCCL_RANK = """
+import os, sys
+os.environ["NCCL_HOSTID"] = "host" + os.environ["RANK"]
+from support import toys
+toys.fit(sys.argv[1], None, device="cuda", backend="nccl", precision="bf16")
+"""
+
+
+@pytest.mark.gpu
+def test_three_nccl_ranks_and_three_gloo_ranks_give_the_bits_of_one(tmp_path):
+    (tmp_path / "rank.py").write_text(NCCL_RANK)
+    environment = os.environ | {
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_IB_DISABLE": "1",
+        "PYTHONPATH": os.pathsep.join(sys.path),
+    }
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=3"]
+    subprocess.run([*torchrun, tmp_path / "rank.py", tmp_path / "nccl"], env=environment, check=True, timeout=300)
+    toys.fit(tmp_path / "gloo", 3, device="cuda", backend="gloo", precision="bf16")
+    toys.fit(tmp_path / "one", device="cuda", precision="bf16")
+    assert toys.outcome(tmp_path / "nccl") == toys.outcome(tmp_path / "gloo") == toys.outcome(tmp_path / "one")

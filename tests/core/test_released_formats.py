@@ -1,0 +1,42 @@
+"""Run folders that earlier releases wrote must open and resume. Never write the stored ones again: add another."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from support import toys
+
+import lockstep
+from lockstep.run.manifest import FORMAT
+
+STORED = Path(__file__).with_name("released_formats")
+
+
+def trainer(run_dir, steps):
+    """The stored runs are 3 steps of this. Every gradient is -1, and every number is exact in binary."""
+    data = lockstep.Tensors(torch.ones(4))
+    return lockstep.Trainer(
+        lockstep.Config(run_dir=run_dir, steps=steps, batch_size=2, ema=0.5, log_every=2, trackers=(), device="cpu"),
+        model=toys.Scalar,
+        optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=1.0, momentum=0.5),
+        scheduler=lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5),
+        step=lambda model, batch: {"loss": -model.w * batch[0]},
+        train=data,
+        val=data,
+        info={"classes": ["a", "b"]},
+    )
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_stored_run_opens_and_resumes(tmp_path, version):
+    # The momentum is 1, 1.5, 1.75, 1.875 and 1.9375, and the rate 1, 1, 0.5, 0.5 and 0.25.
+    run = lockstep.Run(shutil.copytree(STORED / str(version), tmp_path / "run"))
+    assert (run.config.batch_size, run.info, run.summary["step"]) == (2, {"classes": ["a", "b"]}, 3)
+    assert [run.weights(which)["w"].item() for which in ("last", "ema", "best")] == [3.375, 2.4375, 2.4375]
+    assert run.losses() == {1: 0, 2: -1, 3: -2.5}
+
+    trainer(run.path, steps=5).fit()
+    assert [run.weights(which)["w"].item() for which in ("last", "ema")] == [4.796875, 4.0859375]
+    rows = [(row["step"], row["loss"]) for row in run.metrics() if row["split"] == "train"]
+    assert rows == [(2, -0.5), (4, -2.9375), (5, -4.3125)]

@@ -1,0 +1,363 @@
+"""The four recipes, small, through the command line."""
+
+import csv
+import json
+import math
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.torch
+import timm  # imported once here, so that each forked rank need not
+import torch
+from PIL import Image
+from support.cli import assert_refused, contents, lockstep_here, succeeded
+from support.pictures import COLOURS, cifar_binary, class_folders, mnist_files, picture
+
+import lockstep
+from lockstep.cli.train import resolve
+from lockstep.datasets import read_image
+from lockstep.run import redirect
+
+QUIET = ("--trackers", "none", "--device", "cpu")
+FOLDER = ("--model", "test_resnet", "--image-size", 32, "--batch-size", 6, "--micro-batch-size", 2)
+# Each of these is a formula, markup or mathtext to something.
+NAMES = {"=1+1": COLOURS["blue"], "[bold]猫": COLOURS["green"], 'a $\\x$, "b"': COLOURS["red"]}
+
+
+@pytest.fixture
+def run(capfd):
+    return lambda *argv: lockstep_here(capfd, *argv)
+
+
+def small(name, folder):
+    """The flags of a recipe at a size for tests. An epoch is four steps of three micro-batches."""
+    data = folder / "data"
+    if name == "nice":
+        mnist_files(data)
+        flags = ("--width", 16, "--depth", 2, "--batch-size", 24, "--micro-batch-size", 8, "--sample-every", 1)
+    elif name == "cifar10":
+        cifar_binary(data, each=10)
+        flags = ("--alpha", 0.05, "--batch-size", 9, "--micro-batch-size", 3)
+    elif name == "finetune":
+        class_folders(data, 10)
+        safetensors.torch.save_file(timm.create_model("test_resnet").state_dict(), folder / "start.safetensors")
+        flags = (*FOLDER, "--weights", folder / "start.safetensors", "--lr", 0.01, "--balance-classes")
+    else:
+        class_folders(data, 10)
+        flags = (*FOLDER, "--augment")
+    return ("train", name, "--data", data, *flags, *QUIET)
+
+
+def digest(folder):
+    return lockstep.Run(folder).summary["weights_sha256"]
+
+
+def stop_at(step, argv, nproc):
+    job = resolve([str(word) for word in argv[1:]])
+
+    def main():
+        trainer = job.recipe.build(job.config)
+        for progress in trainer.steps():
+            if progress.step == step:
+                trainer.stop()
+
+    lockstep.launch(main, nproc=nproc)
+
+
+@pytest.mark.parametrize("name", ["nice", "cifar10", "finetune", "classify"])
+def test_equal_bits_on_one_two_and_three_processes_and_across_a_resume(name, run, tmp_path):
+    argv = (*small(name, tmp_path), "--steps", 6)
+    succeeded(run(*argv, "--run-dir", tmp_path / "one", "--nproc", 1))
+    stop_at(3, (*argv, "--run-dir", tmp_path / "many"), nproc=3)
+    assert lockstep.Run(tmp_path / "many").summary["step"] == 3
+
+    # The data has moved, and the first weights are gone.
+    (tmp_path / "start.safetensors").unlink(missing_ok=True)
+    moved = shutil.move(tmp_path / "data", tmp_path / "moved")
+    succeeded(
+        run(
+            *(moved if word == tmp_path / "data" else word for word in argv),
+            "--run-dir",
+            tmp_path / "many",
+            "--nproc",
+            2,
+        )
+    )
+    one, many = lockstep.Run(tmp_path / "one"), lockstep.Run(tmp_path / "many")
+    assert digest(one.path) == digest(many.path)
+    assert one.losses() == many.losses() and len(set(one.losses().values())) == 6
+    assert one.summary["metrics"] == many.summary["metrics"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["nice", "cifar10", "finetune", "classify"])
+def test_a_captured_graph_gives_the_eager_bits(name, run, tmp_path):
+    argv = (*small(name, tmp_path)[:-1], "cuda", "--steps", 8, "--nproc", 1)
+    output = succeeded(run(*argv, "--run-dir", tmp_path / "graph"))
+    succeeded(run(*argv, "--run-dir", tmp_path / "eager", "--no-graphs"))
+    assert "eagerly" not in output.out + output.err
+    assert not lockstep.Run(tmp_path / "graph").launches()[0]["outside_promise"]
+    assert digest(tmp_path / "graph") == digest(tmp_path / "eager")
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_held_and_streamed_pictures_give_equal_bits(run, tmp_path, device):
+    argv = (*small("classify", tmp_path)[:-1], device, "--steps", 5, "--nproc", 1)
+    for flag in ("--on-device", "--no-on-device"):
+        succeeded(run(*argv, flag, "--run-dir", tmp_path / flag))
+    assert digest(tmp_path / "--on-device") == digest(tmp_path / "--no-on-device")
+
+
+def test_nice_learns_and_its_grids_leave_the_bits_alone(run, tmp_path):
+    argv = (*small("nice", tmp_path), "--epochs", 3, "--nproc", 1, "--lr", 0.02)
+    succeeded(run(*argv, "--run-dir", tmp_path / "drawn"))
+    succeeded(run(*argv, "--run-dir", tmp_path / "plain", "--sample-every", 0))
+    assert digest(tmp_path / "drawn") == digest(tmp_path / "plain")
+    assert [len(list(tmp_path.glob(f"{name}/images/samples/*.png"))) for name in ("drawn", "plain")] == [3, 0]
+    scores = [row["log_likelihood"] for row in lockstep.Run(tmp_path / "drawn").metrics() if row["split"] == "val"]
+    assert -784 * math.log(4) < scores[-1] and scores == sorted(scores)  # log(1/4) is the prior's peak
+
+
+def test_nice_tests_its_best_weights_once_and_samples_with_every_mask(run, tmp_path):
+    # This rate overshoots, so the last epoch is not the best.
+    argv = (*small("nice", tmp_path), "--epochs", 4, "--lr", 0.5, "--run-dir", tmp_path / "run", "--nproc", 1)
+    for _ in range(2):
+        succeeded(run(*argv))
+    trained = lockstep.Run(tmp_path / "run")
+    assert trained.summary["best"]["step"] < 16
+    (test,) = [row for row in trained.metrics() if row["split"] == "test"]
+    line = f"{test['log_likelihood']:.2f} nats"
+    assert line in succeeded(run("eval", trained.path, "--split", "test", "--nproc", 2)).out
+    assert line not in succeeded(run("eval", trained.path, "--split", "test", "--weights", "last", "--nproc", 1)).out
+
+    succeeded(run("sample", trained.path, "--out", tmp_path / "out", "--iterations", 2, "--count", 5))
+    masks = ("top", "bottom", "left", "right", "odd", "even", "random-75", "random-90")
+    assert {path.stem for path in (tmp_path / "out").iterdir()} == {"samples", *(f"inpaint-{mask}" for mask in masks)}
+    original, _, filled = np.array(Image.open(tmp_path / "out" / "inpaint-top.png"))[2:].reshape(3, 30, -1)
+    assert np.array_equal(original[14:], filled[14:]) and not np.array_equal(original[:14], filled[:14])
+
+
+def test_nice_samples_under_fsdp_with_rmsprop(run, tmp_path):
+    argv = (*small("nice", tmp_path), "--epochs", 1, "--optimizer", "rmsprop")
+    succeeded(run(*argv, "--run-dir", tmp_path / "fsdp", "--strategy", "fsdp", "--nproc", 3))
+    succeeded(run(*argv, "--run-dir", tmp_path / "exact", "--nproc", 1))
+    sharded, whole = (
+        np.array(Image.open(next(tmp_path.glob(f"{n}/images/samples/*"))), int) for n in ("fsdp", "exact")
+    )
+    assert np.abs(sharded - whole).mean() < 0.1 and whole.std() > 50
+
+
+def test_nice_rises_on_real_mnist(run, data_dir, tmp_path):
+    flags = (
+        "--width",
+        32,
+        "--depth",
+        1,
+        "--steps",
+        20,
+        "--eval-every",
+        10,
+        "--batch-size",
+        128,
+        "--micro-batch-size",
+        64,
+    )
+    succeeded(
+        run("train", "nice", "--data", data_dir / "mnist", *flags, *QUIET, "--run-dir", tmp_path / "run", "--nproc", 2)
+    )
+    first, second, test = [row for row in lockstep.Run(tmp_path / "run").metrics() if row["split"] != "train"]
+    assert first["log_likelihood"] < second["log_likelihood"] and test["count"] == 10_000
+
+
+def test_a_cut_mnist_file_is_status_2_and_makes_no_run_folder(run, tmp_path):
+    argv = small("nice", tmp_path)
+    file = tmp_path / "data" / "train-images-idx3-ubyte.gz"
+    file.write_bytes(file.read_bytes()[:1000])
+    assert_refused(run(*argv, "--run-dir", tmp_path / "run", "--nproc", 2), str(file), "cut short")
+    assert not (tmp_path / "run").exists()
+
+
+def test_cifar10_follows_a_cosine_and_serves_eval_and_predict(run, tmp_path):
+    folder = tmp_path / "run"
+    succeeded(run(*small("cifar10", tmp_path), "--epochs", 2, "--log-every", 2, "--run-dir", folder, "--nproc", 1))
+    trained = lockstep.Run(folder)
+    rates = {row["step"]: row["lr"] for row in trained.metrics() if row["split"] == "train"}
+    assert (rates[2], rates[6]) == pytest.approx((0.1, (0.1 + 1e-6) / 2))
+    test = trained.summary["metrics"]["test"]
+    assert test["count"] == 10 and test["top5_accuracy"] >= test["accuracy"]
+    assert f"loss {test['loss']:.4f}" in succeeded(run("eval", folder, "--split", "test", "--nproc", 1)).out
+    row = succeeded(run("predict", folder, picture(tmp_path / "a.jpg"), "--top", 10, "--nproc", 1)).out
+    assert "airplane" in row and "truck" in row
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    """A classifier of three colours, whose training data is gone."""
+    folder = tmp_path_factory.mktemp("trained")
+    class_folders(folder / "data", 10, NAMES)
+    argv = ("classify", "--data", folder / "data", *FOLDER[:4], "--batch-size", 8, "--micro-batch-size", 8, *QUIET)
+    job = resolve([*map(str, argv), "--epochs", "12", "--lr", "0.005", "--run-dir", str(folder / "run")])
+    lockstep.launch(lambda: job.recipe.train(job.recipe.build(job.config)), nproc=1)
+    shutil.rmtree(folder / "data")
+    return folder / "run"
+
+
+def test_training_ends_with_accuracy_by_class_and_a_confusion_matrix(trained):
+    assert lockstep.Run(trained).info["classes"] == list(NAMES)
+    rows = [
+        line.split()[-5:] for line in (trained / "train.log").read_text().splitlines() if any(n in line for n in NAMES)
+    ]
+    assert rows == [["2", "100.0%", *row] for row in ("2..", ".2.", "..2")]
+    assert len(list(trained.glob("images/confusion-val/*.png"))) == 1
+
+
+def test_eval_counts_a_known_mistake_alike_on_any_number_of_processes(run, trained, tmp_path):
+    first, second, _ = NAMES
+    class_folders(tmp_path / "new", 2, NAMES)
+    picture(tmp_path / "new" / first / "wrong.png", NAMES[second])
+    for nproc in (1, 3):
+        argv = ("eval", trained, "--data", tmp_path / "new", "--out", tmp_path / "matrix.csv", "--nproc", nproc)
+        out = succeeded(run(*argv, "--micro-batch-size", 2)).out
+        assert out.count("accuracy 85.7%, balanced accuracy 88.9%") == 1 and "66.7%" in out and "7 images" in out
+        header, *rows = csv.reader((tmp_path / "matrix.csv").read_text().splitlines())
+        assert header[1:] == [row[0] for row in rows] == ["'=1+1", *list(NAMES)[1:]]
+        assert ["".join(row[1:]) for row in rows] == ["210", "020", "002"]
+    assert_refused(run("eval", trained, "--nproc", 1), "no longer at", "--data")
+
+
+def test_predict_names_pictures_and_keeps_names_as_text(run, trained, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    files = ["@SUM(A1).png", "+[red]x\x1b[2J.jpg", "deep/er/é.webp"]
+    for name, colour in zip(files, NAMES.values(), strict=True):
+        picture(tmp_path / name, colour)
+    before = contents(trained)
+    table = succeeded(run("predict", trained, *files[:2], "deep", "--nproc", 1)).out
+    assert "+[red]x\\x1b[2J.jpg" in table and "[bold]猫" in table
+
+    for nproc in (1, 2):
+        succeeded(
+            run(
+                "predict",
+                trained,
+                *files[:2],
+                "deep",
+                "--out",
+                f"{nproc}.csv",
+                "--nproc",
+                nproc,
+                "--micro-batch-size",
+                1,
+            )
+        )
+    assert (tmp_path / "1.csv").read_bytes() == (tmp_path / "2.csv").read_bytes()
+    rows = list(csv.DictReader((tmp_path / "2.csv").read_text().splitlines()))
+    assert [row["file"] for row in rows] == [f"'{files[0]}", f"'{files[1]}", files[2]]
+    assert [row["class"] for row in rows] == ["'=1+1", *list(NAMES)[1:]]
+    assert contents(trained) == before
+
+
+def test_predict_answers_for_the_good_files_and_names_the_bad(run, trained, tmp_path):
+    good = picture(tmp_path / "new" / "good.png")
+    (tmp_path / "new" / "bad.png").touch()
+    result = run("predict", trained, tmp_path / "new", "--nproc", 1)
+    assert result.status == 2 and "good.png" in result.out and "bad.png: the file is empty" in result.err
+    assert "bad.png" in succeeded(run("predict", trained, tmp_path / "new", "--skip-bad-files", "--nproc", 1)).out
+    assert_refused(run("predict", trained, tmp_path / "typo.png", "--nproc", 1), "typo.png does not exist")
+    assert_refused(run("predict", trained, good, "--out", good, "--nproc", 1), "names a picture")
+
+
+def test_the_weights_and_run_json_are_enough_to_use_the_model_in_plain_timm(run, trained, tmp_path):
+    info = json.loads((trained / "run.json").read_text())["info"]
+    model = timm.create_model(info["model"], num_classes=len(info["classes"])).eval()
+    model.load_state_dict(safetensors.torch.load_file(trained / "best.safetensors"))
+    path, given = picture(tmp_path / "a.png", (120, 130, 30)), info["preprocessing"]
+    pixels = read_image(path, given["size"], crop=given["crop"], interpolation=given["interpolation"])
+    x = torch.tensor((pixels / 255 - given["mean"]) / given["std"]).float().permute(2, 0, 1)
+    succeeded(run("predict", trained, path, "--out", tmp_path / "out.csv", "--nproc", 1))
+    (row,) = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
+    assert float(row["probability"]) == pytest.approx(model(x[None]).softmax(1).max().item(), abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["nice", "cifar10", "finetune"])
+def test_export_gives_the_best_weights_and_inputs_that_fit(name, run, tmp_path):
+    argv = (*small(name, tmp_path), "--steps", 1, "--run-dir", tmp_path / "run", "--nproc", 1)
+    succeeded(run(*argv))
+    module, inputs = resolve([str(word) for word in argv[1:]]).recipe.export(lockstep.Run(tmp_path / "run"))
+    best = safetensors.torch.load_file(tmp_path / "run" / "best.safetensors")
+    assert all(torch.equal(value, best[key]) for key, value in module.state_dict().items())
+    assert not module.training and module(*inputs).isfinite().all()
+
+
+def test_a_frozen_backbone_keeps_its_weights_and_statistics(run, tmp_path):
+    argv = (*small("finetune", tmp_path), "--freeze-backbone", "--epochs", 2, "--optimizer", "adamw")
+    succeeded(run(*argv, "--run-dir", tmp_path / "run", "--nproc", 1))
+    start, end = (
+        safetensors.torch.load_file(tmp_path / "start.safetensors"),
+        lockstep.Run(tmp_path / "run").weights("last"),
+    )
+    assert {key for key in start if not torch.equal(start[key], end[key])} == {"fc.weight", "fc.bias"}
+
+
+def test_finetunes_rate_follows_the_batch_and_its_budget_carries_across_restarts(run, tmp_path):
+    class_folders(tmp_path / "data", 10)
+    argv = ("train", "finetune", "--data", tmp_path / "data", *FOLDER, *QUIET, "--no-pretrained", "--log-every", 1)
+    steps = []
+    for _ in range(2):
+        succeeded(run(*argv, "--time-limit", "0.5s", "--run-dir", tmp_path / "run", "--nproc", 1))
+        steps.append(lockstep.Run(tmp_path / "run").summary["step"])
+    assert steps[0] == steps[1] > 0
+    assert lockstep.Run(tmp_path / "run").metrics()[0]["lr"] == pytest.approx(1e-4 * math.sqrt(6 / 32))
+
+
+def test_a_replay_from_step_0_starts_from_the_given_weights_though_the_run_has_checkpoints(run, tmp_path, monkeypatch):
+    argv = (*small("finetune", tmp_path), "--steps", 2, "--run-dir", tmp_path / "run", "--nproc", 1)
+    succeeded(run(*argv))
+    monkeypatch.setenv(redirect.VARIABLE, json.dumps({"run_dir": str(tmp_path / "replay"), "save_at": [2]}))
+    succeeded(run(*argv))
+    assert digest(tmp_path / "replay") == digest(tmp_path / "run")
+
+
+def test_eval_warns_when_a_new_picture_has_redrawn_the_validation_split(run, tmp_path):
+    succeeded(run(*small("classify", tmp_path), "--steps", 1, "--run-dir", tmp_path / "run", "--nproc", 1))
+    assert "warning" not in succeeded(run("eval", tmp_path / "run", "--nproc", 1)).out
+    picture(tmp_path / "data" / "blue" / "new.png", seed=1)
+    assert "not the run's val images" in succeeded(run("eval", tmp_path / "run", "--nproc", 1)).out
+
+
+def test_changed_pictures_refuse_a_resume(run, tmp_path):
+    argv = (*small("classify", tmp_path), "--run-dir", tmp_path / "run", "--nproc", 1)
+    succeeded(run(*argv, "--steps", 1))
+    picture(tmp_path / "data" / "red" / "0.png", seed=1)
+    before = contents(tmp_path / "run")
+    result = run(*argv, "--steps", 2)
+    assert result.status == 2 and "data" in result.err and contents(tmp_path / "run") == before
+
+
+def test_broken_files_stop_every_rank_before_training_or_are_skipped(run, tmp_path):
+    argv = (*small("classify", tmp_path), "--steps", 1, "--run-dir", tmp_path / "run")
+    (tmp_path / "data" / "red" / "[empty].jpg").touch()
+    result = run(*argv, "--nproc", 2)
+    assert result.status == 2 and result.err.count("[empty].jpg") == 1 and not (tmp_path / "run").exists()
+    succeeded(run(*argv, "--skip-bad-files", "--nproc", 1))
+    assert "[empty].jpg" in (tmp_path / "run" / "train.log").read_text()
+    assert "6 images" in succeeded(run("eval", tmp_path / "run", "--nproc", 1)).out
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "words"),
+    [
+        ("nice", ("--width", 0), "--width is 0"),
+        ("nice", ("--lr", -1), "--lr is -1"),
+        ("cifar10", ("--alpha", 0), "--alpha is 0"),
+        ("classify", ("--val-fraction", 20), "--val-fraction is 20"),
+        ("classify", ("--model", "resnet_18"), "Did you mean resnet18"),
+        ("classify", ("--model", "squeezenet1_1", "--pretrained"), "--weights"),
+        ("finetune", ("--weights", "missing.pth"), "missing.pth"),
+        ("finetune", ("--data", "none"), "--data FOLDER"),
+    ],
+)
+def test_a_bad_setting_is_refused_with_the_fix(run, tmp_path, name, flags, words):
+    result = run(*small(name, tmp_path), *flags, "--run-dir", tmp_path / "run", "--nproc", 1)
+    assert result.status == 2 and words in result.err and "Traceback" not in result.err
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,197 @@
+import dataclasses
+import json
+import shutil
+
+import numpy as np
+import pytest
+from PIL import Image
+from support.motion_data import room, write_contact_set, write_encoder, write_floor_set
+
+import lockstep
+from lockstep import InputError, Run
+from lockstep.cli.main import main
+from lockstep.recipes.motion.recipe import Motion
+
+SHORT = {"steps": 4, "batch_size": 6, "micro_batch_size": 2, "eval_every": 2, "trackers": (), "device": "cpu"}
+
+
+def train(recipe, run_dir, nproc=1, stop_at=None, **changes):
+    config = lockstep.Config(**{**recipe.config_defaults(), **SHORT, "run_dir": run_dir, **changes})
+
+    def job():
+        trainer = recipe.build(config)
+        for progress in trainer.steps():
+            if progress.step == stop_at:
+                trainer.stop()
+
+    job() if nproc == 1 else lockstep.launch(job, nproc=nproc)
+    return Run(run_dir)
+
+
+def outcome(run):
+    return run.summary["step"], run.summary["weights_sha256"], run.losses(), run.summary["metrics"]["val"]
+
+
+def command(*words):
+    try:
+        return main([str(word) for word in words])
+    except SystemExit as stop:
+        return stop.code
+
+
+@pytest.fixture(scope="module")
+def encoder(tmp_path_factory):
+    return write_encoder(tmp_path_factory.mktemp("encoder"))
+
+
+@pytest.fixture(scope="module")
+def rooms(tmp_path_factory, encoder):
+    """The recipes and the runs of both stages, on generated scenes."""
+    root = tmp_path_factory.mktemp("rooms")
+    data = write_contact_set(root / "data", clips=34, points=300)  # more than one piece of predicted maps
+    first = Motion(data=data, size="tiny", timesteps=4, text_encoder=encoder, scene_features=True)
+    second = dataclasses.replace(first, stage="motion", scene_features=False, map_run=root / "map", drop_by="mask")
+    return {"map": (first, train(first, root / "map")), "motion": (second, train(second, root / "motion"))}
+
+
+@pytest.mark.parametrize("stage", ["map", "motion"])
+def test_scenes_give_equal_bits_on_any_processes_and_across_a_resume(rooms, stage, tmp_path, monkeypatch):
+    recipe, unbroken = rooms[stage]
+    monkeypatch.setenv("LOCKSTEP_CACHE", str(tmp_path / "cache"))  # so that two ranks build it, not one
+    assert train(recipe, tmp_path / "run", nproc=2, stop_at=2).summary["step"] == 2
+    assert outcome(train(recipe, tmp_path / "run", nproc=3)) == outcome(unbroken)
+
+
+def test_real_clips_give_equal_bits_on_one_and_two_processes_and_across_a_resume(data_dir, tmp_path):
+    first = Motion(data=data_dir / "cmu_motion", size="tiny", timesteps=2)
+    second = dataclasses.replace(first, stage="motion", map_run=tmp_path / "map")
+    for recipe in (first, second):
+        unbroken = train(recipe, tmp_path / recipe.stage)
+        train(recipe, tmp_path / f"{recipe.stage}-2", nproc=2, stop_at=2)
+        assert outcome(train(recipe, tmp_path / f"{recipe.stage}-2", nproc=2)) == outcome(unbroken)
+        assert "train: 175 clips\n" in (unbroken.path / "train.log").read_text()
+        assert sum(tensor.numel() for tensor in unbroken.weights().values()) < 1e6  # DistilBERT has 66 million
+
+
+def test_predicted_maps_change_training_but_do_not_depend_on_threads(rooms, tmp_path, monkeypatch):
+    recipe, mixed = rooms["motion"]
+    assert train(dataclasses.replace(recipe, mix_ratio=0), tmp_path / "true").losses() != mixed.losses()
+    maps = []
+    for threads in (1, 2):
+        monkeypatch.setenv("LOCKSTEP_CACHE", str(tmp_path / f"cache-{threads}"))
+        train(recipe, tmp_path / f"run-{threads}", steps=1, threads=threads)
+        maps.append(sorted(path.read_bytes() for path in (tmp_path / f"cache-{threads}").glob("motion/maps-*/*.bin")))
+    assert maps[0] == maps[1] and [len(data) for data in maps[0]].count(34 * 256 * 6 * 2) == 1
+
+
+def test_a_resume_takes_a_moved_map_run_and_refuses_another(rooms, tmp_path):
+    recipe, unbroken = rooms["motion"]
+    train(recipe, tmp_path / "run", stop_at=2)
+    other = train(rooms["map"][0], tmp_path / "other", seed=1)
+    with pytest.raises(InputError, match="other has other weights"):
+        train(dataclasses.replace(recipe, map_run=other.path), tmp_path / "run")
+    moved = shutil.copytree(recipe.map_run, tmp_path / "moved")
+    assert outcome(train(dataclasses.replace(recipe, map_run=moved), tmp_path / "run")) == outcome(unbroken)
+
+
+def test_the_rate_falls_linearly_and_only_a_constant_one_can_be_extended(rooms, tmp_path):
+    recipe = dataclasses.replace(rooms["map"][0], lr=1.0)
+    rows = train(recipe, tmp_path / "linear", log_every=1).metrics()
+    # The warm-up of 100 steps, times 1, 3/4, 1/2 and 1/4.
+    assert [row["lr"] for row in rows if row["split"] == "train"] == pytest.approx([0.01, 0.015, 0.015, 0.01])
+    with pytest.raises(InputError, match="cannot change its length"):
+        train(recipe, tmp_path / "linear", steps=6)
+    recipe = dataclasses.replace(recipe, schedule="constant")
+    train(recipe, tmp_path / "extended", steps=2)
+    assert outcome(train(recipe, tmp_path / "extended")) == outcome(train(recipe, tmp_path / "whole"))
+
+
+def test_sample_writes_joints_a_gif_and_a_map_in_the_scenes_own_coordinates(rooms, tmp_path):
+    cloud = room(1000)[0] + np.array([100, 200, 30, 0, 0, 0])
+    np.save(tmp_path / "scene.npy", cloud)
+    words = ["sample", rooms["motion"][1].path, "--map-run", rooms["map"][1].path, "--text", "../sit $\\x$"]
+    words += ["--scene", tmp_path / "scene.npy", "--frames", 10, "--out", tmp_path / "out"]
+    assert command(*words) == 0
+    assert command(*words, "--samples", 2) == 0
+    first, again, other = (np.load(tmp_path / f"out/sit-x-{number}.npy") for number in range(3))
+    assert first.shape == (10, 22, 3) and np.array_equal(first, again) and not np.array_equal(first, other)
+    np.testing.assert_allclose(first[:, 15].mean(0), [100, 200, 31.62], atol=1)
+    with np.load(tmp_path / "out/sit-x-0-map.npz") as saved:
+        assert np.abs(saved["points"][:, None] - cloud[:, :3]).max(2).min(1).max() < 1e-4
+        np.testing.assert_allclose(saved["affordance"], np.exp(-(saved["dist"] ** 2) / 1.28), atol=1e-5)
+    with Image.open(tmp_path / "out/sit-x-0.gif") as gif, Image.open(tmp_path / "out/sit-x-0-map.png") as picture:
+        assert gif.n_frames == 10 and np.array(picture).std() > 10
+
+
+def test_eval_measures_the_real_clips_too_and_is_the_same_on_two_processes(rooms):
+    recipe, run = rooms["motion"]
+    result = recipe.evaluate(run, samples=2, sampler="ddim", guidance=2)
+    assert lockstep.launch(lambda: recipe.evaluate(run, samples=2, sampler="ddim", guidance=2), nproc=2) == result
+    # The generated people glide at 1 m/s, both along one line, through the table that is their target.
+    real = {"speed": 1, "foot_skating": 1, "bone_drift": 0, "lift": 0, "apd": 0, "target_within_0.3": 1}
+    assert {name: result[f"real_{name}"] for name in real} == pytest.approx(real, abs=1e-4)
+    assert 0 < result["map_error"] < 1 and result["apd"] > 0 and result["count"] == 2
+    assert "apd" not in rooms["map"][0].evaluate(rooms["map"][1], samples=1)
+
+
+def test_the_commands_take_h3d_data_and_clip_through_both_stages(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    write_floor_set(tmp_path / "data")
+    write_encoder(tmp_path / "clip", "clip")
+    (tmp_path / "data/new_joint_vecs").mkdir()
+    for number in range(1, 10):
+        rows = np.random.default_rng(number).random((44, 263), np.float32) / 10
+        np.save(tmp_path / f"data/new_joint_vecs/{number:06d}.npy", rows)
+    shared = "train motion --data data --size tiny --text-encoder clip --steps 2 --timesteps 4 --batch-size 4"
+    shared += " --micro-batch-size 2 --nproc 1 --trackers none --device cpu"
+    assert command(*shared.split(), "--stage", "map") == 0
+    assert "1 left out, missing: 000000" in "".join(capfd.readouterr())
+    assert command(*shared.split(), "--stage", "motion") == 0
+    assert json.loads((tmp_path / "runs/motion-motion/run.json").read_text())["info"]["representation"] == "h3d"
+
+    monkeypatch.chdir(tmp_path / "runs")
+    sample = ["sample", "motion-motion", "--text", "run", "--out", "out"]
+    assert command(*sample) == 2 and "needs a predicted map" in capfd.readouterr().err
+    assert command(*sample, "--map-run", "motion-map") == 0
+    assert np.load("out/run-0.npy").shape == (44, 22, 3)
+    assert command(*["sample", "motion-map", "--text", "hop", "--out", "maps"]) == 0
+    assert sorted(path.name for path in (tmp_path / "runs/maps").iterdir()) == ["hop-0-map.npz", "hop-0-map.png"]
+    assert command(*["eval", "motion-motion", "--map-run", "motion-map", "--nproc", "1"]) == 0
+    assert "foot skating" in capfd.readouterr().out
+    write_encoder(tmp_path / "clip", "clip", seed=1)
+    assert command(*sample, "--map-run", "motion-map") == 2 and "has changed" in capfd.readouterr().err
+
+
+def test_runs_that_do_not_fit_together_are_refused_with_the_cause(rooms, tmp_path):
+    (recipe, run), map_run = rooms["motion"], rooms["map"][1]
+    for changes, cause in [
+        ({"sigma": 0.5}, "sigma is 0.8 there and 0.5 here"),
+        ({"size": "full"}, "size is tiny there and full here"),
+        ({"text_encoder": "other"}, "text_encoder is .* there and other here"),
+        ({"data": write_floor_set(tmp_path / "floor")}, "learnt on scenes and the motion stage has an empty floor"),
+        ({"map_run": run.path}, "is a run of --stage motion"),
+        ({"map_run": tmp_path / "gone"}, "no predicted maps.*gone"),
+        ({"map_run": None, "mix_ratio": 0.5}, "no predicted maps to mix in"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            train(dataclasses.replace(recipe, **changes), tmp_path / "run")
+    np.save(tmp_path / "grey.npy", room(100)[0][:, :3])
+    with pytest.raises(InputError, match="reads 3 scene features"):
+        recipe.sample(run, tmp_path / "out", "sit", scene=tmp_path / "grey.npy")
+    with pytest.raises(InputError, match="itself a run of --stage map"):
+        recipe.sample(map_run, tmp_path / "out", "sit", map_run=run.path)
+    assert not (tmp_path / "run").exists() and not (tmp_path / "out").exists()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["floor", "contact"])
+def test_captured_graphs_at_full_size_give_the_eager_bits(tmp_path, encoder, layout):
+    write = write_floor_set if layout == "floor" else write_contact_set
+    first = Motion(data=write(tmp_path / "data", frames=196), text_encoder=encoder)
+    for recipe in (first, dataclasses.replace(first, stage="motion", map_run=tmp_path / "map-True")):
+        eager, replayed = (
+            train(recipe, tmp_path / f"{recipe.stage}-{graphs}", device="cuda", graphs=graphs, steps=8)
+            for graphs in (False, True)
+        )
+        assert outcome(replayed) == outcome(eager)
+        assert "eager" not in (replayed.path / "train.log").read_text().replace(str(tmp_path), "")

@@ -1,0 +1,88 @@
+import numpy as np
+import plyfile
+import pytest
+from PIL import Image, ImageSequence
+from support.motion_data import glide, room
+
+from lockstep import InputError
+from lockstep.recipes.motion import drawing, scenes
+
+
+def write_ply(path, xyz, colours=None, faces=None, **options):
+    columns = [*xyz.T, *([] if colours is None else colours.astype("u1").T)]
+    vertices = np.rec.fromarrays(columns, names=["x", "y", "z", "red", "green", "blue"][: len(columns)])
+    elements = [plyfile.PlyElement.describe(vertices, "vertex")]
+    if faces:
+        table = np.array([(face,) for face in faces], [("vertex_indices", "i4", (4,))])
+        elements.append(plyfile.PlyElement.describe(table, "face"))
+    plyfile.PlyData(elements, **options).write(str(path))
+    return path
+
+
+@pytest.mark.parametrize("form", ["text", "little", "big", "npy", "npy 0-255", "npy 0-1"])
+def test_a_scene_reads_the_same_from_each_kind_of_file(tmp_path, form):
+    cloud, path = room(50)[0], tmp_path / "scene.npy"
+    colours = np.round((cloud[:, 3:] + 1) * 127.5)
+    if form.startswith("npy"):
+        stored = {"npy": cloud[:, 3:], "npy 0-255": colours, "npy 0-1": colours / 255}[form]
+        np.save(path, np.concatenate([np.concatenate([cloud[:, :3], stored], 1), np.full((1, 6), np.nan)]))
+    else:
+        order = ">" if form == "big" else "<"
+        path = write_ply(tmp_path / "scene.PLY", cloud[:, :3], colours, text=form == "text", byte_order=order)
+    np.testing.assert_allclose(scenes.read_scene(path), cloud, atol=0.005)
+
+
+def test_a_mesh_of_four_corners_becomes_an_even_floor(tmp_path):
+    corners = np.array([[0.0, 0, 0], [4, 0, 0], [4, 2, 0], [0, 2, 0]])
+    cloud = scenes.read_scene(write_ply(tmp_path / "floor.ply", corners, faces=[[0, 1, 2, 3]]))
+    counts = np.histogram2d(*cloud[:, :2].T, (4, 2), [[0, 4], [0, 2]])[0]
+    np.testing.assert_allclose(counts / len(cloud), 1 / 8, rtol=0.03)
+
+
+@pytest.mark.parametrize("up", ["y", "z"])
+def test_a_window_is_centred_on_the_floor_and_maps_back_to_the_scene(up):
+    cloud, table = room(3000)
+    cloud = cloud[:, [0, 2, 1] if up == "y" else [0, 1, 2]] + np.array([10.0, 20, 30])
+    window = scenes.cut(cloud, "scene", None, 4.2, None)
+    assert window.up == up
+    np.testing.assert_allclose(window.points[:, 1], table * 0.7, atol=0.03)
+    np.testing.assert_allclose(window.points[:, [0, 2]].max(0), 2, atol=0.02)
+    np.testing.assert_allclose(window.to_scene(window.points), cloud, atol=1e-5)
+    corner = scenes.cut(cloud, "scene", up, 2, (11, 31 if up == "y" else 21))
+    inside = (cloud[:, 0] >= 10) & (cloud[:, 2] >= 30 if up == "y" else cloud[:, 1] >= 20)
+    np.testing.assert_allclose(corner.to_scene(corner.points), cloud[inside], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("cloud", "centre", "message"),
+    [
+        (np.random.default_rng(0).random((5000, 3)) * 3, None, "--up y or --up z"),
+        (room(500)[0] * 1000, None, "Scale it to metres"),
+        (room(500)[0], (50, 50), "between -2.0 -2.0 and 2.0 2.0"),
+    ],
+)
+def test_a_doubtful_scene_is_refused_with_the_fix(cloud, centre, message):
+    with pytest.raises(InputError, match=message):
+        scenes.cut(cloud, "scene", None, 4, centre)
+
+
+def test_a_broken_scene_file_is_named(tmp_path):
+    (tmp_path / "cut.ply").write_bytes(write_ply(tmp_path / "cut.ply", room(99)[0][:, :3]).read_bytes()[:500])
+    (tmp_path / "empty.ply").touch()
+    np.save(tmp_path / "objects.npy", np.array([{}]))
+    np.save(tmp_path / "flat.npy", np.zeros(300))
+    np.save(tmp_path / "few.npy", np.zeros((3, 300)))
+    for path in [*tmp_path.iterdir(), tmp_path / "gone.ply"]:
+        with pytest.raises(InputError, match=path.name):
+            scenes.read_scene(path)
+
+
+def test_the_gif_plays_in_real_time_and_shows_the_body_crossing_it(tmp_path):
+    drawing.write_gif(tmp_path / "a.gif", glide(12, speed=6, fps=30), None, "$\\frac{ <b>", 30)
+    with Image.open(tmp_path / "a.gif") as gif:
+        frames = [
+            (np.array(frame.convert("RGB"), int), frame.info["duration"]) for frame in ImageSequence.Iterator(gif)
+        ]
+    assert len(frames) == 12 and sum(duration for _, duration in frames) == 400
+    orange = [np.nonzero(pixels[..., 0] - pixels[..., 2] > 120)[1].mean() for pixels, _ in frames]
+    assert (np.diff(orange) > 5).all()

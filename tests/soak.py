@@ -1,0 +1,230 @@
+"""Break one `digits` run again and again, and check that it still ends with the bits of an unbroken one.
+
+    python tests/soak.py --faults 100 --seed 0
+
+After each fault the job must end by itself, leave no process, and keep its newest checkpoint. The full disk is a real
+one, a small tmpfs, which needs root. Without root that fault is left out.
+"""
+
+import argparse
+import collections
+import contextlib
+import ctypes
+import errno
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+from support.jobs import Job, alive, bits_of, command_line, free_ports, rows_of, wait_for
+
+from lockstep.run import manifest
+
+RECIPE = ["train", "digits", "--width", 16, "--trackers", "none", "--device", "cpu"]
+_CLONE_NEWNS = 0x20000
+
+
+class Soak:
+    def __init__(self, folder, disk, seed):
+        self.folder, self.disk, self.run = folder, disk, disk / "run"
+        self.random = random.Random(seed)
+        self.jobs, self.kept, self.nproc = [], 0, 0
+        self.steps = 10**6  # until the last launch, so that the run is never over before a fault
+
+    def start(self, *flags, least=1):
+        """Resume, on another number of processes than last time."""
+        self.nproc = self.random.choice([nproc for nproc in range(least, 5) if nproc != self.nproc])
+        return self.add(*flags)
+
+    def add(self, *flags):
+        words = [*RECIPE, "--run-dir", self.run, "--steps", self.steps, "--checkpoint-every", 4, "--nproc", self.nproc]
+        self.jobs.append(Job(command_line(*words, *flags), self.folder / f"{len(self.jobs)}.log"))
+        return self.jobs[-1]
+
+    def newest(self):
+        return max((int(path.name[5:]) for path in manifest.checkpoints(self.run)), default=0)
+
+    def let_train(self, job):
+        """Until a new checkpoint is there, and then some."""
+        before = self.newest()
+        job.wait_until(lambda: self.newest() > before, "a new checkpoint")
+        time.sleep(self.random.uniform(0, 0.1))
+        job.family()
+        self.kept = self.newest()
+
+    def any_moment(self, job):
+        """One time in three, during the start-up and the resume."""
+        if self.random.random() < 1 / 3:
+            time.sleep(self.random.uniform(0, 0.5))
+            job.family()
+        else:
+            self.let_train(job)
+
+    def ranks(self, job):
+        def all_started():
+            children = psutil.Process(job.pid).children() if self.nproc > 1 else [psutil.Process(job.pid)]
+            return len(children) >= self.nproc and sorted(children, key=lambda child: (child.create_time(), child.pid))
+
+        return job.wait_until(all_started, "the ranks had started")
+
+    def stop_in_a_save(self, job):
+        """Hold the leader while a checkpoint is half written."""
+        self.let_train(job)
+        leader = self.ranks(job)[0]
+        while True:
+            if self.half_written():
+                leader.suspend()
+                wait_for(lambda: leader.status() == psutil.STATUS_STOPPED, "the leader to stop")
+                if self.half_written():
+                    return leader
+                leader.resume()
+            assert job.status is None, f"no save was seen:\n{job.output}"
+
+    def half_written(self):
+        return any(name.startswith(".tmp-step-") for name in os.listdir(self.run / "checkpoints"))
+
+    def check(self):
+        for job in self.jobs:
+            job.wait()
+            assert "Traceback" not in job.output and "damaged" not in job.output, job.output
+        assert self.newest() >= self.kept, f"checkpoint {self.kept} is lost"
+        self.jobs, self.kept = [], self.newest()
+
+
+def kill_worker(soak):
+    job = soak.start(least=2)
+    soak.any_moment(job)
+    soak.random.choice(soak.ranks(job)).kill()
+    assert job.wait() == 137, job.output
+
+
+def kill_worker_and_restart(soak):
+    job = soak.start("--max-restarts", 1, least=2)
+    soak.let_train(job)
+    soak.random.choice(soak.ranks(job)).kill()
+    job.wait_until(lambda: "Restarting" in job.output, "the restart")
+    soak.let_train(job)
+    os.kill(job.pid, signal.SIGTERM)
+    assert job.wait() == 143, job.output
+
+
+def kill_launcher(soak):
+    job = soak.start()
+    soak.any_moment(job)
+    os.kill(job.pid, signal.SIGKILL)
+
+
+def kill_worker_in_a_save(soak):
+    soak.stop_in_a_save(soak.start()).kill()
+
+
+def kill_launcher_in_a_save(soak):
+    job = soak.start(least=2)
+    soak.stop_in_a_save(job)
+    os.kill(job.pid, signal.SIGKILL)
+
+
+def terminate(soak):
+    job = soak.start()
+    soak.let_train(job)
+    soak.random.choice([psutil.Process(job.pid), *soak.ranks(job)]).terminate()
+    assert job.wait() == 143, job.output
+    assert f"Stopped at step {soak.newest()} " in job.output
+
+
+def freeze(soak):
+    job = soak.start("--hang-timeout", 4, least=2)
+    soak.let_train(job)
+    rank = soak.random.randrange(soak.nproc)
+    soak.ranks(job)[rank].suspend()
+    assert job.wait() == 1 and f"error: Rank {rank} on " in job.output, job.output
+
+
+def fill_the_disk(soak):
+    job = soak.start()
+    soak.let_train(job)
+    filler = soak.disk / "filler"
+    with filler.open("wb", buffering=0) as file:
+        while job.status is None:  # a pruned checkpoint makes room again
+            try:
+                file.write(bytes(2**16))
+            except OSError as error:
+                assert error.errno == errno.ENOSPC
+                time.sleep(0.005)
+    filler.unlink()
+    assert job.wait() == 1 and os.strerror(errno.ENOSPC) in job.output, job.output
+
+
+def resize(soak):
+    """A second node joins a job that is running."""
+    flags = ["--nnodes", "1:2", "--rdzv-endpoint", f"127.0.0.1:{free_ports()[0]}"]
+    soak.nproc = soak.random.choice([1, 2])
+    first = soak.add(*flags)
+    soak.let_train(first)
+    second = soak.add(*flags)
+    first.wait_until(lambda: rows_of(soak.run / "launches.jsonl")[-1]["world_size"] == 2 * soak.nproc, "the resize")
+    soak.let_train(first)
+    second.family()
+    for job in (first, second):
+        os.kill(job.pid, signal.SIGTERM)
+
+
+FAULTS = [
+    *(kill_worker, kill_worker_and_restart, kill_launcher, kill_worker_in_a_save, kill_launcher_in_a_save),
+    *(terminate, freeze, fill_the_disk, resize),
+]
+
+
+@contextlib.contextmanager
+def small_disk(path):
+    """Mount a tmpfs that only this process and its children see, so that it cannot be left behind."""
+    mounted = os.geteuid() == 0 and sys.platform == "linux" and ctypes.CDLL(None).unshare(_CLONE_NEWNS) == 0
+    if mounted:
+        subprocess.run(["mount", "--make-rprivate", "/"], check=True)
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", path], check=True)
+    try:
+        yield mounted
+    finally:
+        if mounted:
+            subprocess.run(["umount", "--lazy", path], check=True)
+
+
+def run(folder, count, seed):
+    (folder / "disk").mkdir()
+    soak, made, began = Soak(folder, folder / "disk", seed), collections.Counter(), time.monotonic()
+    with small_disk(soak.disk) as can_fill, contextlib.ExitStack() as cleanup:
+        cleanup.callback(lambda: [job.stop() for job in soak.jobs])
+        kinds = [fault for fault in FAULTS if can_fill or fault is not fill_the_disk]
+        faults = (kinds + soak.random.choices(kinds, k=count))[:count]  # each kind at least once
+        soak.random.shuffle(faults)
+        for number, fault in enumerate(faults, 1):
+            fault(soak)
+            soak.check()
+            made[fault.__name__] += 1
+            print(f"{number:3}  {fault.__name__:24} on {soak.nproc}: checkpoint {soak.kept}", flush=True)
+        soak.steps = soak.kept + 30
+        last = soak.add()
+        assert last.wait() == 0, last.output
+        broken = bits_of(soak.run)
+    assert not alive(psutil.Process().children(recursive=True))
+
+    words = [*RECIPE, "--run-dir", folder / "unbroken", "--steps", soak.steps, "--nproc", 1]
+    assert Job(command_line(*words), folder / "unbroken.log").wait() == 0
+    assert broken == bits_of(folder / "unbroken"), "the run differs from the unbroken one"
+    print(", ".join(f"{times} {name}" for name, times in sorted(made.items())))
+    print(f"{count} faults in {soak.steps} steps and {time.monotonic() - began:.0f} s.")
+    print(f"Every loss and the weights ({broken[0][:16]}) equal the unbroken run's.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory(prefix="lockstep-soak-") as scratch:
+        run(Path(scratch), arguments.faults, arguments.seed)
