@@ -1,0 +1,59 @@
+"""The results as lines of text, as JSON and as a chart."""
+
+import dataclasses
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+from benchmarks.measuring import Figure
+
+
+def line(figure: Figure) -> str:
+    spread = f" ({min(figure.values):.2f} to {max(figure.values):.2f})" if len(figure.values) > 1 else ""
+    bound = f"at least {figure.at_least:g}" if figure.at_least is not None else f"at most {figure.at_most or 0:g}"
+    verdict = "" if figure.met is None else f"  [{bound}: {'met' if figure.met else 'MISSED'}]"
+    return f"{figure.name}: {figure.median:.2f}{figure.unit}{spread}{verdict}  {figure.detail}".rstrip()
+
+
+def side_lines(raw: dict[str, Any]) -> list[str]:
+    lines = [
+        f"    batch {raw['batch_size']}, micro-batch {raw['micro_batch_size']}, data set-up {raw['preparation']:.1f} s"
+    ]
+    for name, runs in raw["sides"].items():
+        middle = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+        lines.append(
+            f"    {name:<22}{raw['batch_size'] / middle['step']:>12,.1f} samples/s   set-up {middle['setup']:5.1f} s   "
+            f"wall {middle['wall']:5.1f} s   loss {middle['first_loss']:.4g} to {middle['last_loss']:.4g}"
+        )
+    return lines
+
+
+def write(folder: Path, machine: dict[str, Any], figures: list[Figure], raw: dict[str, Any]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    rows = [dataclasses.asdict(figure) | {"median": figure.median, "met": figure.met} for figure in figures]
+    (folder / "results.json").write_text(
+        json.dumps({"machine": machine, "figures": rows, "jobs": raw}, indent=1) + "\n"
+    )
+    if shown := [figure for figure in figures if figure.unit == "x"]:
+        _chart(folder / "results.png", machine, shown)
+
+
+def _chart(path: Path, machine: dict[str, Any], figures: list[Figure]) -> None:
+    from matplotlib.figure import Figure as Canvas
+
+    canvas = Canvas(figsize=(10, 1.2 + 0.3 * len(figures)), layout="constrained")
+    axes = canvas.subplots()
+    for row, figure in enumerate(figures):
+        spread = [[figure.median - min(figure.values)], [max(figure.values) - figure.median]]
+        axes.barh(
+            row, figure.median, xerr=spread, color={True: "#3b7dd8", False: "#d8743b", None: "#a9b2bd"}[figure.met]
+        )
+        if target := figure.at_least or figure.at_most:
+            axes.plot(target, row, ">" if figure.at_least else "<", color="black")
+    axes.axvline(1, color="grey", linewidth=0.8)
+    axes.set_yticks(range(len(figures)), [figure.name for figure in figures])
+    axes.invert_yaxis()
+    axes.set_xlabel("median and range; arrows are targets (blue met, orange missed)")
+    canvas.suptitle(f"{machine['device']}, torch {machine['torch']}")
+    canvas.savefig(path, dpi=100)
