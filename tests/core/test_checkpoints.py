@@ -309,3 +309,21 @@ def test_out_of_memory_says_which_flag_to_lower(tmp_path):
     with pytest.raises(RunError, match=r"Out of memory\. Lower --micro-batch-size from 6 to 3"):
         toys.trainer(tmp_path, step=lambda *_: torch.empty(2**60, dtype=torch.uint8), micro_batch_size=6).fit()
     assert toys.fit(tmp_path, micro_batch_size=3)["status"] == "finished"
+
+
+def test_a_launch_clears_what_a_kill_left_and_none_of_the_user_s_files(at_20):
+    users = [".tmp/notes.txt", ".tmpbackup", ".tmp-1-notes.json", "images/plots/step-25.png", "checkpoints/.tmp-mine"]
+    ours = [".tmp-77-best.safetensors", ".tmpA1b2C3", "checkpoints/.tmp-step-00000025/model.safetensors"]
+    for name in users + ours:
+        (at_20 / name).parent.mkdir(parents=True, exist_ok=True)
+        (at_20 / name).write_text("x")
+    os.utime(at_20 / ".tmpbackup", (0, 0))
+    toys.fit(at_20, steps=21)
+    assert [name for name in users + ours if (at_20 / name).exists()] == users
+
+
+def test_a_new_run_does_not_take_another_program_s_pictures_for_its_own(tmp_path):
+    (tmp_path / "images/plots").mkdir(parents=True)
+    (tmp_path / "images/plots/step-00000025.png").write_text("x")
+    with pytest.raises(lockstep.InputError, match=r"holds images/plots/step-00000025.png but no run.json"):
+        toys.trainer(tmp_path)

@@ -75,6 +75,13 @@ def test_the_page_has_the_curves_time_line_time_and_pictures_of_a_resized_run(sh
     assert page.all("#pictures img", "e.naturalWidth") == [24] * 4
 
 
+def test_a_picture_that_is_a_link_out_of_the_run_is_left_out(show, run, tmp_path):
+    copy = shutil.copytree(run, tmp_path / "copy")
+    (copy / "images/private").mkdir()
+    (copy / "images/private/step-00000004.png").symlink_to(run / "images/samples/step-00000004.png")
+    assert "private" not in show(copy).evaluate("document.body.innerText")
+
+
 def test_the_pointer_shows_the_value_under_it(show, run):
     page = show(run)
     x, y = page.all("#curves svg", "(b => [b.right - 5, b.top + 50])(e.getBoundingClientRect())")[0]

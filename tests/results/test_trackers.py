@@ -107,7 +107,7 @@ def test_pictures_that_a_resume_removed_leave_tensorboard_too(tmp_path):
     trackers = Trackers(["tensorboard"], tmp_path, "id1", 0, {}, print)
     for step, path in enumerate(paths, start=1):
         Image.new("RGB", (5, 3), (step, 0, 0)).save(path)
-        trackers.image(step, "samples", path)
+        trackers.image(step, path)
     trackers.close()
     assert [image.step for image in tensorboard_events(tmp_path).Images("samples")] == [1, 2]
 
@@ -213,3 +213,11 @@ def test_close_does_not_wait_for_a_forked_worker_that_holds_the_pipe(tmp_path):
         worker.join()
     assert said == []
     assert len(list(tmp_path.glob("wandb/offline-run-*-id1"))) == 1
+
+
+def test_a_module_beside_the_script_does_not_hide_the_standard_library_from_a_tracker(tmp_path, monkeypatch):
+    (tmp_path / "queue.py").write_text("raise SystemExit(5)")
+    monkeypatch.syspath_prepend(tmp_path)
+    said = []
+    Trackers(["wandb"], tmp_path, "id1", 0, {}, said.append).close()
+    assert said == [] and list(tmp_path.glob("wandb/offline-run-*"))

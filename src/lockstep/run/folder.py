@@ -5,6 +5,7 @@ import fcntl
 import itertools
 import json
 import os
+import re
 import shutil
 import time
 import uuid
@@ -18,7 +19,7 @@ import yaml
 
 from lockstep.errors import InputError
 from lockstep.run import files, manifest, summary
-from lockstep.run.reader import read_header
+from lockstep.run.reader import pictures, read_header
 
 _OURS = ("config.yaml", "metrics.jsonl", "losses.csv", "summary.json", "model.safetensors", "best.safetensors")
 _OURS_TOO = ("ema.safetensors", "timing.jsonl", "launches.jsonl")
@@ -42,6 +43,7 @@ class Folder:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"run_dir {self.shown} is a file. Give a folder.")
         clashes = [name for name in (*_OURS, *_OURS_TOO) if (self.path / name).exists()]
+        clashes += [str(path.relative_to(self.path)) for _, path in pictures(self.path)[:1]]
         if self.is_run and not fresh:
             read_header(self.shown)
         elif not self.is_run and (clashes or manifest.checkpoints(self.path)):
@@ -127,9 +129,24 @@ class Folder:
         self.record_launch(launch)
         with files.writing(self.path):
             (self.path / summary.NAME).unlink(missing_ok=True)
-            for path in (*self.path.glob(".tmp*"), *self.path.glob("checkpoints/.tmp-*")):
+            for path in _leftovers(self.path):
                 shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink()
         return old["id"]
 
     def record_launch(self, launch: dict[str, Any]) -> None:
         files.write_text(self.path / "launches.jsonl", "\n".join([*self._earlier_launches, json.dumps(launch), ""]))
+
+
+def _leftovers(run_dir: Path) -> list[Path]:
+    """What killed writes have left, by their exact names, as the folder may hold the user's files too."""
+
+    def named(folder: Path, pattern: str) -> list[Path]:
+        return [path for path in folder.glob(".tmp*") if re.fullmatch(pattern, path.name)]
+
+    ours = "|".join(map(re.escape, ("run.json", *_OURS, *_OURS_TOO)))
+    found = named(run_dir, rf"\.tmp-(\d+-({ours})|probe-[0-9a-f]{{32}})")
+    # The safetensors library writes under a random name of its own, beside our temporary file and after it.
+    if begun := [path.stat().st_mtime for path in found if path.suffix == ".safetensors"]:
+        random = named(run_dir, r"\.tmp[A-Za-z0-9]{6}")
+        found += [path for path in random if path.is_file() and path.stat().st_mtime >= min(begun)]
+    return found + named(run_dir / "checkpoints", r"\.tmp-(old-)?step-\d+")

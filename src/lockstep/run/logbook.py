@@ -23,6 +23,7 @@ from lockstep.run.trackers import Trackers
 
 SPLITS = ("train", "val", "test")
 _STEP_PHASES = ("data", "compute", "communication", "update", "other")
+_MOST_WAITING = 256  # steps
 
 
 class _Step(NamedTuple):
@@ -65,6 +66,11 @@ class Logbook:
     def end_step(self, step: int, epoch: int, lr: float, examples: int) -> None:
         self._examples += examples
         self._steps.append(_Step(step, epoch, lr, None if step % self._config.log_every else self._timing(step)))
+
+    @property
+    def full(self) -> bool:
+        """Fast steps are written before their report is due, so that memory does not follow the machine's speed."""
+        return len(self._steps) >= _MOST_WAITING
 
     def flush(self) -> None:
         """Write what the steps since the last call gave. Raises on every rank if a loss was not finite."""
@@ -134,12 +140,12 @@ class Logbook:
         logs.append(self._run_dir / logs.LOSSES, losses or [])
         logs.append_rows(self._run_dir / logs.METRICS, rows)
         logs.append_rows(self._run_dir / logs.TIMING, timings or [])
-        written = [(step, name, logs.write_picture(self._run_dir, name, step, image)) for name, step, image in pictures]
+        written = [(step, logs.write_picture(self._run_dir, name, step, image)) for name, step, image in pictures]
         if self._trackers is not None:
             for row in sorted([*rows, *(timings or [])], key=lambda row: row["step"]):
                 self._trackers.scalars(row["step"], row.get("split", "timing"), row)
-            for step, _, path in written:
-                self._trackers.image(step, path.parent.name, path)
+            for step, path in written:
+                self._trackers.image(step, path)
 
     def _timing(self, step: int) -> dict[str, Any]:
         (examples, before), now = self._timed, dict(self._clock.seconds)

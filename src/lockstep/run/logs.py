@@ -11,6 +11,7 @@ import torch
 
 from lockstep.errors import InputError
 from lockstep.run import files
+from lockstep.run.reader import pictures
 
 METRICS, LOSSES, TIMING = NAMES = ("metrics.jsonl", "losses.csv", "timing.jsonl")
 
@@ -27,8 +28,8 @@ def cut_back(run_dir: Path, step: int, kept: dict[str, int]) -> None:
             log.truncate(log.read(kept.get(name, 0)).rfind(b"\n") + 1)
     if not (run_dir / LOSSES).stat().st_size:
         append(run_dir / LOSSES, ["step,loss"])
-    for picture in run_dir.glob("images/*/step-*.png"):
-        if (number := re.fullmatch(r"step-(\d+)", picture.stem)) and int(number[1]) > step:
+    for taken, picture in pictures(run_dir):
+        if taken > step:
             picture.unlink()
 
 

@@ -54,6 +54,12 @@ def read_header(path: Path) -> dict[str, Any]:
     raise InputError(f"{path / 'run.json'} is not complete. Restore it from a copy.")
 
 
+def pictures(run_dir: Path) -> list[tuple[int, Path]]:
+    """What `log_image` wrote, with each one's step. Links are left out: they lead to someone else's files."""
+    found = ((re.fullmatch(r"step-(\d{8,})", path.stem), path) for path in run_dir.glob("images/*/step-*.png"))
+    return sorted((int(name[1]), path) for name, path in found if name and not path.is_symlink())
+
+
 class Run:
     """A run folder, finished or in progress. Reading never changes it.
 

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from PIL import Image
 
 from lockstep.durations import describe
+from lockstep.run import reader
 from lockstep.run.provenance import Launch, differing, facts, stretches
 from lockstep.run.report.charts import number
 from lockstep.run.report.curves import BOOKKEEPING
@@ -82,13 +82,11 @@ def time_spent(run: Snapshot) -> list[dict[str, Any]]:
 
 def pictures(run: Snapshot) -> dict[str, list[dict[str, Any]]]:
     """For each name, the first and last picture and a few between them."""
-    root = run.run.path / "images"
     found: dict[str, list[tuple[int, Path]]] = {}
-    for path in sorted(root.glob("*/**/step-*.png")):
-        if match := re.fullmatch(r"step-(\d+)\.png", path.name):
-            found.setdefault(path.parent.relative_to(root).as_posix(), []).append((int(match[1]), path))
+    for step, path in reader.pictures(run.run.path):
+        found.setdefault(path.parent.name, []).append((step, path))
     result = {}
-    for name, paths in found.items():
+    for name, paths in sorted(found.items()):
         places = sorted({round(index * (len(paths) - 1) / (_PICTURES_SHOWN - 1)) for index in range(_PICTURES_SHOWN)})
         if embedded := [picture for place in places if (picture := _embed(*paths[place]))]:
             result[name] = embedded

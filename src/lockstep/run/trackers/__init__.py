@@ -52,9 +52,9 @@ class Trackers:
         """Pass on a row of metrics.jsonl, or with the split "timing" a row of timing.jsonl."""
         self._put(scalar_entry(step, split, values, time.time()))
 
-    def image(self, step: int, name: str, png_path: Path) -> None:
+    def image(self, step: int, png_path: Path) -> None:
         """Pass on a picture that is already in the run folder."""
-        self._put(picture_entry(step, name, png_path, time.time()))
+        self._put(picture_entry(step, png_path, time.time()))
 
     def close(self) -> None:
         """Wait, for a limited time, until the trackers have everything."""

@@ -4,15 +4,15 @@ import json
 import math
 import numbers
 import os
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from lockstep.run import reader
+
 TIMING = "timing"
 _LOGS = ("metrics.jsonl", "timing.jsonl")
-_PICTURE = re.compile(r"step-(\d+)\.png")
 
 
 class Entry(NamedTuple):
@@ -44,11 +44,9 @@ def scalar_entry(step: int, split: str, row: dict[str, Any], time: float) -> Ent
     return Entry(step, split, values, None, time)
 
 
-def picture_entry(step: int, name: str, path: Path, time: float) -> Entry:
+def picture_entry(step: int, path: Path, time: float) -> Entry:
     # The folder's name is all that a later launch will know of the picture's name.
-    folder = Path(path).parent
-    is_nested = folder.as_posix().endswith(f"/images/{name}")
-    return Entry(step, name if is_nested else folder.name, {}, os.path.abspath(path), time)
+    return Entry(step, path.parent.name, {}, os.path.abspath(path), time)
 
 
 @dataclass
@@ -60,23 +58,20 @@ class Start:
     step: int
     config: dict[str, Any]
     sizes: dict[str, int]  # of the logs: whatever lies beyond comes as new rows
-    pictures: list[str]  # relative to images/
+    pictures: list[tuple[int, str]]  # each with its step
 
     @classmethod
     def now(cls, run_dir: Path, run_id: str, step: int, config: dict[str, Any]) -> "Start":
         folder = Path(os.path.abspath(run_dir))
         sizes = {name: (folder / name).stat().st_size for name in _LOGS if (folder / name).exists()}
-        pictures = [path.relative_to(folder / "images").as_posix() for path in folder.glob("images/*/**/step-*.png")]
-        return cls(str(folder), run_id, step, json.loads(json.dumps(config, default=str)), sizes, sorted(pictures))
+        pictures = [(taken, str(path)) for taken, path in reader.pictures(folder)]
+        return cls(str(folder), run_id, step, json.loads(json.dumps(config, default=str)), sizes, pictures)
 
     def history(self) -> list[Entry]:
         """Everything that the run folder held, in step order."""
         entries = [scalar_entry(row["step"], TIMING, row, row.get("time", 0.0)) for row in self._rows("timing.jsonl")]
         entries += [scalar_entry(row["step"], row["split"], row, 0.0) for row in self._rows("metrics.jsonl")]
-        for relative in self.pictures:
-            name, _, file = relative.rpartition("/")
-            if match := _PICTURE.fullmatch(file):
-                entries.append(picture_entry(int(match[1]), name, Path(self.run_dir, "images", relative), 0.0))
+        entries += [picture_entry(step, Path(path), 0.0) for step, path in self.pictures]
         entries.sort(key=lambda entry: entry.step)
 
         # Only timing rows have a time. The others take that of the last one before them.

@@ -34,7 +34,7 @@ class Feeder:
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
             bufsize=0,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(_import_path())},
         )
 
     def begin(self, start: Start) -> "Feeder":
@@ -69,6 +69,12 @@ class Feeder:
             cause = self._process.stdout.read().decode(errors="replace").strip()
         if self._process.returncode:
             raise RuntimeError(cause or f"its process ended with status {self._process.returncode}")
+
+
+def _import_path() -> list[str]:
+    """This process's, but with the standard library first: a script's folder may hold a `random.py` or `queue.py`."""
+    standard = os.path.dirname(os.__file__)
+    return [standard, *filter(None, sys.path)]
 
 
 def _read(pipe: IO[bytes], entries: "queue.SimpleQueue[Entry | None]") -> None:
