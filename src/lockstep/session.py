@@ -16,7 +16,7 @@ from lockstep.parts import Parts, check_new_run, idle_notes, make_plan
 from lockstep.profiling import Profile
 from lockstep.progress import Progress
 from lockstep.recipe import name_of, settings_of
-from lockstep.run import checkpoints, codec, files, identity, launches, manifest, summary, trackers
+from lockstep.run import checkpoints, codec, elsewhere, files, identity, launches, manifest, summary, trackers
 from lockstep.run.folder import Folder
 from lockstep.stopping import Ballot, Ending
 from lockstep.training import Training
@@ -38,6 +38,8 @@ class Session:
         world.on_leader(lambda: trackers.check_installed(config.trackers))
         try:
             content = world.on_leader(lambda: self._claim(create=False))
+            if not self._fresh:
+                elsewhere.check(world, self.folder.shown)
             if content is None:
                 check_new_run(config, world.size)
             run_dir = world.broadcast(self.folder.path)
@@ -111,7 +113,7 @@ class Session:
         if ending is None and (vote.save or step in self._replay or (isinstance(every, int) and step % every == 0)):
             self.training.save()
             self._timers.saved()
-        elif vote.report:
+        elif vote.report or self.training.logbook.full:
             self.training.logbook.flush()
         return ending
 

@@ -16,7 +16,7 @@ def torchrun(host, folder, node, nproc, *words):
 
 
 def by_hand(start, hosts, folder, *words):
-    shared = {"WORLD_SIZE": 2, "MASTER_ADDR": "alpha", "MASTER_PORT": 29500}
+    shared = {"WORLD_SIZE": 2, "MASTER_ADDR": hosts[0].name, "MASTER_PORT": 29500}
     commands = [host.function(command_line(*words), folder) for host in hosts]
     return [start(command, shared | {"RANK": rank}) for rank, command in enumerate(commands)]
 
@@ -36,6 +36,10 @@ def test_a_run_resumes_with_no_shared_file_system_and_fsdp_says_it_needs_one(sta
         jobs = by_hand(start, hosts, alpha.disk, *DIGITS, *words)
         assert [job.wait() for job in jobs] == [0, 0], jobs[0].output + jobs[1].output
     assert "Resuming run at step 44" in jobs[0].output and bits_of(run) == unbroken
+
+    jobs = by_hand(start, hosts[::-1], alpha.disk, *DIGITS)
+    assert [job.wait() for job in jobs] == [2, 2]
+    assert "saved up to step 220 on alpha, but rank 0 is now on beta" in jobs[0].output + jobs[1].output
 
     jobs = by_hand(start, hosts, alpha.disk, *DIGITS, "--epochs", 11, "--strategy", "ddp")
     assert [job.wait() for job in jobs] == [0, 0] and summary_of(run)["step"] == 242

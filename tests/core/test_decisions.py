@@ -10,6 +10,7 @@ from lockstep import Config, InputError
 from lockstep.clock import Clock
 from lockstep.durations import describe, to_seconds
 from lockstep.run.best import Best, higher_is_better
+from lockstep.run.elsewhere import Holding, ahead_of_leader
 from lockstep.stopping import Ballot, Timers, ending
 
 
@@ -109,3 +110,19 @@ def test_set_up_does_not_count_towards_the_time_limit():
     clock.lap("setup")
     clock.lap("compute")
     assert clock.used == 103
+
+
+@pytest.mark.parametrize(
+    ("held", "rank"),
+    [
+        ([None, None], None),
+        ([None, ("a", 0)], None),
+        ([None, ("a", 5), ("a", 9)], 2),
+        ([("a", 9), ("a", 9), None], None),
+        ([("a", 9), ("a", 5)], None),
+        ([("a", 5), None, ("a", 9)], 2),
+        ([("new", 0), ("old", 9)], None),
+    ],
+)
+def test_the_leader_does_not_repeat_steps_that_another_node_has_saved(held, rank):
+    assert ahead_of_leader([run and Holding(*run) for run in held]) == rank
