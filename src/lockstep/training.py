@@ -205,11 +205,11 @@ class Training:
             "seconds": dict(self._parts.clock.seconds),
         }
 
-    def _report(self, micro: MicroBatch, outcome: Outcome) -> None:
+    def _report(self, micro: MicroBatch, outcome: Outcome, waited: float) -> None:
         self._names = outcome.names
         self.logbook.journal.add(self._parts.step + 1, micro, outcome)
         self._parts.clock.lap("compute")
-        self._parts.beat()
+        self._parts.beat(waited)
 
     def _describe_inputs(self) -> dict[str, Any]:
         parts, recipe = self._parts, self._parts.given.recipe

@@ -106,8 +106,9 @@ def test_a_job_that_is_suspended_as_a_whole_goes_on_afterwards(start, tmp_path):
     assert job.wait() == 0, job.output
 
 
-def test_a_steadily_slow_rank_is_named_once(start):
-    job = start(fit(3, lambda: time.sleep(0.1), rank=2, always=True, steps=60))
+@pytest.mark.parametrize("strategy", ["exact", "ddp", "fsdp"])
+def test_a_steadily_slow_rank_is_named_once(start, strategy):
+    job = start(fit(3, lambda: time.sleep(0.1), rank=2, always=True, steps=60, strategy=strategy))
     assert job.wait() == 0
     assert job.output.count(f"Rank 2 on {os.uname().nodename} is steadily slow") == 1
 

@@ -133,7 +133,7 @@ class Pace:
             if (len(ratios) >= 3 and min(ratios[-3:]) >= 2) or (len(ratios) == 30 and min(ratios) >= 1.25):
                 self._named.add(rank)
                 lines.append(
-                    f"Rank {rank} on {reports[rank].host} is steadily slow: {cost[rank] * 1e3:.1f} ms for a "
-                    f"micro-batch, against {usual * 1e3:.1f} ms on the others, which wait for it."
+                    f"Rank {rank} on {reports[rank].host} is steadily slow: {cost[rank] * 1e3:.1f} ms of its "
+                    f"own work for a micro-batch, against {usual * 1e3:.1f} ms on the others, which wait for it."
                 )
         return lines

@@ -49,7 +49,7 @@ class Ddp(Rounds):
             if not last:
                 stack.enter_context(self._ddp.no_sync())
             if self._config.sync_batchnorm:
-                stack.enter_context(SyncBatchNorm(self._link.group, counts=not filler))
+                stack.enter_context(SyncBatchNorm(self._link.group, not filler, self._waits))
             yield
 
     def inference(self) -> AbstractContextManager[Callable[..., Any]]:

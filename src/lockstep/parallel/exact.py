@@ -94,7 +94,7 @@ class _Loop:
         for position, grad in enumerate(grads):
             if grad is not None:
                 self._used[position] = 1
-        self._job.report(micro, outcome.copy() if self._replayer.active else outcome)
+        self._job.report(micro, outcome.copy() if self._replayer.active else outcome, 0.0)
 
     def _run(self, inputs: tuple[Any, int]) -> tuple[Outcome, list[torch.Tensor | None]]:
         """One micro-batch, from its raw input to its gradients. This is what a CUDA graph holds."""

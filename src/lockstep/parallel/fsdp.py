@@ -37,6 +37,8 @@ class Fsdp(Rounds):
         for unit in units:
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
+            unit.register_forward_pre_hook(self._waits.begin, prepend=True)  # around FSDP's own, which gathers
+            unit.register_forward_pre_hook(self._waits.end)
 
     @contextmanager
     def inference(self) -> Iterator[Callable[..., Any]]:

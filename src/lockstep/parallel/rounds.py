@@ -15,6 +15,7 @@ from lockstep.compute.forward import allow_nondeterminism, backward
 from lockstep.data.plan import MicroBatch, share
 from lockstep.data.seeds import reseed
 from lockstep.parallel.strategy import Job
+from lockstep.parallel.waits import Waits
 
 
 class Rounds:
@@ -25,6 +26,7 @@ class Rounds:
     def __init__(self, model: nn.Module, world: World, link: Link) -> None:
         self._model, self._world, self._link = model, world, link
         self._job: Job | None = None
+        self._waits = Waits()
         self._call: Callable[..., Any]
 
     def share(self, count: int) -> list[int | None]:
@@ -45,9 +47,12 @@ class Rounds:
         for number in range(rounds):
             micro, raw = next(work)
             reseed(micro.seed, self._link.device)
+            self._waits.take()
             with self._round(last=number == rounds - 1, filler=micro.filler):
                 loss, outcome = self._call(partial(job.forward, size=micro.size), job.feed.batch(raw))
+                self._waits.begin()
                 backward(loss, job.backward_scale * (0 if micro.filler else self.gain))
+                self._waits.end()
             if micro.filler:
                 self._buffers.reset()
                 continue
@@ -55,7 +60,7 @@ class Rounds:
             if (change := self._buffers.take_change(micro.number, micro.size)) is not None:
                 sums[:-2] += change
             sums[-2:] += outcome.row[:2]
-            job.report(micro, outcome)
+            job.report(micro, outcome, self._waits.take())
         dist.all_reduce(sums, group=self._link.group)
         self._buffers.finish(sums[:-2], examples, self._link.group)
         return sums[-2:]

@@ -27,7 +27,7 @@ class Job:
     feed: Feed
     backward_scale: torch.Tensor
     recorder: Recorder | None
-    report: Callable[[MicroBatch, Outcome], None]  # takes each micro-batch's values
+    report: Callable[[MicroBatch, Outcome, float], None]  # a micro-batch's values, and its seconds of waiting
     say: Callable[[str], None]
     leave_promise: Callable[[str], None]
 

@@ -8,13 +8,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
+from lockstep.parallel.waits import Waits
+
 
 class SyncBatchNorm(TorchFunctionMode):
     """Takes over `F.batch_norm` while it is entered, so the model keeps its classes and its keys."""
 
-    def __init__(self, group: dist.ProcessGroup | None, counts: bool) -> None:
+    def __init__(self, group: dist.ProcessGroup | None, counts: bool, waits: Waits) -> None:
         super().__init__()
-        self._group, self._counts = group, counts
+        self._group, self._counts, self._waits = group, counts, waits
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -49,7 +51,9 @@ class SyncBatchNorm(TorchFunctionMode):
         variance, mean = torch.var_mean(x, dim=[0, *range(2, x.dim())], correction=0)
         mean = mean.double()  # the mean square loses the variance in fewer bits
         own = torch.stack([mean, variance + mean * mean, torch.ones_like(mean)]) * (x.numel() // x.shape[1])
+        self._waits.begin()
         total, squares, count = _SumOverRanks.apply(own * self._counts, self._group)
+        self._waits.end()
         return total / count, (squares / count - (total / count) ** 2).clamp(min=0), count
 
 
