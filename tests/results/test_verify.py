@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 from support.cli import assert_refused, contents, lockstep_here, succeeded
+from support.pictures import class_folders
 from support.tiny_run import Points, command, train
 
 from lockstep import Run
@@ -235,6 +236,16 @@ def test_a_built_in_recipe_is_replayed_from_step_0_when_it_has_one_checkpoint(tm
     result = succeeded(lockstep_here(capfd, "verify", ".", "--nproc", 3))
     assert line(result, "steps 1 to 6") == "ok steps 1 to 6: the same bits on 3 processes"
     assert contents(run) == before
+
+
+def test_data_that_has_moved_is_asked_for_and_is_no_mismatch(tmp_path, capfd):
+    data, run = class_folders(tmp_path / "data"), tmp_path / "run"
+    small = ["--model", "test_resnet", "--image-size", 16, "--steps", 2, "--batch-size", 4, "--nproc", 1]
+    succeeded(lockstep_here(capfd, "train", "classify", "--data", data, *small, "--run-dir", run))
+    data.rename(tmp_path / "moved")
+    result = lockstep_here(capfd, "verify", run)
+    assert result.status == 3 and f"the data is not at {data}" in line(result, "steps 1 to 2")
+    assert "is verified" in succeeded(lockstep_here(capfd, "verify", run, "--data", tmp_path / "moved")).out
 
 
 @pytest.mark.skipif(torch.cuda.device_count() > 0, reason="needs a machine with no GPU")

@@ -80,6 +80,12 @@ class Replayer:
         example = "lockstep train file.py:Name" if self.run.recipe else "python train.py"
         return f"your own code trained them, so give its command: lockstep verify {self.run.path} -- {example}"
 
+    @property
+    def lost_data(self) -> str | None:
+        """Where a built-in recipe would look for its data, if nothing is there."""
+        data = None if self.command else self.data or self.run.settings.get("data")
+        return str(data) if isinstance(data, str | Path) and not os.path.exists(data) else None
+
     @contextmanager
     def replay(self, checkpoint: Path | None, save_at: list[int], launch: Launch) -> Iterator[Replay]:
         """Replay from a checkpoint, or from step 0. Leaving the block ends the replay and removes its files."""
