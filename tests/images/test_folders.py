@@ -133,6 +133,12 @@ def test_train_can_be_a_vehicle(root):
     assert data["train"].classes == ("bus", "car", "train") and not notes
 
 
+def test_two_classes_can_have_the_names_of_splits(root):
+    classes = ("bus", "car", "ship", "test", "train")
+    class_folders(root, 2, {name: (40 * number, 0, 0) for number, name in enumerate(classes)})
+    assert read(root)[0]["train"].classes == classes
+
+
 @pytest.mark.parametrize("folders", [("seg_train/cat", "seg_test/cat", "seg_pred"), ("train", "test1")])
 def test_splits_under_other_names_do_not_become_classes_unseen(root, folders):
     for folder in folders:

@@ -69,6 +69,11 @@ def test_a_caption_needs_no_tokens_or_times(line):
     assert parse_caption(line) == Caption("go to #1")
 
 
+def test_a_caption_may_have_times_and_no_tokens():
+    assert parse_caption("walk#1.0#3.5") == Caption("walk", 1.0, 3.5)
+    assert parse_caption("step on #1 #2") == Caption("step on #1 #2")
+
+
 @pytest.mark.parametrize("delimiter", [",", ";", "\t"])
 @pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)
 def test_annotations_read_as_spreadsheets_save_them(tmp_path, save, delimiter):
@@ -160,6 +165,16 @@ def test_the_cache_is_built_once_outside_the_data_and_follows_its_changes(tmp_pa
     (root / "texts/000000.txt").write_text("hop")
     assert load(root).captions[0] == ["hop"]
     assert len({first.fingerprint, second.fingerprint, load(root).fingerprint}) == 3
+
+
+@pytest.mark.parametrize("name", ["motion.bin", "index.json", "points.npy", "sizes.json"])
+def test_a_cache_entry_that_has_lost_a_file_is_made_again(tmp_path, name):
+    root = write_floor_set(tmp_path / "data")
+    first = load(root)
+    (first.folder / name).unlink()
+    second = load(root)
+    assert np.array_equal(second.arrays["motion"], first.arrays["motion"]) and second.floor.keys() == first.floor.keys()
+    assert load(root).folder == second.folder
 
 
 def test_stored_scenes_of_humanml3d_are_used_for_the_clip_and_its_parts(tmp_path):

@@ -20,8 +20,8 @@ def split_folders(root: Path, say: Callable[[str], object]) -> dict[str, Path]:
     folders, _ = children(root)
     named = [name for name in folders if name.lower() in _SPLITS]
     others = [name for name in folders if name not in named]
-    # "train" is also a vehicle. It is a class if it holds pictures itself, as the folders beside it do.
-    if not named or (others and len(named) == 1 and not _holds_classes(root / named[0])):
+    # "train" is also a vehicle, and "test" an exam. They are classes if they hold pictures, as the others do.
+    if len(others) >= len(named) and not any(_holds_classes(root / name) for name in named):
         _warn_of_splits_as_classes(root, folders, say)
         return {"train": root}
     found: dict[str, Path] = {}

@@ -1,6 +1,7 @@
 """Names for what the recipe keeps in Lockstep's cache, and the threads that build it."""
 
 import hashlib
+import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -15,6 +16,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _FORMAT = 1  # raise it whenever what is cached, or the way it is computed, changes
+_SIZES = "sizes.json"
 
 
 def digest(*parts: object) -> str:
@@ -26,13 +28,31 @@ def cache_path(kind: str, *key: object) -> Path:
 
 
 def build_once(path: Path, make: Callable[[Path], object]) -> Path:
+    """The path of the entry, which is another if the first has lost files, as to a scratch disk's cleaner."""
+
     def guarded(temporary: Path) -> None:
         try:
             make(temporary)
+            if temporary.is_dir():
+                (temporary / _SIZES).write_text(json.dumps(_sizes(temporary)))
         except OSError as error:
             raise InputError(f"Cannot write {path}: {error}. Set LOCKSTEP_CACHE to a folder with room.") from None
 
-    return datasets.once(path, guarded)
+    # Removing the damaged entry instead could remove the one that another rank has just made in its place.
+    while not _is_whole(datasets.once(path, guarded)):
+        path = path.with_name(f"{path.name}+")
+    return path
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    return {path.name: path.stat().st_size for path in folder.iterdir() if path.name != _SIZES}
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        return not path.is_dir() or json.loads((path / _SIZES).read_text()).items() <= _sizes(path).items()
+    except (FileNotFoundError, ValueError):
+        return False
 
 
 def stamps(paths: Iterable[Path]) -> str:

@@ -59,7 +59,7 @@ class Clips:
     also has points, neighbours and target; else `floor` has one row of the first two for all."""
 
     def __init__(self, folder: Path, split: str) -> None:
-        self.folder, self.split = folder, split
+        self.folder, self.split, self.key = folder, split, folder.name.rstrip("+")
         index = json.loads((folder / "index.json").read_text(encoding="utf-8"))
         self.names: list[str] = index["names"]
         self.captions: list[list[str]] = index["captions"]

@@ -29,7 +29,7 @@ def predicted_maps(map_run: Trained, clips: Clips, captions: CaptionVectors, con
     map_run.check_encoder(captions.table[0])
     trainer = inference(map_run.model, config)
     device = torch.cuda.get_device_name(trainer.device) if trainer.device.type == "cuda" else "cpu"
-    folder = cache_path("maps", clips.folder.name, captions.key, map_run.weights_digest, device, torch.__version__)
+    folder = cache_path("maps", clips.key, captions.key, map_run.weights_digest, device, torch.__version__)
     whole, starts = folder / "maps.bin", range(0, len(clips), _PIECE)
 
     def piece(start: int) -> Path:

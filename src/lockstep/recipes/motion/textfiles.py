@@ -46,11 +46,14 @@ def read_split(path: Path) -> list[str]:
 
 
 def parse_caption(line: str) -> Caption:
-    """A line `caption#tokens#from#to`, or a bare caption. Raises ValueError if the times cannot be read."""
+    """A line `caption#tokens#from#to`, with or without its tokens and times. Raises ValueError for bad times."""
     fields = line.split("#")
     times = [_seconds(field) for field in fields[-2:]]
     if len(fields) >= 4 and times[0] is not None and times[1] is not None:
         return Caption(_without_tokens("#".join(fields[:-2])), times[0], times[1])
+    # With no tokens, whole numbers may well be words, as in "from mark #1 #2".
+    if len(fields) == 3 and all(re.fullmatch(r"\d+[.,]\d+", field.strip()) for field in fields[1:]):
+        return Caption(tidy(fields[0]), times[0] or 0.0, times[1] or 0.0)
     if any(re.search(_TAG + r"\s*$", field) for field in fields[1:-1]):
         raise ValueError("it should end in #from#to, both in seconds")
     return Caption(_without_tokens(line) if re.search(f"#.*{_TAG}\\s*$", line) else tidy(line))
