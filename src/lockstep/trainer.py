@@ -144,12 +144,16 @@ class Trainer:
             return self._parts.pass_over(dataset).predict(fn)
 
     def log(self, values: Mapping[str, Any] | None = None, /, *, split: str = "train", **more: Any) -> None:
-        """Add a row to metrics.jsonl and the trackers, at the current step. The leader's values are the ones kept."""
-        values = {**(values or {}), **more}
-        if self._session is None:
+        """Add a row to metrics.jsonl and the trackers, at the current step. The leader's values are the ones kept.
+
+        Until training starts there is no file to write to, so the row is printed, and written once there is one.
+        """
+        values, session = {**(values or {}), **more}, self._session
+        if session is not None:
+            values = session.training.logbook.add(self.step, split, values)
+            session.log_after_run(split, values)
+        if session is None or not (session.running or session.summary):
             self.print(f"{split} {describe_values(values)}")
-        else:
-            self._session.log_after_run(split, self._session.training.logbook.add(self.step, split, values))
 
     def log_image(self, name: str, image: Any) -> None:
         """Keep a picture: a PIL image, or a (C, H, W) or (H, W) tensor of bytes or of floats from 0 to 1."""

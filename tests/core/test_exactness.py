@@ -156,6 +156,25 @@ def test_mixed_precision_is_exact_and_is_really_used(tmp_path, precision):
     assert_exact(tmp_path, 3, precision=precision, step=step)
 
 
+def test_given_weights_freezing_and_early_stopping_are_exact_across_a_resize(tmp_path):
+    torch.save(toys.network().state_dict(), tmp_path / "start.pt")
+    options = {"init_from": tmp_path / "start.pt", "steps": 200, "eval_every": 3, "patience": 2}
+
+    def main(folder, stop=None):
+        trainer = toys.trainer(folder, **options)
+        trainer.model[0].requires_grad_(trainer.step < 4)
+        for progress in trainer.steps():
+            trainer.model[0].requires_grad_(progress.step < 4)
+            if progress.step == stop:
+                break
+
+    main(tmp_path / "a")
+    lockstep.launch(lambda: main(tmp_path / "b", 7), nproc=2)
+    lockstep.launch(lambda: main(tmp_path / "b"), nproc=3)
+    assert toys.outcome(tmp_path / "b") == toys.outcome(tmp_path / "a")
+    assert lockstep.Run(tmp_path / "b").summary["reason"] == "early stopping"
+
+
 def test_two_threads_are_exact_across_workers_and_ranks(tmp_path):
     hashes = {toys.fit(tmp_path / str(n), n, threads=2, workers=n - 2, steps=4)["weights_sha256"] for n in (2, 3)}
     assert len(hashes) == 1

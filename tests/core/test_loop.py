@@ -227,3 +227,11 @@ def test_an_op_with_no_deterministic_kernel_is_said_in_one_line(tmp_path, capfd)
     assert toys.fit(tmp_path, 2, step=step, threads=2, steps=3)["status"] == "finished"
     assert capfd.readouterr().out.count("Outside the promise of equal bits: put_ has no deterministic kernel") == 1
     assert lockstep.Run(tmp_path).launches()[0]["outside_promise"] == ["put_ has no deterministic kernel"]
+
+
+def test_a_row_that_is_logged_before_training_is_printed_and_then_kept(tmp_path, capsys):
+    trainer = toys.trainer(tmp_path, steps=1)
+    trainer.log(baseline=torch.tensor(0.25), split="test")
+    assert capsys.readouterr().out == "test baseline 0.25\n"
+    trainer.fit()
+    assert lockstep.Run(tmp_path).metrics()[0] == {"step": 0, "split": "test", "baseline": 0.25}
