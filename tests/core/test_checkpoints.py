@@ -7,6 +7,7 @@ import resource
 import shutil
 import signal
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from torch.optim import lr_scheduler as schedulers
 
 import lockstep
 from lockstep.errors import RunError
+from lockstep.run import weights
 
 
 @pytest.fixture(scope="module")
@@ -327,3 +329,20 @@ def test_a_new_run_does_not_take_another_program_s_pictures_for_its_own(tmp_path
     (tmp_path / "images/plots/step-00000025.png").write_text("x")
     with pytest.raises(lockstep.InputError, match=r"holds images/plots/step-00000025.png but no run.json"):
         toys.trainer(tmp_path)
+
+
+def test_a_slow_disk_holds_up_no_step_and_still_gets_the_best_weights(tmp_path, monkeypatch):
+    disk_is_free, write = threading.Event(), weights.write
+    monkeypatch.setattr(weights, "write", lambda *arguments: disk_is_free.wait(300) and write(*arguments))
+    data = lockstep.Tensors(torch.ones(6))
+
+    def step(model, batch):
+        return {"loss": -model.w * batch[0], "score": -(model.w - 6).abs()}  # w is the step's number
+
+    job = {"model": toys.Scalar, "optimizer": toys.plain_sgd, "step": step, "train": data, "val": data}
+    for progress in toys.trainer(tmp_path, best_metric="score", steps=9, **job).steps():
+        if progress.step == 8:
+            assert not (tmp_path / "best.safetensors").exists()
+            disk_is_free.set()
+    for folder in (tmp_path, tmp_path / "checkpoints/step-00000009"):
+        assert load_file(folder / "best.safetensors")["w"].item() == pytest.approx(6)

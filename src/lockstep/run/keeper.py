@@ -18,7 +18,7 @@ from lockstep.errors import InputError, RunError
 from lockstep.parallel import sharing
 from lockstep.run import checkpoints, codec, files, logs, manifest, weights
 from lockstep.run.checkpoints import BEST, MODEL
-from lockstep.run.writer import HostCopy, Writer
+from lockstep.run.writer import HostCopy, WeightCopies, Writer
 
 
 class Keeper:
@@ -28,7 +28,7 @@ class Keeper:
         self.step = 0  # of the newest checkpoint
         self._log_sizes: dict[str, int] = {}
         self._writer: Writer | None = None
-        self._copy_model, self._copy_state = HostCopy(), HostCopy()
+        self._weights, self._copy_state = WeightCopies(), HostCopy()
 
     def restore(self, content: dict[str, Any], model: nn.Module) -> dict[str, Any]:
         """Load a checkpoint's weights into the model, and return the rest of its state."""
@@ -90,14 +90,14 @@ class Keeper:
         entries = {key: value for key, value in models.entries(model).items() if isinstance(value, torch.Tensor)}
         if self._writer is not None and not any(map(compat.is_sharded, entries.values())):
             codec.encode(state, tensors := dict[str, torch.Tensor]())
-            self._writer.submit(partial(self._copy_model.reserve, entries))
+            self._writer.submit(partial(self._weights.reserve, entries))
             self._writer.submit(partial(self._copy_state.reserve, tensors))
 
     def close(self) -> None:
         """Let a write that is under way finish, and free the host copies."""
         if self._writer is not None:
             self._writer.close()
-        self._writer, self._copy_model, self._copy_state = None, HostCopy(), HostCopy()
+        self._writer, self._weights, self._copy_state = None, WeightCopies(), HostCopy()
 
     @property
     def failed(self) -> bool:
@@ -124,29 +124,27 @@ class Keeper:
             return
         content = header | {"step": step, "logs": self._log_sizes, "state": tree, "files": shards}
         learned = [key for key, value in entries.items() if isinstance(value, nn.Parameter)]
-        saved_model, saved_state = self._copy_model(saved_model), self._copy_state(tensors)
+        saved_state = self._copy_state(tensors)
 
-        def write() -> None:
-            checkpoints.refuse_nan(((key, saved_model[key]) for key in learned), step)
-            checkpoints.write(self._run_dir, content, saved_model, saved_state)
+        def write(copies: weights.Weights) -> None:
+            checkpoints.refuse_nan(((key, copies[key]) for key in learned), step)
+            checkpoints.write(self._run_dir, content, copies, saved_state)
             checkpoints.prune(self._run_dir, self.keep)
 
-        self._writer.submit(write)
+        self._submit(MODEL, saved_model, write)
 
     def save_weights(self, name: str, entries: Mapping[str, Any]) -> None:
-        """Write a top-level weight file in the background."""
-        self.wait()
+        """Write a top-level weight file in the background. A checkpoint waits for it, and holds the same one."""
         tensors = {key: value for key, value in entries.items() if isinstance(value, torch.Tensor)}
         gathered = sharing.to_leader(self._world, tensors)
         if self._writer is None:
             return
-        copies = self._copy_model(gathered)
 
-        def write() -> None:
+        def write(copies: weights.Weights) -> None:
             with files.replacing(self._run_dir / name) as temporary:
                 weights.write(temporary, copies)
 
-        self._writer.submit(write)
+        self._submit(name, gathered, write)
 
     def publish(self) -> str:
         """Make the newest checkpoint's weights the run's model.safetensors, and return their hash."""
@@ -159,6 +157,11 @@ class Keeper:
             return manifest.read(newest)["weights_sha256"]
 
         return self._world.on_leader(copy)
+
+    def _submit(self, name: str, tensors: weights.Weights, write: Callable[[weights.Weights], None]) -> None:
+        assert self._writer is not None
+        self._weights.put(name, tensors)
+        self._writer.submit(partial(self._weights.write, name, write))
 
     def _copy_file(self, source: Path, name: str) -> None:
         with files.replacing(self._run_dir / name) as temporary:

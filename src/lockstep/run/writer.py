@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 import numpy as np
 import torch
 
+Tensors = dict[str, torch.Tensor]
+
 
 class Writer:
     """Runs jobs in order on one thread. After a job fails, the rest are dropped and `wait` raises its error."""
@@ -68,6 +70,35 @@ class HostCopy:
             torch.cuda.current_stream().synchronize()
         self._held = copies
         return copies
+
+
+class WeightCopies:
+    """Host copies of the weights on their way to the disk. As a rule, one is being written and one waits."""
+
+    def __init__(self) -> None:
+        self._free = [HostCopy()]
+        self._waiting: dict[str, tuple[HostCopy, Tensors]] = {}
+        self._lock = threading.Lock()
+
+    def reserve(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        with self._lock:
+            for host in self._free:
+                host.reserve(tensors)
+
+    def put(self, name: str, tensors: Mapping[str, torch.Tensor]) -> None:
+        """Copy weights for this file. They replace any that still wait for it, so a slow disk holds nothing up."""
+        with self._lock:
+            host = self._waiting.pop(name)[0] if name in self._waiting else (self._free or [HostCopy()]).pop()
+            self._waiting[name] = host, host(tensors)
+
+    def write(self, name: str, write: Callable[[Tensors], None]) -> None:
+        """For the writer's thread. There is nothing to do if an earlier job has taken these weights."""
+        with self._lock:
+            host, tensors = self._waiting.pop(name, (None, {}))
+        if host is not None:
+            write(tensors)
+            with self._lock:
+                self._free.append(host)
 
 
 def _host_like(tensor: torch.Tensor) -> torch.Tensor:
