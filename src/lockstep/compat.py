@@ -63,7 +63,17 @@ def local(tensor: Any) -> torch.Tensor:
 
 def whole(tensor: Any) -> torch.Tensor:
     """All of a tensor. For a sharded one, every rank must call this."""
-    return tensor.full_tensor() if is_sharded(tensor) else tensor
+    if not is_sharded(tensor):
+        return tensor
+    if not tensor.placements[0].is_shard(0):
+        return tensor.full_tensor()
+    # For rows, full_tensor() takes a collective that crashes on gloo with CUDA tensors, as when ranks share a GPU.
+    mesh, own = tensor.device_mesh, local(tensor)
+    rows = own.new_zeros(mesh.size(), -(-len(tensor) // mesh.size()), *own.shape[1:])
+    mine = rows[0].clone()
+    mine[: len(own)] = own
+    torch.distributed.all_gather(list(rows), mine, group=mesh.get_group())
+    return rows.flatten(0, 1)[: len(tensor)]
 
 
 def allow_recompiles(count: int) -> None:

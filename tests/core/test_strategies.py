@@ -113,3 +113,12 @@ def test_a_compiled_model_under_ddp_has_bare_keys(tmp_path):
     saved = load_file(tmp_path / "model.safetensors")
     assert set(saved) == {"weight", "bias"}
     nn.Linear(2, 1).load_state_dict(saved)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_ranks_that_share_a_gpu_agree_with_exact(tmp_path, strategy):
+    options = {"device": "cuda", "backend": "gloo", "channels_last": False, "optimizer": momentum, "steps": 6}
+    toys.fit(tmp_path / "a", **options)
+    toys.fit(tmp_path / "b", 3, strategy=strategy, **options)
+    torch.testing.assert_close(*(lockstep.Run(tmp_path / name).weights("last") for name in "ab"), atol=1e-3, rtol=0)
