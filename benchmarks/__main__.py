@@ -14,6 +14,9 @@ import torch
 from benchmarks import jobs, output, overheads, scaling, workloads
 from benchmarks.measuring import isolated
 
+# Each side is forked, which a process that has started CUDA cannot be.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+
 OTHERS = overheads.PARTS | scaling.PARTS
 
 

@@ -11,19 +11,26 @@ class Clock:
 
     def __init__(self, now: Callable[[], float] = time.perf_counter) -> None:
         self.seconds = dict.fromkeys(PHASES, 0.0)
+        self.waited = 0.0  # of this launch's "compute", for other ranks or the GPU
         self.settle: Callable[[], None] | None = None
         self._now, self._last = now, now()
 
-    def lap(self, phase: str) -> None:
-        """Count the time since the last lap as this phase."""
+    def lap(self, phase: str) -> float:
+        """Count the time since the last lap as this phase, and return it."""
         if self.settle is not None:
             self.settle()
         now = self._now()
-        self.seconds[phase] += now - self._last
-        self._last = now
+        seconds, self._last = now - self._last, now
+        self.seconds[phase] += seconds
+        return seconds
 
     def resume(self, seconds: dict[str, float]) -> None:
         self.seconds = dict.fromkeys(PHASES, 0.0) | seconds
+
+    @property
+    def busy(self) -> float:
+        """This process's own work on micro-batches."""
+        return self.seconds["data"] + self.seconds["compute"] - self.waited
 
     @property
     def used(self) -> float:

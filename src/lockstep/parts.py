@@ -63,7 +63,7 @@ class Parts:
         make_deterministic(config.threads, self.device)
         self.forward = Forward(given.step, config, self.device)
         self.model = models.build(given.model, config.seed, self.device)
-        self.step, self._waited = 0, 0.0
+        self.step = 0
         self._feeds: dict[int, Feed] = {}
 
     def start_weights(self, training: bool) -> None:
@@ -99,10 +99,8 @@ class Parts:
     def pass_over(self, dataset: Any) -> Pass:
         return Pass(self, self.feed(dataset), len(dataset))
 
-    def beat(self, waited: float = 0.0) -> None:
-        """Note a finished micro-batch, in which this rank waited so long for others."""
-        self._waited += waited
-        self.watchdog.beat(self.step, self.clock.seconds["data"] + self.clock.seconds["compute"] - self._waited)
+    def beat(self) -> None:
+        self.watchdog.beat(self.step, self.clock.busy)
 
     def _probe(self, plan: Plan) -> None:
         feed = self.feed(self.given.train)

@@ -294,6 +294,6 @@ def _explained(error: BaseException, micro_batch_size: int) -> BaseException:
     smaller = next((size for size in range(micro_batch_size // 2, 0, -1) if micro_batch_size % size == 0), None)
     lower = f"Lower --micro-batch-size from {micro_batch_size} to {smaller}; the batch stays the same. " * bool(smaller)
     return RunError(
-        f"Out of memory. {lower}--precision bf16 and --strategy fsdp also need less. A run that has a checkpoint keeps "
-        f"its micro-batch size and precision, so add --fresh there.\n{str(error).strip()[:400]}"
+        f"Out of memory. {lower}--no-graphs, --precision bf16 and --strategy fsdp also need less. A run that has a "
+        f"checkpoint keeps its micro-batch size and precision, so add --fresh there.\n{str(error).strip()[:400]}"
     )

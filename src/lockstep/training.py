@@ -209,7 +209,8 @@ class Training:
         self._names = outcome.names
         self.logbook.journal.add(self._parts.step + 1, micro, outcome)
         self._parts.clock.lap("compute")
-        self._parts.beat(waited)
+        self._parts.clock.waited += waited
+        self._parts.beat()
 
     def _describe_inputs(self) -> dict[str, Any]:
         parts, recipe = self._parts, self._parts.given.recipe

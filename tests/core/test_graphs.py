@@ -131,6 +131,52 @@ def test_a_python_value_that_changes_later_is_an_error(tmp_path, device):
             weight[0] = 1.0 if progress.step < 4 else 0.5
 
 
+def test_a_graph_is_recorded_only_if_an_eager_run_still_fits_beside_it():
+    assert cuda_graphs.fits(free=80, need=30, pooled=0, copies=10)
+    assert not cuda_graphs.fits(free=80, need=45, pooled=0, copies=0)
+    assert cuda_graphs.fits(free=50, need=30, pooled=30, copies=10)  # a second shape shares the pool
+    assert not cuda_graphs.fits(free=50, need=0, pooled=30, copies=20)  # the update's copies, and the step's next check
+
+
+@pytest.mark.gpu
+def test_a_step_that_takes_most_of_the_memory_runs_eagerly_to_the_end(tmp_path, capsys):
+    torch.cuda.empty_cache()
+    size = int(0.6 * torch.cuda.mem_get_info()[0])
+
+    def step(model, batch):
+        torch.empty(size, dtype=torch.uint8, device="cuda")
+        return toys.classify(model, batch)
+
+    assert toys.fit(tmp_path, device="cuda", train=noisy(), step=step, val=None)["status"] == "finished"
+    assert "The step runs eagerly, not as a CUDA graph: the GPU has no room" in capsys.readouterr().out
+
+
+def test_running_out_of_memory_in_a_later_check_only_ends_the_replays():
+    calls, said = [], []
+
+    def double(x):
+        calls.append(x)
+        if len(calls) == 4:  # after the eager call, the rehearsal and the recording
+            raise torch.OutOfMemoryError
+        return x * 2
+
+    replayer = replay.Replayer("step", double, list, torch.device("cpu"), TapeRecorder(), said.append)
+    assert [replayer(torch.tensor(n), seed=0, period=n // 3).item() for n in range(6)] == [0, 2, 4, 6, 8, 10]
+    assert len(said) == 1 and "no room" in said[0] and not replayer.active
+
+
+def test_a_kernel_that_is_not_deterministic_leaves_the_promise_and_is_no_error():
+    class Drifting(TapeRecorder):
+        def record(self, function):
+            outputs, again = super().record(function)
+            return outputs, lambda: (again(), outputs.add_(self.replays * (self.replays > 3)))
+
+    said, left = [], []
+    replayer = replay.Replayer("step", lambda x: x * 2, list, torch.device("cpu"), Drifting(), said.append, left.append)
+    assert [replayer(torch.tensor(n), seed=0, period=n // 3).item() for n in range(6)] == [0, 2, 4, 6, 8, 10]
+    assert left == ["the step has a kernel that gives other bits each time"] and len(said) == 1
+
+
 def test_steps_does_not_use_graphs_unless_asked(tmp_path, device, replays):
     assert len(list(toys.trainer(tmp_path, device=device, train=noisy()).steps())) == 20
     assert replays == []
@@ -162,7 +208,7 @@ def test_channels_last_weights_are_exact_across_ranks_and_resumes(tmp_path):
     )
     toys.fit(tmp_path / "a", **options)
     toys.fit_until(7, tmp_path / "b", 2, **options)
-    toys.fit(tmp_path / "b", **options)
+    toys.fit(tmp_path / "b", 3, **options)
     assert toys.outcome(tmp_path / "a") == toys.outcome(tmp_path / "b")
 
 

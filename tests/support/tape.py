@@ -37,6 +37,9 @@ class TapeRecorder:
         with Tape():
             return function()
 
+    def has_room(self, copies):
+        return True
+
     def record(self, function):
         with Tape() as tape:
             outputs = function()

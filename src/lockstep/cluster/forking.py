@@ -36,7 +36,8 @@ def prepare() -> str:
 def garbage_frozen() -> Iterator[None]:
     """Keep children forked in here from collecting this process's objects.
 
-    The destructor of a store or a group joins threads that a child does not have, and aborts it.
+    The destructor of a store or a group joins threads that a child does not have, and that of a CUDA tensor
+    calls a driver that it cannot use. Either aborts it.
     """
     ours = gc.get_freeze_count() == 0
     gc.freeze()

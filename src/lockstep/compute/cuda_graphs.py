@@ -17,17 +17,24 @@ def recorder_for(device: torch.device, model: nn.Module) -> Recorder | None:
     return CudaRecorder(device, model) if device.type == "cuda" else None
 
 
+def fits(free: int, need: int, pooled: int, copies: int) -> bool:
+    """A graph keeps all that its function `need`s in a pool, which has `pooled` bytes. Eager runs cannot use those."""
+    return 1.1 * (max(0, need - pooled) + max(need, pooled)) + copies <= free
+
+
 class CudaRecorder:
     def __init__(self, device: torch.device, model: nn.Module) -> None:
         self._device, self._model = device, model
         self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
         # Even graphs that are not used stay: destroying one frees the cuBLAS workspace that the others read.
         self._kept: list[object] = []
+        self._need = self._pooled = 0
 
     def rehearse(self, function: Callable[[], Any]) -> Any:
         # A capture that fails halfway is hard to recover from, so the usual cause is looked for first.
         # Running on the capture's stream also makes cuBLAS set up its workspace there.
-        before = torch.cuda.get_sync_debug_mode()
+        torch.cuda.empty_cache()  # what the allocator then takes from the driver is the function's peak
+        before, reserved = torch.cuda.get_sync_debug_mode(), torch.cuda.memory_reserved(self._device)
         with self._side_stream(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
             torch.cuda.set_sync_debug_mode("error")
@@ -35,6 +42,11 @@ class CudaRecorder:
                 return function()
             finally:
                 torch.cuda.set_sync_debug_mode(before)
+                self._need = max(0, torch.cuda.memory_reserved(self._device) - reserved)
+
+    def has_room(self, copies: int) -> bool:
+        torch.cuda.empty_cache()
+        return fits(torch.cuda.mem_get_info(self._device)[0], self._need, self._pooled, copies)
 
     def record(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
         # A module may later replace a cache, such as a table of positions, that this graph goes on reading.
@@ -46,6 +58,7 @@ class CudaRecorder:
         except Exception:
             self._recover()
             raise
+        self._pooled = max(self._pooled, self._need)
         return outputs, graph.replay
 
     @contextmanager

@@ -10,6 +10,7 @@ from torch import nn
 
 from lockstep.clock import Clock
 from lockstep.compute.heap import reusing_memory
+from lockstep.compute.leash import Leash
 from lockstep.compute.update import Update
 from lockstep.data.plan import MicroBatch, Plan
 from lockstep.data.seeds import derive
@@ -24,6 +25,7 @@ class Engine:
     def running(self, job: Job, first: int, end: int | None) -> Iterator[Callable[[int], torch.Tensor]]:
         """Gives `step(done)`, to be called for each step from `first` on. It returns the loss's total and count."""
         self._job, self._trainable = job, self._trainable_now()
+        self._leash = Leash() if job.forward.device.type == "cuda" else None
         self._start(job)
         try:
             heap = reusing_memory() if job.forward.device.type == "cpu" else nullcontext()
@@ -32,7 +34,9 @@ class Engine:
                 yield self._step
         finally:
             self._start(None)
-            del self._job  # and with it the graphs, which must go before the process group does
+            # The graphs must go before the process group does, and the last batch before a loader's next fork.
+            del self._job, self._leash
+            self._stream = iter(())
 
     def notice_freezing(self) -> None:
         """The body of a `steps()` loop may freeze or unfreeze parameters."""
@@ -47,6 +51,9 @@ class Engine:
         self._clock.lap("communication")
         self._update(loss[1], derive(plan.seed, "update", done))
         self._clock.lap("update")
+        if self._leash is not None:
+            self._leash.end_step()
+            self._clock.waited += self._clock.lap("compute")
         return loss
 
     def _start(self, job: Job | None) -> None:

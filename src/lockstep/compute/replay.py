@@ -17,11 +17,15 @@ from lockstep.errors import InputError, RunError
 MAX_GRAPHS = 8
 MAX_SHAPES = 256
 CHECK_EVERY = 2000
+_NO_ROOM = "the GPU has no room for both the graph and the eager run that checks it"
 
 
 class Recorder(Protocol):
     def rehearse(self, function: Callable[[], Any]) -> Any:
         """Run eagerly, and raise if the function waits for the device."""
+
+    def has_room(self, copies: int) -> bool:
+        """Whether a graph of what was just rehearsed leaves memory for an eager run, and for so many bytes more."""
 
     def record(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
         """The function's outputs, and a replay that writes new values into them."""
@@ -54,9 +58,10 @@ class Replayer:
         device: torch.device,
         recorder: Recorder | None,
         say: Callable[[str], None],
+        leave_promise: Callable[[str], None] = lambda reason: None,
     ) -> None:
         self._name, self._function, self._state = name, function, state
-        self._device, self._recorder, self._say = device, recorder, say
+        self._device, self._recorder, self._say, self._leave_promise = device, recorder, say, leave_promise
         self._graphs: dict[Hashable, _Graph] = {}
         self._seen: set[Hashable] = set()
         self._full = False
@@ -70,7 +75,8 @@ class Replayer:
         if self._recorder is not None:
             try:
                 graph = self._graph_for((variant, _signature(inputs)), inputs, seed, period)
-            except _UnfitError as reason:
+            except (_UnfitError, torch.OutOfMemoryError) as error:
+                reason = error if isinstance(error, _UnfitError) else _NO_ROOM
                 self._say(f"The {self._name} runs eagerly, not as a CUDA graph: {reason}.")
                 self._recorder, self._graphs = None, {}
             else:
@@ -114,20 +120,22 @@ class Replayer:
             expected = self._trial(lambda: recorder.rehearse(lambda: self._eager(inputs, seed)))
             if seeds.host_state() != untouched:
                 raise _UnfitError("it draws random numbers on the host")
+            if not recorder.has_room(copies=3 * sum(tensor.nbytes for tensor in nested.tensors_in(expected))):
+                raise _UnfitError(_NO_ROOM)
             with _Restoring(self._state()):
                 outputs, replay = recorder.record(lambda: self._function(static))
-        except (InputError, _UnfitError):
+        except (InputError, _UnfitError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # a fault of the function's own comes back when it runs eagerly
             raise _UnfitError(_first_line(error)) from None
         graph = _Graph(nested.tensors_in(static), outputs, replay)
-        if not _same(expected, self._trial(lambda: self._replay(graph, inputs, seed))):
+        if not self._replays_as(expected, graph, inputs, seed):
             raise _UnfitError("a replay gave other bits than the eager run")
         return graph
 
     def _check_again(self, graph: _Graph, inputs: Any, seed: int) -> None:
         expected = self._trial(lambda: self._eager(inputs, seed))
-        if not _same(expected, self._trial(lambda: self._replay(graph, inputs, seed))):
+        if not self._replays_as(expected, graph, inputs, seed):
             if torch.is_deterministic_algorithms_warn_only_enabled():
                 raise _UnfitError("it has an op that is not deterministic, so its replays cannot be checked")
             raise RunError(
@@ -135,6 +143,17 @@ class Replayer:
                 "changed since it was recorded, so recent steps used the old one. Compute the value from the step's "
                 "step_number argument or keep it in a tensor, or use --no-graphs."
             )
+
+    def _replays_as(self, expected: Any, graph: _Graph, inputs: Any, seed: int) -> bool:
+        replayed = self._trial(lambda: self._replay(graph, inputs, seed))
+        if _same(expected, replayed):
+            return True
+        # Two replays run no Python, so only a kernel can make them differ. torch cannot flag an extension's.
+        if not _same(replayed, self._trial(lambda: self._replay(graph, inputs, seed))):
+            if not torch.is_deterministic_algorithms_warn_only_enabled():  # else it has been said
+                self._leave_promise(f"the {self._name} has a kernel that gives other bits each time")
+            raise _UnfitError("it is not deterministic, so its replays cannot be checked")
+        return False
 
     def _eager(self, inputs: Any, seed: int) -> Any:
         seeds.reseed(seed, self._device)

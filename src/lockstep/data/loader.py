@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from lockstep import compat
+from lockstep.cluster.forking import garbage_frozen
 from lockstep.cluster.signals import STOP_SIGNALS, die_with_parent
 from lockstep.data.nested import map_tensors
 from lockstep.data.plan import MicroBatch
@@ -52,7 +53,7 @@ class LoaderFeed:
         # A signal to the whole job reaches the workers too. They inherit this mask, and so outlive it until the save.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            with warnings.catch_warnings():
+            with warnings.catch_warnings(), garbage_frozen():
                 warnings.filterwarnings("ignore", "This DataLoader will create")
                 batches = iter(self._loader(requests()))
         finally:

@@ -54,7 +54,9 @@ class _Loop:
         self._sums: list[Flat] = []  # one for each level of the tree that is open at once
         self._used = bytearray(len(self._parameters))
         self._narrow: dict[nn.Parameter, torch.Tensor] = {}  # gradients of a smaller type than the sum's
-        self._replayer = Replayer("step", self._run, self._changed, link.device, job.recorder, job.say)
+        self._replayer = Replayer(
+            "step", self._run, self._changed, link.device, job.recorder, job.say, job.leave_promise
+        )
 
     def gradients(self, work: Work, count: int, examples: int, epoch: int) -> torch.Tensor:
         self._buffers.begin(count)
