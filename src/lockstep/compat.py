@@ -96,6 +96,16 @@ def buffer_slots(model: torch.nn.Module) -> list[tuple[dict[str, Any], str]]:
     ]
 
 
+def unsaved_buffer_slots(model: torch.nn.Module) -> dict[str, tuple[dict[str, Any], str, bool]]:
+    """By full name, the buffers that are not persistent or are None: the table, the name there, and if persistent."""
+    return {
+        f"{prefix}.{name}".lstrip("."): (module._buffers, name, name not in module._non_persistent_buffers_set)
+        for prefix, module in model.named_modules()
+        for name, buffer in module._buffers.items()
+        if buffer is None or name in module._non_persistent_buffers_set
+    }
+
+
 def abandon_graph_pool(device: torch.device, pool: Any) -> None:
     """After a failed capture, torch 2.11 and 2.12 go on treating allocations as part of it."""
     with suppress(RuntimeError):

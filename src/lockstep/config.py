@@ -5,6 +5,7 @@ import math
 import numbers
 import os
 from dataclasses import dataclass
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
@@ -172,13 +173,18 @@ def _normalised(config: Config) -> dict[str, Any]:
         values["ema"] = _between("ema", config.ema, 1, 0.999)
 
     every = config.checkpoint_every
-    if isinstance(every, str) and not every.strip().isdecimal():
+    if isinstance(every, timedelta):
+        values["checkpoint_every"] = f"{to_seconds(every.total_seconds(), 'checkpoint_every'):f}s"
+    elif isinstance(every, str) and not every.strip().isdecimal():
         to_seconds(every, "checkpoint_every")
     else:
         values["checkpoint_every"] = _whole("checkpoint_every", int(every) if isinstance(every, str) else every, 1)
     for name in ("time_limit", "hang_timeout"):
-        if given[name] is not None:
-            to_seconds(given[name], name)
+        if (length := given[name]) is not None:
+            seconds = to_seconds(length.total_seconds() if isinstance(length, timedelta) else length, name)
+            values[name] = length if type(length) in (str, int) else seconds
+    if not isinstance(config.best_metric, str):
+        raise InputError(f"best_metric is {config.best_metric!r}. Give the name of one of the step's values.")
 
     trackers = [config.trackers] if isinstance(config.trackers, str) else config.trackers or ()
     names = [name.strip() for entry in trackers for name in str(entry).split(",")]

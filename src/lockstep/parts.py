@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from lockstep.errors import InputError, check_call
 from lockstep.parallel import sharing, strategy
 from lockstep.run import identity, weights
 from lockstep.run.console import Console
+from lockstep.run.reader import WEIGHT_FILES
 
 
 @dataclass(frozen=True)
@@ -66,16 +68,33 @@ class Parts:
         self.step = 0
         self._feeds: dict[int, Feed] = {}
 
-    def start_weights(self, training: bool) -> None:
-        """Give every rank the leader's weights, in case the model function ignored the seed."""
-        source = self.config.init_from if training else None
+    def start_weights(self, source: str | Path | None) -> None:
+        """Give every rank the source's weights, or else the leader's, in case the model function ignored the seed."""
 
         def leaders() -> dict[str, torch.Tensor]:
             own = {k: v for k, v in models.entries(self.model).items() if isinstance(v, torch.Tensor)}
-            return own if source is None else models.fitted(self.model, weights.read_any(source), source)  # type: ignore[arg-type]
+            return own if source is None else models.fitted(self.model, weights.read_any(Path(source)), source)
 
         if self.world.size > 1 or source is not None:
             models.load(self.model, sharing.from_leader(self.world, leaders))
+
+    def note_unused_weights(self) -> None:
+        """For a trainer that only evaluates. Its user may expect it to have loaded the run's weights."""
+        run_dir, own = Path(self.config.run_dir), models.entries(self.model)
+        if not self.world.is_leader or self.config.strategy == "fsdp" or self.config.init_from:
+            return
+        stored = [weights.read(path) for name in WEIGHT_FILES.values() if (path := run_dir / name).is_file()]
+        fitting = [saved for saved in stored if saved.keys() == own.keys()]
+        if fitting and not any(all(torch.equal(own[key].cpu(), saved[key]) for key in own) for saved in fitting):
+            self.console.say(
+                f"Warning: the model has the weights that its function gave it. For those of the run in {run_dir}, "
+                "pass weights='last' or weights='best'."
+            )
+
+    def take_threads(self) -> None:
+        """The count belongs to the process, so another trainer or library may have changed it."""
+        if torch.get_num_threads() != self.config.threads:
+            torch.set_num_threads(self.config.threads)
 
     def place(self) -> None:
         """Move the model to the device, and hand it to the strategy."""

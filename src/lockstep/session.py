@@ -55,7 +55,7 @@ class Session:
         parts.notes += idle_notes(config, plan, world, parts.device)
 
     @contextmanager
-    def run(self, graphs: bool) -> Iterator[None]:
+    def run(self, graphs: bool, watched: bool) -> Iterator[None]:
         """Hold the folder and catch signals for the length of a loop. A failure goes into the summary."""
         if self.running or self._broken:
             state = "is already training" if self.running else "has failed in the middle of a step"
@@ -65,7 +65,7 @@ class Session:
         with signals.catching() as self._caught, parts.watchdog:
             try:
                 self._begin()
-                with training.running(graphs, self._end, self._leave_promise), self._profile:
+                with training.running(graphs, watched, self._end, self._leave_promise), self._profile:
                     parts.clock.lap("setup")
                     yield
             except BaseException as error:
@@ -117,6 +117,10 @@ class Session:
             self.training.logbook.flush()
         return ending
 
+    def others_are_stepping(self) -> bool:
+        """For a rank whose loop is paused. A `break` does not close a generator that something else still holds."""
+        return self._is_split(stopping.merged(Ballot(elsewhere=True), self._world.control))
+
     def finish(self, ending: Ending) -> None:
         """Save, validate unless a signal is waiting, and write the run's files."""
         parts, training = self._parts, self.training
@@ -124,6 +128,7 @@ class Session:
             self._open()
         training.save()
         best, validation = training.best, training.validation
+        tested = self.summary["metrics"].get("test") if self.summary.get("step") == parts.step else None
         if not ending.signal:
             training.logbook.end_window()
         if not (ending.signal or self._replay) and training.val and (validation is None or validation[0] != parts.step):
@@ -145,7 +150,8 @@ class Session:
                 "world_size": self._world.size,
                 "seconds": round(parts.clock.used, 3),
                 "weights_sha256": weights_sha256,
-                "metrics": {"val": files.finite(validation[1])} if validation else {},
+                "metrics": ({"val": files.finite(validation[1])} if validation else {})
+                | ({"test": tested} if tested else {}),
                 "best": best.step
                 and files.finite({"step": best.step, "metric": self._config.best_metric, "value": best.value}),
             }
@@ -154,6 +160,7 @@ class Session:
         self._finished = True
         if ending.signal:
             raise Interrupted(ending.signal)
+        signals.pass_on(self._caught.number)
         if self._replay:
             raise SystemExit(0)  # the rest of the script might write outside the scratch folder
 
@@ -242,7 +249,13 @@ class Session:
         own = Ballot(self._caught.number, self.stop_asked)
         if self._world.is_leader:
             own = self._timers.ballot(self._parts.clock.used, own.signal, own.stop, self.training.keeper.failed)
-        return stopping.merged(own, self._world.control)
+        vote = stopping.merged(own._replace(stepping=True), self._world.control)
+        return self._vote() if self._is_split(vote) else vote  # the others now close their loops, and vote to stop
+
+    def _is_split(self, vote: Ballot) -> bool:
+        if split := bool(vote.stepping and vote.elsewhere):
+            self._say("A rank has left the loop, or has called evaluate or predict without the others, so all stop.")
+        return split
 
     def _ending(self, vote: Ballot) -> Ending | None:
         if self.training.unfinished:
@@ -278,7 +291,8 @@ class Session:
         explained = isinstance(error, InputError | RunError)
         message = str(error) if explained else traceback.format_exception_only(error)[-1].strip()
         if isinstance(error, GeneratorExit):
-            message = "an exception left the steps() loop"
+            message = "an exception or sys.exit() left the steps() loop"
+            self._say("An exception or sys.exit() has left the loop, so this step is not saved. A break would save it.")
         trace = "" if explained else "".join(traceback.format_exception(error))
         if not failures.Failure.of(error, 0).secondary:  # a lost connection only follows from another rank's fault
             self._parts.console.log(f"Failed: {message}\n{trace}".rstrip())
@@ -289,6 +303,9 @@ class Session:
 
 
 def _explained(error: BaseException, micro_batch_size: int) -> BaseException:
+    if isinstance(error, ValueError) and "Expected more than 1 value per channel" in str(error):
+        fix = "Raise --micro-batch-size" if micro_batch_size == 1 else "It is an epoch's last, so use --drop-last"
+        return RunError(f"BatchNorm cannot train on a micro-batch of one example. {fix}.\n{error}")
     if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "DefaultCPUAllocator" not in str(error):
         return error
     smaller = next((size for size in range(micro_batch_size // 2, 0, -1) if micro_batch_size % size == 0), None)

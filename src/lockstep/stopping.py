@@ -26,6 +26,8 @@ class Ballot(NamedTuple):
     save: bool = False
     report: bool = False
     write_failed: bool = False
+    stepping: bool = False  # the rank is back from the loop's body
+    elsewhere: bool = False  # it has called something else that needs all ranks: in the body, or after a break
 
 
 class Ending(NamedTuple):

@@ -1,7 +1,10 @@
 """The Trainer: the loop, and what a script can ask of it."""
 
+import inspect
+import weakref
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -68,6 +71,7 @@ class Trainer:
     ) -> None:
         if not isinstance(config, Config):
             raise InputError(f"config is a {type(config).__name__}. Give a lockstep.Config, as in Config(**values).")
+        unwinding.roll_call()
         config, replay = (config, []) if train is None else redirect.for_replay(config)
         given = Given(
             model, step, optimizer, scheduler, train, val, collate, dict(state or {}), dict(info or {}), recipe
@@ -75,12 +79,15 @@ class Trainer:
         parts = self._parts = Parts(config, given, world.current())
         self._session = None if train is None else Session(parts, replay)
         if self._session is None:
-            parts.start_weights(training=False)
+            # A run's own config names the weights that it started from, which are not the ones to evaluate.
+            parts.start_weights(None if (Path(config.run_dir) / "run.json").exists() else config.init_from)
             parts.place()
+        self._last_loop: Callable[[], Generator[Progress, None, None] | None] = lambda: None
+        self._may_be_untrained = self._session is None
 
     def fit(self) -> dict[str, Any]:
         """Train to the end, and return the content of summary.json."""
-        session = self._training_session()
+        session = self._idle_session()
         for _ in self._loop(session, graphs=self.config.graphs is not False, watched=False):
             pass
         return session.summary
@@ -90,14 +97,16 @@ class Trainer:
 
         A step's checkpoint is written after the loop's body has run for it. An exception in the body saves nothing.
         """
-        loop = self._loop(self._training_session(), graphs=bool(self.config.graphs), watched=True)
-        unwinding.watch(loop)
+        session = self._idle_session()
+        loop = self._loop(session, graphs=bool(self.config.graphs), watched=True)
+        unwinding.watch(loop, session.others_are_stepping)
+        self._last_loop = weakref.ref(loop)
         return loop
 
     def _loop(self, session: Session, graphs: bool, watched: bool) -> Generator[Progress, None, None]:
         left = False
         try:
-            with session.run(graphs):
+            with session.run(graphs, watched):
                 ending = session.ending_already()
                 while ending is None:
                     progress = session.step()
@@ -218,6 +227,12 @@ class Trainer:
             raise InputError("This Trainer has no train dataset, so it can only evaluate and predict. Pass train=.")
         return self._session
 
+    def _idle_session(self) -> Session:
+        """End an earlier loop that a `break` has left open, as one does under a progress bar."""
+        if (loop := self._last_loop()) is not None and inspect.getgeneratorstate(loop) == inspect.GEN_SUSPENDED:
+            loop.close()
+        return self._training_session()
+
     @contextmanager
     def _inference(self, dataset: Any, weights: str | None) -> Iterator[None]:
         check_dataset(dataset, "evaluation")
@@ -227,7 +242,12 @@ class Trainer:
         if weights == "ema" and training and not self.config.ema:
             raise InputError("The run keeps no moving average. Set ema on a new run, or ask for other weights.")
         self._parts.forward.set_step(self.step)
+        self._parts.take_threads()
         with self._parts.watchdog:
+            unwinding.roll_call()
+            if weights is None and self._may_be_untrained:
+                self._may_be_untrained = False
+                self._parts.note_unused_weights()
             if weights == "best" or (weights is not None and training is None):
                 using: Any = self._using_file(weights)
             else:

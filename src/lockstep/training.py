@@ -13,6 +13,7 @@ import torch
 from lockstep.compute import cuda_graphs, models, optimizers
 from lockstep.compute.engine import Engine
 from lockstep.compute.schedule import Schedule
+from lockstep.compute.strays import Strays
 from lockstep.compute.update import Update
 from lockstep.compute.values import Outcome
 from lockstep.data import fingerprint
@@ -38,7 +39,7 @@ class Training:
         self._higher = given.val is not None and higher_is_better(config)
         self.identity = self._describe_inputs()
         if not resuming:
-            parts.start_weights(training=True)
+            parts.start_weights(config.init_from)
         parts.place()
 
         self.optimizer = optimizers.build(given.optimizer, parts.model)
@@ -55,6 +56,7 @@ class Training:
         self.val = None if given.val is None else parts.pass_over(given.val)
 
         self.outside_promise = [f"the {config.strategy} strategy sums in its own order"] * (config.strategy != "exact")
+        self._strays = Strays(parts.model, parts.world)
         self.best = Best()  # of the scheduled validations: the closing one feeds nothing that an extension would see
         self.validation: tuple[int, dict[str, float]] | None = None
         self.unfinished = False  # a signal cut this step's validation short
@@ -70,19 +72,23 @@ class Training:
         return self._config.patience is not None and self.best.since >= self._config.patience
 
     @contextmanager
-    def running(self, graphs: bool, end: int | None, leave_promise: Callable[[str], None]) -> Iterator[None]:
+    def running(
+        self, graphs: bool, watched: bool, end: int | None, leave_promise: Callable[[str], None]
+    ) -> Iterator[None]:
+        """`watched` says that the user's code runs between the steps."""
         parts = self._parts
         recorder = (
             cuda_graphs.recorder_for(parts.device, parts.model) if graphs and self._config.strategy == "exact" else None
         )
         feed, say = parts.feed(parts.given.train), parts.console.say
         job = Job(parts.forward, feed, self.update.backward_scale, recorder, self._report, say, leave_promise)
+        self._leave_promise = leave_promise
         parts.clock.lap("setup")
         self.logbook.begin(parts.step, self.total_steps)
         if self.val is not None:
             self.val.use_graphs(recorder, say)
         try:
-            with self.engine.running(job, parts.step, end) as self._run_step:
+            with self.engine.running(job, parts.step, end, by_epoch=watched) as self._run_step:
                 yield
         finally:
             if self.val is not None:
@@ -95,6 +101,7 @@ class Training:
         parts = self._parts
         rate, examples = float(self.optimizer.param_groups[0].get("lr") or 0), self.plan.examples(parts.step)
         parts.watchdog.reached(parts.step)  # after a resume
+        parts.take_threads()
         self._loss = self._run_step(parts.step).clone()
         parts.step += 1
         parts.watchdog.reached(parts.step)
@@ -108,6 +115,7 @@ class Training:
                 "The step gave no gradient to any parameter of the optimizer. "
                 "Have it call its `model` argument, not another model of the script."
             )
+        self._look_for_strays()
         codec.encode(self.update.state_dict(), {})  # a state that cannot be saved
         if self.val is not None and self._config.best_metric not in self._parts.world.broadcast(self._names):
             check_metric(self._config, list(self.val.evaluate(sample=True)))  # type: ignore[arg-type]
@@ -162,6 +170,7 @@ class Training:
         parts = self._parts
         self.logbook.flush()
         parts.clock.lap("other")
+        self._look_for_strays()
         header = {
             "config": self._config.to_dict(),
             "identity": self.identity,
@@ -173,8 +182,12 @@ class Training:
 
     def restore(self, content: dict[str, Any], run_dir: Path) -> None:
         parts = self._parts
-        identity.check_resume(content["identity"], self.identity, run_dir)
+        before = content["identity"]
+        schedule = self.schedule.describe(before["length"], self.plan.steps_per_epoch)  # over the same steps
+        identity.check_resume(before, self.identity | {"scheduler": schedule}, content["step"], run_dir)
         state = self.keeper.restore(content, parts.model)
+        if "modes" in state:
+            models.set_modes(parts.model, state["modes"])
         self.schedule.load_state_dict(state["scheduler"])
         self.update.load_state_dict(state)
         self.logbook.load_state_dict(state["logbook"])
@@ -186,17 +199,23 @@ class Training:
         parts.clock.resume(state["seconds"])
         for name, before, now in identity.differences(content["machine"], launches.machine(parts.device)):
             parts.notes.append(f"Outside the promise of equal bits: {name} was {before} and is now {now}.")
-        if (
-            self.schedule.watches
-            and not self.schedule.by_epoch
-            and content["config"]["eval_every"] != self._config.eval_every
-        ):
-            self.outside_promise.append("eval_every changed, and the schedule follows it")
+        if content["config"]["eval_every"] != self._config.eval_every:
+            if self.schedule.watches and not self.schedule.by_epoch:
+                self.outside_promise.append("eval_every changed, and the schedule follows it")
+            elif self._config.patience:
+                parts.notes.append("Warning: eval_every has changed, and patience counts validations.")
+
+    def _look_for_strays(self) -> None:
+        if self._config.strategy == "exact" and (reason := self._strays.parted()):
+            self._leave_promise(reason)
+        for warning in self._strays.unsaved():
+            self._parts.console.say(warning)
 
     def _state(self) -> dict[str, Any]:
         return self.update.state_dict() | {
             "scheduler": self.schedule.state_dict(),
             "logbook": self.logbook.state_dict(),
+            "modes": models.modes(self._parts.model),
             "user": {name: holder.state_dict() for name, holder in self._parts.given.state.items()},
             "unfinished": self.unfinished,
             "best": astuple(self.best),
@@ -241,7 +260,7 @@ class Training:
         ]
         return {
             "optimizer": {"class": type(self.optimizer).__name__, "group": groups},
-            "scheduler": self.schedule.describe(),
+            "scheduler": self.schedule.describe(self.total_steps, self.plan.steps_per_epoch),
         }
 
     def _check(self) -> None:

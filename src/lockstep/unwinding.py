@@ -7,7 +7,7 @@ import os
 import sys
 import traceback
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from types import FrameType, TracebackType
 from typing import Any
 
@@ -15,7 +15,8 @@ from lockstep.cluster import failures, processes
 from lockstep.errors import InputError, RunError
 
 _script_crashed = False
-_loops: "weakref.WeakKeyDictionary[Generator[Any, None, None], int]" = weakref.WeakKeyDictionary()
+Loop = Generator[Any, None, None]
+_loops: "weakref.WeakKeyDictionary[Loop, tuple[int, Callable[[], bool]]]" = weakref.WeakKeyDictionary()
 
 
 def caller_is_raising() -> bool:
@@ -36,17 +37,27 @@ def caller_is_raising() -> bool:
     )
 
 
-def watch(loop: Generator[Any, None, None]) -> None:
+def watch(loop: Loop, others_are_stepping: Callable[[], bool]) -> None:
     """A script may leave its loop but keep the generator. It must be closed while the other ranks are still there."""
-    _loops[loop] = os.getpid()
+    _loops[loop] = os.getpid(), others_are_stepping
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)  # again, so that it runs before the ranks part
 
 
 def close_loops() -> None:
-    for loop, pid in list(_loops.items()):
-        if pid == os.getpid() and not loop.gi_running:  # type: ignore[attr-defined]
-            loop.close()
+    for loop in _paused():
+        loop.close()
+
+
+def roll_call() -> None:
+    """Before anything that needs all ranks: if the others have gone on with a loop that this one has left, end it."""
+    if len(paused := _paused()) == 1 and _loops[paused[0]][1]():  # of several, the others might be in any
+        paused[0].close()
+
+
+def _paused() -> list[Loop]:
+    own = [loop for loop, (pid, _) in list(_loops.items()) if pid == os.getpid()]
+    return [loop for loop in own if inspect.getgeneratorstate(loop) == inspect.GEN_SUSPENDED]
 
 
 def _at_exit() -> None:

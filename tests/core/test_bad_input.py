@@ -26,6 +26,12 @@ def sparse_network():
     return nn.Sequential(nn.Embedding(3, 3, sparse=True))
 
 
+def timm_schedule(optimizer):
+    from timm.scheduler import CosineLRScheduler
+
+    return CosineLRScheduler(optimizer, 2)
+
+
 RAGGED = [(torch.zeros(1, 6, 6 + index), 0) for index in range(12)]
 NEW_RUN = [
     ({"step": returning(lambda out: {"cost": out.sum(1)})}, r"keys \['cost'\].*\"loss\""),
@@ -39,6 +45,9 @@ NEW_RUN = [
     ({"train": []}, "train dataset is empty"),
     ({"val": Tensors(torch.zeros(0))}, "val dataset is empty"),
     ({"train": DataLoader(toys.Pictures())}, "Pass its dataset"),
+    ({"train": type("Bare", (torch.utils.data.Dataset,), {"__len__": lambda self: 9})()}, "no __getitem__"),
+    ({"best_metric": None}, "best_metric is None"),
+    ({"scheduler": timm_schedule}, r"CosineLRScheduler.step is called with \(\)"),
     ({"train": Endless()}, "iterable dataset"),
     ({"train": (torch.zeros(9), torch.zeros(9))}, r"Tensors\(x, y\)"),
     ({"train": RAGGED}, "collate="),
@@ -84,6 +93,7 @@ def swapped(position, layer):
 
 
 RESUME = [
+    ({"steps": 3}, "has done 4 steps, and cannot be cut back to 3"),
     ({"seed": 1}, "seed was 0 and is now 1"),
     ({"batch_size": 12}, "batch_size was 6 and is now 12"),
     ({"micro_batch_size": 3}, "micro_batch_size was 2"),
@@ -115,6 +125,20 @@ def test_one_changed_value_in_a_dataset_of_tensors_is_noticed(tmp_path):
     y[311] = 1
     with pytest.raises(InputError, match="other content"):
         toys.trainer(tmp_path, train=Tensors(x, y))
+
+
+def test_a_dataset_s_other_fingerprint_method_and_another_spelling_of_a_path_are_no_obstacle(tmp_path, monkeypatch):
+    molecules = type("Molecules", (toys.Pictures,), {"fingerprint": lambda self, index: index})()
+    monkeypatch.chdir(tmp_path)
+    torch.save(toys.network().state_dict(), "start.pt")
+    toys.fit("run", train=molecules, init_from="start.pt", steps=1)
+    assert toys.fit("run", train=molecules, init_from=tmp_path / "start.pt", steps=2)["step"] == 2
+
+
+def test_batchnorm_on_a_last_micro_batch_of_one_names_the_fix(tmp_path):
+    job = {"model": lambda: nn.BatchNorm1d(3), "train": Tensors(torch.randn(9, 3), torch.zeros(9).long()), "val": None}
+    with pytest.raises(RuntimeError, match="use --drop-last"):
+        toys.trainer(tmp_path, drop_last=False, **job).fit()
 
 
 def test_a_folder_with_someone_else_s_weights_is_not_overwritten(tmp_path):

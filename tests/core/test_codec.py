@@ -1,6 +1,6 @@
 import json
 import random
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +34,7 @@ def test_plain_state_comes_back_with_its_types(value):
     "value",
     [
         Counter({3: 1}),
+        defaultdict(list, a=[1]),
         OrderedDict(a=torch.arange(3)),
         deque([1.5], maxlen=4),
         {"a/b": torch.ones(1), "a": {"b": torch.zeros(1)}},

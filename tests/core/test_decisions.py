@@ -1,7 +1,10 @@
 """Settings, stopping and the best score: decisions that need no process."""
 
+import json
 import signal
+from datetime import timedelta
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -126,3 +129,13 @@ def test_set_up_does_not_count_towards_the_time_limit():
 )
 def test_the_leader_does_not_repeat_steps_that_another_node_has_saved(held, rank):
     assert ahead_of_leader([run and Holding(*run) for run in held]) == rank
+
+
+def test_a_duration_may_be_a_timedelta_or_a_numpy_number():
+    config = Config(time_limit=timedelta(days=2), hang_timeout=np.int64(90), checkpoint_every=timedelta(minutes=5))
+    stored = json.loads(json.dumps(config.to_dict()))
+    assert [to_seconds(stored[name]) for name in ("time_limit", "hang_timeout", "checkpoint_every")] == [
+        172800,
+        90,
+        300,
+    ]

@@ -158,6 +158,7 @@ def test_predict_returns_outputs_in_dataset_order_on_every_rank(nproc, strategy)
         return {
             "same": model(x[:, None])[:, 0],
             "pair": (x + 1, [f"n{v:.0f}" for v in x]),
+            "array": x.numpy(),
             "ragged": x.repeat(int(x[0]) + 1, 1).T,
         }
 
@@ -173,7 +174,7 @@ def test_predict_returns_outputs_in_dataset_order_on_every_rank(nproc, strategy)
         )
 
     for result in on_ranks(main, nproc):
-        assert result["same"].tolist() == list(range(7))
+        assert result["same"].tolist() == result["array"].tolist() == list(range(7))
         assert (result["pair"][0].tolist(), result["pair"][1]) == (list(range(1, 8)), [f"n{n}" for n in range(7)])
         assert [len(row) for row in result["ragged"]] == [1, 1, 3, 3, 5, 5, 7]
 

@@ -71,18 +71,24 @@ def catching() -> Iterator[Caught]:
         yield caught
 
 
+def pass_on(number: int) -> None:
+    """A signal that came as a run was ending anyway is kept for the script's next run. Ctrl-C can be pressed again."""
+    if number not in (0, signal.SIGINT):
+        _held.append(number)
+
+
 @contextmanager
 def holding_warning() -> Iterator[None]:
     """Keep Slurm's warning for the next `catching`. Between two runs it would kill the job, with no requeue."""
     is_main = threading.current_thread() is threading.main_thread()
-    if "SLURM_JOB_ID" not in os.environ or not is_main or signal.getsignal(signal.SIGUSR1) != signal.SIG_DFL:
-        yield
-        return
-    signal.signal(signal.SIGUSR1, lambda number, frame: _held.append(number))
+    holds = "SLURM_JOB_ID" in os.environ and is_main and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
+    if holds:
+        signal.signal(signal.SIGUSR1, lambda number, frame: _held.append(number))
     try:
         yield
     finally:
-        signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+        if holds:
+            signal.signal(signal.SIGUSR1, signal.SIG_DFL)
         _held.clear()
 
 

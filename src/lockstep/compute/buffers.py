@@ -37,8 +37,8 @@ def _finite(start: torch.Tensor) -> torch.Tensor:
 
 class Buffers:
     def __init__(self, model: nn.Module) -> None:
-        self._slots = [(table, name, table[name]) for table, name in compat.buffer_slots(model)]
-        self.tensors = list({id(tensor): tensor for _, _, tensor in self._slots}.values())
+        self._slots = [(table, name, table[name], table[name].shape) for table, name in compat.buffer_slots(model)]
+        self.tensors = list({id(tensor): tensor for _, _, tensor, _ in self._slots}.values())
         dtypes = dict.fromkeys(tensor.dtype for tensor in self.tensors)
         self._packs = [_Pack([tensor for tensor in self.tensors if tensor.dtype == dtype]) for dtype in dtypes]
         self._averaged = [pack for pack in self._packs if pack.averaged]
@@ -48,13 +48,13 @@ class Buffers:
 
     def rebind(self) -> None:
         """Turn `self.average = ...` in a forward pass into an update in place."""
-        for table, name, tensor in self._slots:
+        for table, name, tensor, shape in self._slots:
+            if table[name] is None or table[name].shape != shape:
+                raise InputError(
+                    f"The buffer {name!r} changed its shape during a step. If it is a cache, register it with "
+                    "persistent=False. If the first batch sizes it, call the model once inside the model function."
+                )
             if table[name] is not tensor:
-                if table[name] is None or table[name].shape != tensor.shape:
-                    raise InputError(
-                        f"The buffer {name!r} changed its shape during a step. "
-                        "If it is a cache, register it with persistent=False."
-                    )
                 tensor.copy_(table[name].detach())
                 table[name] = tensor
 

@@ -12,6 +12,7 @@ from lockstep.clock import Clock
 from lockstep.compute.heap import reusing_memory
 from lockstep.compute.leash import Leash
 from lockstep.compute.update import Update
+from lockstep.data.feeds import Stream
 from lockstep.data.plan import MicroBatch, Plan
 from lockstep.data.seeds import derive
 from lockstep.parallel.strategy import Job, Strategy
@@ -22,14 +23,17 @@ class Engine:
         self._model, self._plan, self._strategy, self._update, self._clock = model, plan, strategy, update, clock
 
     @contextmanager
-    def running(self, job: Job, first: int, end: int | None) -> Iterator[Callable[[int], torch.Tensor]]:
-        """Gives `step(done)`, to be called for each step from `first` on. It returns the loss's total and count."""
+    def running(self, job: Job, first: int, end: int | None, by_epoch: bool) -> Iterator[Callable[[int], torch.Tensor]]:
+        """Gives `step(done)`, to be called for each step from `first` on. It returns the loss's total and count.
+
+        With `by_epoch`, each epoch gets new loader workers, which see what was done to the dataset before it.
+        """
         self._job, self._trainable = job, self._trainable_now()
         self._leash = Leash() if job.forward.device.type == "cuda" else None
         self._start(job)
         try:
             heap = reusing_memory() if job.forward.device.type == "cpu" else nullcontext()
-            with heap, closing(job.feed.stream(self._work(first, end))) as stream:
+            with heap, closing(self._read(job, first, end, by_epoch)) as stream:
                 self._stream = self._timed(stream)
                 yield self._step
         finally:
@@ -62,6 +66,15 @@ class Engine:
 
     def _trainable_now(self) -> list[bool]:
         return [parameter.requires_grad for parameter in self._update.names]
+
+    def _read(self, job: Job, first: int, end: int | None, by_epoch: bool) -> Stream:
+        length = self._plan.steps_per_epoch
+        for boundary in itertools.count(first - first % length + length, length) if by_epoch else ():
+            if end is not None and boundary >= end:
+                break
+            yield from job.feed.stream(self._work(first, boundary))
+            first = boundary
+        yield from job.feed.stream(self._work(first, end))
 
     def _work(self, first: int, end: int | None) -> Iterator[MicroBatch]:
         plan = self._plan

@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -70,7 +71,12 @@ class Pass:
 
     def _measure(self, inputs: tuple[Any, int]) -> values.Outcome:
         raw, size = inputs
-        _, outcome = self._call(partial(self._forward, size=size), self._feed.batch(raw))
+        try:
+            _, outcome = self._call(partial(self._forward, size=size), self._feed.batch(raw))
+        except RuntimeError as error:
+            if "does not require grad" in str(error):
+                error.add_note("Evaluation runs without gradients. A step that needs them can use torch.enable_grad().")
+            raise
         self._buffers.rebind()
         return outcome._replace(losses=None)
 
@@ -114,6 +120,6 @@ def join(outputs: Sequence[Any], sizes: Sequence[int]) -> Any:
                 f"The function given to predict returned {got} for {size} examples. Return a tensor or a list "
                 "with one entry for each example, or a tuple or dict of those."
             )
-    if isinstance(first, torch.Tensor) and all(output.shape[1:] == first.shape[1:] for output in outputs):
-        return torch.cat(list(outputs))
+    if isinstance(first, torch.Tensor | np.ndarray) and all(output.shape[1:] == first.shape[1:] for output in outputs):
+        return torch.cat(list(outputs)) if isinstance(first, torch.Tensor) else np.concatenate(outputs)
     return [example for output in outputs for example in output]

@@ -27,6 +27,9 @@ def build(factory: Callable[[], nn.Module], seed: int, device: torch.device) -> 
     if not isinstance(model, nn.Module):
         raise InputError(f"The model function returned a {type(model).__name__}. It must return a torch.nn.Module.")
     _refuse_unsupported(model)
+    for table, name in compat.buffer_slots(model):
+        if any(stride == 0 and size > 1 for size, stride in zip(table[name].shape, table[name].stride(), strict=True)):
+            table[name] = table[name].contiguous()  # nothing can be copied into what expand() gave
     # from_pretrained gives a model in eval mode. One in train mode keeps the parts that its maker set to eval.
     return model if model.training else model.train()
 
@@ -40,6 +43,13 @@ def _refuse_unsupported(model: nn.Module) -> None:
             raise InputError(f"{where} is a {kind}. Use plain BatchNorm, with --strategy ddp --sync-batchnorm.")
         if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters(recurse=False)):
             raise InputError(f"{where} is a {kind} with no size yet. Call the model once inside the model function.")
+    for name, value in entries(model).items():
+        if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.dtype == torch.complex128):
+            kind, other = ("complex128", "complex64") if value.layout == torch.strided else ("sparse", "dense")
+            raise InputError(
+                f"{name} is {kind}, which a safetensors file cannot hold. "
+                f"Make it {other}, or if it is a constant, a buffer with persistent=False."
+            )
 
 
 def dormant(model: nn.Module) -> list[str]:
@@ -65,6 +75,22 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         model.train(modes[0][1])  # a model's own train() may do more than set the flags
         for module, training in modes:
             module.training = training
+
+
+def modes(model: nn.Module) -> dict[str, list[str]]:
+    """What the body of a loop may have frozen, or switched to eval mode."""
+    return {
+        "frozen": [name for parameter, name in names(model).items() if not parameter.requires_grad],
+        "eval": [bare(f"{name}.") for name, module in model.named_modules() if not module.training],
+    }
+
+
+def set_modes(model: nn.Module, saved: Mapping[str, list[str]]) -> None:
+    frozen, resting = set(saved["frozen"]), set(saved["eval"])
+    for parameter, name in names(model).items():
+        parameter.requires_grad_(name not in frozen)
+    for name, module in model.named_modules():
+        module.training = bare(f"{name}.") not in resting
 
 
 def bare(key: str) -> str:

@@ -34,8 +34,9 @@ class Update:
         self._good_steps = torch.zeros((), dtype=torch.int32, device=device)
         # Sums are back-propagated times this, so that gradients have the size that a mean would give them.
         self.backward_scale = self._loss_scale.double() / config.batch_size
-        averaged = optimizers.parameters_of(optimizer) if config.ema else []
-        self.average = {parameter: parameter.detach().clone() for parameter in averaged}
+        self.average: dict[nn.Parameter, torch.Tensor] = {}
+        self._averaged_groups = 0
+        self._average_new_groups()
         self.use_graphs(None, print)
 
     def use_graphs(self, recorder: Recorder | None, say: Callable[[str], None]) -> None:
@@ -48,6 +49,7 @@ class Update:
     def __call__(self, count: torch.Tensor, seed: int) -> None:
         """Update from the gradients in `.grad`, which sum over `count` examples or tokens."""
         optimizers.prepare_fused_sgd(self.optimizer)
+        self._average_new_groups()
         if not self._capturable:
             self._replayer(count, seed)
             return
@@ -78,7 +80,16 @@ class Update:
             self.optimizer.step()
         if self._config.ema:
             targets = [compat.local(average) for average in self.average.values()]
-            compat.lerp_each(targets, [compat.local(p.detach()) for p in self.average], 1 - self._config.ema)
+            sources = [compat.local(p.detach()).to(average.dtype) for p, average in self.average.items()]
+            compat.lerp_each(targets, sources, 1 - self._config.ema)
+
+    def _average_new_groups(self) -> None:
+        groups = self.optimizer.param_groups
+        for group in groups[self._averaged_groups :] if self._config.ema else ():
+            # In 16 bits, a thousandth of a difference would round to nothing.
+            for p in group["params"]:
+                self.average[p] = p.detach().to(torch.promote_types(p.dtype, torch.float32), copy=True)
+        self._averaged_groups = len(groups)
 
     def _normalise(self, grads: list[torch.Tensor], count: torch.Tensor) -> None:
         if self._on_host and not self._fp16:
@@ -122,7 +133,7 @@ class Update:
 
     def averaged(self, entries: dict[str, Any]) -> dict[str, Any]:
         """The model's entries, with the moving average in place of each trained parameter."""
-        return {k: self.average.get(v, v) if isinstance(v, nn.Parameter) else v for k, v in entries.items()}
+        return {k: self.average.get(v, v).to(v.dtype) if isinstance(v, nn.Parameter) else v for k, v in entries.items()}
 
     @contextmanager
     def using_average(self) -> Iterator[None]:
@@ -144,8 +155,9 @@ class Update:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         optimizers.load_state_by_name(self.optimizer, self.names, state["optimizer"])
+        self._average_new_groups()
         for parameter, average in self.average.items():
-            average.copy_(state["average"][self.names[parameter]])
+            average.copy_(state["average"].get(self.names[parameter], parameter.detach()))
         if self._fp16:
             self._loss_scale.fill_(state["loss_scale"][0])
             self._good_steps.fill_(state["loss_scale"][1])

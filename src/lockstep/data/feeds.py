@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from lockstep.data.loader import LoaderFeed
 from lockstep.data.plan import MicroBatch
@@ -41,6 +41,8 @@ def check_dataset(dataset: Any, name: str) -> None:
             f"{name} is a {type(dataset).__name__}, not a dataset. Give an object with __len__ and __getitem__, "
             "such as lockstep.Tensors(x, y)."
         )
+    if getattr(type(dataset), "__getitem__", None) is Dataset.__getitem__:
+        raise InputError(f"The {name} dataset has no __getitem__. Give it one that returns the sample at an index.")
     if isinstance(dataset, tuple) and dataset and all(isinstance(part, torch.Tensor | np.ndarray) for part in dataset):
         raise InputError(f"{name} is a tuple of tensors. Wrap them: lockstep.Tensors(x, y).")
     if len(dataset) == 0:

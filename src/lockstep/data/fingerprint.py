@@ -1,6 +1,7 @@
 """A short description of a dataset that changes when the data does."""
 
 import hashlib
+import inspect
 import numbers
 from typing import Any
 
@@ -21,9 +22,8 @@ def describe(dataset: Any) -> dict[str, Any] | None:
         return None
     base, rows = unwrap(dataset)
     digest = hashlib.sha256(b"" if rows is None else rows.tobytes())
-    own = getattr(base, "fingerprint", None)
-    if own is not None:
-        digest.update(str(own() if callable(own) else own).encode(errors="backslashreplace"))
+    if (own := _own_fingerprint(base)) is not None:
+        digest.update(str(own).encode(errors="backslashreplace"))
     elif is_plain(base):
         for tensor in base.tensors:
             stride = 1 + tensor.nbytes // _BYTES
@@ -36,6 +36,17 @@ def describe(dataset: Any) -> dict[str, Any] | None:
                 for _, leaf in leaves(dataset[index]):
                     _add(digest, leaf)
     return {"length": len(dataset), "fingerprint": digest.hexdigest()}
+
+
+def _own_fingerprint(dataset: Any) -> Any:
+    own = getattr(dataset, "fingerprint", None)
+    if not callable(own):
+        return own
+    try:
+        inspect.signature(own).bind()
+    except (TypeError, ValueError):
+        return None  # it is about something else, such as one molecule
+    return own()
 
 
 def _add(digest: Any, leaf: Any) -> None:

@@ -105,7 +105,8 @@ class _Loop:
             parameter.grad = None
         try:
             loss, outcome = self._job.forward(self._model, self._job.feed.batch(raw), size)
-            backward(loss, self._job.backward_scale)
+            if loss.requires_grad or outcome.row[1] != 0:  # an empty micro-batch may return Weighted(0, 0)
+                backward(loss, self._job.backward_scale)
         finally:
             self._buffers.rebind()
         grads = [parameter.grad for parameter in self._parameters]

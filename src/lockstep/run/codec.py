@@ -3,7 +3,7 @@
 import base64
 import json
 import math
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,6 +24,7 @@ class PerParameter(NamedTuple):
 _INNER = "$object"
 _SEQUENCES = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
+_FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str, Counter)}
 
 
 def encode(value: Any, tensors: dict[str, torch.Tensor], path: str = "state") -> Any:
@@ -53,6 +54,8 @@ def encode(value: Any, tensors: dict[str, torch.Tensor], path: str = "state") ->
         if type(value) is dict and all(isinstance(key, str) and key != "$" for key in value):
             return {key: encode(item, tensors, f"{path}/{key}") for key, item in value.items()}
         pairs = [[encode(key, tensors, path), encode(item, tensors, f"{path}/{key}")] for key, item in value.items()]
+        if isinstance(value, defaultdict) and value.default_factory in _FACTORIES.values():
+            return {"$": "default", "items": pairs, "factory": value.default_factory.__name__}  # type: ignore[union-attr]
         return {"$": next((tag for tag, kind in _MAPPINGS.items() if isinstance(value, kind)), "dict"), "items": pairs}
     if isinstance(value, list | tuple | set | frozenset | deque):
         items = [encode(item, tensors, f"{path}/{number}") for number, item in enumerate(value)]
@@ -90,6 +93,8 @@ def decode(data: Any, fetch: Callable[[dict[str, Any]], torch.Tensor]) -> Any:
             )
         case "path":
             return Path(data["value"])
+        case "default":
+            return defaultdict(_FACTORIES[data["factory"]], decode(data["items"], fetch))
         case "deque":
             return deque(decode(data["items"], fetch), data["limit"])
     items = decode(data["items"], fetch)

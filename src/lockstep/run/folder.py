@@ -23,6 +23,7 @@ from lockstep.run.reader import pictures, read_header
 
 _OURS = ("config.yaml", "metrics.jsonl", "losses.csv", "summary.json", "model.safetensors", "best.safetensors")
 _OURS_TOO = ("ema.safetensors", "timing.jsonl", "launches.jsonl")
+_SHARED = (".lock", "checkpoints", "train.log", "tensorboard", "wandb", "mlflow")  # a run adds to these
 
 
 class Folder:
@@ -109,18 +110,32 @@ class Folder:
         real = self.path.resolve()
         names = (real.with_name(f"{real.name}.old-{number}") for number in itertools.count(1))
         target = next(name for name in names if not name.exists())
+        theirs = self._users_entries()
         with files.writing(target):
             real.rename(target)
             real.mkdir()
+            for name in theirs:
+                (target / name).rename(real / name)
         self.unlock()
         self.lock(create=True)
         self._say(f"Moved the earlier run to {self.shown.with_name(target.name) if real == self.path else target}.")
+
+    def _users_entries(self) -> list[str]:
+        """What the folder held before it was a run, such as the data."""
+        try:
+            earlier = read_header(self.path).get("found", []) if self.is_run else None
+        except InputError:
+            return []
+        ours = {"run.json", *_OURS, *_OURS_TOO, *_SHARED, *["images"] * bool(pictures(self.path))}
+        names = sorted({path.name for path in self.path.iterdir()} - ours)
+        return [name for name in names if earlier is None or (isinstance(earlier, list) and name in earlier)]
 
     def begin(self, header: dict[str, Any], launch: dict[str, Any]) -> str:
         """Record a launch, and clear away what a killed one left. Returns the run's id."""
         self._made = []
         created = datetime.now(UTC).isoformat(timespec="seconds")
         old = read_header(self.path) if self.is_run else {"id": uuid.uuid4().hex, "created": created}
+        old |= {"found": self._users_entries()}
         files.write_json(self.path / "run.json", old | {"format": manifest.FORMAT} | header)
         recipe = {"recipe": header["recipe"]} if header["recipe"] else {}
         resolved = recipe | header["config"] | header["settings"]

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -69,8 +70,16 @@ def changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     )  # fmt: skip
 
 
-def check_resume(old: dict[str, Any], new: dict[str, Any], run_dir: Path) -> None:
+def check_resume(old: dict[str, Any], new: dict[str, Any], step: int, run_dir: Path) -> None:
+    sources = [described["settings"].get("init_from") for described in (old, new)]
+    if all(sources) and os.path.abspath(sources[0]) == os.path.abspath(sources[1]):
+        new = new | {"settings": new["settings"] | {"init_from": sources[0]}}
     found = changes(old, new)
+    if not found and new["length"] is not None and new["length"] < step:
+        raise InputError(
+            f"The run in {run_dir} has done {step} steps, and cannot be cut back to {new['length']}. Put epochs or "
+            "steps back, or start a new run with another --run-dir, or with --fresh, which moves this one aside."
+        )
     if not found:
         return
     if old["length"] != new["length"] and not changes(old | {"scheduler": new["scheduler"]}, new):

@@ -43,6 +43,7 @@ class Logbook:
         self._steps: list[_Step] = []
         self._last: _Step | None = None
         self._rows: list[dict[str, Any]] = []
+        self._after_run: list[dict[str, Any]] = []
         self._pictures: list[tuple[str, int, Any]] = []
         self._run_dir: Path | None = None
         self._trackers: Trackers | None = None
@@ -55,6 +56,8 @@ class Logbook:
     def open(self, run_dir: Path, run_id: str, step: int, described: dict[str, Any]) -> None:
         self._run_dir, self._run_id, self._described = run_dir, run_id, described
         self._console.log_to(run_dir / "train.log")
+        # The folder was cut back to its checkpoint, but the script that logged these goes on and will not repeat them.
+        self._rows, self._after_run = [*self._after_run, *self._rows], []
         self._start_trackers(step)
 
     def close(self) -> None:
@@ -113,6 +116,7 @@ class Logbook:
     def write_after_run(self, step: int) -> None:
         """Write what was added after the loop had ended."""
         if self._run_dir is not None:
+            self._after_run += self._rows
             self._start_trackers(step)
             self._write()
             self.close()

@@ -1,0 +1,252 @@
+"""State that a script or a model changes by itself: it is exact, or the run says that it is not."""
+
+import os
+import signal
+
+import pytest
+import torch
+from support import toys
+from support.ranks import on_ranks
+from torch import nn
+from torch.optim import lr_scheduler as schedulers
+
+import lockstep
+
+
+def run_with(body, folder, stop=None, **options):
+    trainer = toys.trainer(folder, **options)
+    for progress in trainer.steps():
+        body(trainer, progress)
+        if progress.step == stop:
+            break
+
+
+def test_what_the_body_froze_stays_frozen_after_a_resume(tmp_path):
+    def body(trainer, progress):
+        if progress.step == 2:
+            trainer.model[1].requires_grad_(False).eval()
+
+    run_with(body, tmp_path / "a")
+    run_with(body, tmp_path / "b", stop=5)
+    lockstep.launch(lambda: run_with(body, tmp_path / "b"), nproc=3)
+    assert toys.outcome(tmp_path / "b") == toys.outcome(tmp_path / "a")
+    assert lockstep.Run(tmp_path / "b").weights("last")["1.num_batches_tracked"] == 2
+
+
+class Curriculum(torch.utils.data.Dataset):
+    level = 1.0
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return self.level
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_workers_see_what_the_body_did_to_the_dataset_at_an_epoch_s_end(tmp_path, workers):
+    data = Curriculum()
+
+    def body(trainer, progress):
+        data.level += progress.epoch_end
+
+    job = {"model": toys.Scalar, "optimizer": toys.plain_sgd, "step": lambda model, x: {"loss": -model.w * x}}
+    run_with(body, tmp_path, train=data, val=None, steps=5, workers=workers, **job)
+    assert lockstep.Run(tmp_path).weights()["w"].item() == pytest.approx(1 + 1 + 2 + 2 + 3)
+
+
+def test_parameters_that_a_forward_pass_changes_are_said_to_leave_the_promise(tmp_path, capfd):
+    ids = torch.arange(48)
+    job = {"train": lockstep.Tensors(ids, ids % 3), "val": None, "checkpoint_every": 2, "steps": 6}
+    toys.fit(tmp_path, 3, model=lambda: nn.Embedding(48, 3, max_norm=0.1), **job)
+    assert capfd.readouterr().out.count("Outside the promise of equal bits: weight now differs between the ranks") == 1
+    assert len(lockstep.Run(tmp_path).launches()[0]["outside_promise"]) == 1
+
+
+class Buffered(nn.Module):
+    def __init__(self, value, persistent=True, change=lambda model, x: None):
+        super().__init__()
+        self.network, self.change = toys.network(), change
+        self.register_buffer("held", value, persistent=persistent)
+
+    def forward(self, x):
+        self.change(self, x)
+        return self.network(x)
+
+
+def grow(model, x):
+    model.held = torch.zeros(len(model.held) + 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "warning"),
+    [
+        ((torch.zeros(()), False, lambda model, x: model.held.lerp_(x.mean(), 0.1)), "held changes, but"),
+        ((None, True, lambda model, x: setattr(model, "held", x.mean())), "held was None"),
+        ((torch.zeros(1), False, grow), None),
+        ((torch.eye(2).to_sparse(), False), None),
+        ((torch.arange(4.0).expand(3, 4),), None),
+    ],
+)
+def test_only_a_buffer_that_a_resume_would_lose_gets_a_warning(tmp_path, capsys, arguments, warning):
+    toys.fit(tmp_path, model=lambda: Buffered(*arguments), steps=4, checkpoint_every=2)
+    printed = capsys.readouterr().out
+    assert printed.count("Warning") == printed.count(f"the buffer {warning}") == (warning is not None)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((torch.eye(2).to_sparse(),), "held is sparse"),
+        ((torch.zeros(2, dtype=torch.complex128),), "held is complex128"),
+        ((torch.zeros(0), True, lambda model, x: model.held.resize_(3)), "changed its shape"),
+    ],
+)
+def test_a_buffer_that_cannot_be_kept_is_refused_by_name(tmp_path, arguments, message):
+    with pytest.raises(lockstep.InputError, match=message):
+        toys.trainer(tmp_path / "run", model=lambda: Buffered(*arguments)).fit()
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("rank", [0, 2])
+def test_a_break_from_a_held_loop_stops_all_ranks_when_that_one_evaluates(tmp_path, rank):
+    def main():
+        trainer = toys.trainer(tmp_path, hang_timeout=60)
+        bar = trainer.steps()
+        for progress in bar:
+            if (progress.step, trainer.rank) == (5, rank):
+                break
+        return trainer.evaluate()
+
+    results, summary = on_ranks(main, 3), lockstep.Run(tmp_path).summary
+    assert (summary["status"], summary["step"], results) == ("stopped", 5, [summary["metrics"]["val"]] * 3)
+
+
+def test_evaluating_on_the_leader_alone_saves_and_says_so(tmp_path, capfd):
+    def body(trainer, progress):
+        if progress.step == 5 and trainer.is_leader:
+            trainer.evaluate()
+
+    with pytest.raises(SystemExit):
+        lockstep.launch(lambda: run_with(body, tmp_path), nproc=2)
+    assert "has called evaluate or predict without the others" in capfd.readouterr().out
+    assert [path.name for path in lockstep.Run(tmp_path).checkpoints()] == ["step-00000005"]
+
+
+def test_a_held_loop_gives_way_to_the_next_and_rows_logged_between_loops_stay(tmp_path):
+    trainer = toys.trainer(tmp_path, steps=6)
+    bar = trainer.steps()
+    next(bar)
+    for stop in (2, 4):
+        for progress in trainer.steps():
+            if progress.step == stop:
+                break
+        trainer.log(score=stop, split="test")
+    trainer.fit()
+    trainer.log(score=6, split="test")
+    assert trainer.fit()["metrics"]["test"] == {"score": 6}
+    assert [row["score"] for row in lockstep.Run(tmp_path).metrics() if row["split"] == "test"] == [2, 4, 6]
+
+
+def test_a_signal_in_a_run_s_last_step_stops_the_next_run(tmp_path):
+    def step(model, batch, step_number):
+        if step_number == 2 and model.training:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return toys.classify(model, batch)
+
+    def main():
+        toys.trainer(tmp_path / "a", step=step, steps=3, val=None).fit()
+        toys.trainer(tmp_path / "b").fit()
+
+    with pytest.raises(SystemExit) as ended:
+        lockstep.launch(main, nproc=2)
+    summaries = [lockstep.Run(tmp_path / name).summary for name in "ab"]
+    assert ended.value.code == 143
+    assert [(summary["status"], summary["step"]) for summary in summaries] == [("finished", 3), ("stopped", 1)]
+
+
+def test_a_second_trainer_does_not_change_the_first_one_s_threads(tmp_path):
+    def main():
+        seen = set()
+        first = toys.trainer(tmp_path / "a", step=lambda *a: seen.add(torch.get_num_threads()) or toys.classify(*a))
+        toys.trainer(tmp_path / "b", threads=2)
+        first.evaluate()
+        torch.set_num_threads(2)
+        first.fit()
+        return seen
+
+    assert lockstep.launch(main, nproc=2) == {1}
+
+
+def test_a_trainer_that_only_evaluates_takes_init_from_and_warns_of_a_run_s_unused_weights(tmp_path, capsys):
+    trained = toys.fit(tmp_path / "run")["metrics"]["val"]
+    val = toys.Pictures(23, seed=1)
+    assert toys.trainer(tmp_path / "none", train=None, init_from=tmp_path / "run").evaluate(val) == trained
+    assert toys.trainer(tmp_path / "run", train=None).evaluate(val, weights="last") == trained
+    assert "Warning" not in capsys.readouterr().out
+    assert toys.trainer(tmp_path / "run", train=None).evaluate(val) != trained
+    assert "pass weights='last'" in capsys.readouterr().out
+
+
+class Falling(schedulers.LRScheduler):
+    def __init__(self, optimizer, length):
+        self._length = length
+        super().__init__(optimizer)
+
+    def get_lr(self):
+        return [rate * (1 - self.last_epoch / self._length) for rate in self.base_lrs]
+
+
+@pytest.mark.parametrize(
+    "make", [Falling, lambda optimizer, length: schedulers.LambdaLR(optimizer, lambda at: 0.1 ** (at >= length - 2))]
+)
+def test_a_length_that_a_schedule_hides_is_found(tmp_path, make):
+    def fit(steps):
+        toys.trainer(tmp_path, steps=steps, scheduler=lambda o: make(o, steps), scheduler_interval="step").fit()
+
+    fit(13)
+    with pytest.raises(lockstep.InputError, match="schedule depends on it"):
+        fit(17)
+
+
+class Narrow(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w, self.late = (nn.Parameter(torch.full((1,), 64, dtype=torch.bfloat16)) for _ in range(2))
+
+
+def test_the_average_of_16_bit_weights_moves_and_takes_in_groups_that_are_added(tmp_path):
+    def body(trainer, progress):
+        if progress.step == 1:
+            trainer.optimizer.add_param_group({"params": [trainer.model.late]})
+
+    options = {"model": Narrow, "optimizer": lambda model: torch.optim.SGD([model.w], lr=1.0), "ema": 0.99, "val": None}
+    options |= {"step": lambda m, b: {"loss": -(m.w + m.late) * b[0]}, "train": lockstep.Tensors(torch.ones(4))}
+    for stop in (1, 10, None):
+        run_with(body, tmp_path, stop, batch_size=4, steps=40, **options)
+
+    def average(steps):  # of a weight that rises by 1 a step
+        return 64 + steps - 99 * (1 - 0.99**steps)
+
+    saved = lockstep.Run(tmp_path).weights("ema")
+    assert [saved["w"].item(), saved["late"].item()] == pytest.approx([average(40), average(39)], abs=0.25)
+    assert saved["w"].dtype == torch.bfloat16
+
+
+def test_an_empty_micro_batch_need_not_call_the_model(tmp_path):
+    def step(model, batch):
+        return {"loss": lockstep.Weighted(model.w * batch[0], 2) if batch[0].any() else lockstep.Weighted(0.0, 0)}
+
+    job = {"model": toys.Scalar, "optimizer": toys.plain_sgd, "step": step, "val": None, "shuffle": False}
+    toys.fit(tmp_path, 3, train=lockstep.Tensors(torch.tensor([0.0, 0, 3, 5, 0, 0])), steps=1, **job)
+    assert lockstep.Run(tmp_path).weights()["w"].item() == pytest.approx(-4)
+
+
+def test_fresh_leaves_what_the_folder_held_before_the_run(tmp_path):
+    run = tmp_path / "run"
+    (run / "data").mkdir(parents=True)
+    for attempt in range(2):
+        toys.fit(run, steps=1, fresh=True)
+        (run / "samples.txt").write_text(str(attempt))
+    assert (run / "data").is_dir() and not (tmp_path / "run.old-1/data").exists()
+    assert (tmp_path / "run.old-1/samples.txt").read_text() == "0"
