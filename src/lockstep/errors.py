@@ -38,7 +38,7 @@ class Interrupted(SystemExit):
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence that names the nearest choice, or all of them when none is near."""
     choices = list(choices)
-    nearest = difflib.get_close_matches(word, choices, n=1)
+    nearest = difflib.get_close_matches("cuda" if word.lower() == "gpu" and "cuda" in choices else word, choices, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."
 
 

@@ -160,6 +160,8 @@ def _write_onnx(model: nn.Module, inputs: Inputs, path: Path) -> Forward:
         verbose=False,
     )
     assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of this machine
     program.save(path)  # One file, unless the weights pass the format's 2 GB; they then go beside it.
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     return lambda *batch: [

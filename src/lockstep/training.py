@@ -37,7 +37,7 @@ class Training:
         self._parts, self._config, self.plan = parts, config, plan
         self.total_steps = config.epochs * plan.steps_per_epoch if config.epochs else config.steps
         self._higher = given.val is not None and higher_is_better(config)
-        self.identity = self._describe_inputs()
+        self.identity, self._cwd = self._describe_inputs(), parts.world.broadcast(str(Path.cwd()))
         if not resuming:
             parts.start_weights(config.init_from)
         parts.place()
@@ -174,6 +174,7 @@ class Training:
         header = {
             "config": self._config.to_dict(),
             "identity": self.identity,
+            "cwd": self._cwd,
             "machine": launches.machine(parts.device),
         }
         with parts.watchdog.patient("saving"):
@@ -184,7 +185,8 @@ class Training:
         parts = self._parts
         before = content["identity"]
         schedule = self.schedule.describe(before["length"], self.plan.steps_per_epoch)  # over the same steps
-        identity.check_resume(before, self.identity | {"scheduler": schedule}, content["step"], run_dir)
+        now = identity.with_old_paths(before, self.identity, content.get("cwd", self._cwd), self._cwd)
+        identity.check_resume(before, now | {"scheduler": schedule}, content["step"], run_dir)
         state = self.keeper.restore(content, parts.model)
         if "modes" in state:
             models.set_modes(parts.model, state["modes"])

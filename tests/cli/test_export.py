@@ -2,6 +2,7 @@ import csv
 import hashlib
 import importlib.util
 import json
+import os
 import re
 from pathlib import Path
 
@@ -193,6 +194,7 @@ def test_an_exported_image_classifier_names_pictures_as_predict_does(tmp_path, c
     succeeded(lockstep_here(capfd, *train.split(), "--lr", 0.01, "--nproc", 1, "--trackers", "none"))
     succeeded(lockstep_here(capfd, "predict", "runs/classify", "pictures", "--out", "labels.csv"))
     succeeded(lockstep_apart("export", "runs/classify", "--out", "classifier.onnx"))
+    assert os.fsencode(os.path.dirname(torch.__file__)) not in Path("classifier.onnx").read_bytes()
 
     # The code is the one that docs/export.md gives, and it knows only the two exported files.
     (usage,) = re.findall(r"```python\n(.*?)```", (REPOSITORY / "docs/export.md").read_text(), re.DOTALL)

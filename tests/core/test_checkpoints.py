@@ -346,3 +346,10 @@ def test_a_slow_disk_holds_up_no_step_and_still_gets_the_best_weights(tmp_path, 
             disk_is_free.set()
     for folder in (tmp_path, tmp_path / "checkpoints/step-00000009"):
         assert load_file(folder / "best.safetensors")["w"].item() == pytest.approx(6)
+
+
+def test_repeating_a_finished_run_keeps_its_times(tmp_path):
+    toys.fit(tmp_path, steps=7)
+    before = lockstep.Run(tmp_path).timing()
+    toys.fit(tmp_path, steps=7)
+    assert lockstep.Run(tmp_path).timing() == before and [row["step"] for row in before] == [5, 7]

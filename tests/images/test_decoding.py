@@ -54,8 +54,21 @@ def test_every_format_that_pillow_writes_is_found_and_read(tmp_path, suffix):
     assert read_image(path).mean((0, 1)) == pytest.approx([200, 100, 50], abs=3)
 
 
-@pytest.mark.parametrize("suffix", ["jpg", "png", "tiff", "webp"])
-def test_every_exif_orientation_comes_out_upright(tmp_path, suffix):
+def test_a_png_may_hold_megabytes_of_metadata(tmp_path):
+    Image.new("RGB", (4, 4), (9, 8, 7)).save(tmp_path / "a.png", icc_profile=bytes(1_800_000))
+    assert read_image(tmp_path / "a.png")[0, 0].tolist() == [9, 8, 7]
+
+
+def test_bytes_that_were_saved_as_32_bit_integers_keep_their_values(tmp_path):
+    Image.fromarray(np.array([[0, 100, 200]], np.int32)).save(tmp_path / "a.tif")
+    assert read_image(tmp_path / "a.tif")[0, :, 0].tolist() == [0, 100, 200]
+
+
+@pytest.mark.parametrize(
+    ("suffix", "mode"),
+    [("jpg", "RGB"), ("png", "RGB"), ("webp", "RGB"), *(("tiff", mode) for mode in ("RGB", "L", "RGBA", "CMYK"))],
+)
+def test_every_exif_orientation_comes_out_upright(tmp_path, suffix, mode):
     upright = np.zeros((48, 32, 3), np.uint8)
     upright[:24, :16] = 255
     sideways = upright.swapaxes(0, 1)
@@ -63,7 +76,7 @@ def test_every_exif_orientation_comes_out_upright(tmp_path, suffix):
     for orientation, array in zip((1, 2, 3, 4, 5, 8, 7, 6), stored, strict=True):
         exif = Image.Exif()
         exif[0x0112] = orientation
-        Image.fromarray(array).save(tmp_path / f"a.{suffix}", exif=exif)
+        Image.fromarray(array).convert(mode).save(tmp_path / f"a.{suffix}", exif=exif)
         pixels = read_image(tmp_path / f"a.{suffix}")
         assert pixels.shape == upright.shape
         assert np.abs(quadrant_means(pixels) - quadrant_means(upright)).max() < 5, orientation

@@ -97,6 +97,11 @@ def test_the_same_picture_in_train_and_val_is_counted(root):
     assert "2 of the 17 val images are also in train" in read(root)[1]
 
 
+def test_a_copy_of_the_set_inside_itself_is_not_taken_for_a_class_unseen(root):
+    shutil.copytree(shutil.copytree(class_folders(root), root.with_name("copy")), root / "again")
+    assert "15 pictures are in two classes" in read(root)[1]
+
+
 def test_a_seeded_split_takes_a_fifth_of_each_class_and_never_the_test_folder(root):
     class_folders(root / "train", 10)
     class_folders(root / "test", 1)

@@ -267,6 +267,35 @@ def test_predict_answers_for_the_good_files_and_names_the_bad(run, trained, tmp_
     assert_refused(run("predict", trained, good, "--out", good, "--nproc", 1), "names a picture")
 
 
+@pytest.mark.parametrize("command", ["eval", "predict"])
+@pytest.mark.parametrize("name", ["a.avif", "a.jpg", "a.pdf", "run/losses.csv", "run/metrics.jsonl"])
+def test_out_never_replaces_a_picture_or_a_run_s_record(run, trained, tmp_path, command, name):
+    shutil.copytree(trained, tmp_path / "run")
+    pictures = class_folders(tmp_path / "new", 1, NAMES)
+    (tmp_path / name).touch()
+    before = contents(tmp_path)
+    source = ["--data", pictures] if command == "eval" else [pictures]
+    assert_refused(run(command, trained, *source, "--out", tmp_path / name, "--nproc", 1), name)
+    assert contents(tmp_path) == before
+
+
+def test_starting_from_a_run_needs_its_classes_and_a_random_frozen_backbone_is_said(run, trained, tmp_path):
+    argv = (*small("classify", tmp_path), "--steps", 1, "--run-dir", tmp_path / "run", "--nproc", 1)
+    assert_refused(run(*argv, "--init-from", trained), "other classes", "--weights")
+    assert "freezes random weights" in succeeded(run(*argv, "--freeze-backbone")).out
+    again = run(*argv, "--init-from", tmp_path / "run", "--resize", "crop", "--run-dir", tmp_path / "again")
+    assert "was trained with crop None" in succeeded(again).out
+
+
+def test_a_project_that_has_moved_with_its_weights_file_resumes(run, tmp_path, monkeypatch):
+    words = [str(word).removeprefix(f"{tmp_path}/first/") for word in small("finetune", tmp_path / "first")]
+    monkeypatch.chdir(tmp_path / "first")
+    succeeded(run(*words, "--steps", 1, "--nproc", 1))
+    monkeypatch.chdir((tmp_path / "first").rename(tmp_path / "second"))
+    assert "Resuming" in succeeded(run(*words, "--steps", 2, "--nproc", 1)).out
+    assert_refused(run(*words, "--steps", 3, "--nproc", 1, "--weights", "other.safetensors"), "weights was")
+
+
 def test_the_weights_and_run_json_are_enough_to_use_the_model_in_plain_timm(run, trained, tmp_path):
     info = json.loads((trained / "run.json").read_text())["info"]
     model = timm.create_model(info["model"], num_classes=len(info["classes"])).eval()
@@ -321,6 +350,8 @@ def test_a_replay_from_step_0_starts_from_the_given_weights_though_the_run_has_c
 def test_eval_warns_when_a_new_picture_has_redrawn_the_validation_split(run, tmp_path):
     succeeded(run(*small("classify", tmp_path), "--steps", 1, "--run-dir", tmp_path / "run", "--nproc", 1))
     assert "warning" not in succeeded(run("eval", tmp_path / "run", "--nproc", 1)).out
+    copy = shutil.copytree(tmp_path / "data", tmp_path / "copy")
+    assert "that the run trained on" in succeeded(run("eval", tmp_path / "run", "--data", copy, "--nproc", 1)).out
     picture(tmp_path / "data" / "blue" / "new.png", seed=1)
     assert "not the run's val images" in succeeded(run("eval", tmp_path / "run", "--nproc", 1)).out
 

@@ -238,7 +238,7 @@ def test_a_built_in_recipe_is_replayed_from_step_0_when_it_has_one_checkpoint(tm
     assert contents(run) == before
 
 
-def test_data_that_has_moved_is_asked_for_and_is_no_mismatch(tmp_path, capfd):
+def test_data_that_has_moved_is_asked_for_but_changed_classes_and_scores_fail(tmp_path, capfd):
     data, run = class_folders(tmp_path / "data"), tmp_path / "run"
     small = ["--model", "test_resnet", "--image-size", 16, "--steps", 2, "--batch-size", 4, "--nproc", 1]
     succeeded(lockstep_here(capfd, "train", "classify", "--data", data, *small, "--run-dir", run))
@@ -246,6 +246,12 @@ def test_data_that_has_moved_is_asked_for_and_is_no_mismatch(tmp_path, capfd):
     result = lockstep_here(capfd, "verify", run)
     assert result.status == 3 and f"the data is not at {data}" in line(result, "steps 1 to 2")
     assert "is verified" in succeeded(lockstep_here(capfd, "verify", run, "--data", tmp_path / "moved")).out
+
+    edit_json(run / "run.json", lambda header: header["info"]["classes"].reverse())
+    edit_json(run / "summary.json", lambda summary: summary["best"].update(value=0.99))
+    result = lockstep_here(capfd, "verify", run, "--data", tmp_path / "moved")
+    assert result.status == 1 and "info differs from the replay's in classes" in line(result, "steps 1 to 2")
+    assert "best score is not in metrics.jsonl" in line(result, "summary.json")
 
 
 @pytest.mark.skipif(torch.cuda.device_count() > 0, reason="needs a machine with no GPU")

@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin
 
 from lockstep.datasets.display import printable
 from lockstep.datasets.filetypes import Kind, is_camera_raw, kind_of
 from lockstep.errors import InputError, suggest
 
 MAX_PIXELS = 500_000_000  # Multi-shot medium-format cameras make about 400 million.
+_MAX_METADATA = 64 << 20
 
 # Pillow only recognises these, or hands them to another program (EPS goes to Ghostscript).
 _NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")
@@ -83,7 +84,8 @@ def read_image(
 def decode(path: str, resize: Resize | None) -> np.ndarray:
     try:
         _check_file(path)
-        with _strict_pillow(), Image.open(path, formats=_formats()) as file:
+        # Given a name, Pillow maps an uncompressed TIFF into memory, and then gets a turned one's sides wrong.
+        with _strict_pillow(), open(path, "rb") as stream, Image.open(stream, formats=_formats()) as file:
             if resize:
                 # JPEG can decode at 1/2, 1/4 or 1/8. Twice the size needed leaves the filter its say.
                 file.draft(None, (2 * math.ceil(resize.size / (resize.crop or 1)),) * 2)
@@ -137,6 +139,8 @@ def _explain(path: str, error: Exception) -> BadImageError:
         return BadImageError(f"it links to {printable(os.readlink(path))}, which is missing", may_pass=True)
     if isinstance(error, OSError) and error.strerror:
         return BadImageError(error.strerror.lower(), may_pass=True)
+    if "MAX_TEXT_" in str(error):
+        return BadImageError(f"it has more than {_MAX_METADATA >> 20} MB of metadata; save it without")
     if isinstance(error, MemoryError):
         return BadImageError("there was not enough memory to decode it", may_pass=True)
     return BadImageError(f"it is cut short or damaged ({printable(str(error))})")
@@ -152,13 +156,14 @@ def _formats() -> tuple[str, ...]:
 @contextlib.contextmanager
 def _strict_pillow() -> Iterator[None]:
     # Pillow's limits are globals that other code sets too. It refuses at twice MAX_IMAGE_PIXELS, from the header.
-    before = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES
+    before = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES, PngImagePlugin.MAX_TEXT_CHUNK
     Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = MAX_PIXELS // 2, False
+    PngImagePlugin.MAX_TEXT_CHUNK = _MAX_METADATA  # editors leave several MB of history there
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = before
+        Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES, PngImagePlugin.MAX_TEXT_CHUNK = before
 
 
 def _orientation(image: Image.Image) -> int:
@@ -181,7 +186,9 @@ def _deep_grey(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
     values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
     # Floats and 32-bit integers do not say what white is: take the least usual range that fits.
-    whites = (1, 255, 65535) if image.mode == "F" else (65535, 2**31)
+    whites: tuple[int, ...] = (1, 255, 65535) if image.mode == "F" else (65535, 2**31)
+    if image.mode == "I" and getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample) == (32,):
+        whites = (255, *whites)
     peak = float(values.max())
     white = next((white for white in whites if peak <= white), peak)
     grey = np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8)

@@ -58,6 +58,8 @@ def image_folder(
     names = tuple(classes) if classes is not None else _classes(found["train"])
     splits = {split: _label(entry, names, resize) for split, entry in found.items()}
     _warn_of_copies(found, say)
+    if "train" in found:
+        _warn_of_two_labels(found["train"], say)
 
     if only == "auto":
         split = wanted[-1]
@@ -157,3 +159,13 @@ def _warn_of_copies(found: dict[str, Decoded], say: Say) -> None:
                 f"{'is' if len(copies) == 1 else 'are'} also in {first}, which flatters the {second} score. "
                 f"{printable(held.path(int(copies[0])))} is the same picture as {printable(seen.path(twin))}."
             )
+
+
+def _warn_of_two_labels(entry: Decoded, say: Say) -> None:
+    """As when an archive was unpacked a second time, inside its own folder."""
+    order = np.argsort(entry.rows["picture"])
+    pictures, folders = entry.rows["picture"][order], entry.rows["folder"][order]
+    clashes = np.flatnonzero((pictures[1:] == pictures[:-1]) & (folders[1:] != folders[:-1]))
+    if count := len(np.unique(pictures[clashes])):
+        first, second = (printable(entry.path(int(row))) for row in sorted(order[clashes[0] : clashes[0] + 2]))
+        say(f"warning: {count:,} picture{' is' if count == 1 else 's are'} in two classes, as {first} and {second}.")

@@ -84,4 +84,4 @@ def _facts_at(run: Run, step: int) -> dict[str, dict[str, Any]]:
     launch = (covering(run.launches(), step - 1, step) or [{"config": run.config.to_dict()}])[-1]
     topics = facts(launch)
     topics["settings"] = {"recipe": run.recipe} | topics["settings"]
-    return topics
+    return topics | {"info": run.info}

@@ -70,10 +70,20 @@ def changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     )  # fmt: skip
 
 
+def with_old_paths(old: dict[str, Any], new: dict[str, Any], old_home: str, new_home: str) -> dict[str, Any]:
+    """`new`, with the old spelling of each path that is the same, or that has moved along with the current folder."""
+
+    def same(was: Any, now: Any) -> bool:
+        if not (isinstance(was, str) and isinstance(now, str)):
+            return False
+        was, now = (os.path.normpath(os.path.join(*parts)) for parts in ((old_home, was), (new_home, now)))
+        return was == now or os.path.relpath(was, old_home) == os.path.relpath(now, new_home)
+
+    kept = {name: was for name, was in old["settings"].items() if same(was, new["settings"].get(name))}
+    return new | {"settings": new["settings"] | kept}
+
+
 def check_resume(old: dict[str, Any], new: dict[str, Any], step: int, run_dir: Path) -> None:
-    sources = [described["settings"].get("init_from") for described in (old, new)]
-    if all(sources) and os.path.abspath(sources[0]) == os.path.abspath(sources[1]):
-        new = new | {"settings": new["settings"] | {"init_from": sources[0]}}
     found = changes(old, new)
     if not found and new["length"] is not None and new["length"] < step:
         raise InputError(

@@ -25,7 +25,12 @@ def cut_back(run_dir: Path, step: int, kept: dict[str, int]) -> None:
     for name in NAMES:
         with files.writing(run_dir / name), (run_dir / name).open("a+b") as log:
             log.seek(0)
-            log.truncate(log.read(kept.get(name, 0)).rfind(b"\n") + 1)
+            size = log.read(kept.get(name, 0)).rfind(b"\n") + 1
+            log.seek(size)
+            # The row that closed the last launch came after its checkpoint, and its times cannot be taken again.
+            if name == TIMING and (row := log.readline()).startswith(b'{"step": %d,' % step) and row.endswith(b"\n"):
+                size += len(row)
+            log.truncate(size)
     if not (run_dir / LOSSES).stat().st_size:
         append(run_dir / LOSSES, ["step,loss"])
     for taken, picture in pictures(run_dir):

@@ -40,16 +40,16 @@ class Classifier(lockstep.Recipe):
     def train(self, trainer: "lockstep.Trainer") -> None:
         from lockstep.recipes.vision import inference, reports
 
-        trainer.fit()
-        weights = "best" if "val" in self._held else None
+        best = trainer.fit()["best"]
+        weights = "best" if best else None
         for split, dataset in self._held.items():
             scores, confusion = inference.measure(trainer, dataset, len(self._classes), weights)
             if split == "test":
                 trainer.log(scores, split="test")
             if trainer.is_leader:
-                title = f"{split}, with the best weights" if weights else split
+                title = f"{split}, with the best weights (step {best['step']})" if best else split
                 trainer.print(reports.summary(title, scores, confusion, self._classes))
-                trainer.log_image(f"confusion-{split}", reports.picture(confusion, self._classes))
+                trainer.log_image(f"confusion-{split}", reports.picture(confusion, self._classes, title))
 
     def evaluate(
         self,
@@ -71,6 +71,8 @@ class Classifier(lockstep.Recipe):
         """
         from lockstep.recipes.vision import inference, reports, transforms
 
+        if out is not None:
+            reports.check_target(out, or_png=True)
         classes, notes = run.info["classes"], list[str]()
         name, images = self.images(run, data, split, skip_bad_files=skip_bad_files, say=notes.append)
         trainer = inference.trainer(run.config, lambda: self._trained(run, weights))

@@ -1,6 +1,8 @@
 """Train any named network on a folder of images. `finetune` and `classify` differ only in their defaults."""
 
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -65,6 +67,11 @@ class FolderClassifier(Classifier):
         }
         info |= {"val_fingerprint": data["val"].fingerprint} if "val" in data else {}
 
+        if config.init_from and not _resumes(config):
+            notes += _compare_with_source(Path(config.init_from), info)
+        if self.freeze_backbone and not (has_weights or config.init_from):
+            notes.append("warning: --freeze-backbone freezes random weights. Add --pretrained or --weights.")
+
         def make(replaced: bool) -> "lockstep.Trainer":
             return lockstep.Trainer(
                 config,
@@ -97,11 +104,16 @@ class FolderClassifier(Classifier):
 
     def images(self, run: lockstep.Run, data: Path | None, split: Split | None, **options: Any) -> "tuple[str, Any]":
         if data is None and not Path(self.data or "").is_dir():
-            raise lockstep.InputError(f"The run's images are no longer at {self.data}. Give their folder as --data.")
+            raise lockstep.InputError(f"The run's images are no longer at {self.data}. Give --data FOLDER --split val.")
         own = data is None or data.resolve() == Path(self.data or "").resolve()
         options["skip_bad_files"] = options["skip_bad_files"] or (own and self.skip_bad_files)
         only = split or ("val" if data is None else "auto")
-        found = self._read(data or self.data, Preprocessing.of(run), classes=run.info["classes"], only=only, **options)
+        read = partial(self._read, data or self.data, Preprocessing.of(run), classes=run.info["classes"])
+        found = read(only=only, **options)
+        if not own and "all" in found:  # It may be the run's own folder, moved.
+            with suppress(lockstep.InputError):
+                held = read(only="val", **options | {"say": lambda note: None})["val"]
+                own = held.fingerprint == run.info.get("val_fingerprint")
         if own and "all" in found:
             options["say"]("These include the images that the run trained on. --split val takes only the others.")
         if own and "val" in found and run.info.get("val_fingerprint") not in (None, found["val"].fingerprint):
@@ -136,6 +148,25 @@ class FolderClassifier(Classifier):
         if self.freeze_backbone:
             architecture.freeze_backbone(model)
         return model
+
+
+def _compare_with_source(source: Path, info: dict[str, Any]) -> list[str]:
+    """`init_from` takes the head too, whose rows stand for the earlier run's classes."""
+    try:
+        earlier = lockstep.Run(source).info
+    except lockstep.InputError:
+        return []  # a file of weights
+    if earlier.get("classes", info["classes"]) != info["classes"]:
+        raise lockstep.InputError(
+            f"{source} was trained on other classes. To keep all of it but the head, "
+            f"give --weights {source / 'model.safetensors'} in place of --init-from."
+        )
+    before, now = earlier.get("preprocessing", {}), info["preprocessing"]
+    return [
+        f"warning: {source} was trained with {name} {before[name]}, and this run has {now[name]}. See {flag}."
+        for name, flag in (("size", "--image-size"), ("crop", "--resize"))
+        if before.get(name, now[name]) != now[name]
+    ]
 
 
 def _resumes(config: lockstep.Config) -> bool:

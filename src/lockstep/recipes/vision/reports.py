@@ -89,19 +89,25 @@ def write_confusion(path: Path, confusion: Confusion, classes: Sequence[str]) ->
     _write_csv(path, ["true class", *classes], rows)
 
 
-def check_target(path: Path) -> None:
-    """Find out before the work whether its result can be written."""
+def check_target(path: Path, or_png: bool = False) -> None:
+    """Find out before the work whether its result can be written, and would replace nothing of another kind."""
+    from PIL import Image
+
+    ending, folder = path.suffix.lower(), path.resolve().parent
     if path.is_dir():
         raise lockstep.InputError(f"--out {path} is a folder. Give a file, such as {path / 'predictions.csv'}.")
-    if path.suffix.lower() in (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff"):
+    if ending in (*Image.registered_extensions(), ".heic", ".svg") and not (or_png and ending == ".png"):
         # `--out *.jpg`, with the name forgotten, would write over the first picture.
-        raise lockstep.InputError(f"--out {path} names a picture. Give a file such as predictions.csv.")
+        raise lockstep.InputError(f"--out {path} names a picture, but would get CSV. Give a file such as table.csv.")
+    in_a_run = (folder / "run.json").exists() or (folder.parent.parent / "run.json").exists()
+    if in_a_run and path.exists() and (path.name == "losses.csv" or ending not in (".csv", ".txt", ".png")):
+        raise lockstep.InputError(f"{path} would replace one of a run's own files. Give --out another name.")
     with writing(path):
         if not os.access(path if path.exists() else path.parent, os.W_OK):
             raise PermissionError(0, "Permission denied")
 
 
-def picture(confusion: Confusion, classes: Sequence[str]) -> torch.Tensor:
+def picture(confusion: Confusion, classes: Sequence[str], title: str = "") -> torch.Tensor:
     """The confusion matrix as uint8 (3, height, width). The shade is the share of the true class."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
@@ -113,7 +119,7 @@ def picture(confusion: Confusion, classes: Sequence[str]) -> torch.Tensor:
     shares = counts / counts.sum(1, keepdims=True).clip(min=1)
     side = min(3.5 + 0.3 * cells, 12)
     figure = Figure((side, side), dpi=100, layout="constrained")
-    axes = figure.add_subplot(xlabel="predicted class", ylabel="true class")
+    axes = figure.add_subplot(xlabel="predicted class", ylabel="true class", title=title)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, extent=(-0.5, len(classes) - 0.5, len(classes) - 0.5, -0.5))
     if cells <= _MOST_ROWS:
         names = [_drawable(name, label) for label, name in enumerate(classes)]

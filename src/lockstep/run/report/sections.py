@@ -27,10 +27,15 @@ def headline(run: Snapshot) -> list[tuple[str, str]]:
     figures.append(("launch" if len(run.launches) == 1 else "launches", str(len(run.launches))))
     for split in ("val", "test"):
         last = {name: value for row in run.metrics if row["split"] == split for name, value in row.items()}
-        figures += [(f"{split} {name}", number(value)) for name, value in last.items() if name not in BOOKKEEPING]
+        figures += [(f"{split} {name}", _figure(value)) for name, value in last.items() if name not in BOOKKEEPING]
     if best := (run.summary or {}).get("best"):
-        figures.append((f"best {best['metric']}, at step {best['step']:,}", number(best["value"])))
+        figures.append((f"best {best['metric']}, at step {best['step']:,}", _figure(best["value"])))
     return figures
+
+
+def _figure(value: Any) -> str:
+    """Log-likelihoods in the thousands are compared by their decimals."""
+    return f"{value:,.2f}" if isinstance(value, float) and 100 <= abs(value) < 1e5 else number(value)
 
 
 def time_line(run: Snapshot) -> list[dict[str, Any]]:

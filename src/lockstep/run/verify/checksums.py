@@ -40,6 +40,8 @@ def check(run: Run, summary: dict[str, Any] | None) -> Generator[Finding, None, 
             marks.append(Mark(summary["step"], run.path, None))  # its checkpoint was deleted to save space
         for name in [EMA] * bool(run.config.ema) + [BEST] * bool(summary.get("best")):
             yield _derived(run, summary, last, name)
+        if (fault := _unlogged_score(summary, run.metrics())) and run.summary == summary:
+            yield Finding(Outcome.FAILED, "summary.json", fault)
     return marks
 
 
@@ -80,6 +82,19 @@ def _last_fault(run: Run, summary: dict[str, Any], last: Mark | None, marks: lis
     return None
 
 
+def _unlogged_score(summary: dict[str, Any], rows: list[dict[str, Any]]) -> str | None:
+    """A replay checks the rows of metrics.jsonl, so the summary's scores must be among them."""
+    best = summary.get("best")
+    claims = {
+        "validation": (summary.get("metrics") or {}).get("val"),
+        "best": best and {"step": best.get("step"), best.get("metric"): best.get("value")},
+    }
+    for name, claim in claims.items():
+        if claim and not any(row["split"] == "val" and claim.items() <= row.items() for row in rows):
+            return f"its {name} score is not in metrics.jsonl"
+    return None
+
+
 def _derived(run: Run, summary: dict[str, Any], last: Mark | None, name: str) -> Finding:
     """The averaged and best weights have no checksum of their own, but follow from the last checkpoint."""
     if not (last and last.folder and last.content):
@@ -100,7 +115,10 @@ def _derived(run: Run, summary: dict[str, Any], last: Mark | None, name: str) ->
 
 def _not_the_average(found: weights.Weights, stored: checkpoints.Stored, content: dict[str, Any]) -> list[str]:
     """What differs from the weights that a validation at this checkpoint saw."""
-    average = {name: stored.tensor(entry["key"]) for name, entry in content["state"]["average"].items()}
+    average = {
+        name: stored.tensor(entry["key"]).to(stored.model[name].dtype)
+        for name, entry in content["state"]["average"].items()
+    }
     expected = stored.model | average
     # A tied parameter is in the weights under each of its names, but is averaged under only one.
     by_content = {weights.sha256({"": stored.model[name]}): name for name in average}

@@ -81,10 +81,16 @@ class Replayer:
         return f"your own code trained them, so give its command: lockstep verify {self.run.path} -- {example}"
 
     @property
-    def lost_data(self) -> str | None:
-        """Where a built-in recipe would look for its data, if nothing is there."""
-        data = None if self.command else self.data or self.run.settings.get("data")
-        return str(data) if isinstance(data, str | Path) and not os.path.exists(data) else None
+    def lost_input(self) -> str | None:
+        """What a built-in recipe would look for in vain."""
+        settings = {} if self.command else self.run.settings | {"init_from": self.run.config.init_from}
+        for name in ("data", "weights", "init_from", "map_run"):
+            path = self.data if name == "data" and self.data else settings.get(name)
+            if isinstance(path, str | Path) and not os.path.exists(path):
+                if name == "data":
+                    return f"the data is not at {path}; say where it is now with --data"
+                return f"{path} is gone; put it back, or give the whole training command after --"
+        return None
 
     @contextmanager
     def replay(self, checkpoint: Path | None, save_at: list[int], launch: Launch) -> Iterator[Replay]:
@@ -131,6 +137,9 @@ class Replayer:
 
 
 def _start(command: list[str], environment: dict[str, str], log: Path) -> "subprocess.Popen[bytes]":
+    script = command[1] if len(command) > 1 and "python" in Path(command[0]).name else ""
+    if script.endswith(".py") and not os.path.exists(script):
+        raise InputError(f"{script} does not exist. Check the command after --.")
     try:
         with log.open("wb") as output:
             # In a group of its own, so that all of it can be ended even if it is a shell script.

@@ -75,7 +75,7 @@ def check(run: Run, marks: list[Mark], replayer: Replayer) -> Iterator[Finding]:
                 continue  # only the replay can tell its device and versions, and they change the plan
             replay.wait()
             for span in chain:
-                finding = _judge(run, span, replay, replayer.lost_data)
+                finding = _judge(run, span, replay, replayer)
                 if finding.output:  # the same command would end the same way for the rest
                     yield finding._replace(subject=span_name(span.start.step, chain[-1].end.step))
                     del todo[: todo.index(chain[-1]) + 1]
@@ -90,7 +90,7 @@ def _chain(spans: list[Span], here: Launch | None) -> list[Span]:
     return list(itertools.takewhile(lambda span: obstacle(span.launches, here) is None, spans))
 
 
-def _judge(run: Run, span: Span, replay: Replay, lost_data: str | None) -> Finding:
+def _judge(run: Run, span: Span, replay: Replay, replayer: Replayer) -> Finding:
     if not all(mark.folder is None or mark.folder.exists() for mark in (span.start, span.end)):
         return Finding(Outcome.NOT_VERIFIABLE, span.name, "the run has since removed their checkpoint")
     here, folder = replay.first_launch(), manifest.folder_for(replay.folder, span.end.step)
@@ -98,9 +98,8 @@ def _judge(run: Run, span: Span, replay: Replay, lost_data: str | None) -> Findi
         if str(span.launches[0].get("device")).startswith("cuda") and not here and not torch.cuda.device_count():
             reason = f"they ran on {span.launches[0]['device']}, and this machine has no GPU"
             return Finding(Outcome.NOT_VERIFIABLE, span.name, reason, replay.output())
-        if lost_data and not here:
-            reason = f"the data is not at {lost_data}; say where it is now with --data"
-            return Finding(Outcome.NOT_VERIFIABLE, span.name, reason, replay.output())
+        if not here and (lost := replayer.lost_input):
+            return Finding(Outcome.NOT_VERIFIABLE, span.name, lost, replay.output())
         reason = f"the replay ended with status {replay.status} before step {span.end.step}"
         return Finding(Outcome.FAILED, span.name, reason, replay.output())
     if late := obstacle(span.launches, here):  # an op with no deterministic kernel may show only now
@@ -120,6 +119,11 @@ def _judge(run: Run, span: Span, replay: Replay, lost_data: str | None) -> Findi
         )
     if facts(span.launches[-1])["data"] != facts(here)["data"]:
         return Finding(Outcome.FAILED, span.name, f"the bits match, but the data is not the run's.{hint}")
+    if names := list(differing([run.info, again.info])):
+        other = f"run.json's info differs from the replay's in {compare.listed(names)}"
+        if not replayer.command:  # a script may keep anything there, such as the date
+            return Finding(Outcome.FAILED, span.name, f"the bits match, but {other}.{hint}")
+        hint += f" But {other}."
     processes = f"{here['world_size']} process{'es' * (here['world_size'] != 1)}"
     return Finding(Outcome.PASSED, span.name, f"the same bits on {processes}.{hint}")
 
