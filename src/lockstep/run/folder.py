@@ -135,8 +135,8 @@ class Folder:
         self._made = []
         created = datetime.now(UTC).isoformat(timespec="seconds")
         old = read_header(self.path) if self.is_run else {"id": uuid.uuid4().hex, "created": created}
-        old |= {"found": self._users_entries()}
-        files.write_json(self.path / "run.json", old | {"format": manifest.FORMAT} | header)
+        own = {"format": manifest.FORMAT, "found": self._users_entries()}
+        files.write_json(self.path / "run.json", old | own | header)
         recipe = {"recipe": header["recipe"]} if header["recipe"] else {}
         resolved = recipe | header["config"] | header["settings"]
         files.write_text(self.path / "config.yaml", yaml.safe_dump(resolved, sort_keys=False, allow_unicode=True))
