@@ -29,7 +29,8 @@ class Session:
         config, world = parts.config, parts.world
         self._parts, self._config, self._world, self._replay = parts, config, world, replay
         self._say = parts.console.say
-        self._fresh = config.fresh and not world.restarted  # a requeued job must not start again
+        # A requeued job must not start again. Only the leader knows: a node that has just joined counts no restart.
+        self._fresh = world.broadcast(config.fresh and not world.restarted)
         self.folder = Folder(Path(config.run_dir), world.restarted, self._say)
         self.summary: dict[str, Any] = {}
         self.stop_asked = self.running = self._opened = self._broken = False

@@ -57,6 +57,13 @@ def test_the_usual_ways_to_write_it_mean_the_same(dry_run, line):
     assert dry_run(line) == dry_run("--nodes 2 --time 30 -- train digits --epochs 3")
 
 
+@pytest.mark.parametrize("launcher", ["bin/torchrun", "python -m torch.distributed.run"])
+def test_torchrun_gets_one_task_a_node_and_not_the_signal_that_would_kill_it(dry_run, launcher):
+    options, _ = dry_run(f"--nodes 2 --gpus 4 -- {launcher} --nproc-per-node 4 mine.py")
+    assert {"--ntasks-per-node=1", "--gpus-per-node=4", "--requeue"} <= options
+    assert not any(option.startswith("--signal") for option in options)
+
+
 def test_other_options_go_to_sbatch_and_a_script_keeps_its_own(dry_run):
     options, command = dry_run(
         "--mem 8G -C a100 --gres=gpu:a100:2 --signal=TERM@30 --exclusive mine.py --nodes 9 --help"

@@ -82,9 +82,8 @@ def main(argv: list[str]) -> int:
     program = _program(command)
     request = replace(request, name=request.name or _default_name(command))
     folder = None if any(name in ("--chdir", "-D") for name, _ in passed) else os.getcwd()
-    text = sbatch.script(
-        directives(request, passed), program, folder=folder, setup=[request.setup] if request.setup else []
-    )
+    options = directives(request, passed, under_torchrun=_is_torchrun(command))
+    text = sbatch.script(options, program, folder=folder, setup=[request.setup] if request.setup else [])
     if request.dry_run:
         print(text, end="")
         return 0
@@ -136,29 +135,38 @@ def split_flags(words: list[str]) -> tuple[list[str], list[Directive]]:
     return own, passed
 
 
-def directives(request: Request, passed: list[Directive]) -> list[Directive]:
-    """The job's sbatch options. One that the user passed replaces Lockstep's own."""
+def directives(request: Request, passed: list[Directive], under_torchrun: bool = False) -> list[Directive]:
+    """The job's sbatch options. One that the user passed replaces Lockstep's own.
+
+    torchrun starts a node's ranks itself, and USR1 would kill it. Its ranks watch the job's end instead.
+    """
     limit, seconds = sbatch.time_limit(request.time) if request.time else (None, float("inf"))
     warning = to_seconds(request.warning, "--warning") if request.warning else min(120, seconds / 4)
     if not warning < min(seconds, 65536):
         raise InputError(f"--warning {request.warning} leaves no time to train. Keep it below --time, and below 18h.")
     given = {name for name, _ in passed}
     own_layout = given & {"-n", "--ntasks", "--ntasks-per-gpu"} and request.nproc is None
+    tasks = 1 if under_torchrun else request.nproc or request.gpus or _gres_gpus(passed) or 1
     values = {
         "--job-name": request.name,
         "--nodes": request.nodes,
-        "--ntasks-per-node": None if own_layout else request.nproc or request.gpus or _gres_gpus(passed) or 1,
+        "--ntasks-per-node": None if own_layout else tasks,
         # Not --gpus-per-task: NCCL is fastest when a process can see its neighbours' GPUs.
         "--gpus-per-node": request.gpus or None,
         "--cpus-per-task": request.cpus_per_task,
         "--time": limit,
         "--partition": request.partition,
         "--account": request.account,
-        "--signal": f"USR1@{max(1, round(warning))}",
+        "--signal": None if under_torchrun else f"USR1@{max(1, round(warning))}",
         "--open-mode": "append",
     }
     ours: list[Directive] = [(name, str(value)) for name, value in values.items() if value and name not in given]
     return [*ours, *([] if given & {"--no-requeue", "--requeue"} else [("--requeue", None)]), *passed]
+
+
+def _is_torchrun(command: list[str]) -> bool:
+    modules = (["-m", "torch.distributed.run"], ["-m", "torch.distributed.launch"])
+    return Path(command[0]).name == "torchrun" or command[1:3] in modules
 
 
 def _gres_gpus(passed: list[Directive]) -> int:
