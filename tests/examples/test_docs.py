@@ -74,6 +74,16 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
+@each_page(lambda page: "](" in page.read_text())
+def test_links_lead_to_headings(page):
+    def anchors(path):
+        titles = re.findall(r"^#+ (.*)", FENCE.sub("", path.read_text()), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+    links = re.findall(r"\]\((?!\w+:)([^)#\s]*)#([^)\s]+)", FENCE.sub("", page.read_text()))
+    assert [(name, anchor) for name, anchor in links if anchor not in anchors(page.parent / (name or page))] == []
+
+
 def test_the_reference_gives_each_config_field_with_its_default():
     rows = dict(re.findall(r"^\| `(\w+)` \| `([^`]*)` \|", section("Config"), re.MULTILINE))
     assert {name: eval(default) for name, default in rows.items()} == {
