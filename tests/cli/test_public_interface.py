@@ -52,12 +52,12 @@ FLAGS = {
     "submit": "account cpus-per-task dry-run gpus name nodes nproc partition setup time warning",
     "eval": (
         "clips data ddim-steps device guidance map-run micro-batch-size nproc out recipe sampler samples"
-        " seed skip-bad-files split threads weights"
+        " seed skip-bad-files split text-encoder threads weights"
     ),
     "predict": "device micro-batch-size nproc out recipe skip-bad-files threads top weights",
     "sample": (
         "centre count data ddim-steps device frames guidance inpaint iterations map-run micro-batch-size"
-        " out recipe sampler samples scene seed temperature text threads up weights"
+        " out recipe sampler samples scene seed temperature text text-encoder threads up weights"
     ),
     "export": "format out recipe weights",
     "report": "out",

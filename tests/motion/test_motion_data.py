@@ -10,7 +10,7 @@ from support.motion_data import POSE, glide, room, write_clip, write_contact_set
 from torch.utils.data import default_collate
 
 from lockstep import Config, InputError
-from lockstep.recipes.motion import batches, representations, text
+from lockstep.recipes.motion import batches, representations, skeleton, text
 from lockstep.recipes.motion.clips import Source
 from lockstep.recipes.motion.recipe import Motion
 from lockstep.recipes.motion.sizes import SIZES
@@ -74,6 +74,20 @@ def test_a_caption_may_have_times_and_no_tokens():
     assert parse_caption("step on #1 #2") == Caption("step on #1 #2")
 
 
+@pytest.mark.parametrize("line", ["go#go/VERB#0.0#0.0#", "go#go#0:01#0:04", "go#go/VERB#0.0#0.0run#run/VERB#0.0#0.0"])
+def test_a_garbled_line_is_not_taken_for_a_caption(line):
+    with pytest.raises(ValueError, match="caption#tokens#from#to"):
+        parse_caption(line)
+
+
+@pytest.mark.parametrize("empty", ['""', ""])
+def test_an_empty_row_is_a_clip_where_the_motions_need_it(tmp_path, empty):
+    folder = write_contact_set(tmp_path, clips=2, points=256) / "contact_motion"
+    for rows, second in ((f"sit\n{empty}\nlie\nstand\n", ""), (f"sit\n{empty}\nhop\nlie\nstand\n", "hop")):
+        (folder / "anno.csv").write_text(f"utterance\n{rows}")
+        assert load(tmp_path, "0", "1", "2", "3").captions == [["sit"], [second], ["lie"], ["stand"]]
+
+
 @pytest.mark.parametrize("delimiter", [",", ";", "\t"])
 @pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)
 def test_annotations_read_as_spreadsheets_save_them(tmp_path, save, delimiter):
@@ -134,14 +148,27 @@ def test_a_timed_caption_is_a_clip_of_its_own(tmp_path, representation):
     assert "a at 1-2 s (20 frames)" in clips.report()
 
 
+def test_an_h3d_map_lies_under_the_stored_path_when_the_body_faces_another_way(tmp_path):
+    rows = h3d_walk(100)
+    rows[:, 4:67] = skeleton.turned(POSE[1:], 0.5).ravel()
+    write_clip(tmp_path, "a", rows, "all##0#0\nlate##2#5", "new_joint_vecs")
+    clips = load(tmp_path, "a", representation="h3d")
+    for number, frames in enumerate((100, 60)):
+        nearest = np.linalg.norm(clips.floor["points"][:, None] - glide(frames)[:, 0], axis=-1).min(1)
+        np.testing.assert_allclose(clips.arrays["affordance"][number, :, 0], np.exp(-(nearest**2) / 1.28), atol=1e-3)
+
+
 def test_a_mirrored_id_uses_its_own_files_or_else_mirrors_the_clip_and_its_words(tmp_path):
     left, right = glide(40), glide(40)
     left[:, 20], right[:, 21] = (0.5, 2, 0), (-0.5, 2, 0)
     for name, joints in {"1": left, "2": left, "M2": glide(44)}.items():
-        write_clip(tmp_path, name, joints, "Left hand up, upright, leftwards##0#0")
+        write_clip(
+            tmp_path, name, joints, "Left hand up, upright, leftwards##0#0\nclockwise, counter-clockwise, anticlockwise"
+        )
     clips = load(tmp_path, "M1", "M2")
     np.testing.assert_allclose(joints_of(clips, 0), right, atol=1e-6)
-    assert clips.captions[0] == ["right hand up, upright, rightwards"] and clips.lengths[1] == 44
+    assert clips.captions[0] == ["right hand up, upright, rightwards", "counterclockwise, clockwise, clockwise"]
+    assert clips.lengths[1] == 44
 
 
 def test_the_wrong_up_axis_or_unit_is_refused_with_the_fix(tmp_path):
@@ -182,6 +209,21 @@ def test_stored_scenes_of_humanml3d_are_used_for_the_clip_and_its_parts(tmp_path
     (tmp_path / "contacts").mkdir()
     np.savez(tmp_path / "contacts/a.npz", points=room(300)[0][:, :3], dist=np.full((300, 22), 0.8))
     np.testing.assert_allclose(load(tmp_path, "a").arrays["affordance"], np.full((2, 256, 6), np.exp(-0.5)), atol=1e-3)
+    before = load(tmp_path).fingerprint
+    np.savez(tmp_path / "contacts/a.npz", points=room(300)[0][:, :3], dist=np.full((300, 22), 0.9))
+    assert load(tmp_path).fingerprint != before
+
+
+def test_a_run_records_the_size_and_the_colour_scale_of_stored_scenes(tmp_path, encoder):
+    write_clip(tmp_path, "a", glide(40))
+    (tmp_path / "train.txt").write_text("a")
+    (tmp_path / "contacts").mkdir()
+    cloud = room(3000)[0][:, [0, 2, 1, 3, 4, 5]]
+    for black, white in ((-1, 1), (0, 1), (0, 255)):
+        colours = black + (cloud[:, 3:] + 1) / 2 * (white - black)
+        np.savez(tmp_path / "contacts/a.npz", points=np.concatenate([cloud[:, :3], colours], 1))
+        made = parts(Motion(data=tmp_path, size="tiny", text_encoder=encoder), Config()).blueprint
+        assert (made.side, made.colours) == (4, [black, white])
 
 
 @pytest.mark.parametrize("layout", ["floor", "contact"])
@@ -261,6 +303,20 @@ def test_caption_vectors_are_the_encoders_own_on_any_number_of_threads(tmp_path,
         assert text.encode(name, captions).tobytes() == vectors.tobytes() and torch.get_num_threads() == 3
     finally:
         torch.set_num_threads(threads)
+
+
+def test_cached_captions_follow_a_new_commit_of_a_hub_encoder(tmp_path, monkeypatch):
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    model = tmp_path / "models--me--encoder"
+    (model / "refs").mkdir(parents=True)
+    for seed in range(2):
+        snapshot = write_encoder(model / "snapshots" / (str(seed) * 40), seed=seed)
+        (model / "refs/main").write_text(str(seed) * 40)
+        cached = text.CaptionVectors("me/encoder", [["hop"]]).of_clips(slice(None))
+        np.testing.assert_allclose(cached, text.encode(snapshot, ["hop"]), atol=1e-5)
 
 
 @pytest.mark.parametrize("lost", ["tokenizer*", "model.safetensors", "config.json"])

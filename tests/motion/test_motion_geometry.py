@@ -102,7 +102,7 @@ def test_metrics_of_motions_worked_out_by_hand():
     assert np.isnan(metrics.of_motion(hop + np.array([0, 1, 0]), 20, bones)["foot_skating"])
     assert metrics.apd([hop + np.array([x, 0, 0]) for x in (0, 1, 3)]) == pytest.approx(2 * 22**0.5)
     near = metrics.to_target(np.array([[0.2] + [0.8] * 5, [0.0] * 6, [0.6] * 6]), np.array([True, False, True]))
-    assert list(near.values()) == pytest.approx([0.65, 0.4, 0.4, 0, 1, 1])
+    assert near.tolist() == pytest.approx([0.65, 0.4, 0.4, 0, 1, 1])
 
 
 def test_a_caption_gets_about_the_length_of_its_clips():

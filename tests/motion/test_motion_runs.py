@@ -90,8 +90,21 @@ def test_a_resume_takes_a_moved_map_run_and_refuses_another(rooms, tmp_path):
     other = train(rooms["map"][0], tmp_path / "other", seed=1)
     with pytest.raises(InputError, match="other has other weights"):
         train(dataclasses.replace(recipe, map_run=other.path), tmp_path / "run")
+    with pytest.raises(InputError, match="Give the same --map-run"):
+        train(dataclasses.replace(recipe, map_run=None), tmp_path / "run")
     moved = shutil.copytree(recipe.map_run, tmp_path / "moved")
     assert outcome(train(dataclasses.replace(recipe, map_run=moved), tmp_path / "run")) == outcome(unbroken)
+
+
+def test_a_resume_takes_a_moved_encoder_and_refuses_a_changed_one(rooms, tmp_path):
+    recipe, unbroken = rooms["map"]
+    recipe = dataclasses.replace(recipe, text_encoder=write_encoder(tmp_path / "encoder"))
+    train(recipe, tmp_path / "run", stop_at=2)
+    moved = shutil.copytree(recipe.text_encoder, tmp_path / "moved")
+    write_encoder(recipe.text_encoder, seed=1)
+    with pytest.raises(InputError, match="encoder has changed since"):
+        train(recipe, tmp_path / "run")
+    assert outcome(train(dataclasses.replace(recipe, text_encoder=str(moved)), tmp_path / "run")) == outcome(unbroken)
 
 
 def test_the_rate_falls_linearly_and_only_a_constant_one_can_be_extended(rooms, tmp_path):
@@ -112,8 +125,9 @@ def test_sample_writes_joints_a_gif_and_a_map_in_the_scenes_own_coordinates(room
     words = ["sample", rooms["motion"][1].path, "--map-run", rooms["map"][1].path, "--text", "../sit $\\x$"]
     words += ["--scene", tmp_path / "scene.npy", "--frames", 10, "--out", tmp_path / "out"]
     assert command(*words) == 0
-    assert command(*words, "--samples", 2) == 0
-    first, again, other = (np.load(tmp_path / f"out/sit-x-{number}.npy") for number in range(3))
+    assert command(*words, "--samples", 2) == 0 and command(*words, "--seed", 1) == 0
+    first, again, other, seeded = (np.load(tmp_path / f"out/sit-x-{number}.npy") for number in range(4))
+    assert not np.array_equal(seeded, other)
     assert first.shape == (10, 22, 3) and np.array_equal(first, again) and not np.array_equal(first, other)
     np.testing.assert_allclose(first[:, 15].mean(0), [100, 200, 31.62], atol=1)
     with np.load(tmp_path / "out/sit-x-0-map.npz") as saved:
@@ -128,10 +142,21 @@ def test_eval_measures_the_real_clips_too_and_is_the_same_on_two_processes(rooms
     result = recipe.evaluate(run, samples=2, sampler="ddim", guidance=2)
     assert lockstep.launch(lambda: recipe.evaluate(run, samples=2, sampler="ddim", guidance=2), nproc=2) == result
     # The generated people glide at 1 m/s, both along one line, through the table that is their target.
-    real = {"speed": 1, "foot_skating": 1, "bone_drift": 0, "lift": 0, "apd": 0, "target_within_0.3": 1}
+    real = {"speed": 1, "foot_skating": 1, "bone_drift": 0, "lift": 0, "target_within_0.3": 1}
     assert {name: result[f"real_{name}"] for name in real} == pytest.approx(real, abs=1e-4)
     assert 0 < result["map_error"] < 1 and result["apd"] > 0 and result["count"] == 2
+    assert result["real_apd"] is None  # each clip has a room of its own
     assert "apd" not in rooms["map"][0].evaluate(rooms["map"][1], samples=1)
+
+
+def test_eval_says_where_its_figures_do_not_compare(rooms, tmp_path, capfd):
+    recipe, run = rooms["map"]
+    folder = write_contact_set(tmp_path / "HumanML3D", clips=1, points=256) / "contact_motion"
+    (folder / "target_mask/00001.npy").unlink()
+    np.savez(folder / "contacts/00002.npz", points=room(256, 2)[0], dist=np.full((256, 22), 5.5))
+    assert recipe.evaluate(run, data=folder.parent, samples=1)["real_target_mean"] == 5.5
+    printed = capfd.readouterr().out
+    assert "at 30 frames a second, and this data has scenes at 20" in printed and "over 1 of 2 clips" in printed
 
 
 def test_the_commands_take_h3d_data_and_clip_through_both_stages(tmp_path, monkeypatch, capfd):
@@ -154,11 +179,18 @@ def test_the_commands_take_h3d_data_and_clip_through_both_stages(tmp_path, monke
     assert command(*sample) == 2 and "needs a predicted map" in capfd.readouterr().err
     assert command(*sample, "--map-run", "motion-map") == 0
     assert np.load("out/run-0.npy").shape == (44, 22, 3)
+    # Runs that learnt on a floor move in the same way among furniture.
+    cloud = room(1000)[0][:, [0, 2, 1]]
+    np.save("room.npy", cloud)
+    assert command(*sample, "--map-run", "motion-map", "--scene", "room.npy") == 0
+    assert np.ptp(np.load("out/run-1.npy") - np.load("out/run-0.npy"), axis=(0, 1)).max() < 1e-4
     assert command(*["sample", "motion-map", "--text", "hop", "--out", "maps"]) == 0
     assert sorted(path.name for path in (tmp_path / "runs/maps").iterdir()) == ["hop-0-map.npz", "hop-0-map.png"]
     assert command(*["eval", "motion-motion", "--map-run", "motion-map", "--nproc", "1"]) == 0
     assert "foot skating" in capfd.readouterr().out
+    shutil.copytree(tmp_path / "clip", "moved")
     write_encoder(tmp_path / "clip", "clip", seed=1)
+    assert command(*sample, "--map-run", "motion-map", "--text-encoder", "moved") == 0
     assert command(*sample, "--map-run", "motion-map") == 2 and "has changed" in capfd.readouterr().err
 
 
@@ -167,7 +199,7 @@ def test_runs_that_do_not_fit_together_are_refused_with_the_cause(rooms, tmp_pat
     for changes, cause in [
         ({"sigma": 0.5}, "sigma is 0.8 there and 0.5 here"),
         ({"size": "full"}, "size is tiny there and full here"),
-        ({"text_encoder": "other"}, "text_encoder is .* there and other here"),
+        ({"text_encoder": write_encoder(tmp_path / "other", seed=1)}, "other is not .* with which"),
         ({"data": write_floor_set(tmp_path / "floor")}, "learnt on scenes and the motion stage has an empty floor"),
         ({"map_run": run.path}, "is a run of --stage motion"),
         ({"map_run": tmp_path / "gone"}, "no predicted maps.*gone"),

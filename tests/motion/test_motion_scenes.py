@@ -30,6 +30,20 @@ def test_a_scene_reads_the_same_from_each_kind_of_file(tmp_path, form):
         order = ">" if form == "big" else "<"
         path = write_ply(tmp_path / "scene.PLY", cloud[:, :3], colours, text=form == "text", byte_order=order)
     np.testing.assert_allclose(scenes.read_scene(path), cloud, atol=0.005)
+    if form != "npy":
+        np.testing.assert_allclose(scenes.read_scene(path, 0, 1)[:, 3:], colours / 255, atol=1e-6)
+
+
+def test_features_on_the_scale_of_training_stay_as_they_are(tmp_path):
+    np.save(tmp_path / "a.npy", cloud := np.random.default_rng(0).random((20, 6)))
+    assert np.array_equal(scenes.read_scene(tmp_path / "a.npy", 0, 255), cloud)
+
+
+@pytest.mark.parametrize("text", [True, False])
+def test_a_ply_header_may_have_a_byte_order_mark_and_a_comment_in_any_script(tmp_path, text):
+    path = write_ply(tmp_path / "a.ply", xyz := room(50)[0][:, :3], text=text, comments=["TextureFile NAME.png"])
+    path.write_bytes("\ufeff".encode() + path.read_bytes().replace(b"NAME", "Küche 厨房".encode()))
+    np.testing.assert_allclose(scenes.read_scene(path), xyz)
 
 
 def test_a_mesh_of_four_corners_becomes_an_even_floor(tmp_path):
@@ -69,6 +83,7 @@ def test_a_doubtful_scene_is_refused_with_the_fix(cloud, centre, message):
 def test_a_broken_scene_file_is_named(tmp_path):
     (tmp_path / "cut.ply").write_bytes(write_ply(tmp_path / "cut.ply", room(99)[0][:, :3]).read_bytes()[:500])
     (tmp_path / "empty.ply").touch()
+    (tmp_path / "byte.ply").write_text("ply\nformat ascii 1.0\nelement vertex 1\nproperty uchar x\nend_header\n300\n")
     np.save(tmp_path / "objects.npy", np.array([{}]))
     np.save(tmp_path / "flat.npy", np.zeros(300))
     np.save(tmp_path / "few.npy", np.zeros((3, 300)))

@@ -1,7 +1,11 @@
 """What a run records about its model and its data, so that later commands can rebuild the model without the data."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
+import numpy as np
+
+from lockstep import InputError
 from lockstep.recipes.motion.models import MapModel, MotionModel
 from lockstep.recipes.motion.representations import WIDTHS
 from lockstep.recipes.motion.sizes import SIZES
@@ -27,12 +31,22 @@ class Blueprint:
     text_width: int
     text_probe: list[float]
     scene_features: int
+    colours: list[float]  # black and white, on the scale of the training scenes' features
     floor_only: bool
     side: float  # of the floor, or of the window cut from a scene, in metres
     bones: list[float]  # mean lengths in the training clips
     frames: list[int]  # the shortest and the longest training clip
     length_model: list[float]  # see lengths.py
     map_weights: str | None = None  # the digest of the map run whose predictions were mixed in
+
+    def check_encoder(self, encoder: str, probe: np.ndarray, run_dir: Path) -> None:
+        """An encoder is known by the vector that it gives for `text.PROBE`, so it may move or have another name."""
+        if len(probe) != self.text_width or not np.allclose(probe[:8], self.text_probe, atol=1e-3):
+            fault = "has changed since" if encoder == self.text_encoder else f"is not {self.text_encoder}, with which"
+            raise InputError(
+                f"The text encoder {encoder} {fault} {run_dir} was trained. "
+                "Give --text-encoder the earlier one, or train a new run."
+            )
 
     def model(self) -> MapModel | MotionModel:
         size = SIZES[self.size]

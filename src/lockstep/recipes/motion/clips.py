@@ -56,7 +56,7 @@ class Source:
 
 class Clips:
     """`arrays` has motion (clips, frames, columns) and affordance (clips, points, 6). Where each clip has a scene it
-    also has points, neighbours and target; else `floor` has one row of the first two for all."""
+    also has points, neighbours, target and to_target; else `floor` has one row of the first two for all."""
 
     def __init__(self, folder: Path, split: str) -> None:
         self.folder, self.split, self.key = folder, split, folder.name.rstrip("+")
@@ -98,7 +98,10 @@ def _rows(source: Source, clip: Clip, floor: np.ndarray) -> dict[str, np.ndarray
     """One clip's row of each array."""
     joints, scene, rows = clip.joints, clip.scene, {}
     if scene is None:
-        joints = skeleton.facing_forward(joints)
+        # The map must lie under the motion as it is stored, and h3d's heading is not quite the way that the body faces.
+        joints = (
+            skeleton.facing_forward(joints) if clip.vectors is None else representations.decode(clip.vectors, "h3d")
+        )
         distance = points.distances(floor, joints)
     else:
         order = points.spread(scene.points, source.size.points)
@@ -106,6 +109,7 @@ def _rows(source: Source, clip: Clip, floor: np.ndarray) -> dict[str, np.ndarray
         rows["neighbours"] = points.neighbours(rows["points"], source.size)
         rows["target"] = np.zeros(len(order), bool) if scene.target is None else scene.target[order]
         distance = points.distances(rows["points"], joints) if scene.distance is None else scene.distance[order]
+        rows["to_target"] = metrics.to_target(distance, rows["target"])  # the map's 16 bits lose long distances
     motion = representations.encode(joints, source.representation) if clip.vectors is None else clip.vectors
     rows["motion"] = np.pad(motion, ((0, source.layout.longest - len(motion)), (0, 0)))
     rows["affordance"] = points.closeness(distance, source.sigma).astype(np.float16)
@@ -158,7 +162,9 @@ def _write(source: Source, split: str, names: list[str], folder: Path) -> None:
         measured["upright"].add(clip.joints[:, 15] - clip.joints[:, skeleton.FEET].mean(1))
         # What was read, not what was computed from it: another machine may round the computed values differently.
         content.update((clip.joints if clip.vectors is None else clip.vectors).tobytes())
-        content.update(b"" if clip.scene is None else clip.scene.points.tobytes())
+        if clip.scene is not None:
+            content.update(clip.scene.points.tobytes())
+            content.update(b"" if clip.scene.distance is None else clip.scene.distance.tobytes())
     if not measured:
         lines = [f"No clip in {source.layout.root / split}.txt can be used.", *_skipped_lines(index["skipped"])]
         raise InputError("\n".join([*lines, "Put those files right, or list other clips."]))

@@ -1,7 +1,7 @@
 """`lockstep eval`: samples for a split's captions, measured beside its real clips."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ _LABELS = {
     "target_mean": "map to target, mean (m)",
     "target_pelvis": "map to target, pelvis (m)",
     "target_nearest": "map to target, nearest joint (m)",
-    **{f"target_within_{limit}": f"share within {limit} m of target" for limit in (0.1, 0.3, 0.5)},
+    **{f"target_within_{limit}": f"share within {limit} m of target" for limit in metrics.WITHIN},
     "apd": "APD (m)",
     "foot_skating": "foot skating (m/s)",
     "bone_drift": "bone-length drift",
@@ -43,7 +43,7 @@ def evaluate(pipeline: Pipeline, data: Path | None, split: str | None, most: int
     source = Source.open(data, SIZES[blueprint.size], blueprint.representation, blueprint.sigma, up, fps)
     clips = source.load(split or next((name for name in ("test", "val") if source.has(name)), "train"))
     check_features(pipeline.first.blueprint, clips.scene_features, f"the {clips.split} split")
-    captions = CaptionVectors(blueprint.text_encoder, clips.captions)
+    captions = CaptionVectors(pipeline.text_encoder, clips.captions)
     pipeline.check_encoder(captions.table[0])
     multiple, features = source.layout.frame_multiple, pipeline.first.blueprint.scene_features
     dataset = batches.dataset(clips, captions, stage="motion", frame_multiple=multiple, scene_features=features)
@@ -54,7 +54,8 @@ def evaluate(pipeline: Pipeline, data: Path | None, split: str | None, most: int
         return pipeline.generate(model, text, xyz, neighbours, padding)
 
     trainer = inference(pipeline.model, run.config, run.config.micro_batch_size or run.config.batch_size, seed)
-    trainer.print(clips.report())
+    for note in (clips.report(), *_caveats(blueprint, source, clips, chosen)):
+        trainer.print(note)
     made = trainer.predict(Subset(dataset, np.repeat(chosen, samples).tolist()), generate)
     outputs = {name: values.unflatten(0, (len(chosen), samples)).numpy() for name, values in made.items()}
     lengths = clips.lengths - clips.lengths % multiple
@@ -63,6 +64,20 @@ def evaluate(pipeline: Pipeline, data: Path | None, split: str | None, most: int
     result = {name: _mean(generated[name]) for name in names} | {f"real_{name}": _mean(real[name]) for name in names}
     trainer.print(_table(result, names, f"{len(chosen)} clips x {samples}"))
     return result | {"count": len(chosen)}
+
+
+def _caveats(blueprint: Blueprint, source: Source, clips: Clips, chosen: list[int]) -> Iterator[str]:
+    def kind(has_scenes: bool, fps: float) -> str:
+        return f"{'scenes' if has_scenes else 'an empty floor'} at {fps:g} frames a second"
+
+    learnt, given = kind(not blueprint.floor_only, blueprint.fps), kind(source.layout.has_scenes, source.layout.fps)
+    if learnt != given:
+        yield f"Warning: the run learnt on {learnt}, and this data has {given}."
+    if not clips.floor and 0 < (aimed := int(clips.arrays["target"][chosen].any(1).sum())) < len(chosen):
+        yield (
+            f"The target measures are over {aimed} of {len(chosen)} clips. "
+            f"The others have no target among the {source.size.points} points that the model sees."
+        )
 
 
 def _measure(
@@ -75,10 +90,14 @@ def _measure(
     def joints(rows: np.ndarray, clip: int) -> np.ndarray:
         return representations.decode(rows[: lengths[clip]], blueprint.representation)
 
-    def add(into: dict[str, list[float]], clip: int, affordance: np.ndarray, motion: np.ndarray | None) -> None:
+    def add(into: dict[str, list[float]], clip: int, affordance: np.ndarray | None, motion: np.ndarray | None) -> None:
+        """`affordance` is None for the true map."""
         values = {} if motion is None else metrics.of_motion(motion, fps, np.array(blueprint.bones))
-        if "target" in clips.arrays:
-            values |= metrics.to_target(points.to_distance(affordance, blueprint.sigma), clips.arrays["target"][clip])
+        if not clips.floor and (target := clips.arrays["target"][clip]).any():
+            near = clips.arrays["to_target"][clip]
+            if affordance is not None:
+                near = metrics.to_target(points.to_distance(affordance, blueprint.sigma), target)
+            values |= dict(zip(metrics.TARGET_MEASURES, near.tolist(), strict=True))
         for name, value in values.items():
             into[name].append(value)
 
@@ -89,15 +108,14 @@ def _measure(
         for number, affordance in enumerate(made["map"][row]):
             generated["map_error"].append(metrics.map_error(affordance, true_maps[clip]))
             add(generated, clip, affordance, motions[number] if motions else None)
-        add(real, clip, true_maps[clip], joints(clips.arrays["motion"][clip], clip))
+        add(real, clip, None, joints(clips.arrays["motion"][clip], clip))
         if motions:
             generated["apd"].append(metrics.apd(motions))
-    # Real clips that share a caption stand in for several samples of it.
-    for group in (group[:_MOST_ALIKE] for group in alike.values()):
+    # Real clips that share a caption stand in for several samples of it, unless each has a room of its own.
+    for group in (group[:_MOST_ALIKE] for group in alike.values() if clips.floor):
         real["apd"] += [metrics.apd([joints(clips.arrays["motion"][clip], clip) for clip in group])] * len(group)
-        if clips.floor:
-            errors = [metrics.map_error(true_maps[a], true_maps[b]) for a, b in combinations(group, 2)]
-            real["map_error"] += [float(np.mean(errors))] * len(group) if errors else []
+        errors = [metrics.map_error(true_maps[a], true_maps[b]) for a, b in combinations(group, 2)]
+        real["map_error"] += [float(np.mean(errors))] * len(group) if errors else []
     return generated, real
 
 

@@ -16,7 +16,8 @@ from lockstep.recipes.motion.skeleton import JOINTS, MAP_JOINTS
 from lockstep.recipes.motion.textfiles import parse_caption, read_annotations, read_text
 
 UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
-_SIDES = {"left": "right", "right": "left", "clockwise": "counterclockwise", "counterclockwise": "clockwise"}
+_SIDES = {"left": "right", "right": "left", "clockwise": "counterclockwise"}
+_SIDE = re.compile(r"\b(?:(?:counter|anti)[- ]?clockwise|left|right|clockwise)(?=\b|ward|most)", re.IGNORECASE)
 
 
 class Unusable(Exception):
@@ -131,7 +132,8 @@ class ContactMotion:
 
     @cached_property
     def annotations(self) -> list[list[str]]:
-        return read_annotations(self.folder / "anno.csv")
+        numbers = [int(path.stem) for path in self.folder.glob("motions/*.npy") if path.stem.isdecimal()]
+        return read_annotations(self.folder / "anno.csv", clips=max(numbers, default=-1) + 1)
 
     def files(self, name: str) -> list[Path]:
         stem = f"{int(name):05d}" if name.isdecimal() else name
@@ -171,7 +173,7 @@ def open_layout(data: Path | None, up: str | None = None, fps: float | None = No
 
 
 def _other_side(text: str) -> str:
-    return re.sub(rf"\b({'|'.join(_SIDES)})(?=\b|ward|most)", lambda word: _SIDES[word[1].lower()], text, flags=re.I)
+    return _SIDE.sub(lambda word: _SIDES.get(word[0].lower(), "clockwise"), text)
 
 
 def _add(entry: Entry, clip: Clip, layout: Layout) -> None:

@@ -8,6 +8,8 @@ import numpy as np
 from lockstep.recipes.motion.skeleton import BONES, FEET
 
 _CONTACT_HEIGHT = 0.05
+WITHIN = (0.1, 0.3, 0.5)
+TARGET_MEASURES = ("target_mean", "target_pelvis", "target_nearest", *(f"target_within_{limit}" for limit in WITHIN))
 
 
 def bone_lengths(joints: np.ndarray) -> np.ndarray:
@@ -41,11 +43,9 @@ def map_error(a: np.ndarray, b: np.ndarray) -> float:
     return float(np.abs(a.astype(np.float64) - b).mean())
 
 
-def to_target(distance: np.ndarray, target: np.ndarray) -> dict[str, float]:
-    """How near a map (points, 6), in metres, comes to the points of the object that the caption names."""
+def to_target(distance: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """`TARGET_MEASURES`: how near a map (points, 6), in metres, comes to the object that the caption names."""
     if not target.any():
-        return {}
+        return np.full(len(TARGET_MEASURES), np.nan)
     near = distance[target].astype(np.float64)
-    values = {"target_mean": near.mean(), "target_pelvis": near[:, 0].mean(), "target_nearest": near.min(1).mean()}
-    values |= {f"target_within_{limit}": near.min() < limit for limit in (0.1, 0.3, 0.5)}
-    return {name: float(value) for name, value in values.items()}
+    return np.array([near.mean(), near[:, 0].mean(), near.min(1).mean(), *(near.min() < limit for limit in WITHIN)])

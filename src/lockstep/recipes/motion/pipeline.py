@@ -36,7 +36,7 @@ class Trained:
         try:
             return cls(lockstep.Run(path), which)
         except InputError as error:
-            raise InputError(f"There are no predicted maps, as the map run cannot be used. {error}") from None
+            raise InputError(f"There are no predicted maps, as the run of --map-run cannot be used. {error}") from None
 
     @cached_property
     def weights_digest(self) -> str:
@@ -49,15 +49,6 @@ class Trained:
         model = self.blueprint.model()
         model.load_state_dict(self.weights)
         return model.eval()
-
-    def check_encoder(self, probe: np.ndarray) -> None:
-        """`probe` is the vector that the encoder now gives for `text.PROBE`."""
-        then = self.blueprint
-        if len(probe) != then.text_width or not np.allclose(probe[:8], then.text_probe, atol=1e-3):
-            raise InputError(
-                f"The text encoder {then.text_encoder} has changed since {self.run.path} was trained. "
-                "Put the earlier one back, or train again."
-            )
 
 
 def check_pair(map_run: Trained, motion: Mapping[str, Any]) -> None:
@@ -72,7 +63,7 @@ def check_pair(map_run: Trained, motion: Mapping[str, Any]) -> None:
             f"{kinds[motion['floor_only']]}. Train both stages on the same kind of data."
         )
     # On a bare floor, only rotation decides whether every motion sets out facing +Z.
-    names = ("size", "sigma", "text_encoder", *(("rotate",) if first["floor_only"] else ()))
+    names = ("size", "sigma", *(("rotate",) if first["floor_only"] else ()))
     if differences := [
         f"{name} is {first[name]} there and {motion[name]} here" for name in names if first[name] != motion[name]
     ]:
@@ -115,6 +106,7 @@ class Pipeline:
         sampler: str,
         steps: int,
         guidance: float | None,
+        text_encoder: str | None,
     ) -> None:
         if steps < 1:
             raise InputError(f"ddim_steps is {steps}. Give 1 or more.")
@@ -122,6 +114,7 @@ class Pipeline:
             raise InputError(f"guidance is {guidance}. Give 1 for none, or more, such as 2.5.")
         self.last = self.first = Trained(run, weights)
         self.blueprint = self.last.blueprint
+        self.text_encoder = text_encoder or self.blueprint.text_encoder
         self.has_motion = self.blueprint.stage == "motion"
         if self.has_motion:
             if not (map_run := map_run or run.settings["map_run"]):
@@ -145,8 +138,8 @@ class Pipeline:
         return nn.ModuleList([self.first.model(), *([self.last.model()] if self.has_motion else [])]).eval()
 
     def check_encoder(self, probe: np.ndarray) -> None:
-        self.first.check_encoder(probe)
-        self.last.check_encoder(probe)
+        for trained in (self.last, self.first):
+            trained.blueprint.check_encoder(self.text_encoder, probe, trained.run.path)
 
     def generate(
         self,

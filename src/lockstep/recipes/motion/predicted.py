@@ -26,7 +26,6 @@ def predicted_maps(map_run: Trained, clips: Clips, captions: CaptionVectors, con
     through the cache: one that shares it with nobody makes every piece, and a killed job keeps the pieces it made.
     """
     check_features(map_run.blueprint, clips.scene_features, f"the {clips.split} split")
-    map_run.check_encoder(captions.table[0])
     trainer = inference(map_run.model, config)
     device = torch.cuda.get_device_name(trainer.device) if trainer.device.type == "cuda" else "cpu"
     folder = cache_path("maps", clips.key, captions.key, map_run.weights_digest, device, torch.__version__)

@@ -75,7 +75,7 @@ class Motion(Recipe):
     fps: float | None = None
     """The data's frames a second. Unset, 20 for HumanML3D and 30 for HUMANISE and PROX."""
 
-    may_change = ("map_run",)  # it may move: its weights are part of the data's fingerprint
+    may_change = ("map_run", "text_encoder")  # they may move: a resume checks their content
 
     def __post_init__(self) -> None:
         for name, choices in _CHOICES.items():
@@ -96,9 +96,7 @@ class Motion(Recipe):
                 f"mix_ratio is {self.mix_ratio}, but there are no predicted maps to mix in. "
                 "Give --map-run a run of --stage map, or use --mix-ratio 0."
             )
-        # Later commands may run in another folder.
-        if os.path.isdir(folder := os.path.expanduser(self.text_encoder)):
-            self.text_encoder = os.path.abspath(folder)
+        self.text_encoder = _located(self.text_encoder)
 
     def config_defaults(self) -> Mapping[str, Any]:
         return _SHARED | _CONFIGS[self.size, self.stage] | {"run_dir": f"runs/motion-{self.stage}"}
@@ -144,6 +142,7 @@ class Motion(Recipe):
         ddim_steps: int = 50,
         guidance: float | None = None,
         weights: Literal["ema", "last", "best"] | None = None,
+        text_encoder: str | None = None,
     ) -> list[Path]:
         """Make a map and then a motion for a caption. A run of the map stage makes the map alone.
 
@@ -161,13 +160,15 @@ class Motion(Recipe):
             ddim_steps: The most steps that ddim takes.
             guidance: Above 1, the motion follows the text more closely. Unset, 1 at full size and 1.5 at tiny.
             weights: Unset, ema if the run has it, else last.
+            text_encoder: Where the run's text encoder is now, if it has moved.
         """
         _need_extra()
         from lockstep.recipes.motion.pipeline import Pipeline
         from lockstep.recipes.motion.sampling import Request, sample
 
         request = Request(text, scene, up, centre, frames, samples, seed)
-        return sample(Pipeline(run, map_run, weights, sampler, ddim_steps, guidance), request, Path(out))
+        encoder = text_encoder and _located(text_encoder)
+        return sample(Pipeline(run, map_run, weights, sampler, ddim_steps, guidance, encoder), request, Path(out))
 
     def evaluate(
         self,
@@ -182,6 +183,7 @@ class Motion(Recipe):
         ddim_steps: int = 50,
         guidance: float | None = None,
         weights: Literal["ema", "last", "best"] | None = None,
+        text_encoder: str | None = None,
     ) -> dict[str, Any]:
         """Sample for the captions of a split, and measure the samples beside the real clips.
 
@@ -196,13 +198,21 @@ class Motion(Recipe):
             ddim_steps: The most steps that ddim takes.
             guidance: Above 1, the motion follows the text more closely. Unset, 1 at full size and 1.5 at tiny.
             weights: Unset, ema if the run has it, else last.
+            text_encoder: Where the run's text encoder is now, if it has moved.
         """
         _need_extra()
         from lockstep.recipes.motion.evaluation import evaluate
         from lockstep.recipes.motion.pipeline import Pipeline
 
-        pipeline = Pipeline(run, map_run, weights, sampler, ddim_steps, guidance)
+        encoder = text_encoder and _located(text_encoder)
+        pipeline = Pipeline(run, map_run, weights, sampler, ddim_steps, guidance, encoder)
         return evaluate(pipeline, data or self.data, split, clips, samples, seed)
+
+
+def _located(encoder: str) -> str:
+    """A folder's full path, as later commands may run in another."""
+    folder = os.path.expanduser(encoder)
+    return os.path.abspath(folder) if os.path.isdir(folder) else str(encoder)
 
 
 def _need_extra() -> None:

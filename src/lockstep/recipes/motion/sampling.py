@@ -42,8 +42,11 @@ def sample(pipeline: Pipeline, request: Request, out: Path) -> list[Path]:
     """Returns the files written."""
     blueprint, caption = pipeline.blueprint, tidy(request.text)
     size, window = SIZES[blueprint.size], _window(pipeline, request)
-    cloud = window.points if request.scene is None else window.points[points.spread(window.points, size.points)]
-    probe, vector = text.encode(blueprint.text_encoder, [text.PROBE, caption])
+    if request.scene is None or blueprint.floor_only:  # walls would throw a model that has never seen any
+        cloud = _floor(pipeline)
+    else:
+        cloud = window.points[points.spread(window.points, size.points)]
+    probe, vector = text.encode(pipeline.text_encoder, [text.PROBE, caption])
     pipeline.check_encoder(probe)
     frames = request.frames or lengths.estimate(blueprint.length_model, vector, *blueprint.frames)
 
@@ -52,7 +55,7 @@ def sample(pipeline: Pipeline, request: Request, out: Path) -> list[Path]:
     arrays = (vector, cloud[:, :columns], points.neighbours(cloud, size), np.zeros(frames, bool))
     vectors, xyz, neighbours, padding = (torch.tensor(array, device=trainer.device)[None] for array in arrays)
     written = []
-    for seed in range(request.seed, request.seed + request.samples):
+    for seed in np.random.SeedSequence(request.seed).generate_state(request.samples).tolist():
         generator = torch.Generator(trainer.device).manual_seed(seed)
         try:
             out.mkdir(parents=True, exist_ok=True)
@@ -64,14 +67,20 @@ def sample(pipeline: Pipeline, request: Request, out: Path) -> list[Path]:
     return written
 
 
+def _floor(pipeline: Pipeline) -> np.ndarray:
+    """An empty floor, grey if the map model reads features."""
+    first = pipeline.first.blueprint
+    floor = points.floor(pipeline.blueprint.side, SIZES[first.size].points)
+    return np.concatenate([floor, np.full((len(floor), first.scene_features), np.mean(first.colours), np.float32)], 1)
+
+
 def _window(pipeline: Pipeline, request: Request) -> scenes.Window:
     blueprint = pipeline.blueprint
     if request.scene is None:
-        floor = points.floor(blueprint.side, SIZES[blueprint.size].points)
-        features = np.zeros((len(floor), pipeline.first.blueprint.scene_features), np.float32)
-        return scenes.Window(np.concatenate([floor, features], 1), np.zeros(3), request.up or blueprint.up)
+        return scenes.Window(_floor(pipeline), np.zeros(3), request.up or blueprint.up)
     path = Path(request.scene)
-    window = scenes.cut(scenes.read_scene(path), path, request.up, blueprint.side, request.centre)
+    cloud = scenes.read_scene(path, *pipeline.first.blueprint.colours)
+    window = scenes.cut(cloud, path, request.up, blueprint.side, request.centre)
     check_features(pipeline.first.blueprint, window.points.shape[1] - 3, str(path))
     x, y, z = window.to_scene(np.zeros(3))
     print(f"{path}: {window.up.upper()} is up; using {blueprint.side:g} m of it about ({x:.2f}, {y:.2f}, {z:.2f})")

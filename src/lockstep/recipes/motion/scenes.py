@@ -1,5 +1,7 @@
 """A user's scene, from a PLY or NPY file, cut and placed as the training scenes were."""
 
+import codecs
+import io
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,15 +29,16 @@ class Window:
         return from_y_up(xyz + self.origin, self.up).astype(np.float32)
 
 
-def read_scene(path: Path) -> np.ndarray:
-    """(n, 3 + features) in float64. Colours come back between -1 and 1, and a mesh as points on its surface."""
+def read_scene(path: Path, black: float = -1, white: float = 1) -> np.ndarray:
+    """(n, 3 + features) in float64. Colours come back from `black` to `white`, and a mesh as points on its surface."""
     try:
         with path.open("rb") as file:
-            kind = file.read(6)
-        if kind[:3] != b"ply" and kind != b"\x93NUMPY" and kind[:2] != b"PK":
+            start = file.read(6)
+        is_ply = start.removeprefix(codecs.BOM_UTF8).startswith(b"ply")
+        if not (is_ply or start.startswith((b"\x93NUMPY", b"PK"))):
             raise ValueError("it is neither PLY nor NPY")
-        points = _read_ply(path) if kind[:3] == b"ply" else _read_numpy(path)
-    except (*UNREADABLE, KeyError, IndexError) as error:
+        points = _read_ply(path) if is_ply else _read_numpy(path)
+    except (*UNREADABLE, KeyError, IndexError, OverflowError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(
             f"Cannot read the scene {path}: {cause}. Give a PLY or NPY file of points or a mesh."
@@ -48,8 +51,10 @@ def read_scene(path: Path) -> np.ndarray:
     points = points[np.isfinite(points).all(1)].astype(np.float64)
     if len(points) < _FEWEST_POINTS:
         raise InputError(f"The scene {path} has only {len(points)} finite points. Give a denser cloud, or a mesh.")
-    if kind[:3] != b"ply" and points.shape[1] == 6 and points[:, 3:].min() >= 0:
-        points[:, 3:] = _unit(points[:, 3:]) * 2 - 1
+    features = points[:, 3:]
+    as_trained = not is_ply and black == 0 and features.max(initial=0) <= white
+    if features.shape[1] == 3 and features.min() >= 0 and not as_trained:
+        features[:] = black + _unit(features) * (white - black)
     return points
 
 
@@ -63,13 +68,13 @@ def _read_ply(path: Path) -> np.ndarray:
     import plyfile
 
     try:
-        ply = plyfile.PlyData.read(str(path))
+        ply = plyfile.PlyData.read(_with_ascii_header(path))
     except plyfile.PlyParseError as error:
         raise ValueError(str(error)) from None
     vertex = ply["vertex"].data
     columns = [vertex[axis].astype(np.float64) for axis in "xyz"]
     if {"red", "green", "blue"} <= set(vertex.dtype.names):
-        columns += list(_unit(np.stack([vertex[channel] for channel in ("red", "green", "blue")])) * 2 - 1)
+        columns += list(_unit(np.stack([vertex[channel] for channel in ("red", "green", "blue")])))
     points = np.stack(columns, 1)
     if "face" not in ply or not ply["face"].count:
         return points
@@ -77,10 +82,20 @@ def _read_ply(path: Path) -> np.ndarray:
     return _surface(points, faces["vertex_indices" if "vertex_indices" in faces.dtype.names else "vertex_index"])
 
 
+def _with_ascii_header(path: Path) -> Any:
+    """plyfile takes no other, but a comment may name a texture in any script."""
+    with path.open("rb") as file:
+        header, end, _ = file.read(2**16).partition(b"end_header")
+        if header.isascii() or not end:
+            return str(path)
+        file.seek(len(header))
+        return io.BytesIO(header.decode("ascii", "ignore").encode() + file.read())
+
+
 def _unit(colours: np.ndarray) -> np.ndarray:
     """From 0 to 1, whether they were stored so, in bytes or in 16 bits."""
     highest = colours.max(initial=0)
-    if colours.dtype.kind == "f" and highest <= 1:
+    if colours.dtype.kind == "f" and highest <= 1 + 1e-6:  # a blend of white corners may round up
         return colours
     return colours / (255 if highest <= 255 else 65535)
 

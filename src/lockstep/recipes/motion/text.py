@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -46,8 +47,7 @@ class CaptionVectors:
 
     def __init__(self, encoder: str, captions: Sequence[Sequence[str]]) -> None:
         unique = [PROBE, *sorted({text for texts in captions for text in texts} - {PROBE})]
-        files = stamps(sorted(Path(encoder).glob("*"))) if Path(encoder).is_dir() else None
-        path = cache_path("captions", encoder, files, unique).with_suffix(".npy")
+        path = cache_path("captions", encoder, _version(encoder), unique).with_suffix(".npy")
         build_once(path, lambda temporary: np.save(temporary, encode(encoder, unique)))
         row = {text: number for number, text in enumerate(unique)}
         self.key = path.stem
@@ -66,6 +66,24 @@ class CaptionVectors:
         spread = np.sqrt(np.mean([np.square(vector - mean).mean() for vector in self.table]))
         # A quarter of unit scale, so that the text does not drown the other tokens as its wide layer learns.
         return mean, np.full_like(mean, 4 * max(spread, 0.1 * np.sqrt(np.square(mean).mean()), 1e-6))
+
+
+def _version(encoder: str) -> str:
+    """What changes when the encoder does: its files' stamps, or the commit that was downloaded from the hub."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if Path(encoder).is_dir():
+        return stamps(sorted(Path(encoder).glob("*")))
+
+    def commit() -> str:
+        with suppress(ValueError):  # not a name that the hub could have
+            if isinstance(found := try_to_load_from_cache(encoder, "config.json"), str):
+                return Path(found).parent.name
+        return ""
+
+    if not commit():
+        _load(encoder)
+    return commit()
 
 
 def _load(encoder: str) -> tuple[Any, Any]:

@@ -47,6 +47,13 @@ def read_split(path: Path) -> list[str]:
 
 def parse_caption(line: str) -> Caption:
     """A line `caption#tokens#from#to`, with or without its tokens and times. Raises ValueError for bad times."""
+    caption = _split_caption(line)
+    if re.search(rf"#[^#\s]+{_TAG}\b|#\d+:\d\d[\d.,]*#", caption.text):  # tokens, or minutes and seconds
+        raise ValueError("it should be caption#tokens#from#to, with both times in seconds")
+    return caption
+
+
+def _split_caption(line: str) -> Caption:
     fields = line.split("#")
     times = [_seconds(field) for field in fields[-2:]]
     if len(fields) >= 4 and times[0] is not None and times[1] is not None:
@@ -75,17 +82,23 @@ def _without_tokens(text: str) -> str:
     return tidy(text)
 
 
-def read_annotations(path: Path) -> list[list[str]]:
-    """The captions in each row of anno.csv. A row with none has one empty caption."""
+def read_annotations(path: Path, clips: int = 0) -> list[list[str]]:
+    """The captions in each row of anno.csv. A row with none has one empty caption.
+
+    A row with nothing in it is a gap, unless it takes such rows to make one for each of the `clips`.
+    """
     lines = [line.rstrip(" ") + "\n" for line in _read_or_refuse(path).split("\n")]
     start, delimiter, header = _find_header(lines, path)
     column = header.index("utterance")
     reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
-    rows, read = [], 0
+    rows: list[list[str]] = []
+    read = 0
     try:
         for row in reader:
             cells = [tidy(cell) for cell in row]
-            if any(cells) and [cell.lower() for cell in cells] != header:
+            if not any(cells):
+                rows.append([])
+            elif [cell.lower() for cell in cells] != header:
                 _check_row(cells, header)
                 rows.append([text for part in cells[column].split("$$") if (text := tidy(part))] or [""])
             read = reader.line_num
@@ -94,7 +107,9 @@ def read_annotations(path: Path) -> list[list[str]]:
             f"Cannot read line {start + read + 2} of {path}: {error}. "
             f"Keep one row for each clip, and put quotes around a caption that holds {delimiter!r}."
         ) from None
-    return rows
+    if sum(map(bool, rows)) < clips <= len(rows) and not any(rows[clips:]):
+        return [row or [""] for row in rows[:clips]]
+    return [row for row in rows if row]
 
 
 def _check_row(cells: list[str], header: list[str]) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, fields
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from lockstep.recipes.motion import batches, lengths, representations
 from lockstep.recipes.motion.blueprint import Blueprint
 from lockstep.recipes.motion.caching import digest
 from lockstep.recipes.motion.clips import Clips, Source
-from lockstep.recipes.motion.layouts import UNREADABLE
+from lockstep.recipes.motion.layouts import UNREADABLE, HumanML3D, Layout
 from lockstep.recipes.motion.models import step
 from lockstep.recipes.motion.pipeline import Trained, check_features, check_pair
 from lockstep.recipes.motion.predicted import predicted_maps
@@ -68,14 +69,18 @@ def parts(recipe: "Motion", config: lockstep.Config) -> Parts:
     if map_run:
         check_pair(map_run, vars(settings) | {"floor_only": not source.layout.has_scenes})
     mixed = map_run if settings.mix_ratio else None
-    if mixed and not config.fresh:
-        _check_same_maps(mixed, config)
+    if earlier := _earlier(config):
+        _check_same_maps(earlier, mixed, config)
     # HUMANISE comes with no val.txt.
     splits = ["train", *[split for split in ("val", "test") if source.has(split)][:1]]
     loaded = [source.load(split) for split in splits]
     if settings.scene_features and not loaded[0].scene_features:
         raise InputError(f"The points in {source.layout.root} have only xyz. Leave --scene-features out.")
     captions = [CaptionVectors(settings.text_encoder, clips.captions) for clips in loaded]
+    if earlier:
+        earlier.check_encoder(settings.text_encoder, captions[0].table[0], Path(config.run_dir))
+    if map_run:
+        map_run.blueprint.check_encoder(settings.text_encoder, captions[0].table[0], map_run.run.path)
     blueprint = _blueprint(settings, source, loaded[0], captions[0], mixed)
     text_statistics, statistics = captions[0].mean_and_std(), _statistics(blueprint, source, loaded[0])
 
@@ -115,13 +120,24 @@ def parts(recipe: "Motion", config: lockstep.Config) -> Parts:
     return Parts(blueprint, model, optimizer, train, val[0] if val else None, notes)
 
 
-def _check_same_maps(mixed: Trained, config: lockstep.Config) -> None:
-    """The fingerprint would refuse this resume too, but only after predicting every map, and without the cause."""
+def _earlier(config: lockstep.Config) -> Blueprint | None:
+    """That of the run which this launch resumes."""
     try:
         run = lockstep.Run(config.run_dir)
     except InputError:
-        return
-    if run.checkpoints() and run.info.get("map_weights") not in (None, mixed.weights_digest):
+        return None
+    return Blueprint(**run.info) if run.recipe == "motion" and run.checkpoints() and not config.fresh else None
+
+
+def _check_same_maps(earlier: Blueprint, mixed: Trained | None, config: lockstep.Config) -> None:
+    """The fingerprint would refuse this resume too, but only after predicting every map, and without the cause."""
+    if bool(earlier.map_weights) != bool(mixed):
+        how, fix = ("with", "Give the same --map-run") if earlier.map_weights else ("without", "Leave --map-run out")
+        raise InputError(
+            f"The run in {config.run_dir} cannot resume: it was trained {how} predicted maps. "
+            f"{fix}, or start again with --fresh."
+        )
+    if mixed and earlier.map_weights != mixed.weights_digest:
         raise InputError(
             f"The run in {config.run_dir} cannot resume: the map run {mixed.run.path} has other weights than those "
             "it was trained with. Give --map-run the earlier run, or start again with --fresh."
@@ -132,6 +148,7 @@ def _blueprint(
     settings: "Motion", source: Source, clips: Clips, captions: CaptionVectors, mixed: Trained | None
 ) -> Blueprint:
     some = slice(None, None, len(clips) // 2000 + 1)
+    scenes = clips.floor["points"][None] if clips.floor else clips.arrays["points"][:: len(clips) // 64 + 1]
     values: dict[str, Any] = vars(settings)
     values = values | {
         "up": source.layout.up,
@@ -139,14 +156,28 @@ def _blueprint(
         "text_width": captions.table.shape[1],
         "text_probe": captions.table[0, :8].tolist(),
         "scene_features": clips.scene_features if settings.scene_features else 0,
+        "colours": _colours(scenes[..., 3:]),
         "floor_only": not source.layout.has_scenes,
-        "side": source.layout.side,
+        "side": _side(source.layout, scenes),
         "bones": clips.moments["bones"][0].tolist(),
         "frames": [int(min(length, FRAMES)) for length in (clips.lengths.min(), clips.lengths.max())],
         "length_model": lengths.fit(captions.of_clips(some), clips.lengths[some]),
         "map_weights": mixed and mixed.weights_digest,
     }
     return Blueprint(**{field.name: values[field.name] for field in fields(Blueprint)})
+
+
+def _colours(features: np.ndarray) -> list[float]:
+    if not features.size or features.min() < 0:
+        return [-1.0, 1.0]
+    return [0.0, next((white for white in (1.0, 255.0) if features.max() <= white), 65535.0)]
+
+
+def _side(layout: Layout, scenes: np.ndarray) -> float:
+    """The scenes that are stored with HumanML3D have no set size."""
+    if isinstance(layout, HumanML3D) and layout.has_scenes:
+        return round(float(np.median(np.ptp(scenes[..., [0, 2]], axis=1))), 1)
+    return layout.side
 
 
 def _statistics(blueprint: Blueprint, source: Source, clips: Clips) -> tuple[np.ndarray, ...]:
