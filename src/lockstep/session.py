@@ -29,9 +29,11 @@ class Session:
         config, world = parts.config, parts.world
         self._parts, self._config, self._world, self._replay = parts, config, world, replay
         self._say = parts.console.say
-        # A requeued job must not start again. Only the leader knows: a node that has just joined counts no restart.
-        self._fresh = world.broadcast(config.fresh and not world.restarted)
         self.folder = Folder(Path(config.run_dir), world.restarted, self._say)
+        # A requeued job must not start again. Only the leader knows: a node that has just joined counts no restart.
+        self._fresh = world.on_leader(
+            lambda: config.fresh and (not world.restarted or self.folder.is_stale(world.placement.restarted_by))
+        )
         self.summary: dict[str, Any] = {}
         self.stop_asked = self.running = self._opened = self._broken = False
 
@@ -279,7 +281,7 @@ class Session:
             self._say(f"Stopped {where} ({ending.reason}), and saved in {self.folder.shown}. {advice}")
         if ending.signal:
             self.training.logbook.close()
-            if slurm.requeue(None if ending.job_ending else ending.signal):
+            if not self._replay and slurm.requeue(None if ending.job_ending else ending.signal):
                 self._say("Slurm will run this job again.")
 
     def _fail(self, error: BaseException) -> None:

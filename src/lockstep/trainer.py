@@ -231,6 +231,7 @@ class Trainer:
         """End an earlier loop that a `break` has left open, as one does under a progress bar."""
         if (loop := self._last_loop()) is not None and inspect.getgeneratorstate(loop) == inspect.GEN_SUSPENDED:
             loop.close()
+        unwinding.roll_call()  # for another trainer's
         return self._training_session()
 
     @contextmanager

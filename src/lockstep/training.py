@@ -270,8 +270,8 @@ class Training:
         if parts.given.val is None and (self._config.patience or self.schedule.watches):
             needs = "Early stopping (patience)" if self._config.patience else "ReduceLROnPlateau"
             raise InputError(f"{needs} watches a validation value. Give the Trainer a val dataset.")
-        unshardable = isinstance(self.optimizer, torch.optim.Adafactor) or optimizers.keeps_own_state(self.optimizer)
-        if self._config.strategy == "fsdp" and unshardable:
+        unshardable = isinstance(self.optimizer, torch.optim.Adafactor | torch.optim.Muon)
+        if self._config.strategy == "fsdp" and (unshardable or optimizers.keeps_own_state(self.optimizer)):
             kind = type(self.optimizer).__name__
             raise InputError(f"fsdp cannot shard the state of {kind}. Use AdamW, or another strategy.")
         for name, holder in parts.given.state.items():

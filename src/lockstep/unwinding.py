@@ -11,7 +11,7 @@ from collections.abc import Callable, Generator
 from types import FrameType, TracebackType
 from typing import Any
 
-from lockstep.cluster import failures, processes
+from lockstep.cluster import failures, processes, world
 from lockstep.errors import InputError, RunError
 
 _script_crashed = False
@@ -71,7 +71,10 @@ def exit_with(error: BaseException) -> None:
     if processes.is_interactive():
         return
     if isinstance(error, SystemExit):
-        failures.exit_now(error.code if isinstance(error.code, int) else 1)
+        status, ranks = error.code if isinstance(error.code, int) else 1, world.current()
+        failures.post(f"left-{ranks.rank}", str(status).encode())
+        ranks.leave(status)
+        failures.exit_now(status)
     if isinstance(error, InputError | RunError):
         print(f"error: {error}", file=sys.stderr)
     else:

@@ -109,9 +109,18 @@ def test_a_requeue_or_an_elastic_restart_shows():
         {},
         {"TORCHELASTIC_RESTART_COUNT": "0"},
         {"TORCHELASTIC_RESTART_COUNT": "2"},
-        {"SLURM_RESTART_COUNT": "1"},
+        {"SLURM_JOB_ID": "7", "SLURM_RESTART_COUNT": "1"},
     ]
     assert [detect(TORCHRUN | count).restarted for count in counts] == [False, False, True, True]
+
+
+def test_a_torchrun_with_no_id_is_known_across_its_restarts_and_from_another():
+    def attempt(folder, count):
+        log = f"/tmp/torchelastic_x/{folder}/attempt_{count}/0/error.json"
+        names = {"RUN_ID": "none", "RESTART_COUNT": str(count), "ERROR_FILE": log}
+        return detect(TORCHRUN | {f"TORCHELASTIC_{name}": value for name, value in names.items()})
+
+    assert attempt("none_a", 0).keepers == attempt("none_a", 1).restarted_by != attempt("none_b", 1).restarted_by
 
 
 @pytest.mark.parametrize(

@@ -48,6 +48,29 @@ def test_a_rank_that_sleeps_for_ever_is_named_with_its_line(start, tmp_path, npr
         assert error["rank"] == rank and SLEEPING_LINE in error["message"]
 
 
+def test_a_rank_that_waits_in_ddp_s_backward_pass_is_not_blamed_for_another_s_loader(start, monkeypatch):
+    def read(samples, index):
+        if index == 6:  # the second step's second rank
+            sleep_for_ever()
+        return torch.zeros(4)
+
+    monkeypatch.setattr(troubled.Samples, "__getitem__", read)
+    monkeypatch.setattr(troubled.Samples, "fingerprint", "unread", raising=False)
+    job = start(fit(2, strategy="ddp", workers=1, hang_timeout=3, shuffle=False, batch_size=4, micro_batch_size=2))
+    assert job.wait() == 1 and "Rank 1 on" in job.output and "waiting for a loader worker" in job.output
+    assert "trainer.stop()" not in job.output
+
+
+def test_a_hang_after_a_break_from_a_held_loop_says_so(start):
+    def main():
+        loop = trainer(hang_timeout=2).steps()
+        next(loop)
+        sleep_for_ever()
+
+    job = start(lambda: lockstep.launch(main, 2))
+    assert job.wait() == 1 and SLEEPING_LINE in job.output and "Use trainer.stop()" in job.output
+
+
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_frozen_rank_is_named_and_ended(start, tmp_path, rank):
     job = start(fit(3, freeze, rank=rank, hang_timeout=3))

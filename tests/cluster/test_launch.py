@@ -12,6 +12,7 @@ import psutil
 import pytest
 import torch
 from support.jobs import wait_for
+from support.troubled import trainer
 
 import lockstep
 from lockstep.cluster import network, rendezvous, signals, world
@@ -233,6 +234,29 @@ def test_restarts_end_after_their_number_and_are_not_spent_on_bad_input(capfd, t
     assert status_of(failing(lockstep.InputError("Do this.")), 2, max_restarts=2) == 2
     assert [(tmp_path / name).read_text() for name in ("KeyError", "InputError")] == ["011", "0"]
     assert capfd.readouterr().err.endswith("KeyError: 'again'\nerror: Do this.\n")
+
+
+def test_no_restart_is_spent_at_the_end_of_a_slurm_job(tmp_path):
+    def main():
+        (tmp_path / str(os.getpid())).touch()
+        sys.exit(128 + signal.SIGUSR1)
+
+    assert status_of(main, 1, max_restarts=2) == 138 and len(list(tmp_path.iterdir())) == 1
+
+
+@pytest.mark.parametrize("killed_at", [1, 5])
+def test_fresh_is_done_once_whenever_the_restart_comes(tmp_path, killed_at):
+    def die_once():
+        if not world.current().restarted:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def fit(action, seed):
+        settings = {"run_dir": tmp_path / "run", "checkpoint_every": 2, "fresh": True, "seed": seed}
+        lockstep.launch(lambda: trainer(action, at=killed_at, **settings).fit(), 2, max_restarts=1)
+
+    fit(None, seed=0)
+    fit(die_once, seed=1)
+    assert {path.name: lockstep.Run(path).config.seed for path in tmp_path.iterdir()} == {"run.old-1": 0, "run": 1}
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ import re
 import shlex
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 from support.jobs import (
@@ -174,6 +175,38 @@ def test_a_shell_from_srun_pty_is_alone_and_an_srun_typed_into_it_is_not(slurm, 
     assert [place[:3] for place in together] == [("slurm", 0, 2), ("slurm", 1, 2)]
 
 
+def test_a_batch_script_does_not_take_up_the_step_from_which_it_was_submitted(slurm, tmp_path):
+    submit = shlex.join(["sbatch", "--parsable", "-N1", "-n1", f"--chdir={tmp_path}", f"--wrap={LOOK}"])
+    job = slurm.run("srun", "-N1", "-n2", "sh", "-c", f'[ "$SLURM_PROCID" != 0 ] || {submit}')
+    assert slurm.wait(job)["JobState"] == "COMPLETED"
+    assert [place[:3] for place in places(output(tmp_path, job))] == [("none", 0, 1)]
+
+
+def test_a_second_program_in_a_step_waits_for_its_own_leader(slurm, tmp_path):
+    (tmp_path / "meet.py").write_text(
+        "import os, sys, time, lockstep\n"
+        "from lockstep.cluster import world\n"
+        "open(sys.argv[1] + os.environ['SLURM_PROCID'], 'w')\n"
+        "lockstep.launch(lambda: print(world.current().all_gather(sys.argv[1])))\n"
+        "while sys.argv[1] == 'a' and world.current().is_leader and not os.path.exists('b1'): time.sleep(0.1)\n"
+        "time.sleep(2 * (sys.argv[1] == 'a' and world.current().is_leader))\n"
+    )
+    both = f"{sys.executable} meet.py a && {sys.executable} meet.py b"
+    job = slurm.sbatch(tmp_path, "-N2 -n2", shlex.join(["srun", "--kill-on-bad-exit=1", "sh", "-c", both]))
+    assert slurm.wait(job)["JobState"] == "COMPLETED" and output(tmp_path, job).count("['b', 'b']") == 2
+
+
+def test_a_replay_that_verify_ends_early_does_not_requeue_the_job(slurm, tmp_path):
+    script = (
+        "import os, signal; from support.troubled import trainer;"
+        "trainer(lambda: os.kill(os.getpid(), signal.SIGTERM), rank=0).fit()"
+    )
+    replay = json.dumps({"run_dir": str(tmp_path / "scratch"), "save_at": [12]})
+    variables = [f"LOCKSTEP_REPLAY={replay}", f"PYTHONPATH={Path(__file__).parents[1]}"]
+    job = slurm.sbatch(tmp_path, "-N1", shlex.join(["env", *variables, sys.executable, "-c", script]))
+    assert slurm.wait(job, "FAILED")["Restarts"] == "0" and summary_of(tmp_path / "scratch")["reason"] == "SIGTERM"
+
+
 def test_uneven_and_cyclic_layouts_get_their_true_local_ranks(slurm):
     assert places(slurm.run("srun", "-N2", "-n3", "-m", "cyclic", *shlex.split(LOOK))) == [
         ("slurm", 0, 3, "node1", 0, 2),
@@ -220,6 +253,11 @@ def test_submit_hands_awkward_text_to_slurm_and_to_the_script_unchanged(slurm, s
     assert (fields["JobState"], fields["TimeLimit"]) == ("COMPLETED", "01:30:00")
     assert json.loads(output(tmp_path, job)) == [text, ""] and not (tmp_path / "x").exists()
     assert slurm.run("squeue", "--noheader", "--states=all", f"--job={job}", "--format=%j|%k") == f"{text}|{text}"
+
+
+def test_submit_makes_the_folder_for_the_output(slurm, submit, tmp_path):
+    job = submit("--output", "logs/%j.out", "--", "echo", "hello")
+    assert slurm.wait(job)["JobState"] == "COMPLETED" and (tmp_path / f"logs/{job}.out").read_text() == "hello\n"
 
 
 def test_a_job_that_slurm_refuses_is_bad_input(slurm, start):

@@ -57,11 +57,15 @@ def test_the_usual_ways_to_write_it_mean_the_same(dry_run, line):
     assert dry_run(line) == dry_run("--nodes 2 --time 30 -- train digits --epochs 3")
 
 
-@pytest.mark.parametrize("launcher", ["bin/torchrun", "python -m torch.distributed.run"])
+@pytest.mark.parametrize("launcher", ["bin/torchrun", "python -u -m torch.distributed.run"])
 def test_torchrun_gets_one_task_a_node_and_not_the_signal_that_would_kill_it(dry_run, launcher):
     options, _ = dry_run(f"--nodes 2 --gpus 4 -- {launcher} --nproc-per-node 4 mine.py")
-    assert {"--ntasks-per-node=1", "--gpus-per-node=4", "--requeue"} <= options
+    assert {"--ntasks-per-node=1", "--gpus-per-node=4", "--cpus-per-task=4", "--requeue"} <= options
     assert not any(option.startswith("--signal") for option in options)
+
+
+def test_an_sbatch_option_is_not_taken_for_a_slip_and_an_array_may_take_turns(dry_run):
+    assert {"--gpus-per-task=1", "--array=0-9%1"} <= dry_run("--gpus-per-task 1 --array 0-9%1 -- train digits")[0]
 
 
 def test_other_options_go_to_sbatch_and_a_script_keeps_its_own(dry_run):
@@ -95,6 +99,9 @@ def test_every_word_of_the_command_stays_text(words):
         ("--nodes 0 -- doctor", "--nodes is 0"),
         ("--time soon -- doctor", "--time 'soon'"),
         ("--time 5m --warning 10m -- doctor", "leaves no time"),
+        ("--warning 1m -- bin/torchrun mine.py", "would kill torchrun"),
+        ("--signal=B:USR1@120 -- doctor", "Leave out the B:"),
+        ("--array 0-3 -- train digits", "would train in runs/digits"),
         ("--partiton a -- doctor", "Did you mean --partition"),
         ("--account 'a\nrm x' -- doctor", "line break"),
         ("'--a;b=1' -- doctor", "not the name of an sbatch option"),

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from functools import partial
 
 import pytest
 import torch
@@ -122,6 +123,29 @@ def test_a_break_from_a_held_loop_stops_all_ranks_when_that_one_evaluates(tmp_pa
     assert (summary["status"], summary["step"], results) == ("stopped", 5, [summary["metrics"]["val"]] * 3)
 
 
+def test_a_break_from_a_held_loop_stops_all_ranks_when_that_one_fits_another_trainer(tmp_path):
+    def main():
+        first, second = (toys.trainer(tmp_path / name, hang_timeout=60, steps=4) for name in "ab")
+        bar = first.steps()
+        for progress in bar:
+            if progress.step == 2 and first.is_leader:
+                break
+        second.fit()
+
+    lockstep.launch(main, nproc=2)
+    assert [lockstep.Run(tmp_path / name).summary["step"] for name in "ab"] == [2, 4]
+
+
+def test_a_signal_with_a_break_ends_the_job_as_a_signal_does(tmp_path, capfd):
+    def body(trainer, progress):
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    with pytest.raises(SystemExit) as ended:
+        lockstep.launch(lambda: run_with(body, tmp_path, stop=1), nproc=2)
+    assert ended.value.code == 143 and "error" not in capfd.readouterr().err
+    assert lockstep.Run(tmp_path).summary["status"] == "stopped"
+
+
 def test_evaluating_on_the_leader_alone_saves_and_says_so(tmp_path, capfd):
     def body(trainer, progress):
         if progress.step == 5 and trainer.is_leader:
@@ -148,18 +172,20 @@ def test_a_held_loop_gives_way_to_the_next_and_rows_logged_between_loops_stay(tm
     assert [row["score"] for row in lockstep.Run(tmp_path).metrics() if row["split"] == "test"] == [2, 4, 6]
 
 
-def test_a_signal_in_a_run_s_last_step_stops_the_next_run(tmp_path):
+@pytest.mark.parametrize("launches", [["ab"], ["a", "b"]])
+def test_a_signal_in_a_run_s_last_step_stops_the_next_run(tmp_path, launches):
     def step(model, batch, step_number):
         if step_number == 2 and model.training:
             os.kill(os.getpid(), signal.SIGTERM)
         return toys.classify(model, batch)
 
-    def main():
-        toys.trainer(tmp_path / "a", step=step, steps=3, val=None).fit()
-        toys.trainer(tmp_path / "b").fit()
+    def main(names):
+        for name in names:
+            toys.trainer(tmp_path / name, step=step, steps=3, val=None).fit()
 
     with pytest.raises(SystemExit) as ended:
-        lockstep.launch(main, nproc=2)
+        for names in launches:
+            lockstep.launch(partial(main, names), nproc=2)
     summaries = [lockstep.Run(tmp_path / name).summary for name in "ab"]
     assert ended.value.code == 143
     assert [(summary["status"], summary["step"]) for summary in summaries] == [("finished", 3), ("stopped", 1)]
@@ -245,8 +271,12 @@ def test_an_empty_micro_batch_need_not_call_the_model(tmp_path):
 def test_fresh_leaves_what_the_folder_held_before_the_run(tmp_path):
     run = tmp_path / "run"
     (run / "data").mkdir(parents=True)
-    for attempt in range(2):
+    (run / "data/a.csv").touch()
+    for attempt in range(3):
+        (run / "samples").mkdir(exist_ok=True)
         toys.fit(run, steps=1, fresh=True)
-        (run / "samples.txt").write_text(str(attempt))
-    assert (run / "data").is_dir() and not (tmp_path / "run.old-1/data").exists()
-    assert (tmp_path / "run.old-1/samples.txt").read_text() == "0"
+        for name in ("notes.txt", "samples/last.txt"):
+            (run / name).write_text(str(attempt))
+    assert (run / "data/a.csv").exists() and not (tmp_path / "run.old-1/data").exists()
+    for name in ("notes.txt", "samples/last.txt"):
+        assert [(tmp_path / f"run.old-{number}" / name).read_text() for number in (1, 2)] == ["0", "1"]

@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 from support import toys
 from support.ranks import on_ranks
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import lockstep
 from lockstep.parallel.fsdp import blocks
@@ -62,6 +63,33 @@ def test_fsdp_gathers_block_by_block_but_never_splits_tied_weights():
     assert blocks(model) == list(model.layers)[:3]
 
 
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(2, 2) for _ in range(2))
+        self.heads = nn.ModuleDict({"a": nn.Linear(2, 1), "b": nn.Linear(2, 1)})
+
+
+@pytest.mark.parametrize(
+    ("choose", "first", "message"),
+    [
+        (lambda model, x, odd: model.heads["ab"[odd]](x), 1, "part at heads.a.bias"),
+        (lambda model, x, odd: model.heads.a(x if odd else model.layers[0](x)), 1, "part at layers.0"),
+        (lambda model, x, odd: model.heads.a(model.layers[odd](x)), 40, "part at layers.0"),
+        (lambda model, x, odd: lockstep.Weighted(0, 0) if odd else model.heads.a(x), 1, "part at heads.a.bias"),
+    ],
+)
+def test_fsdp_refuses_ranks_that_take_different_paths(tmp_path, capfd, choose, first, message):
+    def step(model, batch, step_number):
+        return {"loss": choose(model, batch[0], int(batch[0].any() and step_number >= first))}
+
+    data = lockstep.Tensors(torch.tensor([[0.0, 0], [0, 0], [1, 1], [1, 1]]))
+    job = {"model": Branching, "step": step, "train": data, "val": None, "batch_size": 4, "shuffle": False}
+    with pytest.raises(SystemExit) as ended:
+        toys.fit(tmp_path, 2, strategy="fsdp", steps=50, hang_timeout=60, **job)
+    assert ended.value.code == 2 and message in capfd.readouterr().err
+
+
 @pytest.mark.parametrize("nproc", [2, 3])
 def test_sync_batchnorm_normalises_over_all_ranks(tmp_path, nproc):
     def main():
@@ -82,13 +110,19 @@ def test_sync_batchnorm_normalises_over_all_ranks(tmp_path, nproc):
     assert (saved["running_mean"].item(), saved["running_var"].item()) == pytest.approx((0.3, 1.567), abs=1e-3)
 
 
-def test_sync_batchnorm_trains_as_one_large_micro_batch_does(tmp_path):
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_sync_batchnorm_trains_as_one_large_micro_batch_does(tmp_path, reentrant):
     def build():
         return nn.Sequential(*(layer for layer in toys.network() if not isinstance(layer, nn.Dropout)))
 
-    options = {"model": build, "optimizer": momentum, "steps": 6}
+    def step(model, batch):
+        if reentrant is None or not model.training:
+            return toys.classify(model, batch)
+        return toys.classify(lambda x: checkpoint(model[1:], model[0](x), use_reentrant=reentrant), batch)
+
+    options = {"model": build, "step": step, "optimizer": momentum, "steps": 6}
     toys.fit(tmp_path / "a", micro_batch_size=6, **options)
-    toys.fit(tmp_path / "b", 3, strategy="ddp", sync_batchnorm=True, **options)
+    toys.fit(tmp_path / "b", 3, strategy="ddp", sync_batchnorm=True, find_unused_parameters=False, **options)
     torch.testing.assert_close(*(lockstep.Run(tmp_path / name).weights("last") for name in "ab"), atol=1e-5, rtol=0)
 
 

@@ -1,6 +1,7 @@
 """`lockstep submit`."""
 
 import difflib
+import itertools
 import os
 import re
 import shutil
@@ -128,7 +129,7 @@ def split_flags(words: list[str]) -> tuple[list[str], list[Directive]]:
             value = rest.pop(0)
         if name in known:
             own.append(name if value is None else f"{name}={value}")
-        elif near := difflib.get_close_matches(name, known, n=1, cutoff=0.88):
+        elif name != "--gpus-per-task" and (near := difflib.get_close_matches(name, known, n=1, cutoff=0.88)):
             raise InputError(f"There is no option {name}. Did you mean {near[0]}?")
         else:
             passed.append((name, value))
@@ -144,16 +145,22 @@ def directives(request: Request, passed: list[Directive], under_torchrun: bool =
     warning = to_seconds(request.warning, "--warning") if request.warning else min(120, seconds / 4)
     if not warning < min(seconds, 65536):
         raise InputError(f"--warning {request.warning} leaves no time to train. Keep it below --time, and below 18h.")
+    if under_torchrun and request.warning:
+        raise InputError("The warning signal would kill torchrun. Leave out --warning, or submit the script itself.")
+    if any(name == "--signal" and re.match("R?BR?:", value or "") for name, value in passed):
+        raise InputError("With B:, the signal goes to the batch script, and not to the ranks. Leave out the B:.")
     given = {name for name, _ in passed}
     own_layout = given & {"-n", "--ntasks", "--ntasks-per-gpu"} and request.nproc is None
-    tasks = 1 if under_torchrun else request.nproc or request.gpus or _gres_gpus(passed) or 1
+    tasks, cpus = request.nproc or request.gpus or _gres_gpus(passed) or 1, request.cpus_per_task
+    if under_torchrun and tasks > 1:
+        tasks, cpus = 1, cpus or tasks
     values = {
         "--job-name": request.name,
         "--nodes": request.nodes,
         "--ntasks-per-node": None if own_layout else tasks,
         # Not --gpus-per-task: NCCL is fastest when a process can see its neighbours' GPUs.
         "--gpus-per-node": request.gpus or None,
-        "--cpus-per-task": request.cpus_per_task,
+        "--cpus-per-task": cpus,
         "--time": limit,
         "--partition": request.partition,
         "--account": request.account,
@@ -165,8 +172,8 @@ def directives(request: Request, passed: list[Directive], under_torchrun: bool =
 
 
 def _is_torchrun(command: list[str]) -> bool:
-    modules = (["-m", "torch.distributed.run"], ["-m", "torch.distributed.launch"])
-    return Path(command[0]).name == "torchrun" or command[1:3] in modules
+    modules = (("-m", "torch.distributed.run"), ("-m", "torch.distributed.launch"))
+    return Path(command[0]).name == "torchrun" or any(pair in modules for pair in itertools.pairwise(command))
 
 
 def _gres_gpus(passed: list[Directive]) -> int:
@@ -188,6 +195,11 @@ def _for_training(request: Request, passed: list[Directive], argv: list[str]) ->
     config = job.config
     if job.launch.spans_nodes:
         raise InputError("Slurm starts the nodes. Leave out --nnodes and --rdzv-endpoint, and give submit --nodes.")
+    if any(name in ("-a", "--array") and not (value or "").endswith("%1") for name, value in passed):
+        raise InputError(
+            f"All tasks of the array would train in {config.run_dir}. Submit a script that makes a run folder from "
+            "SLURM_ARRAY_TASK_ID, or end --array with %1 to run them one after another."
+        )
     nproc = request.nproc or job.launch.nproc
     tasks = [int(value) for name, value in passed if name in ("-n", "--ntasks") and value and value.isdecimal()]
     ranks = tasks[-1] if tasks else request.nodes * (nproc or request.gpus or _gres_gpus(passed) or 1)
@@ -222,11 +234,24 @@ def _default_name(command: list[str]) -> str:
     return Path(next((word for word in command if word.endswith(".py")), command[0])).stem
 
 
+def _make_output_folders(passed: list[Directive]) -> None:
+    """Before version 23.02, Slurm fails a job with no word if its output has nowhere to go."""
+    start = next((value for name, value in passed if name in ("-D", "--chdir") and value), ".")
+    for name, value in passed:
+        if name in ("-o", "--output", "-e", "--error") and value and "%" not in os.path.dirname(value):
+            folder = Path(start, value).parent
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+            except OSError as error:
+                raise InputError(f"Cannot make {folder}: {error.strerror}. Give {name} another folder.") from None
+
+
 def _submit(text: str, passed: list[Directive]) -> int:
     if not shutil.which("sbatch"):
         raise InputError(
             "There is no sbatch here. Run this on the cluster's login node, or see the script with --dry-run."
         )
+    _make_output_folders(passed)
     done = subprocess.run(["sbatch"], input=os.fsencode(text), capture_output=True)
     said, complaint = (stream.decode(errors="replace") for stream in (done.stdout, done.stderr))
     job = re.search(r"^(?:Submitted batch job )?(\d+)", said, re.MULTILINE)

@@ -14,8 +14,9 @@ from lockstep.cluster import environment, failures, signals, world
 from lockstep.errors import RunError
 
 
-def run(main: Callable[[], Any], mailbox: Path, parent: int, env: dict[str, str]) -> None:
-    """Join the job, run `main`, and leave the outcome in the mailbox."""
+def run(main: Callable[[], Any], mailbox: Path, parent: int, env: dict[str, str], held: int) -> None:
+    """Join the job, run `main`, and leave the outcome in the mailbox. `held` is a signal for the first run."""
+    signals.pass_on(held)
     if status := _run(main, mailbox, parent, env):
         failures.exit_now(status)  # threads that wait for a dead peer would keep the process
 
@@ -43,6 +44,7 @@ def _run(main: Callable[[], Any], mailbox: Path, parent: int, env: dict[str, str
         _ignore_signals()
         return world.current().monitor.fail(error)
     _ignore_signals()
+    failures.post(f"held-{placement.rank}", str(signals.take_held()).encode())
     failures.post(f"left-{placement.rank}", str(status).encode())
     if ranks is not None:
         ranks.leave(status)

@@ -44,12 +44,13 @@ class Crew:
         """Start the ranks. Given a socket, also run their store, which then outlasts any of them."""
         context: Any = torch.multiprocessing.get_context(method)
         shared = {**env, "WORLD_SIZE": str(self.size), "LOCAL_WORLD_SIZE": str(len(self.ranks))}
+        held = signals.take_held()
         # A signal must wait until the child has replaced the handlers that it inherits.
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
         try:
             for local_rank, rank in enumerate(self.ranks):
                 own = shared | {"RANK": str(rank), "LOCAL_RANK": str(local_rank), "LOCKSTEP_LAUNCHER": "spawn"}
-                arguments = (forking.Portable(main), self._mailbox, os.getpid(), own)
+                arguments = (forking.Portable(main), self._mailbox, os.getpid(), own, held)
                 process = context.Process(target=child.run, args=arguments, name=f"rank {rank}")
                 with forking.garbage_frozen():
                     process.start()
@@ -84,6 +85,8 @@ class Crew:
             failure.record(os.fsdecode(self._read("run_dir")) or None)
             return Outcome(failure.status, failure)
         statuses = [int(self._read(f"left-{rank}") or 0) for rank in self.ranks]
+        if not any(statuses):
+            signals.pass_on(max(int(self._read(f"held-{rank}") or 0) for rank in self.ranks))
         result = self._read("result")  # only this user can write to the mailbox
         return Outcome(next(filter(None, statuses), 0), result=pickle.loads(result) if result else None)
 

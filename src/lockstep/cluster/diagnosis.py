@@ -32,6 +32,7 @@ class Report:
     source: str = ""
     waiting: bool = False
     in_user_code: bool = False
+    outside: bool = False
     left: int | None = None
     """Its exit status, once its main function is over."""
     run_dir: str | None = None
@@ -57,6 +58,8 @@ def find_hang(reports: Sequence[Report], reader: int, timeout: float, unanswered
     culprit = behind(reports)
     lines = [f"No rank has got on for {timeout:g} s. {describe(culprit)}", *_others(reports, [culprit])]
     lines.append("If this work rightly takes so long, raise --hang-timeout.")
+    if culprit.outside and culprit.watched:
+        lines.append("If that line comes after a break, the script still holds its steps() loop. Use trainer.stop().")
     return Failure(culprit.rank, culprit.host, "\n".join(lines))
 
 

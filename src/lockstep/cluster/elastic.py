@@ -3,9 +3,11 @@
 import contextlib
 import os
 import re
+import secrets
 import signal
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
@@ -19,7 +21,7 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRende
 
 from lockstep.cluster import forking, network, rendezvous, signals
 from lockstep.cluster.crew import Crew, Outcome
-from lockstep.cluster.environment import LOOPBACK
+from lockstep.cluster.environment import AGENT, LOOPBACK
 from lockstep.cluster.failures import Failure
 from lockstep.cluster.spawn import conclude
 from lockstep.errors import InputError, RunError
@@ -27,6 +29,7 @@ from lockstep.errors import InputError, RunError
 _DEFAULT_PORT = 29400  # torchrun's
 _SECONDS_TO_SAVE = 30
 _FREE_RESTARTS = 5
+_QUIET_SECONDS = 30
 
 
 def launch_elastic(
@@ -90,6 +93,7 @@ class _Agent(SimpleElasticAgent):
         self._crew: Crew | None = None
         self._outcome = Outcome(0)
         self._generation, self._free_restarts = 0, _FREE_RESTARTS
+        self._name = secrets.token_hex(8)
 
     def supervise(self) -> Outcome:
         handler = self.get_worker_group().spec.rdzv_handler
@@ -116,6 +120,19 @@ class _Agent(SimpleElasticAgent):
             raise SystemExit(128 + number)  # between two sets of ranks there is nothing to save
         self._crew.send(signal.SIGKILL if self._caught.insistent else number)
 
+    def _rendezvous(self, worker_group: WorkerGroup) -> None:
+        note = (
+            f"{socket.gethostname()} has waited {_QUIET_SECONDS} s for its place among the nodes. "
+            "Each needs the same --nnodes and --rdzv-endpoint, and a run folder of the same name."
+        )
+        timer = threading.Timer(_QUIET_SECONDS, _say, [note])
+        timer.start()
+        try:
+            super()._rendezvous(worker_group)
+        finally:
+            timer.cancel()
+            timer.join()
+
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         ranks, size = [worker.global_rank for worker in worker_group.workers], worker_group.workers[0].world_size
         if size != self.size:
@@ -129,6 +146,7 @@ class _Agent(SimpleElasticAgent):
             "MASTER_ADDR": LOOPBACK if alone else worker_group.master_addr.split()[-1],
             "MASTER_PORT": worker_group.store.get("lockstep port").decode(),
             "TORCHELASTIC_RESTART_COUNT": str(self._generation),
+            AGENT: self._name,
         }
         self._generation += 1
         self._crew = Crew(ranks, size)
@@ -145,7 +163,9 @@ class _Agent(SimpleElasticAgent):
         outcome = self._outcome = self._crew.outcome(self._caught.number)
         if not outcome.status:
             return RunResult(WorkerState.SUCCEEDED)
-        if self._caught.number or outcome.status == 2 or (outcome.failure is None and outcome.status < 128):
+        # With USR1's status, the ranks have seen Slurm's warning or the end of the job's time.
+        chosen = outcome.failure is None and (outcome.status < 128 or outcome.status == 128 + signal.SIGUSR1)
+        if self._caught.number or outcome.status == 2 or chosen:
             self._remaining_restarts = 0  # asked to stop, or bound to end the same way again
         elif self._flexible and self._free_restarts and self._lost_a_node(outcome, self._crew):
             self._free_restarts -= 1
@@ -163,7 +183,7 @@ class _Agent(SimpleElasticAgent):
 
     def _stop_workers(self, worker_group: WorkerGroup, *unused: Any, **also_unused: Any) -> None:
         if self._crew is not None and not self._crew.wait(0):
-            _say("A node is joining. Saving, to go on with it.")
+            _say("A node is joining, or starting again. Going on with it from the newest checkpoint.")
         self._shutdown()
 
     def _shutdown(self, *unused: Any, **also_unused: Any) -> None:

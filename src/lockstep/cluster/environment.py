@@ -6,12 +6,15 @@ import re
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from lockstep.errors import InputError
 
 LOOPBACK = "127.0.0.1"
 OWNER = "LOCKSTEP_RANK_PID"
 """Set by a rank, so that a program which it starts does not take itself for that rank."""
+AGENT = "LOCKSTEP_AGENT"
+"""Set by Lockstep's elastic agent, to the same random word for each set of ranks that it starts."""
 
 # Below Linux's ephemeral range, and clear of torchrun's defaults (29400, 29500).
 _FIRST_PORT, _PORTS = 15000, 14000
@@ -37,11 +40,18 @@ class Placement:
     """Tells this job's meeting point from another job's."""
     launcher_serves: bool = False
     """The launcher runs the store at the address. Otherwise the leader does."""
-    restarted: bool = False
-    """This is an elastic restart or a Slurm requeue."""
+    keepers: tuple[str, ...] = ()
+    """Names for the Slurm job and the elastic agent that would start this process again."""
+    restarted_by: tuple[str, ...] = ()
+    """Those of them that have."""
     batch_tasks: int = 1
     batch_nodes: int = 1
     """What the allocation holds, when this is a batch script's own process and srun was not used."""
+
+    @property
+    def restarted(self) -> bool:
+        """This is an elastic restart or a Slurm requeue."""
+        return bool(self.restarted_by)
 
     @property
     def launched(self) -> bool:
@@ -54,6 +64,9 @@ def here() -> Placement:
     env = os.environ
     if env.get(OWNER, str(os.getpid())) != str(os.getpid()):
         return Placement()
+    if "SLURM_STEP_ID" in env and _is_batch_script(env):
+        # sbatch hands down the variables of the step in which it was typed.
+        return detect({name: value for name, value in env.items() if not name.startswith("SLURM_STEP")})
     if "SLURM_PTY_PORT" in env and _is_task_despite_pty(env):
         return detect({name: value for name, value in env.items() if name != "SLURM_PTY_PORT"})
     return detect(env)
@@ -68,8 +81,8 @@ def detect(env: Mapping[str, str]) -> Placement:
             f"The environment makes this process rank {placement.rank} of {placement.size} ({placement.launcher}). "
             "Ranks count from 0 and stay below the size. Correct the variables, or unset them to run alone."
         )
-    restarts = _number(env, "SLURM_RESTART_COUNT") or _number(env, "TORCHELASTIC_RESTART_COUNT")
-    return replace(placement, restarted=bool(restarts))
+    restarts = _restarts(env)
+    return replace(placement, keepers=tuple(restarts), restarted_by=tuple(filter(restarts.get, restarts)))
 
 
 def default_nproc(placement: Placement) -> int | None:
@@ -93,6 +106,18 @@ def unused_allocation(placement: Placement) -> str:
 def first_host(node_list: str) -> str:
     """The first name in a Slurm node list: `gpu-a[007-009],b` gives `gpu-a007`."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).split(",")[0].strip()
+
+
+def _restarts(env: Mapping[str, str]) -> dict[str, int]:
+    counts = {}
+    if "SLURM_JOB_ID" in env:
+        counts[f"slurm {env['SLURM_JOB_ID']}"] = _number(env, "SLURM_RESTART_COUNT") or 0
+    if (count := _number(env, "TORCHELASTIC_RESTART_COUNT")) is not None:
+        agent = env.get(AGENT) or env.get("TORCHELASTIC_RUN_ID", "none")
+        if agent == "none":  # torchrun's default, so go by the log folder that it makes once
+            agent = os.path.basename(env.get("TORCHELASTIC_ERROR_FILE", "").partition("/attempt_")[0])
+        counts[f"elastic {agent}"] = count
+    return counts
 
 
 def _torchrun(env: Mapping[str, str]) -> Placement | None:
@@ -192,6 +217,15 @@ def _number(env: Mapping[str, str], *names: str) -> int | None:
             except ValueError:
                 raise InputError(f"{name} is {env[name]!r}. Set it to a whole number, or unset it.") from None
     return None
+
+
+def _is_batch_script(env: Mapping[str, str]) -> bool:
+    try:
+        parent = Path(f"/proc/{env['SLURM_TASK_PID']}/stat").read_bytes().rpartition(b")")[2].split()[1]
+        title = Path(f"/proc/{int(parent)}/cmdline").read_bytes()
+    except (KeyError, OSError):
+        return False
+    return title.startswith(b"slurmstepd") and b".batch" in title
 
 
 def _is_task_despite_pty(env: Mapping[str, str]) -> bool:

@@ -12,6 +12,9 @@ from lockstep.cluster.failures import Failure
 from lockstep.errors import InputError
 from lockstep.run.redirect import unless_replayed
 
+_MPI_GRACE = "OMPI_MCA_odls_base_sigkill_timeout"
+_MPI_NOTE = "After Ctrl-C or TERM, mpirun allows 1 s to save. For more, give it --mca odls_base_sigkill_timeout 20."
+
 
 def launch(main: Callable[[], Any], nproc: int | None = None, *, max_restarts: int = 0) -> Any:
     """Run `main()` on every rank, and return the leader's result.
@@ -45,6 +48,8 @@ def launch(main: Callable[[], Any], nproc: int | None = None, *, max_restarts: i
         raise SystemExit(2) from error
     if placement.size > 1 and placement.rank == 0 and placement.launcher != "spawn":
         _say_what_is_unused(placement, nproc, max_restarts)
+    if placement.rank == 0 and "OMPI_MCA_orte_hnp_uri" in os.environ and _MPI_GRACE not in os.environ:
+        print(_MPI_NOTE, file=sys.stderr)
     with signals.holding_warning():
         return _run_here(main, placement)
 

@@ -124,6 +124,7 @@ class Monitor:
             source=look.source,
             waiting=look.waiting,
             in_user_code=look.in_user_code,
+            outside=look.outside,
             run_dir=failures.run_dir,
         )
         if self.board:

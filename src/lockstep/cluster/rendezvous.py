@@ -52,8 +52,8 @@ def meet(placement: Placement, store: dist.Store | None = None) -> Meeting:
     """Wait for all ranks, at the given store or at the placement's address."""
     clock = _Clock(placement)
     route = _route(placement)
-    if store is None:
-        store = _open(placement) if placement.rank == 0 and not placement.launcher_serves else _find(placement, clock)
+    own = _open(placement) if store is None and placement.rank == 0 and not placement.launcher_serves else None
+    store = store or own or _find(placement, clock)
     inner: Any = getattr(store, "_underlying_non_prefix_store", store)
     server = (inner.host, inner.port) if isinstance(inner, dist.TCPStore) else None
     store = dist.PrefixStore("lockstep", store)
@@ -63,6 +63,8 @@ def meet(placement: Placement, store: dist.Store | None = None) -> Meeting:
         if placement.rank == 0
         else _enter(store, placement.rank, entry, clock)
     )
+    if own is not None:
+        own.delete_key(f"job {placement.job}")  # a later program of the same step must not join this one
     clock.wait(lambda: generation.check(["all"]), lambda: "the other ranks")
     hosts, routes = zip(*json.loads(generation.get("all")), strict=True)
     return Meeting(generation, list(hosts), network.gloo_interface(route, routes), server)

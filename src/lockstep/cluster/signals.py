@@ -77,6 +77,13 @@ def pass_on(number: int) -> None:
         _held.append(number)
 
 
+def take_held() -> int:
+    """The signal that was passed on, or 0, for a launcher to hand to its ranks."""
+    number = _held[0] if _held else 0
+    _held.clear()
+    return number
+
+
 @contextmanager
 def holding_warning() -> Iterator[None]:
     """Keep Slurm's warning for the next `catching`. Between two runs it would kill the job, with no requeue."""
@@ -89,7 +96,6 @@ def holding_warning() -> Iterator[None]:
     finally:
         if holds:
             signal.signal(signal.SIGUSR1, signal.SIG_DFL)
-        _held.clear()
 
 
 def die_with_parent(parent: int | None = None, number: int = signal.SIGKILL) -> None:

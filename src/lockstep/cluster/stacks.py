@@ -38,6 +38,8 @@ class Whereabouts:
     in_user_code: bool = False
     excuse: str = ""
     """What it is doing, if that may rightly take long."""
+    outside: bool = False
+    """In no call of a Trainer, so in the body of a steps() loop or after it."""
 
 
 def look(thread: int) -> Whereabouts:
@@ -57,8 +59,11 @@ def look(thread: int) -> Whereabouts:
     place = f"{frame.file}:{frame.line} in {frame.function}"
     if top.file.endswith(("selectors.py", "threading.py")) and any("/torch/utils/data/" in file for file in called):
         place += ", waiting for a loader worker"
-    waiting = waits_for_work or any(part in top.file for part in _COLLECTIVES)
-    return Whereabouts(place, source[:200], waiting, not _is_ours(frame), excuse)
+    ours = {frame.file.removeprefix(_LOCKSTEP) for frame in stack}
+    # DDP and FSDP wait inside autograd's engine.
+    in_backward = "/torch/autograd/" in top.file and "parallel/rounds.py" in ours
+    waiting = waits_for_work or in_backward or any(part in top.file for part in _COLLECTIVES)
+    return Whereabouts(place, source[:200], waiting, not _is_ours(frame), excuse, "trainer.py" not in ours)
 
 
 def _stacks() -> dict[int, list[_Frame]]:

@@ -13,7 +13,9 @@ from torch.distributed.fsdp import fully_shard
 from lockstep import compat
 from lockstep.cluster.world import Link, World
 from lockstep.compute.forward import Caller
+from lockstep.compute.values import Outcome
 from lockstep.errors import InputError
+from lockstep.parallel.paths import Paths
 from lockstep.parallel.rounds import Rounds
 
 
@@ -32,13 +34,21 @@ class Fsdp(Rounds):
             fully_shard(block, mesh=mesh, reshard_after_forward=True)
         self._root: Any = Caller(model)
         fully_shard(self._root, mesh=mesh, reshard_after_forward=False)
-        self._call = self._root
         units: list[Any] = [*self._blocks, self._root]
+        self._paths = Paths(model, self._blocks, self._root, world)
         for unit in units:
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             unit.register_forward_pre_hook(self._waits.begin, prepend=True)  # around FSDP's own, which gathers
             unit.register_forward_pre_hook(self._waits.end)
+
+    def _forward(self, function: Callable[..., Any], batch: Any) -> tuple[torch.Tensor, Outcome]:
+        self._paths.begin()
+        loss, outcome = self._root(function, batch)
+        self._waits.begin()
+        self._paths.end(loss)
+        self._waits.end()
+        return loss, outcome
 
     @contextmanager
     def inference(self) -> Iterator[Callable[..., Any]]:

@@ -1,11 +1,14 @@
 """Batch normalisation over all ranks, on any device. torch's SyncBatchNorm refuses CPU tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
 from lockstep.parallel.waits import Waits
@@ -21,7 +24,26 @@ class SyncBatchNorm(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        return (self._batch_norm if function is F.batch_norm else function)(*args, **(kwargs or {}))
+        with self._in_modules() if function is torch.Tensor.backward else nullcontext():
+            return (self._batch_norm if function is F.batch_norm else function)(*args, **(kwargs or {}))
+
+    @contextmanager
+    def _in_modules(self) -> Iterator[None]:
+        """torch turns a mode off for the backward pass, in which activation checkpointing calls modules again."""
+        open_modules: list[nn.Module] = []
+
+        def enter(module: nn.Module, inputs: Any) -> None:
+            if not open_modules:
+                self.__enter__()
+            open_modules.append(module)
+
+        def leave(*hook_arguments: object) -> None:
+            open_modules.pop()
+            if not open_modules:
+                self.__exit__(None, None, None)
+
+        with register_module_forward_pre_hook(enter), register_module_forward_hook(leave, always_call=True):
+            yield
 
     def _batch_norm(
         self,

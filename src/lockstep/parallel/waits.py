@@ -10,14 +10,19 @@ class Waits:
 
     def __init__(self) -> None:
         self._seconds = self._began = 0.0
+        self._depth = 0  # activation checkpointing runs a forward pass inside the backward one
 
     @torch.compiler.disable
     def begin(self, *hook_arguments: object) -> None:
-        self._began = time.perf_counter()
+        self._depth += 1
+        if self._depth == 1:
+            self._began = time.perf_counter()
 
     @torch.compiler.disable
     def end(self, *hook_arguments: object) -> None:
-        self._seconds += time.perf_counter() - self._began
+        self._depth -= 1
+        if self._depth == 0:
+            self._seconds += time.perf_counter() - self._began
 
     def take(self) -> float:
         """The seconds since the last call."""

@@ -9,7 +9,7 @@ import re
 import shutil
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -100,6 +100,14 @@ class Folder:
             os.close(self._lock)
         self._lock, self._made = None, []
 
+    def is_stale(self, restarted_by: Sequence[str]) -> bool:
+        """Whether the run here is from before the job that has been restarted, so that --fresh is still to be done."""
+        keepers = set()
+        for line in files.complete_lines(self.path / "launches.jsonl"):
+            with suppress(ValueError, TypeError, KeyError):
+                keepers.update(json.loads(line)["keepers"])
+        return self.is_run and keepers.isdisjoint(restarted_by)
+
     def holds_work_of_other(self, job: str) -> bool:
         """Whether starting again here would wipe out logs and best weights that this job would not repeat."""
         has_work = len(files.complete_lines(self.path / "losses.csv")) > 1
@@ -115,20 +123,24 @@ class Folder:
             real.rename(target)
             real.mkdir()
             for name in theirs:
-                (target / name).rename(real / name)
+                (real / name).mkdir() if name.endswith("/") else (target / name).rename(real / name)
         self.unlock()
         self.lock(create=True)
         self._say(f"Moved the earlier run to {self.shown.with_name(target.name) if real == self.path else target}.")
 
     def _users_entries(self) -> list[str]:
-        """What the folder held before it was a run, such as the data."""
+        """What the folder held before it was a run, such as the data. An empty folder, made for outputs, ends in /."""
         try:
             earlier = read_header(self.path).get("found", []) if self.is_run else None
         except InputError:
             return []
         ours = {"run.json", *_OURS, *_OURS_TOO, *_SHARED, *["images"] * bool(pictures(self.path))}
         names = sorted({path.name for path in self.path.iterdir()} - ours)
-        return [name for name in names if earlier is None or (isinstance(earlier, list) and name in earlier)]
+        if earlier is None:
+            return [name + "/" * _is_empty(self.path / name) for name in names]
+        return [
+            entry for name in names for entry in (name, f"{name}/") if isinstance(earlier, list) and entry in earlier
+        ]
 
     def begin(self, header: dict[str, Any], launch: dict[str, Any]) -> str:
         """Record a launch, and clear away what a killed one left. Returns the run's id."""
@@ -150,6 +162,12 @@ class Folder:
 
     def record_launch(self, launch: dict[str, Any]) -> None:
         files.write_text(self.path / "launches.jsonl", "\n".join([*self._earlier_launches, json.dumps(launch), ""]))
+
+
+def _is_empty(path: Path) -> bool:
+    with suppress(OSError), os.scandir(path) as entries:
+        return not path.is_symlink() and next(entries, None) is None
+    return False
 
 
 def _leftovers(run_dir: Path) -> list[Path]:

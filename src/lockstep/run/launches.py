@@ -62,6 +62,7 @@ def describe(world: World, device: torch.device, step: int) -> dict[str, Any]:
         "step": step,
         "command": ["lockstep" if is_ours else program, *sys.argv[1:]],
         "launcher": world.launcher,
+        "keepers": list(world.placement.keepers),
         "world_size": world.size,
         "hosts": list(dict.fromkeys(world.hosts)),
         "device": describe_device(device),
