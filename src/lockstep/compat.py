@@ -56,6 +56,11 @@ def is_sharded(tensor: torch.Tensor) -> bool:
     return module is not None and isinstance(tensor, module.DTensor)
 
 
+def version(tensor: torch.Tensor) -> int:
+    """A number that rises with each change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
 def local(tensor: Any) -> torch.Tensor:
     """This rank's part of a tensor, sharing its memory."""
     return tensor._local_tensor if is_sharded(tensor) else tensor

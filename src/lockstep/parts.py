@@ -16,7 +16,7 @@ from lockstep.compute import models
 from lockstep.compute.forward import Forward, backward, make_deterministic
 from lockstep.compute.inference import Pass
 from lockstep.config import Config
-from lockstep.data.feeds import Feed, check_dataset, make_feed
+from lockstep.data.feeds import Contents, Feed, check_dataset, make_feed
 from lockstep.data.plan import Plan
 from lockstep.durations import to_seconds
 from lockstep.errors import InputError, check_call
@@ -66,7 +66,7 @@ class Parts:
         self.forward = Forward(given.step, config, self.device)
         self.model = models.build(given.model, config.seed, self.device)
         self.step = 0
-        self._feeds: dict[int, Feed] = {}
+        self._feeds: dict[int, tuple[Contents, Feed]] = {}
 
     def start_weights(self, source: str | Path | None) -> None:
         """Give every rank the source's weights, or else the leader's, in case the model function ignored the seed."""
@@ -107,12 +107,13 @@ class Parts:
             self.notes.append("The step fails on channels-last tensors. With reshape() for view() it would be faster.")
 
     def feed(self, dataset: Any) -> Feed:
-        """The training and validation sets go to the device once."""
-        if id(dataset) in self._feeds:
-            return self._feeds[id(dataset)]
+        """The training and validation sets go to the device once, and again if the script has changed them."""
+        contents = Contents(dataset)
+        if id(dataset) in self._feeds and contents.equals(self._feeds[id(dataset)][0]):
+            return self._feeds[id(dataset)][1]
         feed = make_feed(dataset, self.device, self.config.workers, self.given.collate)
         if dataset is self.given.train or dataset is self.given.val:
-            self._feeds[id(dataset)] = feed
+            self._feeds[id(dataset)] = contents, feed
         return feed
 
     def pass_over(self, dataset: Any) -> Pass:

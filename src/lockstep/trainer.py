@@ -117,7 +117,7 @@ class Trainer:
                             if unwinding.caller_is_raising():
                                 raise
                             left = session.stop_asked = True
-                        session.training.engine.notice_freezing()
+                        session.training.notice_changes(progress.epoch_end)
                     ending = session.decide()
                 session.finish(ending)
         except BaseException as error:

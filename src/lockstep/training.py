@@ -17,6 +17,7 @@ from lockstep.compute.strays import Strays
 from lockstep.compute.update import Update
 from lockstep.compute.values import Outcome
 from lockstep.data import fingerprint
+from lockstep.data.feeds import Feed
 from lockstep.data.plan import MicroBatch, Plan
 from lockstep.errors import InputError
 from lockstep.parallel.strategy import Job
@@ -80,9 +81,10 @@ class Training:
         recorder = (
             cuda_graphs.recorder_for(parts.device, parts.model) if graphs and self._config.strategy == "exact" else None
         )
-        feed, say = parts.feed(parts.given.train), parts.console.say
+        models.check_parameters(parts.model, self.update.names)
+        feed, say = self._train_feed(), parts.console.say
         job = Job(parts.forward, feed, self.update.backward_scale, recorder, self._report, say, leave_promise)
-        self._leave_promise = leave_promise
+        self._leave_promise, self._recorder = leave_promise, recorder
         parts.clock.lap("setup")
         self.logbook.begin(parts.step, self.total_steps)
         if self.val is not None:
@@ -93,9 +95,17 @@ class Training:
         finally:
             if self.val is not None:
                 self.val.use_graphs(None, say)
+            self._recorder = None
             if recorder is not None:
                 del recorder, job
                 gc.collect()  # the graphs sit in reference cycles, and must go before any others are recorded
+
+    def notice_changes(self, epoch_end: bool) -> None:
+        """After the body of a `steps()` loop."""
+        self.engine.notice_freezing()
+        if epoch_end:
+            models.check_parameters(self._parts.model, self.update.names)
+            self.engine.read_from(self._train_feed())
 
     def take_step(self) -> None:
         parts = self._parts
@@ -143,6 +153,9 @@ class Training:
         assert self.val is not None
         parts, metric = self._parts, self._config.best_metric
         self.logbook.flush()
+        if not self.val.reads(parts.feed(parts.given.val)):
+            self.val = parts.pass_over(parts.given.val)
+            self.val.use_graphs(self._recorder, parts.console.say)
         parts.clock.lap("other")
         parts.forward.set_step(parts.step)
         with self.update.using_average():
@@ -170,6 +183,7 @@ class Training:
         parts = self._parts
         self.logbook.flush()
         parts.clock.lap("other")
+        models.check_parameters(parts.model, self.update.names)
         self._look_for_strays()
         header = {
             "config": self._config.to_dict(),
@@ -206,6 +220,15 @@ class Training:
                 self.outside_promise.append("eval_every changed, and the schedule follows it")
             elif self._config.patience:
                 parts.notes.append("Warning: eval_every has changed, and patience counts validations.")
+
+    def _train_feed(self) -> Feed:
+        train = self._parts.given.train
+        if len(train) != self.plan.length:
+            raise InputError(
+                f"The train dataset had {self.plan.length} samples and now has {len(train)}. The order of a run "
+                "follows from one length, so keep it: repeat samples, or give some a weight of 0 with Weighted."
+            )
+        return self._parts.feed(train)
 
     def _look_for_strays(self) -> None:
         if self._config.strategy == "exact" and (reason := self._strays.parted()):

@@ -9,6 +9,7 @@ import torch
 from support import toys
 from support.ranks import on_ranks
 from torch import nn
+from torch.nn.utils import prune
 from torch.optim import lr_scheduler as schedulers
 
 import lockstep
@@ -32,6 +33,143 @@ def test_what_the_body_froze_stays_frozen_after_a_resume(tmp_path):
     lockstep.launch(lambda: run_with(body, tmp_path / "b"), nproc=3)
     assert toys.outcome(tmp_path / "b") == toys.outcome(tmp_path / "a")
     assert lockstep.Run(tmp_path / "b").weights("last")["1.num_batches_tracked"] == 2
+
+
+def test_the_body_may_prune_by_assigning_a_buffer(tmp_path):
+    def model():
+        network = toys.network()
+        prune.identity(network[5], "weight")
+        return network
+
+    def body(trainer, progress):
+        if progress.step == 4:
+            prune.l1_unstructured(trainer.model[5], "weight", 0.5)
+
+    run_with(body, tmp_path / "a", model=model)
+    lockstep.launch(lambda: run_with(body, tmp_path / "b", stop=6, model=model), nproc=3)
+    run_with(body, tmp_path / "b", model=model)
+    assert toys.outcome(tmp_path / "b") == toys.outcome(tmp_path / "a")
+    assert sorted(lockstep.Run(tmp_path / "a").weights("last")["5.weight_mask"].flatten()) == [0] * 96 + [1] * 96
+
+
+@pytest.mark.parametrize("at", [0, 3])
+@pytest.mark.parametrize(
+    "change", [lambda model: prune.identity(model[5], "weight"), lambda model: model.add_module("5", nn.Linear(64, 3))]
+)
+def test_parameters_that_a_resume_could_not_rebuild_are_refused(tmp_path, change, at):
+    trainer = toys.trainer(tmp_path, checkpoint_every=2)
+    with pytest.raises(lockstep.InputError, match=r"parameter 5\.\w+ has been added, replaced"):
+        if at == 0:
+            change(trainer.model)
+        for progress in trainer.steps():
+            if progress.step == at:
+                change(trainer.model)
+    assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step-00000002"] * bool(at)
+
+
+class FrozenNorm(nn.Sequential):
+    def train(self, mode=True):
+        super().train(mode)
+        self[1].eval().requires_grad_(False)
+        return self
+
+
+def test_a_model_s_own_train_method_holds_from_the_first_step(tmp_path):
+    toys.fit(tmp_path, model=lambda: FrozenNorm(*toys.network()), steps=3)
+    saved = lockstep.Run(tmp_path).weights()
+    assert saved["1.num_batches_tracked"] == 0 and saved["1.weight"].eq(1).all()
+
+
+class Taught(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.w, self.teacher = nn.Parameter(torch.zeros(1)), nn.Parameter(torch.zeros(1), requires_grad=False)
+
+    def teach(self):
+        self.teacher.data.lerp_(self.w.data, 0.5)
+
+
+def rising(**options):
+    """A job in which `w` rises by its batch's mean in each step."""
+    data = lockstep.Tensors(torch.ones(6))
+    job = {"model": Taught, "optimizer": toys.plain_sgd, "step": lambda model, batch: {"loss": -model.w * batch[0]}}
+    return job | {"train": data, "val": data, "steps": 3} | options
+
+
+def test_a_teacher_that_the_step_moves_is_said_to_leave_the_promise(tmp_path, capsys):
+    toys.fit(tmp_path, **rising(step=lambda model, batch: model.teach() or {"loss": -model.w * batch[0]}, val=None))
+    assert capsys.readouterr().out.count("the step changes the frozen parameter teacher") == 1
+
+
+@pytest.mark.parametrize("killed_between_renames", [False, True])
+def test_the_body_s_last_work_is_saved_after_a_signal_in_the_last_validation(tmp_path, killed_between_renames):
+    def step(model, batch, step_number):
+        if step_number == 3:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return {"loss": -model.w * batch[0]}
+
+    def body(trainer, progress):
+        trainer.model.teach()
+
+    with pytest.raises(SystemExit):
+        run_with(body, tmp_path, **rising(step=step))
+    if killed_between_renames:
+        (tmp_path / "checkpoints/step-00000003").rename(tmp_path / "checkpoints/step-00000003.replaced")
+    run_with(body, tmp_path, **rising())
+    assert lockstep.Run(tmp_path).weights("last")["teacher"].item() == pytest.approx(1 / 8 + 2 / 4 + 3 / 2)
+    assert [path.name for path in tmp_path.glob("checkpoints/*")] == ["step-00000003"]
+
+
+def test_a_state_dict_may_leave_out_frozen_weights(tmp_path):
+    class Adapted(Taught):
+        def state_dict(self, **options):
+            return {"w": super().state_dict(**options)["w"]}
+
+    for steps in (1, 3):
+        toys.fit(tmp_path, 2, **rising(model=Adapted, steps=steps))
+    assert lockstep.Run(tmp_path).weights("last") == {"w": pytest.approx(3)}
+
+
+class Delayed(torch.optim.Optimizer):
+    """Applies the gradient of the step before."""
+
+    def step(self, closure=None):
+        weight = self.param_groups[0]["params"][0]
+        weight.data -= self.state[weight].get("before", 0)
+        self.state[weight]["before"] = weight.grad
+
+
+def test_an_optimizer_may_keep_a_gradient(tmp_path):
+    job = {"step": lambda model, batch, step_number: {"loss": -model.w * batch[0] * 10**step_number}}
+    toys.fit(tmp_path, **rising(optimizer=lambda model: Delayed([model.w], {}), **job))
+    assert lockstep.Run(tmp_path).weights("last")["w"].item() == pytest.approx(1 + 10)
+
+
+@pytest.mark.parametrize("change", ["indices", "tensors", "in place"])
+def test_a_dataset_of_tensors_may_change_at_an_epoch_s_end(tmp_path, change):
+    data = torch.utils.data.Subset(lockstep.Tensors(torch.arange(1.0, 4)), [0] * 6)
+
+    def body(trainer, progress):
+        if change == "indices":
+            data.indices = [progress.step % 3] * 6
+        elif change == "tensors":
+            data.dataset.tensors = (data.dataset.tensors[0] + 1,)
+        else:
+            data.dataset.tensors[0].add_(1)
+
+    run_with(body, tmp_path, **rising(train=data, val=data))
+    assert lockstep.Run(tmp_path).summary["metrics"]["val"]["loss"] == pytest.approx(-(1 + 2 + 3) * 3)
+
+
+def test_a_dataset_that_grows_is_refused(tmp_path):
+    data = [(torch.ones(1),)] * 6
+    with pytest.raises(lockstep.InputError, match="had 6 samples and now has 7"):
+        run_with(lambda *_: data.append(data[0]), tmp_path, **rising(train=data))
+
+
+def test_a_lazy_module_with_only_buffers_is_refused_by_name(tmp_path):
+    with pytest.raises(lockstep.InputError, match="LazyBatchNorm1d with no size yet"):
+        toys.trainer(tmp_path, model=lambda: nn.Sequential(nn.Linear(2, 2), nn.LazyBatchNorm1d(affine=False)))
 
 
 class Curriculum(torch.utils.data.Dataset):

@@ -49,9 +49,9 @@ class Buffers:
     def rebind(self) -> None:
         """Turn `self.average = ...` in a forward pass into an update in place."""
         for table, name, tensor, shape in self._slots:
-            if table[name] is None or table[name].shape != shape:
+            if table.get(name) is None or table[name].shape != shape:
                 raise InputError(
-                    f"The buffer {name!r} changed its shape during a step. If it is a cache, register it with "
+                    f"The buffer {name!r} changed its shape during the run. If it is a cache, register it with "
                     "persistent=False. If the first batch sizes it, call the model once inside the model function."
                 )
             if table[name] is not tensor:
@@ -60,6 +60,7 @@ class Buffers:
 
     def begin(self, micro_batches: int) -> None:
         self._shared = micro_batches > 1
+        self.rebind()  # the body of a loop may have assigned one
         for pack in self._packs:
             compat.copy_each(pack.start_views, pack.live)
 

@@ -1,5 +1,6 @@
 """A training step from end to end: this rank's micro-batches, the sum over ranks, and the update."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
@@ -11,8 +12,9 @@ from torch import nn
 from lockstep.clock import Clock
 from lockstep.compute.heap import reusing_memory
 from lockstep.compute.leash import Leash
+from lockstep.compute.strays import frozen_marks, moved_frozen
 from lockstep.compute.update import Update
-from lockstep.data.feeds import Stream
+from lockstep.data.feeds import Feed, Stream
 from lockstep.data.plan import MicroBatch, Plan
 from lockstep.data.seeds import derive
 from lockstep.parallel.strategy import Job, Strategy
@@ -21,6 +23,7 @@ from lockstep.parallel.strategy import Job, Strategy
 class Engine:
     def __init__(self, model: nn.Module, plan: Plan, strategy: Strategy, update: Update, clock: Clock) -> None:
         self._model, self._plan, self._strategy, self._update, self._clock = model, plan, strategy, update, clock
+        self._looks = 3  # more than one, as a teacher starts equal to its student
 
     @contextmanager
     def running(self, job: Job, first: int, end: int | None, by_epoch: bool) -> Iterator[Callable[[int], torch.Tensor]]:
@@ -33,7 +36,7 @@ class Engine:
         self._start(job)
         try:
             heap = reusing_memory() if job.forward.device.type == "cpu" else nullcontext()
-            with heap, closing(self._read(job, first, end, by_epoch)) as stream:
+            with heap, closing(self._read(first, end, by_epoch)) as stream:
                 self._stream = self._timed(stream)
                 yield self._step
         finally:
@@ -48,10 +51,22 @@ class Engine:
             self._trainable = trainable
             self._start(self._job)
 
+    def read_from(self, feed: Feed) -> None:
+        """For the epochs that are still to begin."""
+        if feed is not self._job.feed:
+            self._job = dataclasses.replace(self._job, feed=feed)
+            self._start(self._job)
+
     def _step(self, done: int) -> torch.Tensor:
         plan, epoch = self._plan, done // self._plan.steps_per_epoch
         self._job.forward.set_step(done)
+        frozen = frozen_marks(self._model) if self._looks else None
         loss = self._strategy.gradients(self._stream, plan.count(done), plan.examples(done), epoch)
+        if frozen is not None:
+            reason = moved_frozen(self._model, frozen)
+            self._looks = 0 if reason else self._looks - 1
+            if reason:
+                self._job.leave_promise(reason)
         self._clock.lap("communication")
         self._update(loss[1], derive(plan.seed, "update", done))
         self._clock.lap("update")
@@ -67,14 +82,14 @@ class Engine:
     def _trainable_now(self) -> list[bool]:
         return [parameter.requires_grad for parameter in self._update.names]
 
-    def _read(self, job: Job, first: int, end: int | None, by_epoch: bool) -> Stream:
+    def _read(self, first: int, end: int | None, by_epoch: bool) -> Stream:
         length = self._plan.steps_per_epoch
         for boundary in itertools.count(first - first % length + length, length) if by_epoch else ():
             if end is not None and boundary >= end:
                 break
-            yield from job.feed.stream(self._work(first, boundary))
+            yield from self._job.feed.stream(self._work(first, boundary))
             first = boundary
-        yield from job.feed.stream(self._work(first, end))
+        yield from self._job.feed.stream(self._work(first, end))
 
     def _work(self, first: int, end: int | None) -> Iterator[MicroBatch]:
         plan = self._plan

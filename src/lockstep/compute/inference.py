@@ -34,6 +34,9 @@ class Pass:
         self._passes, self._say = 0, parts.console.say
         self.use_graphs(None, print)
 
+    def reads(self, feed: Feed) -> bool:
+        return feed is self._feed
+
     def use_graphs(self, recorder: Recorder | None, say: Callable[[str], None]) -> None:
         self._replayer = Replayer(
             "validation step", self._measure, lambda: self._buffers.tensors, self._forward.device, recorder, say

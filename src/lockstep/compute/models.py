@@ -31,7 +31,11 @@ def build(factory: Callable[[], nn.Module], seed: int, device: torch.device) -> 
         if any(stride == 0 and size > 1 for size, stride in zip(table[name].shape, table[name].stride(), strict=True)):
             table[name] = table[name].contiguous()  # nothing can be copied into what expand() gave
     # from_pretrained gives a model in eval mode. One in train mode keeps the parts that its maker set to eval.
-    return model if model.training else model.train()
+    resting = [module for module in model.modules() if model.training and not module.training]
+    model.train()  # a model's own may freeze its BatchNorm layers
+    for module in resting:
+        module.training = False
+    return model
 
 
 def _refuse_unsupported(model: nn.Module) -> None:
@@ -41,7 +45,7 @@ def _refuse_unsupported(model: nn.Module) -> None:
             raise InputError(f"{where} is wrapped in {kind}. Return the bare model: Lockstep does the distributing.")
         if isinstance(module, nn.SyncBatchNorm):
             raise InputError(f"{where} is a {kind}. Use plain BatchNorm, with --strategy ddp --sync-batchnorm.")
-        if any(nn.parameter.is_lazy(parameter) for parameter in module.parameters(recurse=False)):
+        if any(map(nn.parameter.is_lazy, [*module.parameters(recurse=False), *module.buffers(recurse=False)])):
             raise InputError(f"{where} is a {kind} with no size yet. Call the model once inside the model function.")
     for name, value in entries(model).items():
         if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.dtype == torch.complex128):
@@ -102,6 +106,19 @@ def names(model: nn.Module) -> dict[nn.Parameter, str]:
     return {parameter: bare(name) for name, parameter in model.named_parameters()}
 
 
+def check_parameters(model: nn.Module, built: Mapping[nn.Parameter, str]) -> None:
+    """A resume builds the model anew, and could not give it parameters that came later."""
+    now = names(model)
+    if changed := [
+        name for ours, theirs in ((now, built), (built, now)) for p, name in ours.items() if theirs.get(p) != name
+    ]:
+        raise InputError(
+            f"The parameter {changed[0]} has been added, replaced, renamed or removed since the model was built, so "
+            "no checkpoint could be resumed. Do that in the model function (for pruning, with prune.identity), "
+            "or after training. To change only its values, use copy_()."
+        )
+
+
 def entries(model: nn.Module) -> dict[str, Any]:
     """The state dict, with the parameters themselves in it."""
     return {bare(key): value for key, value in model.state_dict(keep_vars=True).items()}
@@ -115,7 +132,7 @@ def load(model: nn.Module, weights: Mapping[str, Any]) -> None:
         if compat.is_sharded(held) and not compat.is_sharded(value):
             value = compat.sharded_like(held, value[compat.rows_of(held)])
         state[key] = value
-    model.load_state_dict(state)
+    model.load_state_dict(state, strict=False)  # its own state_dict may leave out frozen parts
 
 
 def fitted(model: nn.Module, weights: Mapping[str, torch.Tensor], source: object) -> dict[str, torch.Tensor]:

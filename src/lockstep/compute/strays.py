@@ -63,6 +63,22 @@ class Strays:
         return {name: tensor for name, tensor in held.items() if tensor.layout == torch.strided}
 
 
+def frozen_marks(model: nn.Module) -> Marks:
+    frozen = {name: p for p, name in models.names(model).items() if not (p.requires_grad or compat.is_sharded(p))}
+    return _marks(frozen)
+
+
+def moved_frozen(model: nn.Module, before: Marks) -> str | None:
+    """Why the result depends on how many micro-batches a rank runs, if they have changed a frozen parameter."""
+    names = [name for name, mark in frozen_marks(model).items() if before.get(name, mark) != mark]
+    if not names:
+        return None
+    return (
+        f"the step changes the frozen parameter {names[0]}, once for each of a rank's micro-batches. "
+        "Update a teacher in the body of a steps() loop instead"
+    )
+
+
 def _same_shape_other_values(before: tuple[tuple[int, ...], int] | None, now: tuple[tuple[int, ...], int]) -> bool:
     return before is not None and before[0] == now[0] and before[1] != now[1]
 

@@ -50,6 +50,9 @@ class Update:
         """Update from the gradients in `.grad`, which sum over `count` examples or tokens."""
         optimizers.prepare_fused_sgd(self.optimizer)
         self._average_new_groups()
+        if not optimizers.is_torch_own(self.optimizer):
+            for parameter in self.names:  # it may keep a gradient, whose memory the next step uses again
+                parameter.grad = None if parameter.grad is None else parameter.grad.clone()
         if not self._capturable:
             self._replayer(count, seed)
             return

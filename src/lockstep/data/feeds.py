@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
+from lockstep import compat
 from lockstep.data.loader import LoaderFeed
 from lockstep.data.plan import MicroBatch
 from lockstep.data.tensors import Tensors
@@ -61,6 +62,18 @@ def unwrap(dataset: Any) -> tuple[Any, np.ndarray | None]:
 def is_plain(dataset: Any) -> bool:
     """Whether reading rows of `dataset.tensors` is all that `__getitem__` does."""
     return getattr(type(dataset), "__getitem__", None) in (Tensors.__getitem__, TensorDataset.__getitem__)
+
+
+class Contents:
+    """What a feed takes from its dataset once, to tell later whether a script has changed that."""
+
+    def __init__(self, dataset: Any) -> None:
+        base, self._rows = unwrap(dataset)
+        self._tensors = list(base.tensors) if is_plain(base) else []  # held, so that no other tensor gets their ids
+        self._marks = [len(dataset), *((id(tensor), compat.version(tensor)) for tensor in self._tensors)]
+
+    def equals(self, other: "Contents") -> bool:
+        return self._marks == other._marks and np.array_equal(self._rows, other._rows)  # type: ignore[arg-type]
 
 
 def make_feed(dataset: Any, device: torch.device, workers: int, collate: Callable[[list[Any]], Any] | None) -> Feed:

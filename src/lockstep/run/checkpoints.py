@@ -47,8 +47,13 @@ def write(run_dir: Path, content: dict[str, Any], model: Weights, state: Weights
             listed = {path.name: manifest.describe_file(path) for path in written} | content["files"]
             manifest.write(temporary, content | {"weights_sha256": weights.sha256(model), "files": listed})
             files.sync(temporary)
+            replaced = final.with_suffix(".replaced")
+            if final.exists():  # no call replaces a folder in one go
+                shutil.rmtree(replaced, ignore_errors=True)
+                os.rename(final, replaced)
             os.rename(temporary, final)
             files.sync(final.parent)
+            shutil.rmtree(replaced, ignore_errors=True)
     finally:
         shutil.rmtree(temporary, ignore_errors=True)
 
@@ -74,6 +79,9 @@ def prune(run_dir: Path, keep: int) -> None:
 
 def newest(run_dir: Path, say: Callable[[str], None]) -> Path | None:
     """The newest whole checkpoint, or None if the run has never saved. A run that has is never started again."""
+    for replaced in run_dir.glob("checkpoints/step-*.replaced"):
+        with suppress(OSError):  # its replacement is there, unless a kill came between the two renames
+            os.rename(replaced, replaced.with_suffix(""))
     faults: list[str] = []
     for checkpoint in reversed(manifest.checkpoints(run_dir)):
         if (fault := manifest.damage(checkpoint)) is None:

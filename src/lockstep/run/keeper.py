@@ -26,6 +26,7 @@ class Keeper:
         self._run_dir, self._config, self._world, self._device = run_dir, config, world, device
         self.keep = config.keep_checkpoints
         self.step = 0  # of the newest checkpoint
+        self._unfinished = False  # a signal cut its validation short, so it lacks what the loop's body does
         self._log_sizes: dict[str, int] = {}
         self._writer: Writer | None = None
         self._weights, self._copy_state = WeightCopies(), HostCopy()
@@ -53,6 +54,7 @@ class Keeper:
         state = codec.decode(content["state"], fetch)
         models.load(model, saved_model | state.pop("extra"))
         self.step, self._log_sizes = content["step"], content["logs"]
+        self._unfinished = state["unfinished"]
         return state
 
     def check_shared(self) -> None:
@@ -110,8 +112,9 @@ class Keeper:
     def save(self, step: int, model: nn.Module, state: dict[str, Any], header: dict[str, Any]) -> None:
         """Returns once the tensors are copied. The rest happens in the background."""
         self._log_sizes = logs.sizes(self._run_dir) if self._world.is_leader else {}
-        if step == self.step:
+        if (step, state["unfinished"]) == (self.step, self._unfinished):
             return
+        self._unfinished = state["unfinished"]
         self.wait()  # the last save still reads the host copies
         entries = models.entries(model)
         extra = {key: entries.pop(key) for key in list(entries) if not isinstance(entries[key], torch.Tensor)}
