@@ -10,6 +10,7 @@ import torch
 
 from lockstep import stopping
 from lockstep.cluster import failures, signals, slurm
+from lockstep.data.feeds import unwrap
 from lockstep.durations import describe
 from lockstep.errors import InputError, Interrupted, RunError
 from lockstep.parts import Parts, check_new_run, idle_notes, make_plan
@@ -233,7 +234,7 @@ class Session:
         self._launch = launches.describe(self._world, parts.device, self._first_step) | {
             "config": config,
             "settings": settings,
-            "code": launches.code_hashes([*sources, getattr(given.train, "transform", None)]),
+            "code": launches.code_hashes([*sources, getattr(unwrap(given.train)[0], "transform", None)]),
             "data": self.training.identity["data"],
             "outside_promise": self._outside,
         }

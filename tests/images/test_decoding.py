@@ -91,6 +91,11 @@ def test_deep_grey_is_scaled_and_not_white(tmp_path, name, value):
     assert (read_image(tmp_path / name) == 100).all()
 
 
+def test_a_deep_tiff_in_which_0_is_white_is_no_negative(tmp_path):
+    Image.fromarray(np.full((4, 4), 55 * 257, np.uint16)).save(tmp_path / "a.tif", tiffinfo={262: 0})
+    assert (read_image(tmp_path / "a.tif") == 200).all()
+
+
 def test_transparency_shows_white(tmp_path):
     Image.new("RGBA", (4, 4), (0, 0, 0, 51)).save(tmp_path / "a.png")
     assert (read_image(tmp_path / "a.png") == 204).all()

@@ -144,11 +144,25 @@ def test_two_classes_can_have_the_names_of_splits(root):
     assert read(root)[0]["train"].classes == classes
 
 
-@pytest.mark.parametrize("folders", [("seg_train/cat", "seg_test/cat", "seg_pred"), ("train", "test1")])
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ("seg_train/cat", "seg_test/cat", "seg_pred"),
+        ("train", "test1"),
+        ("MyTrainSet", "MyTest"),
+        ("trainset", "valset"),
+    ],
+)
 def test_splits_under_other_names_do_not_become_classes_unseen(root, folders):
     for folder in folders:
         picture(root / folder / "a.png")
     assert "are read as classes. If they are splits" in read(root)[1]
+
+
+def test_splits_inside_the_classes_are_not_pooled_unseen(root):
+    for number, folder in enumerate(("cat/train", "cat/test", "dog/Train", "dog/Test")):
+        picture(root / folder / "a.png", seed=number)
+    assert "has split folders, and all of them are read as training images" in read(root)[1]
 
 
 def test_what_is_left_out_is_said(root):

@@ -224,6 +224,15 @@ def test_a_file_gives_the_backbone_and_never_the_head(tmp_path, save):
     assert not torch.equal(model.fc.weight, source.fc.weight)
 
 
+@pytest.mark.parametrize("name", ["convformer_s18", "levit_128s", "volo_d1_224", "deit_tiny_distilled_patch16_224"])
+def test_only_the_layers_that_give_the_classes_start_anew(name):
+    architecture = networks.find(name)
+    with torch.device("meta"):
+        three, five = architecture.create(3, 224), architecture.create(5, 224).state_dict()
+    sized = {key.rpartition(".")[0] for key, value in three.state_dict().items() if value.shape != five[key].shape}
+    assert set(architecture.head(three)) == sized
+
+
 def test_a_transformers_positions_are_resized_for_another_image_size(tmp_path):
     source = timm.create_model("test_vit")
     torch.save(source.state_dict(), tmp_path / "vit.pth")

@@ -138,6 +138,16 @@ def test_nice_tests_its_best_weights_once_and_samples_with_every_mask(run, tmp_p
     assert np.array_equal(original[14:], filled[14:]) and not np.array_equal(original[:14], filled[:14])
 
 
+@pytest.mark.parametrize("name", ["cifar10", "finetune"])
+def test_the_recipes_with_sgd_train_under_fsdp(name, run, tmp_path):
+    argv = (*small(name, tmp_path), "--steps", 1)
+    succeeded(run(*argv, "--run-dir", tmp_path / "fsdp", "--strategy", "fsdp", "--nproc", 2))
+    succeeded(run(*argv, "--run-dir", tmp_path / "exact", "--nproc", 1))
+    torch.testing.assert_close(
+        *(lockstep.Run(tmp_path / n).weights("last") for n in ("fsdp", "exact")), atol=1e-4, rtol=0
+    )
+
+
 def test_nice_samples_under_fsdp_with_rmsprop(run, tmp_path):
     argv = (*small("nice", tmp_path), "--epochs", 1, "--optimizer", "rmsprop")
     succeeded(run(*argv, "--run-dir", tmp_path / "fsdp", "--strategy", "fsdp", "--nproc", 3))
@@ -281,10 +291,13 @@ def test_out_never_replaces_a_picture_or_a_run_s_record(run, trained, tmp_path, 
 
 def test_starting_from_a_run_needs_its_classes_and_a_random_frozen_backbone_is_said(run, trained, tmp_path):
     argv = (*small("classify", tmp_path), "--steps", 1, "--run-dir", tmp_path / "run", "--nproc", 1)
-    assert_refused(run(*argv, "--init-from", trained), "other classes", "--weights")
+    for source in (trained, trained / "best.safetensors", lockstep.Run(trained).checkpoints()[-1]):
+        assert_refused(run(*argv, "--init-from", source), "other classes", "--weights")
     assert "freezes random weights" in succeeded(run(*argv, "--freeze-backbone")).out
     again = run(*argv, "--init-from", tmp_path / "run", "--resize", "crop", "--run-dir", tmp_path / "again")
-    assert "was trained with crop None" in succeeded(again).out
+    assert "was trained with crop None" in succeeded(again).out and "flatters" not in again.out
+    backbone = run(*argv, "--weights", tmp_path / "run/model.safetensors", "--run-dir", tmp_path / "backbone")
+    assert "was trained with crop None" in succeeded(backbone).out
 
 
 def test_a_project_that_has_moved_with_its_weights_file_resumes(run, tmp_path, monkeypatch):
@@ -354,6 +367,11 @@ def test_eval_warns_when_a_new_picture_has_redrawn_the_validation_split(run, tmp
     assert "that the run trained on" in succeeded(run("eval", tmp_path / "run", "--data", copy, "--nproc", 1)).out
     picture(tmp_path / "data" / "blue" / "new.png", seed=1)
     assert "not the run's val images" in succeeded(run("eval", tmp_path / "run", "--nproc", 1)).out
+    moved = (tmp_path / "data").rename(tmp_path / "moved")
+    assert "flatters" in succeeded(run("eval", tmp_path / "run", "--data", moved, "--split", "val", "--nproc", 1)).out
+    argv = (*small("classify", tmp_path), "--data", moved, "--steps", 1, "--run-dir", tmp_path / "next", "--nproc", 1)
+    assert "flatters" in succeeded(run(*argv, "--init-from", tmp_path / "run")).out
+    assert "transforms.py" in lockstep.Run(tmp_path / "run").launches()[0]["code"]
 
 
 def test_changed_pictures_refuse_a_resume(run, tmp_path):

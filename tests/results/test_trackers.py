@@ -188,6 +188,20 @@ def test_mlflow_keeps_its_run_when_steps_repeat_and_replaces_it_when_they_prove_
     resume(train(1, 2, 4), [{"step": 5, "split": "val", "a@b/../c": 1.0}], {})
     assert from_mlflow()["val/a_b/_/c"] == [(5, 1.0)]
 
+    # Repeating a finished command cuts the closing rows, and logs them again.
+    closing = [{"step": 6, "split": split, "loss": 1.0} for split in ("val", "test")]
+    finished = resume(train(6), closing, {})
+    assert resume(train(6), closing[:1], {}).info.run_id == finished.info.run_id
+
+    assert finished.info.status == "KILLED"  # there is no summary
+    for status, reason, shown in [
+        ("failed", "", "FAILED"),
+        ("stopped", "SIGTERM", "KILLED"),
+        ("stopped", "time_limit", "FINISHED"),
+    ]:
+        (tmp_path / "summary.json").write_text(json.dumps({"status": status, "reason": reason}))
+        assert resume(train(6), closing, {}).info.status == shown
+
 
 def test_a_resumed_wandb_run_gets_only_what_its_summary_lacks():
     pytest.importorskip("wandb")

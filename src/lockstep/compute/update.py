@@ -28,7 +28,11 @@ class Update:
         self.names = models.names(model)
         self._on_host = is_host(device)
         tuned = not self._on_host and optimizers.tune(optimizer)
-        self._capturable = tuned and not any(map(compat.is_sharded, self.names))
+        sharded = any(map(compat.is_sharded, self.names))
+        if sharded and isinstance(optimizer, torch.optim.SGD):  # its fused kernel takes no sharded tensors
+            for group in (*optimizer.param_groups, optimizer.defaults):
+                group.update(fused=False, foreach=None)
+        self._capturable = tuned and not sharded
         self._rates: dict[int, tuple[float, torch.Tensor]] = {}
         self._loss_scale = torch.full((), 2.0**16 if fp16 else 1.0, dtype=torch.float32, device=device)
         self._good_steps = torch.zeros((), dtype=torch.int32, device=device)

@@ -192,6 +192,8 @@ def _deep_grey(image: Image.Image) -> Image.Image:
     peak = float(values.max())
     white = next((white for white in whites if peak <= white), peak)
     grey = np.rint(values * (255 / white)).clip(0, 255).astype(np.uint8)
+    if getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0:
+        grey = 255 - grey  # a TIFF in which 0 is white; Pillow turns only those of 8 bits or fewer
     if "transparency" in image.info:
         grey[values == image.info["transparency"]] = 255
     return Image.fromarray(grey)

@@ -23,6 +23,7 @@ def split_folders(root: Path, say: Callable[[str], object]) -> dict[str, Path]:
     # "train" is also a vehicle, and "test" an exam. They are classes if they hold pictures, as the others do.
     if len(others) >= len(named) and not any(_holds_classes(root / name) for name in named):
         _warn_of_splits_as_classes(root, folders, say)
+        _warn_of_splits_in_classes(root, folders, say)
         return {"train": root}
     found: dict[str, Path] = {}
     for name in named:
@@ -37,14 +38,29 @@ def split_folders(root: Path, say: Callable[[str], object]) -> dict[str, Path]:
 
 def _warn_of_splits_as_classes(root: Path, folders: list[str], say: Callable[[str], object]) -> None:
     """With names such as seg_train and seg_test, a model would learn to tell the splits apart."""
-    hinted = {
-        name: _SPLITS[word] for name in folders for word in re.findall(r"[^\W\d_]+", name.lower()) if word in _SPLITS
-    }
+    hinted = {name: _SPLITS[word] for name in folders for word in _words(name) if word in _SPLITS}
     if "train" in hinted.values() and len(set(hinted.values())) > 1 and 2 * len(hinted) >= len(folders):
         say(
             f"warning: {', '.join(map(printable, hinted))} in {printable(root)} are read as classes. "
             "If they are splits, name them train, val and test, each with one folder for each class."
         )
+
+
+def _warn_of_splits_in_classes(root: Path, folders: list[str], say: Callable[[str], object]) -> None:
+    def splits_in(name: str) -> set[str]:
+        return {_SPLITS[inner.lower()] for inner in children(root / name)[0] if inner.lower() in _SPLITS}
+
+    if folders and all(len(splits_in(name)) > 1 for name in folders):
+        say(
+            f"warning: Each class in {printable(root)} has split folders, and all of them are read as training images. "
+            "To keep them apart, put the splits outside and the classes inside, as in train/cat and test/cat."
+        )
+
+
+def _words(name: str) -> list[str]:
+    """`seg_train`, `SegTrain` and `trainset` all have the word train."""
+    words = re.findall(r"[^\W\d_]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    return [re.sub("(dataset|set|data|images|imgs)$", "", word) for word in words]
 
 
 def _holds_classes(folder: Path) -> bool:

@@ -119,7 +119,8 @@ class Nice(lockstep.Recipe):
         from lockstep.recipes.vision import flow, grids, inpainting
 
         require(locals(), "above 0", "count", "temperature", "iterations")
-        require(locals(), "0 or more", "seed")
+        if not 0 <= seed < 2**32:
+            raise lockstep.InputError(f"--seed is {seed}. Give 0 to {2**32 - 1}.")
         test = lockstep.datasets.mnist(data or self.data)["test"] if inpaint else None
         trainer = lockstep.Trainer(run.config, model=lambda: self._trained(run, weights), step=flow.step)
         with writing(out):

@@ -1,5 +1,8 @@
 """Train any named network on a folder of images. `finetune` and `classify` differ only in their defaults."""
 
+import hashlib
+import os
+import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +13,11 @@ import lockstep
 from lockstep.recipes.vision.checks import require
 from lockstep.recipes.vision.classifier import Classifier, Split
 from lockstep.recipes.vision.preprocessing import Preprocessing
+
+_REDRAWN = (
+    "A folder that has changed has its share drawn anew, with images that the run trained on, which flatters "
+    "the score. A val/ folder avoids that."
+)
 
 
 @dataclass
@@ -65,10 +73,12 @@ class FolderClassifier(Classifier):
             "classes": list(train.classes),
             "preprocessing": preprocessing.to_dict(),
         }
-        info |= {"val_fingerprint": data["val"].fingerprint} if "val" in data else {}
+        if "val" in data:
+            info |= {"val_fingerprint": data["val"].fingerprint, "val_names": _names_digest(data["val"])}
 
-        if config.init_from and not _resumes(config):
-            notes += _compare_with_source(Path(config.init_from), info)
+        if (source := config.init_from or self.weights) and not _resumes(config):
+            drawn = "val" in data and _is_drawn(data["val"], self.data)
+            notes += _compare_with_source(Path(source), info, takes_head=bool(config.init_from), drawn=drawn)
         if self.freeze_backbone and not (has_weights or config.init_from):
             notes.append("warning: --freeze-backbone freezes random weights. Add --pretrained or --weights.")
 
@@ -116,11 +126,11 @@ class FolderClassifier(Classifier):
                 own = held.fingerprint == run.info.get("val_fingerprint")
         if own and "all" in found:
             options["say"]("These include the images that the run trained on. --split val takes only the others.")
-        if own and "val" in found and run.info.get("val_fingerprint") not in (None, found["val"].fingerprint):
-            options["say"](
-                "warning: The folder has changed, and these are not the run's val images. Without a validation "
-                "folder they are drawn anew, and include images that the run trained on, which flatters the score."
-            )
+        if "val" in found and run.info.get("val_fingerprint") not in (None, found["val"].fingerprint):
+            if _is_drawn(found["val"], data or self.data):
+                options["say"](f"warning: These are not the run's val images. {_REDRAWN}")
+            elif own:
+                options["say"]("warning: The folder has changed, and these are not the run's val images.")
         return found.popitem()
 
     def _check(self) -> None:
@@ -150,23 +160,47 @@ class FolderClassifier(Classifier):
         return model
 
 
-def _compare_with_source(source: Path, info: dict[str, Any]) -> list[str]:
-    """`init_from` takes the head too, whose rows stand for the earlier run's classes."""
+def _is_drawn(val: "lockstep.datasets.Images", root: Any) -> bool:
+    """Whether these are a share of the training folder, and not a folder of their own."""
+    path = val.path(0)
+    assert path is not None
+    return Path(os.path.relpath(path, root)).parts[0].lower() not in ("val", "valid", "validation")
+
+
+def _names_digest(images: "lockstep.datasets.Images") -> str:
+    """Unlike the fingerprint, this does not follow the size that the pictures are read at."""
+    paths = [images.path(index) for index in range(0, len(images), 1 + len(images) // 1000)]
+    names = [unicodedata.normalize("NFC", path.name) for path in paths if path]
+    return hashlib.sha256(ascii([len(images), names]).encode()).hexdigest()[:32]
+
+
+def _info_of(source: Path) -> dict[str, Any]:
+    """That of the run which this is, or whose weight file or checkpoint it is."""
+    folder = source.parent if source.name in ("model.safetensors", "best.safetensors", "ema.safetensors") else source
     try:
-        earlier = lockstep.Run(source).info
+        return lockstep.Run(folder.parent.parent if folder.parent.name == "checkpoints" else folder).info
     except lockstep.InputError:
-        return []  # a file of weights
-    if earlier.get("classes", info["classes"]) != info["classes"]:
+        return {}
+
+
+def _compare_with_source(source: Path, info: dict[str, Any], takes_head: bool, drawn: bool) -> list[str]:
+    """The head's rows stand for the earlier run's classes."""
+    earlier = _info_of(source)
+    if takes_head and earlier.get("classes", info["classes"]) != info["classes"]:
         raise lockstep.InputError(
             f"{source} was trained on other classes. To keep all of it but the head, "
-            f"give --weights {source / 'model.safetensors'} in place of --init-from."
+            f"give --weights {source / 'model.safetensors' if source.is_dir() else source} in place of --init-from."
         )
     before, now = earlier.get("preprocessing", {}), info["preprocessing"]
-    return [
+    warnings = [
         f"warning: {source} was trained with {name} {before[name]}, and this run has {now[name]}. See {flag}."
         for name, flag in (("size", "--image-size"), ("crop", "--resize"))
         if before.get(name, now[name]) != now[name]
     ]
+    related = set(earlier.get("classes", ())) & set(info["classes"])
+    if drawn and related and earlier.get("val_names") != info["val_names"]:
+        warnings.append(f"warning: The val images are not those of {source}. {_REDRAWN}")
+    return warnings
 
 
 def _resumes(config: lockstep.Config) -> bool:

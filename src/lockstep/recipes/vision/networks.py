@@ -217,6 +217,11 @@ class _Timm(Architecture):
             ) from None
 
     def head(self, model: Any) -> list[str]:
+        # These are the layers that timm itself starts anew. get_classifier may hold pretrained ones too.
+        listed = self.published.classifier or ()
+        names = {listed} if isinstance(listed, str) else set(listed)
+        if known := [name for name, _ in model.named_modules() if name in names]:
+            return known
         found = model.get_classifier()
         heads = found if isinstance(found, tuple) else (found,)
         return [name for name, module in model.named_modules() if any(module is head for head in heads)]

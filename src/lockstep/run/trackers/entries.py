@@ -7,9 +7,9 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
-from lockstep.run import reader
+from lockstep.run import reader, summary
 
 TIMING = "timing"
 _LOGS = ("metrics.jsonl", "timing.jsonl")
@@ -80,6 +80,14 @@ class Start:
             time = entry.time or time
             entries[index] = entry._replace(time=time)
         return [entry for entry in entries if entry.values or entry.picture]
+
+    def ending(self) -> Literal["FINISHED", "KILLED", "FAILED"]:
+        """How the launch has ended, in MLflow's words. One that a signal has stopped or killed is KILLED."""
+        ended = summary.read(Path(self.run_dir)) or {}
+        if ended.get("status") == "failed":
+            return "FAILED"
+        chosen = ended.get("status") == "finished" or ended.get("reason") in ("time_limit", "stop() or break")
+        return "FINISHED" if chosen else "KILLED"
 
     def _rows(self, name: str) -> Iterator[dict[str, Any]]:
         if not self.sizes.get(name):

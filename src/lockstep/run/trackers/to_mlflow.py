@@ -55,7 +55,7 @@ class MLflow:
 
     def close(self) -> None:
         self._replace_if_stale(max([self._start.step, *(entry.step for entry in self._entries)]))
-        self._client.set_terminated(self._id)
+        self._client.set_terminated(self._id, self._start.ending())
 
     def _find_experiment(self) -> str:
         if experiment_id := os.environ.get("MLFLOW_EXPERIMENT_ID"):
@@ -92,8 +92,9 @@ class MLflow:
             self._client.log_batch(self._id, params=params[at : at + _MAX_PARAMS])
 
     def _replace_if_stale(self, reached: int) -> None:
+        """Points at the step that has been reached may still come again: a run's closing rows, and a test after it."""
         left = [(key, step) for (key, step), values in self._unmatched.items() if values]
-        if any(step <= reached and not key.startswith(f"{TIMING}/") for key, step in left):
+        if any(step < reached and not key.startswith(f"{TIMING}/") for key, step in left):
             self._replace()
 
     def _replace(self) -> None:

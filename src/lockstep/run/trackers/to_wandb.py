@@ -18,6 +18,7 @@ class WeightsAndBiases:
 
     def __init__(self, start: Start) -> None:
         os.environ.pop("WANDB_SERVICE", None)  # the service of a script that uses wandb itself ends with that script
+        self._start = start
         self._run = wandb.init(
             id=start.run_id,
             resume="allow",
@@ -50,7 +51,7 @@ class WeightsAndBiases:
                 self._run.log(row | {axis: entry.step})
 
     def close(self) -> None:
-        self._run.finish()
+        self._run.finish(exit_code=int(self._start.ending() == "FAILED"))
 
 
 def unsent(entry: Entry, axis: str, summary: dict[str, Any]) -> list[str]:
