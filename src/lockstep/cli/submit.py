@@ -235,7 +235,7 @@ def _default_name(command: list[str]) -> str:
 
 
 def _make_output_folders(passed: list[Directive]) -> None:
-    """Before version 23.02, Slurm fails a job with no word if its output has nowhere to go."""
+    """Slurm 22.05 fails a job with no word if its output has nowhere to go."""
     start = next((value for name, value in passed if name in ("-D", "--chdir") and value), ".")
     for name, value in passed:
         if name in ("-o", "--output", "-e", "--error") and value and "%" not in os.path.dirname(value):

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from lockstep.cluster import processes
 from lockstep.errors import InputError
 
 LOOPBACK = "127.0.0.1"
@@ -221,8 +222,8 @@ def _number(env: Mapping[str, str], *names: str) -> int | None:
 
 def _is_batch_script(env: Mapping[str, str]) -> bool:
     try:
-        parent = Path(f"/proc/{env['SLURM_TASK_PID']}/stat").read_bytes().rpartition(b")")[2].split()[1]
-        title = Path(f"/proc/{int(parent)}/cmdline").read_bytes()
+        parent = processes.stat_fields(env["SLURM_TASK_PID"])[1]
+        title = Path(f"/proc/{parent}/cmdline").read_bytes()
     except (KeyError, OSError):
         return False
     return title.startswith(b"slurmstepd") and b".batch" in title

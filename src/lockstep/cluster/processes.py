@@ -20,11 +20,16 @@ def is_interactive() -> bool:
     return hasattr(sys, "ps1") or "ipykernel" in sys.modules
 
 
+def stat_fields(pid: int | str) -> list[str]:
+    """What /proc says of a process after its name: its state, its parent and so on. Raises OSError."""
+    return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+
+
 def identity(pid: int) -> str:
     """A name for a process that no other has, on any machine or later. Empty where there is no /proc."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        started = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[19]
+        started = stat_fields(pid)[19]
         return f"{pid} {started} {boot} {os.readlink(f'/proc/{pid}/ns/pid')} {socket.gethostname()}"
     except OSError:
         return ""
@@ -42,7 +47,7 @@ def kill(process: str) -> bool:
 def is_stopped(pid: int) -> bool:
     """Whether SIGSTOP holds this process."""
     try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T"
+        return stat_fields(pid)[0] == "T"
     except OSError:
         return False
 

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lockstep import compat
 from lockstep.cluster.world import Link, World
 from lockstep.compute.forward import Caller
+from lockstep.compute.values import Outcome
 from lockstep.config import Config
 from lockstep.parallel.rounds import Rounds
 from lockstep.parallel.strategy import Job
@@ -32,7 +33,7 @@ class Ddp(Rounds):
             self._ddp = None
         if job is None:
             return
-        self._call = self._ddp = compat.wrap_in_ddp(
+        self._ddp = compat.wrap_in_ddp(
             Caller(self._model),
             process_group=self._link.group,
             find_unused_parameters=self._config.find_unused_parameters,
@@ -41,6 +42,10 @@ class Ddp(Rounds):
         if self._config.grad_compression != "none":
             hook = default_hooks.fp16_compress_hook if self._config.grad_compression == "fp16" else _bf16_hook
             self._ddp.register_comm_hook(self._link.group, hook)
+
+    def _forward(self, function: Callable[..., Any], batch: Any) -> tuple[torch.Tensor, Outcome]:
+        assert self._ddp is not None
+        return self._ddp(function, batch)
 
     @contextmanager
     def _round(self, last: bool, filler: bool) -> Iterator[None]:

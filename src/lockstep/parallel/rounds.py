@@ -31,7 +31,6 @@ class Rounds:
         self._job: Job | None = None
         self._waits = Waits()
         self._filling = 0.0  # seconds spent loading fillers, which is no sign of a slow rank
-        self._call: Callable[..., Any]
 
     def share(self, count: int) -> list[int | None]:
         mine = share(count, self._world.size, self._world.rank)
@@ -78,7 +77,8 @@ class Rounds:
         return sums[-2:]
 
     def _forward(self, function: Callable[..., Any], batch: Any) -> tuple[torch.Tensor, Outcome]:
-        return self._call(function, batch)
+        """Run `function(model, batch)` through the engine's wrapper."""
+        raise NotImplementedError
 
     def _round(self, last: bool, filler: bool) -> AbstractContextManager[Any]:
         return nullcontext()

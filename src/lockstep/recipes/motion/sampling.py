@@ -42,7 +42,9 @@ def sample(pipeline: Pipeline, request: Request, out: Path) -> list[Path]:
     """Returns the files written."""
     blueprint, caption = pipeline.blueprint, tidy(request.text)
     size, window = SIZES[blueprint.size], _window(pipeline, request)
-    if request.scene is None or blueprint.floor_only:  # walls would throw a model that has never seen any
+    if request.scene is None:
+        cloud = window.points
+    elif blueprint.floor_only:  # walls would throw a model that has never seen any
         cloud = _floor(pipeline)
     else:
         cloud = window.points[points.spread(window.points, size.points)]
