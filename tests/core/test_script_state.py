@@ -161,6 +161,34 @@ def test_a_dataset_of_tensors_may_change_at_an_epoch_s_end(tmp_path, change):
     assert lockstep.Run(tmp_path).summary["metrics"]["val"]["loss"] == pytest.approx(-(1 + 2 + 3) * 3)
 
 
+@pytest.mark.parametrize("case", ["dataset", "own train", "kept gradient"])
+def test_these_keep_their_bits_on_three_ranks_and_across_a_resume(tmp_path, case):
+    def main(folder, stop=None):
+        pictures = toys.Pictures(24)
+        data = torch.utils.data.Subset(lockstep.Tensors(pictures.images[..., :6, :6], pictures.labels), range(12))
+        options = {
+            "own train": {"model": lambda: FrozenNorm(*toys.network())},
+            "kept gradient": {"optimizer": lambda model: Delayed([model[5].bias], {})},
+        }
+        trainer = toys.trainer(folder, train=data, steps=7, **options.get(case, {}))
+
+        def choose():
+            if case == "dataset":
+                data.indices = range(epoch := trainer.step // 2, epoch + 12)
+
+        choose()
+        for progress in trainer.steps():
+            if progress.epoch_end:
+                choose()
+            if progress.step == stop:
+                trainer.stop()
+
+    main(tmp_path / "a")
+    lockstep.launch(partial(main, tmp_path / "b", stop=3), nproc=3)
+    lockstep.launch(partial(main, tmp_path / "b"), nproc=3)
+    assert toys.outcome(tmp_path / "b") == toys.outcome(tmp_path / "a")
+
+
 def test_a_dataset_that_grows_is_refused(tmp_path):
     data = [(torch.ones(1),)] * 6
     with pytest.raises(lockstep.InputError, match="had 6 samples and now has 7"):
