@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
 import lockstep
 from benchmarks.measuring import Stopwatch
 from benchmarks.workloads import Workload
-from lockstep.data.nested import map_tensors
+from lockstep.pytree import map_tensors
 
 
 def with_lockstep(work: Workload, watch: Stopwatch, compiled: bool = False) -> None:

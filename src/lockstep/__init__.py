@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lockstep import datasets
-    from lockstep.cluster.launch import launch
-    from lockstep.compute.values import Weighted
+    from lockstep.cluster.launch.entry import launch
+    from lockstep.compute.metrics import Weighted
     from lockstep.config import Config
     from lockstep.data.tensors import Tensors
     from lockstep.errors import InputError
@@ -37,8 +37,8 @@ _HOMES = {
     "Run": "run.reader",
     "Tensors": "data.tensors",
     "Trainer": "trainer",
-    "Weighted": "compute.values",
-    "launch": "cluster.launch",
+    "Weighted": "compute.metrics",
+    "launch": "cluster.launch.entry",
 }
 
 

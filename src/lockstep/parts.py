@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from lockstep.clock import Clock
+from lockstep.cluster.health.watchdog import Watchdog
 from lockstep.cluster.processes import allowed_cores
-from lockstep.cluster.watchdog import Watchdog
 from lockstep.cluster.world import World
 from lockstep.compute import models
 from lockstep.compute.forward import Forward, backward, make_deterministic

@@ -12,10 +12,10 @@ import torch
 
 from lockstep.compute import cuda_graphs, models, optimizers
 from lockstep.compute.engine import Engine
+from lockstep.compute.metrics import Outcome
 from lockstep.compute.schedule import Schedule
 from lockstep.compute.strays import Strays
 from lockstep.compute.update import Update
-from lockstep.compute.values import Outcome
 from lockstep.data import fingerprint
 from lockstep.data.feeds import Feed
 from lockstep.data.plan import MicroBatch, Plan

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from support.cli import write_recipe
 
 from lockstep import InputError
-from lockstep.cli.config_file import MAX_BYTES
+from lockstep.cli.parsing.config_file import MAX_BYTES
 from lockstep.cli.train import resolve
 from lockstep.durations import to_seconds
 from lockstep.recipe import settings_of

@@ -8,8 +8,8 @@ import pytest
 from support.cli import REPOSITORY, flags_of
 
 import lockstep
-from lockstep.cli import recipes
 from lockstep.cli.main import COMMANDS
+from lockstep.cli.parsing import recipes
 from lockstep.recipes import BUILT_IN
 
 REFERENCE = (REPOSITORY / "docs/reference.md").read_text()

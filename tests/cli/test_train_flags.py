@@ -12,8 +12,8 @@ from support.cli import assert_refused, lockstep_here, python, succeeded, write_
 
 import lockstep
 from lockstep import Config, InputError
+from lockstep.cli.parsing.settings import layered
 from lockstep.cli.processes import default_nproc, usable_cores
-from lockstep.cli.settings import layered
 from lockstep.cli.train import resolve
 from lockstep.recipes import BUILT_IN
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.jobs import command_line
 
-from lockstep.cluster.findings import Facts, Timing, examine
+from lockstep.tools.doctor.findings import Facts, Timing, examine
 
 GOOD = Facts(0, "a", "cuda:0", "H100", 1, False, [0, 1], {"torch": "2.14.1"}, 0.0, 2**33, True, "", 2**40)
 FAST = Timing("nccl", 1e-5, 1e-3, 2**24, right=True)

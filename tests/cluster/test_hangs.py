@@ -18,9 +18,10 @@ from support.jobs import alive, summary_of, wait_for
 from support.troubled import crash, sleep_for_ever, trainer
 
 import lockstep
-from lockstep.cluster import stacks, world
-from lockstep.cluster.diagnosis import Pace, Report, find_hang
-from lockstep.cluster.watchdog import Watchdog
+from lockstep.cluster import world
+from lockstep.cluster.health import stacks
+from lockstep.cluster.health.diagnosis import Pace, Report, find_hang
+from lockstep.cluster.health.watchdog import Watchdog
 
 SLEEPING_LINE = f"{troubled.__file__}:{inspect.getsourcelines(sleep_for_ever)[1] + 1} in sleep_for_ever"
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lockstep.cli.main import main
-from lockstep.cluster import sbatch
+from lockstep.tools import sbatch
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import pytest
 from support.jobs import DIGITS, HELD_DIGITS, TORCHRUN, bits_of, command_line, held_pid, kill, rows_of, summary_of
 
 from lockstep import InputError
-from lockstep.cluster.elastic import parse_endpoint, parse_nodes
+from lockstep.cluster.launch.elastic import parse_endpoint, parse_nodes
 
 
 def torchrun(host, folder, node, nproc, *words):

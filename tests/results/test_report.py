@@ -14,7 +14,7 @@ from support.cli import assert_refused, lockstep_here, succeeded
 from support.tiny_run import train
 
 from lockstep import Run
-from lockstep.run.report.charts import BOTTOM, LEFT, RIGHT, TOP, Chart, Series, downsample, number
+from lockstep.tools.report.charts import BOTTOM, LEFT, RIGHT, TOP, Chart, Series, downsample, number
 
 HOSTILE = """</script></style></title><img src=x onerror="alert(1)">'"&amp; {{ 7*7 }} 猫"""
 

@@ -18,8 +18,8 @@ from support.tiny_run import Points, command, train
 
 from lockstep import Run
 from lockstep.run import manifest, weights
-from lockstep.run.provenance import covering, stretches
-from lockstep.run.verify.spans import obstacle
+from lockstep.tools.provenance import covering, stretches
+from lockstep.tools.verify.spans import obstacle
 
 
 @pytest.fixture(scope="module")

@@ -10,9 +10,9 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
-from lockstep.cli import recipes
 from lockstep.cli.main import main
-from lockstep.cli.options import options_of
+from lockstep.cli.parsing import recipes
+from lockstep.cli.parsing.options import options_of
 from lockstep.recipes import BUILT_IN
 
 REPOSITORY = Path(__file__).parents[2]

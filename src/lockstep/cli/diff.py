@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from lockstep.cli.arguments import parse
-from lockstep.run import diff as comparing
-from lockstep.run.provenance import printable, shown
+from lockstep.cli.parsing.arguments import parse
 from lockstep.run.reader import Run
+from lockstep.tools import diff as comparing
+from lockstep.tools.provenance import printable, shown
 
 
 def main(argv: list[str]) -> int:

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from lockstep.cli.arguments import parse
+from lockstep.cli.parsing.arguments import parse
 from lockstep.cluster import environment
 from lockstep.cluster.environment import Placement
-from lockstep.cluster.findings import Facts, Finding, Timing, examine
-from lockstep.cluster.launch import launch
+from lockstep.cluster.launch.entry import launch
 from lockstep.durations import to_seconds
+from lockstep.tools.doctor.findings import Facts, Finding, Timing, examine
 
 
 def main(argv: list[str]) -> int:
@@ -75,20 +75,21 @@ def describe(placement: Placement) -> str:
 
 
 def _check(run_dir: Path, device: str, backend: str, seconds: float) -> int:
-    from lockstep.cluster import checkup, world
-    from lockstep.cluster.watchdog import Watchdog
+    from lockstep.cluster import world
+    from lockstep.cluster.health.watchdog import Watchdog
+    from lockstep.tools.doctor import measurements
 
     ranks = world.current()
     with Watchdog(ranks, seconds, print):
         link = ranks.connect(device, backend)
-        facts = checkup.gather_facts(ranks, link.device, run_dir)
+        facts = measurements.gather_facts(ranks, link.device, run_dir)
         if ranks.is_leader:
             # Before the all-reduce, so that it is on the screen if that hangs.
             print(
                 f"launcher: {ranks.launcher}, {ranks.size} rank{'s' * (ranks.size > 1)}\n\n{_table(facts)}\n",
                 flush=True,
             )
-        timing = checkup.time_all_reduce(ranks, link) if ranks.size > 1 else None
+        timing = measurements.time_all_reduce(ranks, link) if ranks.size > 1 else None
     findings = examine(facts, timing) + [Finding("warning", note, "") for note in link.notes]
     if ranks.is_leader:
         print("\n".join(_verdict(facts, timing, findings, run_dir)), flush=True)

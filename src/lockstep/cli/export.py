@@ -4,8 +4,8 @@ import os
 from pathlib import Path
 from typing import Literal
 
-from lockstep.cli import recipes
-from lockstep.cli.arguments import parse
+from lockstep.cli.parsing import recipes
+from lockstep.cli.parsing.arguments import parse
 from lockstep.errors import InputError
 from lockstep.recipe import Recipe
 from lockstep.recipes import BUILT_IN
@@ -42,7 +42,7 @@ def _export(
     path, chosen = destination(opened.path, out, format)
     source = _recipe_for(opened, chosen, recipe)
 
-    from lockstep.export import export
+    from lockstep.tools.export import export
 
     for line in export(opened, source, path, chosen, weights):
         print(line)

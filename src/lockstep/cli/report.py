@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from lockstep.cli.arguments import parse
+from lockstep.cli.parsing.arguments import parse
 from lockstep.errors import InputError
 
 
@@ -20,7 +20,7 @@ def report(runs: list[Path], /, out: Path | None = None) -> int:
             Unset: report.html in the run's folder, or in the current folder for several runs.
     """
     from lockstep.run.reader import Run
-    from lockstep.run.report import render
+    from lockstep.tools.report import render
 
     opened = [Run(path) for path in {path.resolve(): path for path in runs}.values()]
     out = out or (opened[0].path if len(opened) == 1 else Path())

@@ -11,14 +11,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from lockstep.cli import train
-from lockstep.cli.arguments import is_flag, parse, split_flag, wants_help
 from lockstep.cli.main import COMMANDS
-from lockstep.cli.options import options_of
-from lockstep.cli.values import is_switch
-from lockstep.cluster import sbatch
-from lockstep.cluster.sbatch import Directive
+from lockstep.cli.parsing.arguments import is_flag, parse, split_flag, wants_help
+from lockstep.cli.parsing.options import options_of
+from lockstep.cli.parsing.values import is_switch
 from lockstep.durations import to_seconds
 from lockstep.errors import InputError, suggest
+from lockstep.tools import sbatch
+from lockstep.tools.sbatch import Directive
 
 _EXAMPLE = "lockstep submit --nodes 2 --gpus 4 --time 4h -- train digits"
 _SBATCH_SPELLINGS = {

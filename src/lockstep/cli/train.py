@@ -12,12 +12,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from lockstep.cli import config_file, recipes
-from lockstep.cli.arguments import is_flag, nearest, read, require, split_flag, value_of, wants_help
-from lockstep.cli.options import REQUIRED, Option, options_of
+from lockstep.cli.parsing import config_file, recipes
+from lockstep.cli.parsing.arguments import is_flag, nearest, read, require, split_flag, value_of, wants_help
+from lockstep.cli.parsing.options import REQUIRED, Option, options_of
+from lockstep.cli.parsing.settings import layered
+from lockstep.cli.parsing.values import is_switch
 from lockstep.cli.processes import default_nproc, gpu_count, usable_cores
-from lockstep.cli.settings import layered
-from lockstep.cli.values import is_switch
 from lockstep.config import Config
 from lockstep.errors import InputError
 from lockstep.recipe import Recipe
@@ -62,7 +62,7 @@ class Job:
 
 def main(argv: list[str]) -> int:
     if wants_help(argv):
-        from lockstep.cli.train_help import train_page
+        from lockstep.cli.parsing.train_help import train_page
 
         name = _recipe_word(argv)
         print(train_page(Launch, name, recipes.find(name) if name else None))
@@ -125,7 +125,7 @@ def _recipe_from_file(argv: list[str]) -> str:
 
 def _start(job: Job) -> None:
     from lockstep.cluster import environment
-    from lockstep.cluster.launch import launch
+    from lockstep.cluster.launch.entry import launch
 
     work = functools.partial(_train, job.name, job.fields, job.config)
     placement, wanted = environment.here(), job.launch
@@ -137,7 +137,7 @@ def _start(job: Job) -> None:
     if placement.launched or not wanted.spans_nodes:
         launch(work, wanted.nproc if placement.launched else nproc, max_restarts=wanted.max_restarts)
         return
-    from lockstep.cluster.elastic import launch_elastic
+    from lockstep.cluster.launch.elastic import launch_elastic
 
     launch_elastic(
         work,

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 import lockstep
-from lockstep.cli import recipes
-from lockstep.cli.arguments import call, is_flag, read, require, value_of, wants_help
-from lockstep.cli.help import page, usage
-from lockstep.cli.options import Option, description_of, documented, options_of
+from lockstep.cli.parsing import recipes
+from lockstep.cli.parsing.arguments import call, is_flag, read, require, value_of, wants_help
+from lockstep.cli.parsing.help import page, usage
+from lockstep.cli.parsing.options import Option, description_of, documented, options_of
 from lockstep.config import Config
 from lockstep.errors import InputError
 from lockstep.run.reader import Run

@@ -6,10 +6,10 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from lockstep.cli.arguments import parse
+from lockstep.cli.parsing.arguments import parse
 from lockstep.errors import InputError
-from lockstep.run.provenance import printable
 from lockstep.run.reader import Run
+from lockstep.tools.provenance import printable
 
 NOT_VERIFIABLE = 3
 _CLEAR_LINE = "\r\x1b[K"
@@ -37,24 +37,24 @@ class _Command:
         if self.command and (nproc or data):
             flag = "--nproc" if nproc else "--data"
             raise InputError(f"{flag} is for built-in recipes. The command after -- runs as it is, so set it there.")
-        from lockstep.run.verify import verify
-        from lockstep.run.verify.findings import Outcome
-        from lockstep.run.verify.replay import Replayer
+        from lockstep.tools.verify import verify
+        from lockstep.tools.verify.findings import Verdict
+        from lockstep.tools.verify.replay import Replayer
 
-        counts: Counter[Outcome] = Counter()
+        counts: Counter[Verdict] = Counter()
         for finding in verify(opened, Replayer(opened, self.command, nproc, data, _show_progress), full):
-            counts[finding.outcome] += 1
+            counts[finding.verdict] += 1
             _show_progress(None)
-            print(printable(f"{finding.outcome.value:<15} {finding.subject}: {finding.detail.rstrip('.')}"), flush=True)
+            print(printable(f"{finding.verdict.value:<15} {finding.subject}: {finding.detail.rstrip('.')}"), flush=True)
             for line in finding.output.splitlines():
                 print(printable(f"{'':<15} | {line}"))
-        if counts[Outcome.FAILED]:
+        if counts[Verdict.FAILED]:
             print(f"{run} failed verification.")
             return 1
-        if counts[Outcome.NOT_VERIFIABLE]:
+        if counts[Verdict.NOT_VERIFIABLE]:
             print(f"{run} is not verifiable in full. Nothing that could be checked is wrong.")
             return NOT_VERIFIABLE
-        print(f"{run} is verified{', apart from what was skipped' * bool(counts[Outcome.SKIPPED])}.")
+        print(f"{run} is verified{', apart from what was skipped' * bool(counts[Verdict.SKIPPED])}.")
         return 0
 
 

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 from lockstep.cluster import devices, environment, failures, rendezvous
-from lockstep.cluster.board import Board
 from lockstep.cluster.environment import Placement
-from lockstep.cluster.monitor import Monitor
+from lockstep.cluster.health.heartbeats import Heartbeats
+from lockstep.cluster.health.monitor import Monitor
 from lockstep.errors import InputError, RunError
 
 T = TypeVar("T")
@@ -57,7 +57,7 @@ class World:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", meeting.interface)
         if self.local_size == self.size:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        self.monitor.connect(Board(meeting, self.rank))
+        self.monitor.connect(Heartbeats(meeting, self.rank))
         if given is None:
             hook = sys.excepthook  # torch wraps it, to put the rank before every line of a traceback
             dist.init_process_group(

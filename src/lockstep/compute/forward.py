@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from lockstep import compat
-from lockstep.compute.values import Outcome, measure
+from lockstep.compute.metrics import Outcome, measure
 from lockstep.config import Config
 from lockstep.errors import InputError
 

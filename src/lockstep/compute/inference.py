@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from lockstep.compute import models, values
+from lockstep import pytree
+from lockstep.compute import metrics, models
 from lockstep.compute.buffers import Buffers
 from lockstep.compute.forward import keeping_determinism, tolerating_nondeterminism
 from lockstep.compute.replay import Recorder, Replayer
-from lockstep.data import nested, seeds
+from lockstep.data import seeds
 from lockstep.data.feeds import Feed
 from lockstep.data.plan import MicroBatch, evaluation_share
 from lockstep.errors import InputError
@@ -55,24 +56,24 @@ class Pass:
                     break
                 outcome = self._leaving_no_trace(partial(self._replayer, (raw, micro.size), micro.seed, self._passes))
                 outcomes.append(outcome.copy() if self._replayer.active else outcome)
-        gathered = self._world.all_gather((values.read(outcomes), cut))
+        gathered = self._world.all_gather((metrics.read(outcomes), cut))
         if cut := max(cut for _, cut in gathered):
             return cut
-        return values.means(values.add_up(sums for parts, _ in gathered for sums in parts)) | {"count": self._length}
+        return metrics.means(metrics.add_up(sums for parts, _ in gathered for sums in parts)) | {"count": self._length}
 
     def predict(self, function: Callable[[nn.Module, Any], Any]) -> Any:
         def run(micro: MicroBatch, raw: Any) -> Any:
             seeds.reseed(micro.seed, self._forward.device)
             batch = self._feed.batch(raw)
             with self._forward.autocast():
-                return nested.map_tensors(lambda tensor: tensor.to("cpu", copy=True), self._call(function, batch))
+                return pytree.map_tensors(lambda tensor: tensor.to("cpu", copy=True), self._call(function, batch))
 
         with self._running(self._work) as stream:
             parts = [(micro.size, self._leaving_no_trace(partial(run, micro, raw))) for micro, raw in stream]
         everyone = [part for own in self._world.all_gather(parts) for part in own]
         return join([output for _, output in everyone], [size for size, _ in everyone])
 
-    def _measure(self, inputs: tuple[Any, int]) -> values.Outcome:
+    def _measure(self, inputs: tuple[Any, int]) -> metrics.Outcome:
         raw, size = inputs
         try:
             _, outcome = self._call(partial(self._forward, size=size), self._feed.batch(raw))

@@ -10,8 +10,8 @@ from typing import Any, Protocol
 
 import torch
 
-from lockstep import compat
-from lockstep.data import nested, seeds
+from lockstep import compat, pytree
+from lockstep.data import seeds
 from lockstep.errors import InputError, RunError
 
 MAX_GRAPHS = 8
@@ -104,7 +104,7 @@ class Replayer:
         return not self._full
 
     def _replay(self, graph: _Graph, inputs: Any, seed: int) -> Any:
-        compat.copy_each(graph.inputs, nested.tensors_in(inputs))
+        compat.copy_each(graph.inputs, pytree.tensors_in(inputs))
         seeds.reseed(seed, self._device)
         graph.replay()
         graph.replays += 1
@@ -113,14 +113,14 @@ class Replayer:
     def _record(self, inputs: Any, seed: int) -> _Graph:
         recorder = self._recorder
         assert recorder is not None
-        static = nested.map_tensors(torch.clone, inputs)
+        static = pytree.map_tensors(torch.clone, inputs)
         try:
             seeds.reseed(seed, self._device)
             untouched = seeds.host_state()
             expected = self._trial(lambda: recorder.rehearse(lambda: self._eager(inputs, seed)))
             if seeds.host_state() != untouched:
                 raise _UnfitError("it draws random numbers on the host")
-            if not recorder.has_room(copies=3 * sum(tensor.nbytes for tensor in nested.tensors_in(expected))):
+            if not recorder.has_room(copies=3 * sum(tensor.nbytes for tensor in pytree.tensors_in(expected))):
                 raise _UnfitError(_NO_ROOM)
             with _Restoring(self._state()):
                 outputs, replay = recorder.record(lambda: self._function(static))
@@ -128,7 +128,7 @@ class Replayer:
             raise
         except Exception as error:  # a fault of the function's own comes back when it runs eagerly
             raise _UnfitError(_first_line(error)) from None
-        graph = _Graph(nested.tensors_in(static), outputs, replay)
+        graph = _Graph(pytree.tensors_in(static), outputs, replay)
         if not self._replays_as(expected, graph, inputs, seed):
             raise _UnfitError("a replay gave other bits than the eager run")
         return graph
@@ -157,13 +157,13 @@ class Replayer:
 
     def _eager(self, inputs: Any, seed: int) -> Any:
         seeds.reseed(seed, self._device)
-        return self._function(nested.map_tensors(torch.clone, inputs))  # it may change its inputs in place
+        return self._function(pytree.map_tensors(torch.clone, inputs))  # it may change its inputs in place
 
     def _trial(self, run: Callable[[], Any]) -> Any:
         """A copy of what `run` returns and of the state that it leaves. The state is then put back."""
         state = self._state()
         with _Restoring(state):
-            return nested.map_tensors(lambda tensor: tensor.detach().clone(), (run(), state))
+            return pytree.map_tensors(lambda tensor: tensor.detach().clone(), (run(), state))
 
 
 class _Restoring:
@@ -179,7 +179,7 @@ class _Restoring:
 
 def _signature(inputs: Any) -> Hashable:
     parts: list[Hashable] = []
-    for path, leaf in nested.leaves(inputs):
+    for path, leaf in pytree.leaves(inputs):
         if isinstance(leaf, torch.Tensor):
             parts.append((path, leaf.shape, leaf.stride(), leaf.dtype))
         elif leaf is None or isinstance(leaf, int | float):
@@ -190,7 +190,7 @@ def _signature(inputs: Any) -> Hashable:
 
 
 def _same(first: Any, second: Any) -> bool:
-    ours, theirs = nested.leaves(first), nested.leaves(second)
+    ours, theirs = pytree.leaves(first), pytree.leaves(second)
     if [path for path, _ in ours] != [path for path, _ in theirs]:
         return False
     differs = []  # read once at the end, so that the host waits for the device only once
@@ -198,7 +198,7 @@ def _same(first: Any, second: Any) -> bool:
         if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
             if (a.shape, a.dtype) != (b.shape, b.dtype):
                 return False
-            differs.append((nested.raw_bytes(a) != nested.raw_bytes(b)).any())
+            differs.append((pytree.raw_bytes(a) != pytree.raw_bytes(b)).any())
         elif type(a) is not type(b) or a != b:
             return False
     return not (differs and torch.stack([flag.to(differs[0].device) for flag in differs]).any())

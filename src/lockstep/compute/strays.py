@@ -9,7 +9,7 @@ from torch import nn
 from lockstep import compat
 from lockstep.cluster.world import World
 from lockstep.compute import models
-from lockstep.data.nested import raw_bytes
+from lockstep.pytree import raw_bytes
 
 _SAMPLED = 4096  # values of each tensor, so that a look at a large model costs next to nothing
 

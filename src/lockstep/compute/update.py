@@ -11,7 +11,7 @@ from lockstep import compat
 from lockstep.compute import models, optimizers
 from lockstep.compute.replay import Recorder, Replayer
 from lockstep.config import Config
-from lockstep.data.nested import tensors_in
+from lockstep.pytree import tensors_in
 from lockstep.run.codec import PerParameter
 
 

@@ -10,8 +10,8 @@ import torch
 
 from lockstep.data.feeds import is_plain, take, unwrap
 from lockstep.data.loader import one_thread
-from lockstep.data.nested import leaves, raw_bytes
 from lockstep.data.seeds import derive, preserved, reseed
+from lockstep.pytree import leaves, raw_bytes
 
 _SAMPLES = 16
 _BYTES = 2**27  # a tensor up to this size is hashed whole; a larger one by evenly spaced rows

@@ -14,11 +14,11 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from lockstep import compat
 from lockstep.cluster.forking import garbage_frozen
 from lockstep.cluster.signals import STOP_SIGNALS, die_with_parent
-from lockstep.data.nested import map_tensors
 from lockstep.data.plan import MicroBatch
 from lockstep.data.seeds import derive, reseed
 from lockstep.data.upload import Uploader
 from lockstep.errors import InputError
+from lockstep.pytree import map_tensors
 
 Request = tuple[list[int], int, int]  # indices, the samples' seed, the micro-batch's seed
 

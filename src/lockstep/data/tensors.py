@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from lockstep.data.nested import map_tensors
 from lockstep.errors import InputError
+from lockstep.pytree import map_tensors
 
 
 class Tensors(Dataset[Any]):

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from lockstep.data.nested import map_leaves
+from lockstep.pytree import map_leaves
 
 
 class Uploader:

@@ -13,7 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lockstep import compat
 from lockstep.cluster.world import Link, World
 from lockstep.compute.forward import Caller
-from lockstep.compute.values import Outcome
+from lockstep.compute.metrics import Outcome
 from lockstep.config import Config
 from lockstep.parallel.rounds import Rounds
 from lockstep.parallel.strategy import Job

@@ -11,8 +11,8 @@ from torch import nn
 from lockstep.cluster.world import Link, World
 from lockstep.compute.buffers import Buffers
 from lockstep.compute.forward import Caller, backward, tolerating_nondeterminism
+from lockstep.compute.metrics import Outcome
 from lockstep.compute.replay import Replayer
-from lockstep.compute.values import Outcome
 from lockstep.data.plan import MicroBatch, share
 from lockstep.errors import InputError
 from lockstep.parallel import tree

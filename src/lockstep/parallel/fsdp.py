@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from lockstep import compat
 from lockstep.cluster.world import Link, World
 from lockstep.compute.forward import Caller
-from lockstep.compute.values import Outcome
+from lockstep.compute.metrics import Outcome
 from lockstep.errors import InputError
 from lockstep.parallel.paths import Paths
 from lockstep.parallel.rounds import Rounds

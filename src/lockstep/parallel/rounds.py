@@ -13,7 +13,7 @@ from torch import nn
 from lockstep.cluster.world import Link, World
 from lockstep.compute.buffers import Buffers
 from lockstep.compute.forward import allow_nondeterminism, backward
-from lockstep.compute.values import Outcome
+from lockstep.compute.metrics import Outcome
 from lockstep.data.plan import MicroBatch, share
 from lockstep.data.seeds import reseed
 from lockstep.errors import InputError

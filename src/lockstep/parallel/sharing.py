@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from lockstep import compat
 from lockstep.cluster.world import World
-from lockstep.data.nested import raw_bytes
+from lockstep.pytree import raw_bytes
 
 Tensors = dict[str, torch.Tensor]
 

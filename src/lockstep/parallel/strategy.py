@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from lockstep.compute.forward import Forward
+from lockstep.compute.metrics import Outcome
 from lockstep.compute.replay import Recorder
-from lockstep.compute.values import Outcome
 from lockstep.config import Config
 from lockstep.data.feeds import Feed
 from lockstep.data.plan import MicroBatch

@@ -5,8 +5,8 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from lockstep.cluster.world import World
-from lockstep.compute import values
-from lockstep.compute.values import Outcome, Sums
+from lockstep.compute import metrics
+from lockstep.compute.metrics import Outcome, Sums
 from lockstep.data.plan import MicroBatch
 from lockstep.errors import RunError
 
@@ -33,7 +33,7 @@ class Journal:
     def collect(self) -> tuple[dict[int, Sums], RunError | None]:
         """Each step's sums since the last call, up to the first non-finite loss. All ranks must call this."""
         entries, self._entries = self._entries, []
-        own = list(zip(entries, values.read([outcome for _, _, outcome in entries]), strict=True))
+        own = list(zip(entries, metrics.read([outcome for _, _, outcome in entries]), strict=True))
         fault = next((self._fault(*entry, sums) for entry, sums in own if not _is_finite(sums)), None)
         gathered = self._world.all_gather(([(entry[0], sums) for entry, sums in own], fault))
         first = min((fault for _, fault in gathered if fault is not None), default=None)
@@ -41,7 +41,7 @@ class Journal:
         for step, sums in (part for rank_parts, _ in gathered for part in rank_parts):
             if first is None or step < first.step:
                 parts[step].append(sums)
-        return {step: values.add_up(parts[step]) for step in parts}, None if first is None else self._error(first)
+        return {step: metrics.add_up(parts[step]) for step in parts}, None if first is None else self._error(first)
 
     def _fault(self, step: int, micro: MicroBatch, outcome: Outcome, sums: Sums) -> Fault:
         samples, losses = micro.indices, outcome.losses

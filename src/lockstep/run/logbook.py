@@ -12,7 +12,7 @@ import torch
 
 from lockstep.clock import Clock
 from lockstep.cluster.world import World
-from lockstep.compute import values
+from lockstep.compute import metrics
 from lockstep.config import Config
 from lockstep.durations import to_seconds
 from lockstep.errors import InputError, suggest
@@ -39,7 +39,7 @@ class Logbook:
     def __init__(self, config: Config, world: World, device: torch.device, clock: Clock, console: Console) -> None:
         self._config, self._world, self._device, self._clock, self._console = config, world, device, clock, console
         self.journal = Journal(world)
-        self.window: values.Sums = {}  # since the last training row; a checkpoint keeps it
+        self.window: metrics.Sums = {}  # since the last training row; a checkpoint keeps it
         self._steps: list[_Step] = []
         self._last: _Step | None = None
         self._rows: list[dict[str, Any]] = []
@@ -84,17 +84,17 @@ class Logbook:
         steps, self._steps = [step for step in self._steps if step.number in sums], []
         rows, timings = [], []
         for step in steps:
-            self.window = values.add_up([self.window, sums[step.number]])
+            self.window = metrics.add_up([self.window, sums[step.number]])
             self._last = step
             if step.timing is not None:
                 rows.append(self._training_row(step))
                 timings.append(step.timing)
                 self.window = {}
         self._rows[:0] = rows
-        self._write([f"{step.number},{values.means(sums[step.number])['loss']!r}" for step in steps], timings)
+        self._write([f"{step.number},{metrics.means(sums[step.number])['loss']!r}" for step in steps], timings)
         if error is not None:
             raise error
-        self._show(steps[-1].number, values.means(values.add_up(sums.values()))["loss"])
+        self._show(steps[-1].number, metrics.means(metrics.add_up(sums.values()))["loss"])
 
     def end_window(self) -> None:
         """The row for the last few steps of a run. The window stays open, as the run may be extended."""
@@ -134,7 +134,7 @@ class Logbook:
 
     def _training_row(self, step: _Step) -> dict[str, Any]:
         row = {"step": step.number, "split": "train", "epoch": step.epoch, "lr": step.lr}
-        return files.finite(row | values.means(self.window))
+        return files.finite(row | metrics.means(self.window))
 
     def _write(self, losses: list[str] | None = None, timings: list[dict[str, Any]] | None = None) -> None:
         rows, pictures = sorted(self._rows, key=lambda row: row["step"]), self._pictures

@@ -11,8 +11,8 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from lockstep.data.nested import raw_bytes
 from lockstep.errors import InputError
+from lockstep.pytree import raw_bytes
 from lockstep.run.reader import Run
 
 Weights = dict[str, torch.Tensor]

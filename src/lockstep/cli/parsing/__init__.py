@@ -1,0 +1,1 @@
+"""From command lines and config files to values."""

@@ -1,0 +1,1 @@
+"""Noticing a rank that hangs, fails or is slow."""

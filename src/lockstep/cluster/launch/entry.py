@@ -1,0 +1,97 @@
+"""Run a function on every rank, whoever starts the ranks."""
+
+import numbers
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from lockstep.cluster import environment, failures, signals
+from lockstep.cluster.environment import Placement
+from lockstep.cluster.failures import Failure
+from lockstep.errors import InputError
+from lockstep.run.redirect import unless_replayed
+
+_MPI_GRACE = "OMPI_MCA_odls_base_sigkill_timeout"
+_MPI_NOTE = "After Ctrl-C or TERM, mpirun allows 1 s to save. For more, give it --mca odls_base_sigkill_timeout 20."
+
+
+def launch(main: Callable[[], Any], nproc: int | None = None, *, max_restarts: int = 0) -> Any:
+    """Run `main()` on every rank, and return the leader's result.
+
+    If torchrun, srun or mpirun started this process, it joins their job as one rank, and gets its own result.
+    Otherwise it starts `nproc` processes. Without `nproc`, `main` runs in this process, or once for each task of a
+    Slurm batch job. With `max_restarts`, torch elastic starts the ranks again that many times after a failure.
+
+    A failure is printed once and ends in `SystemExit`: status 2 for bad input, else another that is not 0.
+
+    Example:
+        if __name__ == "__main__":
+            lockstep.launch(main, nproc=4)
+    """
+    try:
+        _check(main, nproc, max_restarts)
+        placement = environment.here()
+        failures.follow_launcher(placement)  # before the slow import of torch
+        if not placement.launched:
+            count = _count(placement, nproc)
+            if max_restarts:
+                from lockstep.cluster.launch.elastic import launch_elastic
+
+                return unless_replayed(launch_elastic(main, count, max_restarts=max_restarts))
+            if count > 1:
+                from lockstep.cluster.launch.spawn import spawn
+
+                return unless_replayed(spawn(main, count))
+    except InputError as error:
+        Failure.of(error, 0).show(1)
+        raise SystemExit(2) from error
+    if placement.size > 1 and placement.rank == 0 and placement.launcher != "spawn":
+        _say_what_is_unused(placement, nproc, max_restarts)
+    if placement.rank == 0 and "OMPI_MCA_orte_hnp_uri" in os.environ and _MPI_GRACE not in os.environ:
+        print(_MPI_NOTE, file=sys.stderr)
+    with signals.holding_warning():
+        return _run_here(main, placement)
+
+
+def _check(main: Any, nproc: Any, max_restarts: Any) -> None:
+    if not callable(main):
+        raise InputError(f"launch() needs a function, and got {type(main).__name__}. Pass main, not main().")
+    for name, value, least in (("nproc", 1 if nproc is None else nproc, 1), ("max_restarts", max_restarts, 0)):
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+            raise InputError(f"{name} is {value!r}. Give a whole number of {least} or more.")
+
+
+def _count(placement: Placement, nproc: int | None) -> int:
+    if nproc is None:
+        return environment.default_nproc(placement) or 1
+    if placement.batch_nodes > 1:
+        print(f"warning: {environment.unused_allocation(placement)}", file=sys.stderr, flush=True)
+    return int(nproc)
+
+
+def _say_what_is_unused(placement: Placement, nproc: int | None, max_restarts: int) -> None:
+    # One task a node with nproc=8 is a common slip under srun, and leaves seven GPUs idle.
+    if placement.launcher != "torchrun" and (nproc or 0) > placement.size:
+        print(f"warning: The launcher started {placement.size} ranks, so nproc={nproc} is not used.", file=sys.stderr)
+    if max_restarts and "TORCHELASTIC_RUN_ID" not in os.environ:
+        print("warning: max_restarts is not used, as another launcher started the ranks.", file=sys.stderr)
+
+
+def _run_here(main: Callable[[], Any], placement: Placement) -> Any:
+    from lockstep.cluster import world
+
+    try:
+        world.current()
+        return main()
+    except (SystemExit, KeyboardInterrupt) as stop:
+        status = failures.exit_status(stop)
+        if placement.size > 1 and failures.mailbox is None:
+            world.current().leave(status)
+        if isinstance(stop, KeyboardInterrupt):
+            raise SystemExit(status) from None
+        raise
+    except Exception as error:
+        raise SystemExit(world.current().monitor.fail(error)) from error
+    finally:
+        failures.attach(None)

@@ -1,0 +1,148 @@
+"""One set of ranks on this machine: start them, signal them, and tell how they ended."""
+
+import contextlib
+import multiprocessing.connection
+import os
+import pickle
+import shutil
+import signal
+import socket
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any
+
+import torch.multiprocessing
+
+from lockstep.cluster import forking, processes, rendezvous, signals
+from lockstep.cluster.failures import Failure
+from lockstep.cluster.health.monitor import GRACE
+from lockstep.cluster.launch import worker
+
+
+@dataclass(frozen=True)
+class GroupResult:
+    status: int
+    failure: Failure | None = None
+    result: Any = None
+
+
+class LocalGroup:
+    def __init__(self, ranks: Sequence[int], size: int) -> None:
+        self.ranks, self.size = ranks, size
+        self._running: dict[int, BaseProcess] = {}
+        self._abrupt: Failure | None = None
+        self._deadline = self._last_active = float("inf")
+        self._store: object = None
+        self._mailbox = Path(tempfile.mkdtemp(prefix="lockstep-"))
+
+    def start(
+        self, main: Callable[[], Any], method: str, env: Mapping[str, str], listener: socket.socket | None
+    ) -> None:
+        """Start the ranks. Given a socket, also run their store, which then outlasts any of them."""
+        context: Any = torch.multiprocessing.get_context(method)
+        shared = {**env, "WORLD_SIZE": str(self.size), "LOCAL_WORLD_SIZE": str(len(self.ranks))}
+        held = signals.take_held()
+        # A signal must wait until the child has replaced the handlers that it inherits.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
+        try:
+            for local_rank, rank in enumerate(self.ranks):
+                own = shared | {"RANK": str(rank), "LOCAL_RANK": str(local_rank), "LOCKSTEP_LAUNCHER": "spawn"}
+                arguments = (forking.Portable(main), self._mailbox, os.getpid(), own, held)
+                process = context.Process(target=worker.run, args=arguments, name=f"rank {rank}")
+                with forking.garbage_frozen():
+                    process.start()
+                self._running[rank] = process
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        if listener is not None:
+            self._store = rendezvous.serve(listener)  # its thread must start after the forks
+
+    def send(self, number: int) -> None:
+        for pid in [process.pid for process in self._running.values() if process.pid]:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+    def wait(self, seconds: float = float("inf")) -> bool:
+        """True once the ranks have ended, or have had their time to after a failure."""
+        end = time.monotonic() + seconds
+        while not self._is_over():
+            if time.monotonic() >= end:
+                return False
+            # Loader workers inherit a rank's sentinel and may hold it open, so look at intervals too.
+            multiprocessing.connection.wait([process.sentinel for process in self._running.values()], timeout=0.1)
+        return True
+
+    def outcome(self, signal_number: int) -> GroupResult:
+        """End what is left, and record a failure in the run folder. `signal_number` is what the launcher received."""
+        self._kill()
+        failure = self._first_failure()
+        if signal_number and failure and (failure is self._abrupt or failure.secondary):
+            return GroupResult(128 + signal_number)  # stopped as asked, at a moment with nothing to save
+        if failure is not None:
+            failure.record(os.fsdecode(self._read("run_dir")) or None)
+            return GroupResult(failure.status, failure)
+        statuses = [int(self._read(f"left-{rank}") or 0) for rank in self.ranks]
+        if not any(statuses):
+            signals.pass_on(max(int(self._read(f"held-{rank}") or 0) for rank in self.ranks))
+        result = self._read("result")  # only this user can write to the mailbox
+        return GroupResult(next(filter(None, statuses), 0), result=pickle.loads(result) if result else None)
+
+    def close(self) -> None:
+        self._kill()
+        self._store = None
+        shutil.rmtree(self._mailbox, ignore_errors=True)
+
+    def _is_over(self) -> bool:
+        now = time.monotonic()
+        for rank, process in list(self._running.items()):
+            if (code := process.exitcode) is not None:
+                del self._running[rank]
+                self._last_active = now
+                self._note_exit(rank, code)
+        if self._deadline < float("inf"):
+            failure = self._first_failure()
+            return now > self._deadline or self._running.keys() <= set(failure.frozen if failure else ())
+        if self._running and len(self._running) < len(self.ranks):
+            # No rank is left that would notice a frozen one.
+            if not all(processes.is_stopped(process.pid or 0) for process in self._running.values()):
+                self._last_active = now
+            elif now - self._last_active > GRACE:
+                rank, host = min(self._running), socket.gethostname()
+                self._abrupt = Failure(rank, host, f"Rank {rank} on {host} is frozen, and the others have ended.")
+                return True
+        return not self._running
+
+    def _note_exit(self, rank: int, code: int) -> None:
+        reported = (self._mailbox / f"failure-{rank}").exists()
+        if not reported and (code == 0 or (self._mailbox / f"left-{rank}").exists()):
+            return  # the others may still have work of their own
+        self._deadline = min(self._deadline, time.monotonic() + GRACE)
+        if not reported and self._abrupt is None:
+            self._abrupt = _sudden_death(rank, code)
+
+    def _first_failure(self) -> Failure | None:
+        reported = [Failure.loads(path.read_bytes()) for path in self._mailbox.glob("failure-*")]
+        first = min(reported, key=lambda failure: (failure.secondary, failure.time), default=None)
+        return first if first and not (first.secondary and self._abrupt) else self._abrupt
+
+    def _read(self, name: str) -> bytes:
+        path = self._mailbox / name
+        return path.read_bytes() if path.exists() else b""
+
+    def _kill(self) -> None:
+        self.send(signal.SIGKILL)
+        while self._running:
+            self._running.popitem()[1].join(30)  # a process stuck in a driver never goes
+
+
+def _sudden_death(rank: int, code: int) -> Failure:
+    host = socket.gethostname()
+    if code >= 0:
+        return Failure(rank, host, f"Rank {rank} on {host} exited abruptly, with status {code}.", status=code)
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+    hint = " If nobody killed it, the system ran out of memory: lower --nproc or --workers." * (name == "SIGKILL")
+    return Failure(rank, host, f"Rank {rank} on {host} was killed by {name}.{hint}", status=128 - code)

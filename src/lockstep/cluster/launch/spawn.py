@@ -1,0 +1,40 @@
+"""Run a job whose ranks are all on this machine."""
+
+import contextlib
+import signal
+from collections.abc import Callable
+from typing import Any
+
+from lockstep.cluster import forking, network, signals
+from lockstep.cluster.environment import LOOPBACK
+from lockstep.cluster.launch.local_group import GroupResult, LocalGroup
+
+
+def spawn(main: Callable[[], Any], nproc: int) -> Any:
+    """Run `main` on `nproc` new processes, and return the leader's result."""
+    method = forking.prepare()
+    caught = signals.Caught()
+
+    def forward(number: int) -> None:
+        caught.note(number)
+        group.send(signal.SIGKILL if caught.insistent else number)
+
+    with contextlib.closing(LocalGroup(range(nproc), nproc)) as group, signals.handling(forward):
+        with network.listen(0, local=True) as listener:
+            group.start(
+                main, method, {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(listener.getsockname()[1])}, listener
+            )
+        if caught.number:
+            group.send(caught.number)  # it came before the last rank was there
+        group.wait()
+        outcome = group.outcome(caught.number)
+    return conclude(outcome, nproc)
+
+
+def conclude(outcome: GroupResult, size: int) -> Any:
+    """Return the result, or print the failure and exit. The ranks are gone by now, so nothing comes after it."""
+    if outcome.failure is not None:
+        outcome.failure.show(size)
+    if outcome.status:
+        raise SystemExit(outcome.status)
+    return outcome.result

@@ -1,0 +1,88 @@
+"""The first step at which two runs part, and what differs between the launches that took it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lockstep.errors import InputError
+from lockstep.run import manifest
+from lockstep.run.reader import WEIGHT_FILES, Run
+from lockstep.tools import compare
+from lockstep.tools.compare import Parting
+from lockstep.tools.provenance import covering, differing, facts
+
+
+@dataclass(frozen=True)
+class Diff:
+    steps: tuple[int, int]  # how far each run has come
+    parting: Parting | None
+    same_weights: bool  # both have weights at their last step, and they are equal
+    differences: dict[str, dict[str, list[Any]]]  # by topic and name
+
+    @property
+    def matches(self) -> bool:
+        return self.parting is None and self.steps[0] == self.steps[1]
+
+
+def diff(first: Run, second: Run) -> Diff:
+    losses = first.losses(), second.losses()
+    steps = max(losses[0], default=0), max(losses[1], default=0)
+    for run, step in zip((first, second), steps, strict=True):
+        if not step:
+            raise InputError(f"{run.path} has no losses to compare: it has not finished a step. Try again once it has.")
+    saved = _saved_weights(first), _saved_weights(second)
+    parting = compare.earliest(
+        compare.in_losses(*losses, range(1, min(steps) + 1)),
+        _in_checkpoints(first, second),
+    )
+    # Other validation data, or another average, must not hide the step at which training itself parts.
+    parting = parting or compare.earliest(
+        compare.in_scores(first.metrics(), second.metrics()), _in_averages(first, second)
+    )
+    same_weights = parting is None and steps[0] == steps[1] and all(steps[0] in each for each in saved)
+    tables = [
+        _facts_at(run, parting.step if parting else step) for run, step in zip((first, second), steps, strict=True)
+    ]
+    topics = {topic: differing([table[topic] for table in tables]) for topic in tables[0]}
+    return Diff(steps, parting, same_weights, {topic: rows for topic, rows in topics.items() if rows})
+
+
+def _saved_weights(run: Run) -> dict[int, Path]:
+    """The weight files that the run has, by step. At its end, that is the one that people take away."""
+    paths = {manifest.step_of(folder): folder / WEIGHT_FILES["last"] for folder in run.checkpoints()}
+    if (end := _end(run)) and (run.path / WEIGHT_FILES["last"]).is_file():
+        paths[end] = run.path / WEIGHT_FILES["last"]
+    return {step: path for step, path in paths.items() if path.is_file()}
+
+
+def _end(run: Run) -> int | None:
+    summary = run.summary or {}
+    return summary.get("step") if summary.get("weights_sha256") else None
+
+
+def _in_checkpoints(first: Run, second: Run) -> Iterator[Parting]:
+    """A step's loss comes before its update, so the losses alone would miss a change in the last one."""
+    ours, theirs = _saved_weights(first), _saved_weights(second)
+    for step in sorted(ours.keys() & theirs.keys()):
+        try:
+            found = list(compare.in_weights(ours[step], theirs[step], step))
+        except FileNotFoundError:
+            continue  # pruned, by a run in progress
+        yield from found
+        if found:
+            return
+
+
+def _in_averages(first: Run, second: Run) -> Iterator[Parting]:
+    """The moving average feeds no loss. The best weights are left out, as they follow eval_every."""
+    paths = [run.path / WEIGHT_FILES["ema"] for run in (first, second)]
+    if (end := _end(first)) and end == _end(second) and all(path.is_file() for path in paths):
+        yield from compare.in_weights(paths[0], paths[1], end, "the averaged weights")
+
+
+def _facts_at(run: Run, step: int) -> dict[str, dict[str, Any]]:
+    launch = (covering(run.launches(), step - 1, step) or [{"config": run.config.to_dict()}])[-1]
+    topics = facts(launch)
+    topics["settings"] = {"recipe": run.recipe} | topics["settings"]
+    return topics | {"info": run.info}

@@ -1,0 +1,1 @@
+"""`lockstep doctor`: measuring a machine or a cluster, and judging the result."""

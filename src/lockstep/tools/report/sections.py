@@ -1,0 +1,122 @@
+"""What the parts of the page other than the charts say. page.html calls these."""
+
+import base64
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from lockstep.durations import describe
+from lockstep.run import reader
+from lockstep.tools.provenance import Launch, differing, facts, stretches
+from lockstep.tools.report.charts import number
+from lockstep.tools.report.curves import BOOKKEEPING
+from lockstep.tools.report.snapshot import COLOURS, Snapshot
+
+_PICTURES_SHOWN = 4  # of each name
+_PICTURE_PIXELS = 1400  # the longer side
+
+
+def headline(run: Snapshot) -> list[tuple[str, str]]:
+    """The figures at the top of a run's card."""
+    figures = [("steps", f"{run.step:,}")]
+    if seconds := (run.summary or {}).get("seconds") or sum(run.seconds.values()):
+        figures.append(("training time", describe(seconds)))
+    figures.append(("launch" if len(run.launches) == 1 else "launches", str(len(run.launches))))
+    for split in ("val", "test"):
+        last = {name: value for row in run.metrics if row["split"] == split for name, value in row.items()}
+        figures += [(f"{split} {name}", _figure(value)) for name, value in last.items() if name not in BOOKKEEPING]
+    if best := (run.summary or {}).get("best"):
+        figures.append((f"best {best['metric']}, at step {best['step']:,}", _figure(best["value"])))
+    return figures
+
+
+def _figure(value: Any) -> str:
+    """Log-likelihoods in the thousands are compared by their decimals."""
+    return f"{value:,.2f}" if isinstance(value, float) and 100 <= abs(value) < 1e5 else number(value)
+
+
+def time_line(run: Snapshot) -> list[dict[str, Any]]:
+    """Each launch, with the steps that it contributed and what changed with it."""
+    sizes = sorted({launch["world_size"] for launch in run.launches})
+    rows, previous = [], None
+    for start, end, launch in stretches(run.launches, run.step):
+        rows.append(
+            {
+                "launch": launch,
+                "start": start,
+                "end": end,
+                "colour": sizes.index(launch["world_size"]) % COLOURS,
+                "event": _event(previous, launch),
+                "changes": _changes(previous, launch) if previous else {},
+            }
+        )
+        previous = launch
+    return rows
+
+
+def _event(previous: Launch | None, launch: Launch) -> str:
+    if previous is None:
+        return "started"
+    if previous["world_size"] != launch["world_size"]:
+        return f"resized {previous['world_size']} → {launch['world_size']}"
+    return "resumed"
+
+
+def _changes(previous: Launch, launch: Launch) -> dict[str, list[Any]]:
+    before, after = facts(previous), facts(launch)
+    changes = {
+        name: values
+        for topic in ("settings", "versions")
+        for name, values in differing([before[topic], after[topic]]).items()
+    }
+    code = differing([before["code"], after["code"]])
+    return changes | {name: [value and value[:8] for value in values] for name, values in code.items()}
+
+
+def time_spent(run: Snapshot) -> list[dict[str, Any]]:
+    total = sum(run.seconds.values())
+    return [
+        {"name": name, "seconds": seconds, "percent": 100 * seconds / total, "colour": index % COLOURS}
+        for index, (name, seconds) in enumerate(run.seconds.items())
+        if seconds > 0
+    ]
+
+
+def pictures(run: Snapshot) -> dict[str, list[dict[str, Any]]]:
+    """For each name, the first and last picture and a few between them."""
+    found: dict[str, list[tuple[int, Path]]] = {}
+    for step, path in reader.pictures(run.run.path):
+        found.setdefault(path.parent.name, []).append((step, path))
+    result = {}
+    for name, paths in sorted(found.items()):
+        places = sorted({round(index * (len(paths) - 1) / (_PICTURES_SHOWN - 1)) for index in range(_PICTURES_SHOWN)})
+        if embedded := [picture for place in places if (picture := _embed(*paths[place]))]:
+            result[name] = embedded
+    return result
+
+
+def _embed(step: int, path: Path) -> dict[str, Any] | None:
+    encoded = io.BytesIO()
+    try:
+        with Image.open(path, formats=["PNG"]) as image:
+            image.thumbnail((_PICTURE_PIXELS, _PICTURE_PIXELS))
+            image.save(encoded, "PNG")
+    except (OSError, SyntaxError, Image.DecompressionBombError):
+        return None  # half written, or removed by a resume, while the run goes on
+    return {"step": step, "width": image.width, "data": base64.b64encode(encoded.getvalue()).decode()}
+
+
+def settings(run: Snapshot) -> dict[str, dict[str, Any]]:
+    """What the last launch ran with, by topic."""
+    topics = facts(run.launches[-1] if run.launches else {"config": run.run.config.to_dict()})
+    topics["settings"] = {"recipe": run.run.recipe} | topics["settings"]
+    return topics | {"info": run.run.info or {}}
+
+
+def differences(runs: Sequence[Snapshot]) -> dict[str, dict[str, list[Any]]]:
+    tables = [settings(run) for run in runs]
+    topics = {topic: differing([table[topic] for table in tables]) for topic in tables[0]}
+    return {topic: rows for topic, rows in topics.items() if rows}

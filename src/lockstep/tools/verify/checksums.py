@@ -1,0 +1,130 @@
+"""The checks that need no replay: each checkpoint against its manifest, and the weight files against both."""
+
+from collections.abc import Generator
+from pathlib import Path
+from typing import Any
+
+from lockstep.errors import InputError
+from lockstep.run import checkpoints, manifest, weights
+from lockstep.run.checkpoints import BEST, MODEL
+from lockstep.run.reader import WEIGHT_FILES, Run
+from lockstep.tools import compare
+from lockstep.tools.verify.findings import Finding, Verdict
+from lockstep.tools.verify.spans import Mark
+
+EMA = WEIGHT_FILES["ema"]
+
+
+def check(run: Run, summary: dict[str, Any] | None) -> Generator[Finding, None, list[Mark]]:
+    """Yields the findings, and returns the whole states that a replay can be compared with."""
+    marks = []
+    for folder in run.checkpoints():
+        fault = manifest.damage(folder) or _misfit(folder)
+        if not folder.exists():
+            continue  # pruned, by a run in progress
+        yield _finding(f"checkpoints/{folder.name}", fault, "every file matches its checksum")
+        if fault is None:
+            marks.append(Mark(manifest.step_of(folder), folder, manifest.read(folder)))
+
+    if summary is None and (run.path / "summary.json").exists() and run.summary is None:
+        yield Finding(Verdict.FAILED, "summary.json", "it cannot be read")
+    elif summary and summary.get("weights_sha256") and not isinstance(summary.get("step"), int):
+        yield Finding(Verdict.FAILED, "summary.json", "it names no step")
+    elif summary is None or not summary.get("weights_sha256"):
+        for name in [name for name in (MODEL, EMA, BEST) if (run.path / name).exists()]:
+            yield Finding(Verdict.SKIPPED, name, "it has no checksum until a launch ends cleanly")
+    else:
+        last = marks[-1] if marks and marks[-1].step == summary["step"] else None
+        fault = _last_fault(run, summary, last, marks)
+        yield _finding(MODEL, fault, "it has the hash in summary.json")
+        if fault is None and last is None and all(mark.step < summary["step"] for mark in marks):
+            marks.append(Mark(summary["step"], run.path, None))  # its checkpoint was deleted to save space
+        for name in [EMA] * bool(run.config.ema) + [BEST] * bool(summary.get("best")):
+            yield _derived(run, summary, last, name)
+        if (fault := _unlogged_score(summary, run.metrics())) and run.summary == summary:
+            yield Finding(Verdict.FAILED, "summary.json", fault)
+    return marks
+
+
+def _finding(subject: str, fault: str | None, otherwise: str) -> Finding:
+    return Finding(Verdict.FAILED, subject, fault) if fault else Finding(Verdict.PASSED, subject, otherwise)
+
+
+def _misfit(folder: Path) -> str | None:
+    """Files that match the manifest's list, but not the rest of it."""
+    try:
+        content = manifest.read(folder)
+    except OSError:
+        return f"{manifest.NAME} is missing"
+    if content["step"] != manifest.step_of(folder):
+        return f"it holds step {content['step']}"
+    return _hash_fault(folder / MODEL, content["weights_sha256"], manifest.NAME)
+
+
+def _hash_fault(path: Path, expected: str, source: str) -> str | None:
+    try:
+        found = weights.sha256(weights.read(path))
+    except InputError:
+        return _unreadable(path)
+    return None if found == expected else f"the weights' hash is {found[:16]}, but {source} has {expected[:16]}"
+
+
+def _unreadable(path: Path) -> str:
+    return f"{path.name} is not a whole safetensors file" if path.exists() else f"{path.name} is missing"
+
+
+def _last_fault(run: Run, summary: dict[str, Any], last: Mark | None, marks: list[Mark]) -> str | None:
+    if fault := _hash_fault(run.path / MODEL, summary["weights_sha256"], "summary.json"):
+        return fault
+    if last and last.content:
+        return _hash_fault(run.path / MODEL, last.content["weights_sha256"], "the last checkpoint")
+    if marks and marks[-1].step > summary["step"] and run.summary == summary:  # else a new launch has begun
+        return f"summary.json ends at step {summary['step']}, before the last checkpoint"
+    return None
+
+
+def _unlogged_score(summary: dict[str, Any], rows: list[dict[str, Any]]) -> str | None:
+    """A replay checks the rows of metrics.jsonl, so the summary's scores must be among them."""
+    best = summary.get("best")
+    claims = {
+        "validation": (summary.get("metrics") or {}).get("val"),
+        "best": best and {"step": best.get("step"), best.get("metric"): best.get("value")},
+    }
+    for name, claim in claims.items():
+        if claim and not any(row["split"] == "val" and claim.items() <= row.items() for row in rows):
+            return f"its {name} score is not in metrics.jsonl"
+    return None
+
+
+def _derived(run: Run, summary: dict[str, Any], last: Mark | None, name: str) -> Finding:
+    """The averaged and best weights have no checksum of their own, but follow from the last checkpoint."""
+    if not (last and last.folder and last.content):
+        return Finding(Verdict.NOT_VERIFIABLE, name, f"there is no whole checkpoint of step {summary['step']}")
+    try:
+        found = weights.read(run.path / name)
+    except InputError:
+        return Finding(Verdict.FAILED, name, _unreadable(run.path / name))
+    if name == BEST and summary["best"]["step"] != last.step:
+        if BEST not in last.content["files"]:
+            return Finding(Verdict.FAILED, name, "the last checkpoint has no best weights")
+        names = compare.unequal(found, weights.read(last.folder / BEST))
+    else:
+        names = _not_the_average(found, checkpoints.Stored(last.folder, last.content), last.content)
+    fault = f"it differs from the last checkpoint in {compare.listed(names)}" if names else None
+    return _finding(name, fault, "it matches the last checkpoint")
+
+
+def _not_the_average(found: weights.Weights, stored: checkpoints.Stored, content: dict[str, Any]) -> list[str]:
+    """What differs from the weights that a validation at this checkpoint saw."""
+    average = {
+        name: stored.tensor(entry["key"]).to(stored.model[name].dtype)
+        for name, entry in content["state"]["average"].items()
+    }
+    expected = stored.model | average
+    # A tied parameter is in the weights under each of its names, but is averaged under only one.
+    by_content = {weights.sha256({"": stored.model[name]}): name for name in average}
+    for name in stored.model.keys() - average.keys():
+        twin = by_content.get(weights.sha256({"": stored.model[name]})) if average else None
+        if twin and name in found and compare.unequal({name: found[name]}, {name: expected[name]}):
+            expected[name] = average[twin]
+    return compare.unequal(found, expected)

@@ -1,0 +1,159 @@
+"""Starting the command that replays part of a run in a scratch folder. run/redirect.py is the other end."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+import yaml
+
+from lockstep.errors import InputError
+from lockstep.recipes import BUILT_IN
+from lockstep.run import files, redirect
+from lockstep.run.reader import Run
+from lockstep.tools.provenance import Launch
+
+_POLL_SECONDS = 0.05
+_GRACE_SECONDS = 30.0
+
+
+@dataclass
+class Replay:
+    """A replay that has started."""
+
+    folder: Path
+    process: "subprocess.Popen[bytes]"
+    log: Path
+    on_progress: Callable[[int], None]
+
+    @property
+    def status(self) -> int | None:
+        return self.process.poll()
+
+    def first_launch(self) -> Launch | None:
+        """Waits for its row of launches.jsonl, which comes with its first step. None if it ended before that."""
+        while self.status is None and not (self.folder / "launches.jsonl").exists():
+            time.sleep(_POLL_SECONDS)
+        rows = files.complete_lines(self.folder / "launches.jsonl")
+        return json.loads(rows[0]) if rows else None
+
+    def wait(self) -> None:
+        while self.status is None:
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(1.0)
+            with suppress(OSError, ValueError, IndexError), open(self.folder / "losses.csv", "rb") as losses:
+                losses.seek(max(0, losses.seek(0, os.SEEK_END) - 100))
+                self.on_progress(int(losses.read().split(b"\n")[-2].split(b",")[0]))
+        if self.status == 0 and self.first_launch() is None:
+            raise InputError(
+                "The command after -- ended without training a lockstep.Trainer. Give the one that trains."
+            )
+
+    def output(self) -> str:
+        """The end of what it printed."""
+        lines = self.log.read_text(errors="replace").strip().splitlines()
+        return "\n".join(lines[-20:]) or "(it printed nothing)"
+
+
+@dataclass
+class Replayer:
+    """What runs is the caller's command, or else a built-in recipe. A run folder cannot name anything else."""
+
+    run: Run
+    command: list[str]
+    nproc: int | None = None
+    data: Path | None = None
+    on_progress: Callable[[int], None] = lambda step: None
+
+    @property
+    def obstacle(self) -> str | None:
+        if self.command or (isinstance(self.run.recipe, str) and self.run.recipe in BUILT_IN):
+            return None
+        example = "lockstep train file.py:Name" if self.run.recipe else "python train.py"
+        return f"your own code trained them, so give its command: lockstep verify {self.run.path} -- {example}"
+
+    @property
+    def lost_input(self) -> str | None:
+        """What a built-in recipe would look for in vain."""
+        settings = {} if self.command else self.run.settings | {"init_from": self.run.config.init_from}
+        for name in ("data", "weights", "init_from", "map_run"):
+            path = self.data if name == "data" and self.data else settings.get(name)
+            if isinstance(path, str | Path) and not os.path.exists(path):
+                if name == "data":
+                    return f"the data is not at {path}; say where it is now with --data"
+                return f"{path} is gone; put it back, or give the whole training command after --"
+        return None
+
+    @contextmanager
+    def replay(self, checkpoint: Path | None, save_at: list[int], launch: Launch) -> Iterator[Replay]:
+        """Replay from a checkpoint, or from step 0. Leaving the block ends the replay and removes its files."""
+        with tempfile.TemporaryDirectory(prefix="lockstep-verify-", ignore_cleanup_errors=True) as name:
+            scratch = Path(name).absolute()
+            folder, log = scratch / "run", scratch / "output.txt"
+            self._fill(folder, checkpoint)
+            command = self.command or self._recipe_command(scratch / "config.yaml", launch)
+            request = json.dumps({"run_dir": str(folder), "save_at": save_at})
+            process = _start(command, os.environ | {redirect.VARIABLE: request}, log)
+            try:
+                yield Replay(folder, process, log, self.on_progress)
+            finally:
+                _end(process)
+
+    def _fill(self, folder: Path, checkpoint: Path | None) -> None:
+        if checkpoint is None:
+            return
+        try:
+            shutil.copytree(checkpoint, folder / "checkpoints" / checkpoint.name, copy_function=shutil.copyfile)
+            (folder / "checkpoints" / checkpoint.name).chmod(0o700)  # the run may be read-only
+            shutil.copyfile(self.run.path / "run.json", folder / "run.json")
+        except OSError as error:
+            if checkpoint.exists():  # else a run in progress has pruned it, which the comparison reports
+                raise InputError(
+                    f"{checkpoint} cannot be copied to {folder}: {error}. Set TMPDIR to a folder with more room."
+                ) from None
+
+    def _recipe_command(self, file: Path, launch: Launch) -> list[str]:
+        from lockstep.cli.parsing import recipes
+
+        assert self.run.recipe in BUILT_IN
+        # Only the recipe's own fields: a config file could also name machines to meet.
+        known = {field.name for field in fields(recipes.find(str(self.run.recipe)))}
+        values = self.run.config.to_dict() | {name: value for name, value in self.run.settings.items() if name in known}
+        values |= {"device": "cuda" if str(launch.get("device")).startswith("cuda") else "cpu", "backend": "auto"}
+        values |= {"strategy": "exact", "sync_batchnorm": False, "grad_compression": "none"}  # as these spans had
+        values |= {"run_dir": str(file.with_name("run"))} | ({"data": str(self.data)} if self.data else {})
+        file.write_text(yaml.safe_dump(values))
+        # -P keeps the current folder, which may be the run's, off the import path.
+        command = [sys.executable, "-P", "-m", "lockstep", "train", str(self.run.recipe), "--config", str(file)]
+        return command + (["--nproc", str(self.nproc)] if self.nproc else [])
+
+
+def _start(command: list[str], environment: dict[str, str], log: Path) -> "subprocess.Popen[bytes]":
+    script = command[1] if len(command) > 1 and "python" in Path(command[0]).name else ""
+    if script.endswith(".py") and not os.path.exists(script):
+        raise InputError(f"{script} does not exist. Check the command after --.")
+    try:
+        with log.open("wb") as output:
+            # In a group of its own, so that all of it can be ended even if it is a shell script.
+            return subprocess.Popen(
+                command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=0
+            )
+    except OSError as error:
+        fix = f"Write `-- python {command[0]}`." if command[0].endswith(".py") else "Check the command after --."
+        raise InputError(f"{command[0]} cannot be run: {error.strerror}. {fix}") from None
+
+
+def _end(process: "subprocess.Popen[bytes]") -> None:
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        if process.poll() is None:
+            with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+                os.killpg(process.pid, number)
+                process.wait(_GRACE_SECONDS)

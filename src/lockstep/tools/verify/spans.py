@@ -1,0 +1,162 @@
+"""Replaying the steps between a run's checkpoints, and comparing the bits."""
+
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from lockstep.run import checkpoints, manifest
+from lockstep.run.checkpoints import BEST, MODEL
+from lockstep.run.identity import FIXED
+from lockstep.run.reader import Run
+from lockstep.tools import compare
+from lockstep.tools.compare import Parting
+from lockstep.tools.provenance import Launch, covering, differing, facts, shown
+from lockstep.tools.verify.findings import Finding, Verdict, span_name
+from lockstep.tools.verify.replay import Replay, Replayer
+
+# The promise does not name these two, so a replay under others still counts.
+_ANY_VERSION = ("python", "lockstep")
+
+
+class Mark(NamedTuple):
+    """A state that the run has kept. Step 0 has no folder, and the run's own weights have no manifest."""
+
+    step: int
+    folder: Path | None
+    content: dict[str, Any] | None
+
+
+class Span(NamedTuple):
+    start: Mark
+    end: Mark
+    launches: list[Launch]
+
+    @property
+    def name(self) -> str:
+        return span_name(self.start.step, self.end.step)
+
+
+def obstacle(launches: list[Launch], here: Launch | None) -> str | None:
+    """Why a replay need not give the bits of these launches. `here` is the replay's launch, once there is one."""
+    if not launches:
+        return "launches.jsonl does not say how they were run"
+    if reasons := [reason for launch in launches for reason in launch.get("outside_promise") or []]:
+        return f"they ran outside the promise: {reasons[0]}"
+    if here and here["outside_promise"]:
+        return f"the replay runs outside the promise: {here['outside_promise'][0]}"
+    for launch in launches:
+        then, now = _machine(launch), _machine(here or launches[0])
+        for name in [name for name in then if name in now and then[name] != now[name]]:
+            if here:
+                return f"they ran with {name} {then[name]}, and the replay has {now[name]}"
+            return f"they ran partly with {name} {now[name]} and partly with {then[name]}"
+    return None
+
+
+def _machine(launch: Launch) -> dict[str, Any]:
+    versions = {name: value for name, value in facts(launch)["versions"].items() if name not in _ANY_VERSION}
+    return {"device": launch.get("device")} | versions
+
+
+def check(run: Run, marks: list[Mark], replayer: Replayer) -> Iterator[Finding]:
+    """One finding for each span. Neighbouring spans share a replay, so most runs need one launch."""
+    launches = run.launches()
+    todo = [Span(start, end, covering(launches, start.step, end.step)) for start, end in itertools.pairwise(marks)]
+    here: Launch | None = None
+    while todo:
+        if reason := obstacle(todo[0].launches, here) or replayer.obstacle:
+            yield Finding(Verdict.NOT_VERIFIABLE, todo.pop(0).name, reason)
+            continue
+        chain = _chain(todo, here)
+        with replayer.replay(chain[0].start.folder, [span.end.step for span in chain], chain[0].launches[0]) as replay:
+            if here is None and (here := replay.first_launch()) and len(_chain(todo, here)) != len(chain):
+                continue  # only the replay can tell its device and versions, and they change the plan
+            replay.wait()
+            for span in chain:
+                finding = _judge(run, span, replay, replayer)
+                if finding.output:  # the same command would end the same way for the rest
+                    yield finding._replace(subject=span_name(span.start.step, chain[-1].end.step))
+                    del todo[: todo.index(chain[-1]) + 1]
+                    break
+                yield finding
+                todo.pop(0)
+                if finding.verdict is not Verdict.PASSED:
+                    break  # the next span starts again from the run's own checkpoint
+
+
+def _chain(spans: list[Span], here: Launch | None) -> list[Span]:
+    return list(itertools.takewhile(lambda span: obstacle(span.launches, here) is None, spans))
+
+
+def _judge(run: Run, span: Span, replay: Replay, replayer: Replayer) -> Finding:
+    if not all(mark.folder is None or mark.folder.exists() for mark in (span.start, span.end)):
+        return Finding(Verdict.NOT_VERIFIABLE, span.name, "the run has since removed their checkpoint")
+    here, folder = replay.first_launch(), manifest.folder_for(replay.folder, span.end.step)
+    if here is None or not folder.exists():
+        if str(span.launches[0].get("device")).startswith("cuda") and not here and not torch.cuda.device_count():
+            reason = f"they ran on {span.launches[0]['device']}, and this machine has no GPU"
+            return Finding(Verdict.NOT_VERIFIABLE, span.name, reason, replay.output())
+        if not here and (lost := replayer.lost_input):
+            return Finding(Verdict.NOT_VERIFIABLE, span.name, lost, replay.output())
+        reason = f"the replay ended with status {replay.status} before step {span.end.step}"
+        return Finding(Verdict.FAILED, span.name, reason, replay.output())
+    if late := obstacle(span.launches, here):  # an op with no deterministic kernel may show only now
+        return Finding(Verdict.NOT_VERIFIABLE, span.name, late)
+
+    again, changes = Run(replay.folder), _changes(span.launches[-1], here)
+    scores = [row for row in again.metrics() if row["step"] <= span.end.step]
+    parting = compare.earliest(
+        compare.in_losses(run.losses(), again.losses(), range(span.start.step + 1, span.end.step + 1)),
+        _in_checkpoint(span.end, folder, same_validations=_same_validations(run, here)),
+        compare.in_scores(run.metrics(), scores, after=span.start.step),
+    )
+    hint = f" Changed since the run: {compare.listed(changes)}." if changes else ""
+    if parting:
+        return Finding(
+            Verdict.FAILED, span.name, f"the run and its replay part at step {parting.step}: {parting.what}.{hint}"
+        )
+    if facts(span.launches[-1])["data"] != facts(here)["data"]:
+        return Finding(Verdict.FAILED, span.name, f"the bits match, but the data is not the run's.{hint}")
+    if names := list(differing([run.info, again.info])):
+        other = f"run.json's info differs from the replay's in {compare.listed(names)}"
+        if not replayer.command:  # a script may keep anything there, such as the date
+            return Finding(Verdict.FAILED, span.name, f"the bits match, but {other}.{hint}")
+        hint += f" But {other}."
+    processes = f"{here['world_size']} process{'es' * (here['world_size'] != 1)}"
+    return Finding(Verdict.PASSED, span.name, f"the same bits on {processes}.{hint}")
+
+
+def _in_checkpoint(mark: Mark, replayed: Path, same_validations: bool) -> Iterator[Parting]:
+    assert mark.folder
+    yield from compare.in_weights(mark.folder / MODEL, replayed / MODEL, mark.step)
+    if mark.content is None:
+        return
+    ours = checkpoints.Stored(mark.folder, mark.content).state()
+    theirs = checkpoints.Stored(replayed, manifest.read(replayed)).state()
+    names = compare.unequal(ours, theirs)
+    # If a signal cut this step's validation short, the schedule, the best weights and the loop's body are behind.
+    is_behind = mark.content["state"]["unfinished"]
+    if names := [name for name in names if not (is_behind and name.startswith(("state/scheduler", "state/user")))]:
+        yield Parting(mark.step, f"the saved state differs in {compare.listed(names)}")
+    if same_validations and not is_behind and (mark.folder / BEST).exists() and (replayed / BEST).exists():
+        yield from compare.in_weights(mark.folder / BEST, replayed / BEST, mark.step, "the best weights")
+
+
+def _same_validations(run: Run, here: Launch) -> bool:
+    """eval_every may change between launches, and with it which weights were the best."""
+    return all(facts(launch)["settings"].get("eval_every") == here["config"]["eval_every"] for launch in run.launches())
+
+
+def _changes(then: Launch, now: Launch) -> list[str]:
+    """What might explain a mismatch."""
+    before, after = facts(then), facts(now)
+    changes = [f"the {name}" for name in differing([before["data"], after["data"]])]
+    changes += differing([before["code"], after["code"]])
+    for topic in ("settings", "versions"):
+        for name, (old, new) in differing([before[topic], after[topic]]).items():
+            if name in (*FIXED, *now["settings"], *_ANY_VERSION):
+                changes.append(f"{name} from {shown(old)} to {shown(new)}")
+    return changes
