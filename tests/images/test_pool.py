@@ -13,5 +13,5 @@ def die(_):
 
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="one core uses no workers")
 def test_a_killed_worker_is_explained():
-    with pytest.raises(RunError, match="want of memory"):
+    with pytest.raises(RunError, match="memory ran out"):
         list(parallel_map(die, [1, 2]))

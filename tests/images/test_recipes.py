@@ -295,7 +295,7 @@ def test_starting_from_a_run_needs_its_classes_and_a_random_frozen_backbone_is_s
         assert_refused(run(*argv, "--init-from", source), "other classes", "--weights")
     assert "freezes random weights" in succeeded(run(*argv, "--freeze-backbone")).out
     again = run(*argv, "--init-from", tmp_path / "run", "--resize", "crop", "--run-dir", tmp_path / "again")
-    assert "was trained with crop None" in succeeded(again).out and "flatters" not in again.out
+    assert "was trained with crop None" in succeeded(again).out and "inflates" not in again.out
     backbone = run(*argv, "--weights", tmp_path / "run/model.safetensors", "--run-dir", tmp_path / "backbone")
     assert "was trained with crop None" in succeeded(backbone).out
 
@@ -362,15 +362,15 @@ def test_a_replay_from_step_0_starts_from_the_given_weights_though_the_run_has_c
 
 def test_eval_warns_when_a_new_picture_has_redrawn_the_validation_split(run, tmp_path):
     succeeded(run(*small("classify", tmp_path), "--steps", 1, "--run-dir", tmp_path / "run", "--nproc", 1))
-    assert "warning" not in succeeded(run("eval", tmp_path / "run", "--nproc", 1)).out
+    assert "Warning" not in succeeded(run("eval", tmp_path / "run", "--nproc", 1)).out
     copy = shutil.copytree(tmp_path / "data", tmp_path / "copy")
     assert "that the run trained on" in succeeded(run("eval", tmp_path / "run", "--data", copy, "--nproc", 1)).out
     picture(tmp_path / "data" / "blue" / "new.png", seed=1)
     assert "not the run's val images" in succeeded(run("eval", tmp_path / "run", "--nproc", 1)).out
     moved = (tmp_path / "data").rename(tmp_path / "moved")
-    assert "flatters" in succeeded(run("eval", tmp_path / "run", "--data", moved, "--split", "val", "--nproc", 1)).out
+    assert "inflates" in succeeded(run("eval", tmp_path / "run", "--data", moved, "--split", "val", "--nproc", 1)).out
     argv = (*small("classify", tmp_path), "--data", moved, "--steps", 1, "--run-dir", tmp_path / "next", "--nproc", 1)
-    assert "flatters" in succeeded(run(*argv, "--init-from", tmp_path / "run")).out
+    assert "inflates" in succeeded(run(*argv, "--init-from", tmp_path / "run")).out
     assert "transforms.py" in lockstep.Run(tmp_path / "run").launches()[0]["code"]
 
 

@@ -4,7 +4,7 @@
         pixels.bin   the rows, uint8 (size, size, 3)
         rows.npy     each row's class folder, stamp, checksums and place in names.bin
         names.bin    the relative paths
-        index.json   the class folders, and the files that gave no picture
+        index.json   the class folders, and the files that could not be decoded
 
 A changed file gives a new inner name. The new entry takes the unchanged rows from the one before, then removes it.
 """
@@ -27,7 +27,7 @@ import PIL
 
 from lockstep.datasets.cache import cache_dir, cannot_write, once
 from lockstep.datasets.decoding import BadImageError, Resize, decode, is_other_file
-from lockstep.datasets.display import printable, progress
+from lockstep.datasets.display import counted, printable, progress
 from lockstep.datasets.images import digest
 from lockstep.datasets.listing import Listing, list_folders, portable
 from lockstep.datasets.pool import parallel_map
@@ -42,7 +42,7 @@ _TASK_BYTES = 4 << 20
 class Broken(NamedTuple):
     name: str
     reason: str
-    may_pass: bool
+    transient: bool
 
 
 class _Picture(NamedTuple):
@@ -77,7 +77,7 @@ def decoded(root: Path, folders: list[str], resize: Resize) -> Decoded:
     key = digest(*(part for listing in listings for part in listing))
     make = functools.partial(_make, root, listings, resize, home)
     entry = _open_or_make(home / key, root, resize, make)
-    if any(file.may_pass and not isinstance(_read(root, resize, file.name), Broken) for file in entry.broken):
+    if any(file.transient and not isinstance(_read(root, resize, file.name), Broken) for file in entry.broken):
         key += "-again"
         entry = _open_or_make(home / key, root, resize, make)
     _remove_unused(home, keep=key)
@@ -170,7 +170,7 @@ def _results(
     step = max(1, min(256, _TASK_BYTES // (resize.size**2 * 3)))
     tasks = [new[start : start + step] for start in range(0, len(new), step)]
     fresh = (result for part in parallel_map(functools.partial(_read_all, root, resize), tasks) for result in part)
-    with progress(f"Decoding {len(new):,} file{'s' * (len(new) != 1)} in {printable(root)}", len(names)) as advance:
+    with progress(f"Decoding {counted(len(new), 'file')} in {printable(root)}", len(names)) as advance:
         for row in kept:
             if earlier is None or row < 0:
                 yield next(fresh)
@@ -211,7 +211,7 @@ def _read(root: Path, resize: Resize, name: str) -> _Picture | Broken | None:
             while block := file.read(1 << 16):
                 content.update(block)
     except BadImageError as error:
-        return Broken(name, str(error), error.may_pass)
+        return Broken(name, str(error), error.transient)
     except OSError as error:
-        return Broken(name, str(error.strerror).lower(), may_pass=True)
+        return Broken(name, str(error.strerror).lower(), transient=True)
     return _Picture(pixels, int.from_bytes(content.digest()[:8]), int.from_bytes(hashlib.sha256(pixels).digest()[:8]))

@@ -23,7 +23,7 @@ _MAX_METADATA = 64 << 20
 # Pillow only recognises these, or hands them to another program (EPS goes to Ghostscript).
 _NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")
 # These have a signature that other files do not match by chance.
-_UNMISTAKABLE = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "AVIF", "JPEG2000", "BMP", "QOI", "PSD", "PPM")
+_CLEAR_SIGNATURE = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "AVIF", "JPEG2000", "BMP", "QOI", "PSD", "PPM")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -36,11 +36,11 @@ _UPRIGHT = {
 
 
 class BadImageError(Exception):
-    """Why a file gave no picture. `may_pass` marks a fault of the file system, not of the file."""
+    """Why a file could not be decoded. `transient` marks a fault of the file system, not of the file."""
 
-    def __init__(self, reason: str, may_pass: bool = False) -> None:
+    def __init__(self, reason: str, transient: bool = False) -> None:
         super().__init__(reason)
-        self.may_pass = may_pass
+        self.transient = transient
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ def read_image(
     """A file's first frame as upright uint8 RGB, (height, width, 3), exactly as `image_folder` reads it.
 
     With `size`, the picture is stretched to that square. With `crop` too, the square is cut from its centre instead,
-    and spans that share of the shorter side. A file that gives no picture raises `InputError`.
+    and spans that share of the shorter side. A file that cannot be decoded raises `InputError`.
     """
     try:
         return decode(os.fspath(path), None if size is None else Resize(size, crop, interpolation))
@@ -87,7 +87,7 @@ def decode(path: str, resize: Resize | None) -> np.ndarray:
         # Given a name, Pillow maps an uncompressed TIFF into memory, and then gets a turned one's sides wrong.
         with _strict_pillow(), open(path, "rb") as stream, Image.open(stream, formats=_formats()) as file:
             if resize:
-                # JPEG can decode at 1/2, 1/4 or 1/8. Twice the size needed leaves the filter its say.
+                # JPEG can decode at 1/2, 1/4 or 1/8. Twice the size needed lets the resampling filter do the rest.
                 file.draft(None, (2 * math.ceil(resize.size / (resize.crop or 1)),) * 2)
             file.load()
             image = _to_rgb(file)
@@ -108,7 +108,7 @@ def is_other_file(path: str) -> bool:
     if not os.path.isfile(path):
         return os.path.exists(path) and not os.path.isdir(path)  # A dead link or a closed folder may hide pictures.
     try:
-        with _strict_pillow(), Image.open(path, formats=[name for name in _UNMISTAKABLE if name in _formats()]):
+        with _strict_pillow(), Image.open(path, formats=[name for name in _CLEAR_SIGNATURE if name in _formats()]):
             return False
     except Image.DecompressionBombError:
         return False
@@ -132,17 +132,17 @@ def _explain(path: str, error: Exception) -> BadImageError:
     if isinstance(error, Image.DecompressionBombError):
         return BadImageError(f"it has more than {MAX_PIXELS:,} pixels; scale it down")
     if isinstance(error, Image.UnidentifiedImageError):
-        if kind_of(path) is Kind.FOREIGN:
+        if kind_of(path) is Kind.UNSUPPORTED:
             return BadImageError("Pillow does not decode this format; convert it to JPEG or PNG")
         return BadImageError("its content is not an image")
     if isinstance(error, FileNotFoundError) and os.path.islink(path):
-        return BadImageError(f"it links to {printable(os.readlink(path))}, which is missing", may_pass=True)
+        return BadImageError(f"it links to {printable(os.readlink(path))}, which is missing", transient=True)
     if isinstance(error, OSError) and error.strerror:
-        return BadImageError(error.strerror.lower(), may_pass=True)
+        return BadImageError(error.strerror.lower(), transient=True)
     if "MAX_TEXT_" in str(error):
         return BadImageError(f"it has more than {_MAX_METADATA >> 20} MB of metadata; save it without")
     if isinstance(error, MemoryError):
-        return BadImageError("there was not enough memory to decode it", may_pass=True)
+        return BadImageError("there was not enough memory to decode it", transient=True)
     return BadImageError(f"it is cut short or damaged ({printable(str(error))})")
 
 
@@ -150,7 +150,7 @@ def _explain(path: str, error: Exception) -> BadImageError:
 def _formats() -> tuple[str, ...]:
     Image.init()
     names = [name for name in Image.ID if name not in _NOT_DECODED]
-    return tuple(sorted(names, key=lambda name: name not in _UNMISTAKABLE[:2]))
+    return tuple(sorted(names, key=lambda name: name not in _CLEAR_SIGNATURE[:2]))
 
 
 @contextlib.contextmanager

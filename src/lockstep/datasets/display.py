@@ -16,6 +16,11 @@ def printable(name: str | os.PathLike[str]) -> str:
     return "".join(repr(char)[1:-1] if unicodedata.category(char) == "Cc" else char for char in text)
 
 
+def counted(number: int, noun: str) -> str:
+    """`1 file` or `1,200 files`."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def to_stderr(line: str) -> None:
     print(line, file=sys.stderr, flush=True)
 

@@ -1,4 +1,4 @@
-"""What a name says about a file. The content has the last word; this only decides what a failure means."""
+"""What a name says about a file. The content decides whether it is a picture; this decides what a failure means."""
 
 import enum
 import os
@@ -7,7 +7,7 @@ import os
 class Kind(enum.Enum):
     IMAGE = enum.auto()
     """It must decode."""
-    FOREIGN = enum.auto()
+    UNSUPPORTED = enum.auto()
     """A picture in a format that Pillow lacks. Leaving it out silently would lose data."""
     UNKNOWN = enum.auto()
     """It counts if it turns out to be a picture."""
@@ -19,12 +19,12 @@ _IMAGE = """apng avif avifs blp bmp bw cur dcx dds dib fit fits flc fli ftc ftu 
     jpc jpe jpeg jpf jpg jpx mpo msp pbm pcd pcx pfm pgm png pnm ppm psd pxr qoi ras rgb rgba sgi spi tga tif tiff vda
     vst webp xbm xpm"""
 _CAMERA_RAW = "arw cr2 cr3 dng nef orf pef raf rw2 srw"
-_FOREIGN = f"dcm eps exr heic heif hif jxl svg {_CAMERA_RAW}"
+_UNSUPPORTED = f"dcm eps exr heic heif hif jxl svg {_CAMERA_RAW}"
 _OTHER = """aae bak bin cache crdownload csv db gz h5 htm html ini ipynb json jsonl lock log mat md mov mp4 npy npz part
     pdf pkl pt pth py safetensors tar tmp tsv txt xlsx xml xmp yaml yml zip"""
 _KINDS = {
     suffix: kind
-    for kind, suffixes in ((Kind.IMAGE, _IMAGE), (Kind.FOREIGN, _FOREIGN), (Kind.OTHER, _OTHER))
+    for kind, suffixes in ((Kind.IMAGE, _IMAGE), (Kind.UNSUPPORTED, _UNSUPPORTED), (Kind.OTHER, _OTHER))
     for suffix in suffixes.split()
 }
 _JUNK = frozenset(["__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System Volume Information", "lost+found"])

@@ -11,7 +11,7 @@ import numpy as np
 
 from lockstep.datasets.decoded import Decoded, decoded
 from lockstep.datasets.decoding import Resize
-from lockstep.datasets.display import printable, to_stderr
+from lockstep.datasets.display import counted, printable, to_stderr
 from lockstep.datasets.images import Images, digest, hold_out
 from lockstep.datasets.layout import split_folders
 from lockstep.datasets.listing import children, portable
@@ -110,7 +110,7 @@ def _check_files(found: dict[str, Decoded], skip: bool, say: Say) -> None:
     lines = [
         f"  {printable(entry.root / file.name)}: {file.reason}" for entry in found.values() for file in entry.broken
     ]
-    count = "1 file" if len(lines) == 1 else f"{len(lines):,} files"
+    count = counted(len(lines), "file")
     if lines and not skip:
         fix = "Replace or remove them, or add --skip-bad-files to go on without them."
         raise InputError("\n".join([f"{count} cannot be read:", *lines, fix]))
@@ -155,8 +155,8 @@ def _warn_of_copies(found: dict[str, Decoded], say: Say) -> None:
         if len(copies):
             twin = int(np.argmax(seen.rows["picture"] == held.rows["picture"][copies[0]]))
             say(
-                f"warning: {len(copies):,} of the {len(held.rows):,} {second} images "
-                f"{'is' if len(copies) == 1 else 'are'} also in {first}, which flatters the {second} score. "
+                f"Warning: {len(copies):,} of the {len(held.rows):,} {second} images "
+                f"{'is' if len(copies) == 1 else 'are'} also in {first}, which inflates the {second} score. "
                 f"{printable(held.path(int(copies[0])))} is the same picture as {printable(seen.path(twin))}."
             )
 
@@ -168,4 +168,4 @@ def _warn_of_two_labels(entry: Decoded, say: Say) -> None:
     clashes = np.flatnonzero((pictures[1:] == pictures[:-1]) & (folders[1:] != folders[:-1]))
     if count := len(np.unique(pictures[clashes])):
         first, second = (printable(entry.path(int(row))) for row in sorted(order[clashes[0] : clashes[0] + 2]))
-        say(f"warning: {count:,} picture{' is' if count == 1 else 's are'} in two classes, as {first} and {second}.")
+        say(f"Warning: {count:,} picture{' is' if count == 1 else 's are'} in two classes, as {first} and {second}.")

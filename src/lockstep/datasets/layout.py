@@ -41,7 +41,7 @@ def _warn_of_splits_as_classes(root: Path, folders: list[str], say: Callable[[st
     hinted = {name: _SPLITS[word] for name in folders for word in _words(name) if word in _SPLITS}
     if "train" in hinted.values() and len(set(hinted.values())) > 1 and 2 * len(hinted) >= len(folders):
         say(
-            f"warning: {', '.join(map(printable, hinted))} in {printable(root)} are read as classes. "
+            f"Warning: {', '.join(map(printable, hinted))} in {printable(root)} are read as classes. "
             "If they are splits, name them train, val and test, each with one folder for each class."
         )
 
@@ -52,7 +52,7 @@ def _warn_of_splits_in_classes(root: Path, folders: list[str], say: Callable[[st
 
     if folders and all(len(splits_in(name)) > 1 for name in folders):
         say(
-            f"warning: Each class in {printable(root)} has split folders, and all of them are read as training images. "
+            f"Warning: Each class in {printable(root)} has split folders, and all of them are read as training images. "
             "To keep them apart, put the splits outside and the classes inside, as in train/cat and test/cat."
         )
 

@@ -14,12 +14,12 @@ from lockstep.errors import RunError
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
-_MOST_WORKERS = 32
+_MAX_WORKERS = 32
 
 
 def parallel_map(function: Callable[[Task], Result], tasks: Sequence[Task]) -> Iterator[Result]:
     """`map`, in order, with only a few results waiting in memory at a time."""
-    workers = min(allowed_cores(), len(tasks), _MOST_WORKERS)
+    workers = min(allowed_cores(), len(tasks), _MAX_WORKERS)
     if workers < 2 or multiprocessing.current_process().daemon:
         yield from map(function, tasks)
         return
@@ -35,7 +35,7 @@ def parallel_map(function: Callable[[Task], Result], tasks: Sequence[Task]) -> I
             yield waiting.popleft().result()
     except BrokenProcessPool:
         raise RunError(
-            "A process that was reading the files was killed, most likely for want of memory. "
+            "A process that was reading the files was killed, most likely because memory ran out. "
             "Give the job more memory or fewer cores, and run it again."
         ) from None
     finally:

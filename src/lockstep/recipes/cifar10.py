@@ -58,7 +58,7 @@ class Cifar10(Classifier):
             scheduler=lambda optimizer: CosineAnnealingLR(optimizer, length, eta_min=1e-6),
             step=training.step,
             train=data["train"].tensors(transform=transforms.Prepare(PREPROCESSING, augment)),
-            val=self.hold(data, PREPROCESSING),
+            val=self.keep_held_out(data, PREPROCESSING),
             info={"classes": list(classes), "preprocessing": PREPROCESSING.to_dict()},
         )
 

@@ -85,7 +85,7 @@ def is_flag(word: str) -> bool:
 
 
 def nearest(name: str, names: Collection[str]) -> str | None:
-    """The name that `name` is most likely a slip for."""
+    """The name that `name` was most likely meant to be."""
     bare = {known.lstrip("-"): known for known in names}
     word = name.lstrip("-").lower()
     word = next((known for known in _SYNONYMS.get(word.replace("_", "-"), ()) if known in bare), word)

@@ -60,7 +60,7 @@ def of_run(run: "Run", named: str | None) -> Recipe:
     kind = find(name)
     if run.recipe is not None and not is_same(run.recipe, name, kind):
         raise InputError(f"{run.path} comes from the recipe {run.recipe}, not {name}. Name that one with --recipe.")
-    # A field that the recipe has since lost is passed over, and one that it has gained takes its default.
+    # A field that the recipe has since lost is ignored, and one that it has gained takes its default.
     options = options_of(kind)
     settings = {
         option.name: restore(run.settings[option.name], option.kind, f"{run.path / 'run.json'}: {option.name}")

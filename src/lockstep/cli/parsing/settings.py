@@ -1,4 +1,4 @@
-"""Lays the sources of a run's settings over each other: the recipe's defaults, then the file, then flags."""
+"""Merges the sources of a run's settings: the recipe's defaults, then the file, then flags."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ def layered(defaults: Mapping[str, Any], *layers: Mapping[str, Any]) -> Config:
 
 
 def _fitted(micro: int, batch: int) -> int:
-    """A default micro-batch size that divides the user's batch. It decides the bits, so the launch has no say."""
+    """A default micro-batch size that divides the user's batch. It decides the bits, so it ignores the launch."""
     if 0 < batch < micro:
         return batch
     # Below half, BatchNorm and speed would suffer unnoticed. Config then refuses, and names sizes that work.

@@ -117,7 +117,7 @@ def _scalar(given: Any, kind: Any) -> Any:
     if kind is str:
         return given
     word = given.strip()
-    if _is_path(kind) and word and "\0" not in word:
+    if _is_path(kind) and word:
         return Path(os.path.expanduser(given))
     if kind is float and re.fullmatch(r"[+-]?\.?inf", word, re.IGNORECASE):
         return float(word.replace(".", ""))

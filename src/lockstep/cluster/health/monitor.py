@@ -81,9 +81,7 @@ class Monitor:
             everyone = self.heartbeats.wait_for("left", self.placement.size, 25 if saving else 2)
             self.heartbeats.mark("done")
             if everyone and self.placement.rank == 0 and not self.placement.launcher_serves:
-                self.heartbeats.wait_for(
-                    "done", self.placement.size, 2
-                )  # the others still use this rank's store
+                self.heartbeats.wait_for("done", self.placement.size, 2)  # the others still use this rank's store
             return everyone
 
     def _watch(self) -> None:

@@ -15,7 +15,7 @@ Weights = Literal["best", "ema", "last"]
 
 @dataclass
 class Classifier(lockstep.Recipe):
-    """Its `build` puts `classes` and `preprocessing` in the trainer's `info`, and calls `hold`."""
+    """Its `build` puts `classes` and `preprocessing` in the trainer's `info`, and calls `keep_held_out`."""
 
     def network(self, classes: int, preprocessing: Preprocessing) -> Any:
         """The model, with random weights."""
@@ -25,7 +25,7 @@ class Classifier(lockstep.Recipe):
         """The name and the `Images` of the split that `evaluate` was asked for."""
         raise NotImplementedError
 
-    def hold(self, data: dict[str, Any], preprocessing: Preprocessing, on_device: bool | None = None) -> Any:
+    def keep_held_out(self, data: dict[str, Any], preprocessing: Preprocessing, on_device: bool | None = None) -> Any:
         """Keep the held-out splits for the closing report. Returns the validation set, if there is one."""
         from lockstep.recipes.vision.transforms import Prepare
 
@@ -114,7 +114,7 @@ class Classifier(lockstep.Recipe):
             reports.check_target(out)
         config = dataclasses.replace(run.config, workers=run.config.workers or inference.workers_for(len(paths)))
         trainer = inference.trainer(config, lambda: self._trained(run, weights))
-        rows, broken = inference.name_pictures(trainer, paths, Preprocessing.of(run), run.info["classes"], top)
+        rows, broken = inference.classify_files(trainer, paths, Preprocessing.of(run), run.info["classes"], top)
         if trainer.is_leader and rows and out is not None:
             reports.write_predictions(out, rows)
             trainer.print(f"Wrote {len(rows):,} predictions to {out}")

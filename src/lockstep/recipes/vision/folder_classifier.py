@@ -14,9 +14,9 @@ from lockstep.recipes.vision.checks import require
 from lockstep.recipes.vision.classifier import Classifier, Split
 from lockstep.recipes.vision.preprocessing import Preprocessing
 
-_REDRAWN = (
-    "A folder that has changed has its share drawn anew, with images that the run trained on, which flatters "
-    "the score. A val/ folder avoids that."
+_NEW_SPLIT = (
+    "When a folder changes, its validation split changes too and takes in images that the run trained on, which "
+    "inflates the score. A val/ folder avoids that."
 )
 
 
@@ -29,7 +29,7 @@ class FolderClassifier(Classifier):
     pretrained: bool = False
     """Start from the model's published weights."""
     weights: Path | None = None
-    """Start from this safetensors file or state dict instead, and download nothing. The head starts anew."""
+    """Start from this safetensors file or state dict instead, and download nothing. The head is new."""
     freeze_backbone: bool = False
     """Train only the new head."""
     image_size: int | None = None
@@ -80,17 +80,17 @@ class FolderClassifier(Classifier):
             drawn = "val" in data and _is_drawn(data["val"], self.data)
             notes += _compare_with_source(Path(source), info, takes_head=bool(config.init_from), drawn=drawn)
         if self.freeze_backbone and not (has_weights or config.init_from):
-            notes.append("warning: --freeze-backbone freezes random weights. Add --pretrained or --weights.")
+            notes.append("Warning: --freeze-backbone freezes random weights. Add --pretrained or --weights.")
 
         def make(replaced: bool) -> "lockstep.Trainer":
             return lockstep.Trainer(
                 config,
                 recipe=self,
-                model=lambda: self._first_model(len(train.classes), preprocessing.size, replaced),
+                model=lambda: self._initial_model(len(train.classes), preprocessing.size, replaced),
                 optimizer=lambda model: training.optimizer(model, self.optimizer, lr, self.momentum, self.weight_decay),
                 step=training.step,
                 train=train.tensors(*weights, transform=prepare, on_device=self.on_device),
-                val=self.hold(data, preprocessing, self.on_device),
+                val=self.keep_held_out(data, preprocessing, self.on_device),
                 info=info,
             )
 
@@ -128,9 +128,9 @@ class FolderClassifier(Classifier):
             options["say"]("These include the images that the run trained on. --split val takes only the others.")
         if "val" in found and run.info.get("val_fingerprint") not in (None, found["val"].fingerprint):
             if _is_drawn(found["val"], data or self.data):
-                options["say"](f"warning: These are not the run's val images. {_REDRAWN}")
+                options["say"](f"Warning: These are not the run's val images. {_NEW_SPLIT}")
             elif own:
-                options["say"]("warning: The folder has changed, and these are not the run's val images.")
+                options["say"]("Warning: The folder has changed, and these are not the run's val images.")
         return found.popitem()
 
     def _check(self) -> None:
@@ -143,7 +143,7 @@ class FolderClassifier(Classifier):
     def _read(self, root: Any, preprocessing: Preprocessing, **options: Any) -> "dict[str, lockstep.datasets.Images]":
         return lockstep.datasets.image_folder(root, **preprocessing.resize, val_fraction=self.val_fraction, **options)
 
-    def _first_model(self, classes: int, size: int, replaced: bool) -> Any:
+    def _initial_model(self, classes: int, size: int, replaced: bool) -> Any:
         from lockstep.recipes.vision import networks
 
         architecture = networks.find(self.model)
@@ -193,13 +193,13 @@ def _compare_with_source(source: Path, info: dict[str, Any], takes_head: bool, d
         )
     before, now = earlier.get("preprocessing", {}), info["preprocessing"]
     warnings = [
-        f"warning: {source} was trained with {name} {before[name]}, and this run has {now[name]}. See {flag}."
+        f"Warning: {source} was trained with {name} {before[name]}, and this run has {now[name]}. See {flag}."
         for name, flag in (("size", "--image-size"), ("crop", "--resize"))
         if before.get(name, now[name]) != now[name]
     ]
     related = set(earlier.get("classes", ())) & set(info["classes"])
     if drawn and related and earlier.get("val_names") != info["val_names"]:
-        warnings.append(f"warning: The val images are not those of {source}. {_REDRAWN}")
+        warnings.append(f"Warning: The val images are not those of {source}. {_NEW_SPLIT}")
     return warnings
 
 

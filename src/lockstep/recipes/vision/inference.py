@@ -65,7 +65,7 @@ def workers_for(files: int) -> int:
     return min(cores - 1, files // 256, 8)
 
 
-def name_pictures(
+def classify_files(
     trainer: lockstep.Trainer, paths: Sequence[Path], preprocessing: Preprocessing, classes: Sequence[str], top: int
 ) -> tuple[list[Prediction], list[str]]:
     """The likeliest classes of each readable file, and a line about each of the others."""

@@ -31,10 +31,10 @@ def inpaint(model: nn.Module, x: Tensor, hidden: Tensor, iterations: int, genera
     x = torch.where(hidden, torch.rand(x.shape, generator=generator).to(x.device), x)
     for i in range(iterations):
         with torch.enable_grad():
-            (slope,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x)
+            (gradient,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x)
         noise = torch.randn(x.shape, generator=generator).to(x.device)
-        # A trained flow's slopes reach the hundreds. Unclipped, each step would throw a pixel from 0 to 1 and back.
-        moved = x + 10 / (100 + i) * (slope.clamp(-1, 1) + _NOISE * noise)
+        # A trained flow's gradients reach the hundreds. Unclipped, each step would throw a pixel from 0 to 1 and back.
+        moved = x + 10 / (100 + i) * (gradient.clamp(-1, 1) + _NOISE * noise)
         x = torch.where(hidden, moved.clamp(0, 1), x).detach()
     return x
 

@@ -40,7 +40,7 @@ class Architecture(abc.ABC):
 
     @abc.abstractmethod
     def head(self, model: nn.Module) -> list[str]:
-        """The names of the modules that start anew."""
+        """The names of the modules that are not pretrained."""
 
     @abc.abstractmethod
     def adapt(self, weights: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
@@ -135,7 +135,7 @@ class _Torchvision(Architecture):
         return make_pooling_deterministic(model)
 
     def _vgg(self, classes: int) -> nn.Module:
-        with torch.device("meta"):  # Its own head has 120 million weights that nobody needs drawn.
+        with torch.device("meta"):  # Its own head has 120 million weights that need not be initialised.
             model = torchvision.models.get_model(self.name, init_weights=False)
         model.classifier = nn.Sequential(
             *(nn.Linear(25088, 4096), nn.ReLU(inplace=True), nn.Dropout(0.7)),
@@ -217,7 +217,7 @@ class _Timm(Architecture):
             ) from None
 
     def head(self, model: Any) -> list[str]:
-        # These are the layers that timm itself starts anew. get_classifier may hold pretrained ones too.
+        # These are the layers that timm itself replaces. get_classifier may hold pretrained ones too.
         listed = self.published.classifier or ()
         names = {listed} if isinstance(listed, str) else set(listed)
         if known := [name for name, _ in model.named_modules() if name in names]:
@@ -232,7 +232,7 @@ class _Timm(Architecture):
             return weights
         try:
             return convert(dict(weights), model)
-        except Exception:  # It is another model's file, which the caller goes on to say.
+        except Exception:  # It is another model's file, which the caller reports.
             return weights
 
 

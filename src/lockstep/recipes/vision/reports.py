@@ -15,9 +15,9 @@ import torch
 import lockstep
 from lockstep.recipes.vision.checks import writing
 
-_MOST_COLUMNS = 20  # A wider confusion matrix is unreadable in a terminal.
-_MOST_ROWS = 50
-_MOST_DRAWN = 500
+_MAX_COLUMNS = 20  # A wider confusion matrix is unreadable in a terminal.
+_MAX_ROWS = 50
+_MAX_DRAWN = 500
 
 
 class Prediction(NamedTuple):
@@ -51,15 +51,16 @@ def summary(title: str, scores: dict[str, Any], confusion: Confusion, classes: S
     heading = f"{title}: {shares}, loss {scores['loss']:.4f}, on {scores['count']:,} images"
     labels = list(range(len(classes)))
     accuracy = np.where(confusion.totals > 0, confusion.right / confusion.totals.clip(min=1), np.nan)
-    if len(classes) <= _MOST_COLUMNS:
+    if len(classes) <= _MAX_COLUMNS:
         columns = [str(label) for label in labels]
         more = [[str(count) if count else "." for count in confusion.row(label)] for label in labels]
         legend = "A row is the true class; the numbered columns count what it was taken for."
     else:
-        labels = sorted(np.argsort(accuracy, kind="stable")[:_MOST_ROWS].tolist())
+        labels = sorted(np.argsort(accuracy, kind="stable")[:_MAX_ROWS].tolist())
         columns, more = ["most often taken for"], [[_worst_mistake(confusion, label, classes)] for label in labels]
-        shown = f"These are the {len(labels)} hardest of {len(classes):,} classes. " * (len(labels) < len(classes))
-        legend = f"{shown}`lockstep eval RUN --out FILE.csv` writes the whole confusion matrix."
+        legend = "`lockstep eval RUN --out FILE.csv` writes the whole confusion matrix."
+        if len(labels) < len(classes):
+            legend = f"These are the {len(labels)} hardest of {len(classes):,} classes. {legend}"
     rows = [
         [str(label), classes[label], f"{confusion.totals[label]:,}", _percent(accuracy[label]), *cells]
         for label, cells in zip(labels, more, strict=True)
@@ -112,7 +113,7 @@ def picture(confusion: Confusion, classes: Sequence[str], title: str = "") -> to
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 
-    cells = min(len(classes), _MOST_DRAWN)  # More classes share cells with their neighbours.
+    cells = min(len(classes), _MAX_DRAWN)  # More classes share cells with their neighbours.
     counts = np.zeros((cells, cells), np.int64)
     places = confusion.true * cells // len(classes), confusion.predicted * cells // len(classes)
     np.add.at(counts, places, confusion.counts)
@@ -121,11 +122,11 @@ def picture(confusion: Confusion, classes: Sequence[str], title: str = "") -> to
     figure = Figure((side, side), dpi=100, layout="constrained")
     axes = figure.add_subplot(xlabel="predicted class", ylabel="true class", title=title)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1, extent=(-0.5, len(classes) - 0.5, len(classes) - 0.5, -0.5))
-    if cells <= _MOST_ROWS:
+    if cells <= _MAX_ROWS:
         names = [_drawable(name, label) for label, name in enumerate(classes)]
         axes.set_xticks(range(cells), names, rotation=45, ha="right", rotation_mode="anchor", parse_math=False)
         axes.set_yticks(range(cells), names, parse_math=False)
-    if cells <= _MOST_COLUMNS:
+    if cells <= _MAX_COLUMNS:
         for row, column in zip(*np.nonzero(counts), strict=True):
             colour = "white" if shares[row, column] > 0.5 else "black"
             axes.text(column, row, str(counts[row, column]), ha="center", va="center", color=colour, size=9)
@@ -180,7 +181,7 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]], left: Sequence[
 
 
 def _one_line(text: str) -> str:
-    """Spell out what a terminal would obey, and bytes that are not UTF-8."""
+    """Escape control characters, and bytes that are not UTF-8."""
     if text.isprintable():
         return text
     return "".join(repr(char)[1:-1] if unicodedata.category(char) == "Cc" else char for char in _unicode(text))
@@ -193,11 +194,11 @@ def _unicode(text: str) -> str:
 def _write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     with writing(path), path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
-        writer.writerow(map(_inert, header))
-        writer.writerows(map(_inert, row) for row in rows)
+        writer.writerow(map(_escape_formula, header))
+        writer.writerows(map(_escape_formula, row) for row in rows)
 
 
-def _inert(cell: str) -> str:
+def _escape_formula(cell: str) -> str:
     """A spreadsheet runs a cell that starts with one of these. After an apostrophe it is text."""
     risky = cell.startswith(("\t", "\r", "\n")) or cell.lstrip().startswith(("=", "+", "-", "@"))
     return _unicode(f"'{cell}" if risky else cell)
