@@ -124,6 +124,49 @@ def test_a_recipes_fields_are_flags_of_their_types(job, monkeypatch):
     assert (made.augment, made.data, made.optimizer) == (False, Path("/home/ada/x"), "adam")
 
 
+@pytest.mark.parametrize(
+    ("line", "name", "value", "warning"),
+    [
+        ("--data a --data b", "data", Path("b"), "--data is given more than once. Using b, and ignoring a."),
+        ("--lr 1 --lr=2 --lr 3", "lr", 3, "--lr is given more than once. Using 3, and ignoring 1, 2."),
+        ("--lr fast --lr 3", "lr", 3, "ignoring fast"),
+        ("--augment --no-augment", "augment", False, "Using false, and ignoring true"),
+        ("--betas 1 2 --betas 3 4", "betas", (3, 4), "Using 3 4, and ignoring 1 2"),
+        ("--lr 1e-3 --lr 0.001", "lr", 0.001, None),
+        ("--data a --data ./a/", "data", Path("a"), None),
+        ("--betas 1 2 --betas 1,2", "betas", (1, 2), None),
+        ("--layers 1 2 --layers 3", "layers", (1, 2, 3), None),
+    ],
+)
+def test_a_repeated_flag_never_drops_a_value_silently(job, capsys, line, name, value, warning):
+    assert getattr(job(line).recipe, name) == value
+    lines = capsys.readouterr().err.splitlines()
+    assert [text.startswith("Warning: ") and warning in text for text in lines] == ([True] if warning else [])
+
+
+def test_of_two_config_files_the_last_names_the_recipe_and_only_rank_0_warns(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("a.yaml").write_text("recipe: nice\nseed: 1")
+    Path("b.yaml").write_text("recipe: digits")
+    for name, value in {"WORLD_SIZE": 2, "LOCAL_RANK": 0, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 1}.items():
+        monkeypatch.setenv(name, str(value))
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        made = resolve(["--config", "a.yaml", "--config=b.yaml"])
+        assert (made.name, made.config.seed) == ("digits", 0)
+    assert capsys.readouterr().err == "Warning: --config is given more than once. Using b.yaml, and ignoring a.yaml.\n"
+
+
+def test_a_short_time_limit_with_no_unit_is_questioned(job, capsys, tmp_path):
+    (tmp_path / "c.yaml").write_text("time_limit: 0.5")
+    for line in ("--time-limit 0.5", f"--config {tmp_path}/c.yaml"):
+        assert job(line).config.time_limit == 0.5
+        assert capsys.readouterr().err.startswith("Warning: --time-limit 0.5 means 0.5 seconds.")
+    for limit in ("0.5s", "0.5h", "1800", "none"):
+        job(f"--time-limit {limit}")
+    assert not capsys.readouterr().err
+
+
 def test_the_recipe_may_follow_flags(recipe):
     for before in (["--fresh"], ["--data", "digits"], ["--width", "3"], ["--nproc=2"]):
         assert type(resolve([*before, recipe]).recipe).__name__ == "Mine"
@@ -202,6 +245,15 @@ def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch):
         ("train digits --epoch=8", "Did you mean --epochs?"),
         ("train digits -lr 1", "Did you mean --lr?"),
         ("train digits --learning_rate 1", "Did you mean --lr?"),
+        ("train finetune --train_time 0.5", "Did you mean --time-limit? Give it a unit, as in 0.5h"),
+        ("train finetune --save_every 1", "Did you mean --checkpoint-every?"),
+        ("train finetune --num_classes 20", "the classes come from the data"),
+        ("train classify --net resnet18", "Did you mean --model?"),
+        ("train classify --data_dir flowers", "Did you mean --data?"),
+        ("train classify --resume", "Did you mean --run-dir? A run that is already in that folder resumes."),
+        ("train cifar10 --world-size 2", "Did you mean --nproc?"),
+        ("train cifar10 --sync-bn", "Did you mean --sync-batchnorm?"),
+        ("train digits --scheduler cosine", "See `lockstep train digits --help`"),
         ("train digits --no-graph", "Did you mean --no-graphs?"),
         ("train digits --no-graphs=true", "takes no value"),
         ("train digits batch_size=8", "Did you mean --batch-size 8?"),

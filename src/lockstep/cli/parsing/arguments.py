@@ -1,14 +1,17 @@
 """Reads a command line into values, with argparse doing the matching."""
 
 import argparse
-import difflib
 import itertools
+import shlex
+import sys
 from collections.abc import Callable, Collection
 from typing import Any, NoReturn, TypeVar
 
 from lockstep.cli.parsing.help import page, usage
+from lockstep.cli.parsing.hints import hint
+from lockstep.cli.parsing.hints import nearest as nearest
 from lockstep.cli.parsing.options import REQUIRED, Option, description_of, documented, options_of
-from lockstep.cli.parsing.values import SWITCH_WORDS, convert, is_sequence, is_switch
+from lockstep.cli.parsing.values import SWITCH_WORDS, convert, has_fixed_length, is_sequence, is_switch
 from lockstep.errors import InputError
 
 Result = TypeVar("Result")
@@ -31,8 +34,7 @@ def parse(target: Callable[..., Result], argv: list[str], prog: str) -> Result:
 
 
 def wants_help(argv: list[str]) -> bool:
-    flags = argv[: argv.index("--")] if "--" in argv else argv
-    return "--help" in flags or "-h" in flags
+    return not {"--help", "-h"}.isdisjoint(_before_dashes(argv))
 
 
 def read(options: list[Option], argv: list[str], prog: str) -> dict[str, Any]:
@@ -40,14 +42,12 @@ def read(options: list[Option], argv: list[str], prog: str) -> dict[str, Any]:
     parser = _Parser(prog, add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     flags = {option.label: option for option in options if not option.positional}
     for label, option in flags.items():
-        if is_sequence(option.kind):
-            parser.add_argument(label, dest=option.name, nargs="*", action="extend")
-        else:
-            parser.add_argument(label, dest=option.name)
-    end = argv.index("--") if "--" in argv else len(argv)
+        parser.add_argument(label, dest=option.name, action="append", nargs="*" if is_sequence(option.kind) else None)
+    end = len(_before_dashes(argv))
     namespace, words = parser.parse_known_args(_regular(argv[:end], flags, prog))
-    given = vars(namespace) | _positionals(options, words + argv[end + 1 :], prog)
-    return {o.name: convert(given[o.name], o.kind, o.label) for o in options if o.name in given}
+    positionals = _positionals(options, words + argv[end + 1 :], prog)
+    given = vars(namespace) | {name: [value] for name, value in positionals.items()}
+    return {option.name: _combined(option, given[option.name]) for option in options if option.name in given}
 
 
 def require(options: list[Option], values: Collection[str], usage_line: str) -> None:
@@ -69,9 +69,9 @@ def split_flag(word: str) -> tuple[str, str | None]:
 
 
 def value_of(flag: str, argv: list[str]) -> str | None:
-    """The last value of one flag, for when the others are not yet known."""
+    """The value that `read` will give one flag, for when the others are not yet known. `read` warns of a repeat."""
     found = None
-    for word, following in itertools.pairwise([*argv, "--help"]):
+    for word, following in itertools.pairwise([*_before_dashes(argv), "--help"]):
         name, value = split_flag(word)
         if name == flag:
             found = value or (None if is_flag(following) else following)
@@ -84,28 +84,38 @@ def is_flag(word: str) -> bool:
     return name.startswith("-") and name.lstrip("-")[:1].isalpha() and " " not in name
 
 
-def nearest(name: str, names: Collection[str]) -> str | None:
-    """The name that `name` was most likely meant to be."""
-    bare = {known.lstrip("-"): known for known in names}
-    word = name.lstrip("-").lower()
-    word = next((known for known in _SYNONYMS.get(word.replace("_", "-"), ()) if known in bare), word)
-    close = difflib.get_close_matches(word, bare, n=1, cutoff=0.75)
-    close = close or [known for known in bare if len(word) > 2 and known.startswith(word)]
-    close = close or difflib.get_close_matches(word, bare, n=1)
-    return bare[close[0]] if close else None
+def warn(message: str) -> None:
+    """Under srun or torchrun every rank reads the same command line, and one line is enough."""
+    from lockstep.cluster import environment
+
+    if environment.here().rank == 0:
+        print(f"Warning: {message}", file=sys.stderr)
 
 
-# What other trainers call the same thing, where the spelling alone would point elsewhere.
-_SYNONYMS = {
-    "learning-rate": ("lr",),
-    "gpus": ("nproc",),
-    "devices": ("nproc",),
-    "nproc-per-node": ("nproc",),
-    "output": ("out", "run-dir", "run_dir"),
-    "output-dir": ("out", "run-dir", "run_dir"),
-    "out": ("run-dir", "run_dir"),
-    "o": ("out",),
-}
+def _before_dashes(argv: list[str]) -> list[str]:
+    return argv[: argv.index("--")] if "--" in argv else argv
+
+
+def _combined(option: Option, givens: list[Any]) -> Any:
+    """The value of a flag from all its occurrences: a list takes them all, and anything else the last."""
+    if is_sequence(option.kind):
+        try:
+            return convert([word for words in givens for word in words], option.kind, option.label)
+        except InputError:
+            if not has_fixed_length(option.kind):
+                raise
+    value = convert(givens[-1], option.kind, option.label)
+    if not all(_means(given, option, value) for given in givens):
+        *ignored, last = (shlex.join(given if isinstance(given, list) else [given]) for given in givens)
+        warn(f"{option.label} is given more than once. Using {last}, and ignoring {', '.join(ignored)}.")
+    return value
+
+
+def _means(given: Any, option: Option, value: Any) -> bool:
+    try:
+        return convert(given, option.kind, option.label) == value
+    except InputError:
+        return False
 
 
 class _Parser(argparse.ArgumentParser):
@@ -143,8 +153,8 @@ def _unknown(word: str, flags: dict[str, Option], prog: str) -> str:
     negations = [f"--no-{label[2:]}" for label, option in flags.items() if is_switch(option.kind)]
     if name in negations:
         return f"{name} takes no value. Write it alone."
-    guess = nearest(name, [*flags, *(negations if name.startswith("--no") else ()), "--help"])
-    advice = f"Did you mean {guess}?" if guess else f"See `{prog} --help`."
+    known = [*flags, *(negations if name.startswith("--no") else ()), "--help"]
+    advice = hint(name, known) or f"See `{prog} --help`."
     return f"`{prog}` has no option {word.partition('=')[0]}. {advice}"
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from lockstep.cli.parsing.arguments import nearest
+from lockstep.cli.parsing.hints import hint
 from lockstep.cli.parsing.options import Option
 from lockstep.cli.parsing.values import convert
 from lockstep.errors import InputError
@@ -40,8 +40,7 @@ def settings_from(entries: dict[str, Entry], options: list[Option]) -> dict[str,
     kinds = {option.name: option.kind for option in options}
     for name, entry in entries.items():
         if name not in kinds:
-            guess = nearest(name, kinds)
-            advice = f"Did you mean {guess}?" if guess else "The settings are the flags that --help lists."
+            advice = hint(name, kinds) or "The settings are the flags that --help lists."
             raise InputError(f"{entry.place}: there is no setting named {entry.key[:80]!r}. {advice}")
     return {name: convert(entry.value, kinds[name], f"{entry.place}: {entry.key}") for name, entry in entries.items()}
 

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from lockstep.cli.parsing.arguments import warn
 from lockstep.config import Config
 from lockstep.errors import InputError, suggest
 
@@ -25,7 +26,11 @@ def layered(defaults: Mapping[str, Any], *layers: Mapping[str, Any]) -> Config:
     given = {name for layer in layers for name in layer}
     if "batch_size" in given and "micro_batch_size" not in given and values.get("micro_batch_size"):
         values["micro_batch_size"] = _fitted(values["micro_batch_size"], values["batch_size"])
-    return Config(**values)
+    config = Config(**values)
+    if "time_limit" in given and isinstance(limit := config.time_limit, int | float) and limit < 60:
+        # Slurm reads a bare number as minutes, and many scripts as hours.
+        warn(f"--time-limit {limit:g} means {limit:g} seconds. Give it a unit: {limit:g}s, {limit:g}m or {limit:g}h.")
+    return config
 
 
 def _fitted(micro: int, batch: int) -> int:

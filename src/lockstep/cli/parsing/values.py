@@ -67,6 +67,10 @@ def is_sequence(kind: Any) -> bool:
     return any((get_origin(member) or member) in (list, tuple, Sequence) for member in alternatives(kind))
 
 
+def has_fixed_length(kind: Any) -> bool:
+    return any(is_sequence(member) and _item_types(member)[-1] is not ... for member in alternatives(kind))
+
+
 def is_supported(kind: Any) -> bool:
     return all(_is_scalar(member) or _is_flat_sequence(member) for member in alternatives(kind))
 
