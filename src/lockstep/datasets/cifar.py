@@ -33,7 +33,9 @@ def cifar10(root: str | Path | None = None, *, val_fraction: float = 0.1, seed: 
     files = _find(Path(root).expanduser()) if root is not None else None
     if not files:
         if root is not None:
-            to_stderr(f"{printable(root)} has none of CIFAR-10's files, so the downloaded set is read instead.")
+            to_stderr(
+                f"Warning: {printable(root)} has none of CIFAR-10's files, so the downloaded set is read instead."
+            )
         files = _unpack(download(URL, cache_dir() / "cifar10" / "cifar-10-python.tar.gz", checksum=f"md5:{MD5}"))
     return {**hold_out(_join(files[:-1]), val_fraction, seed), "test": _join(files[-1:])}
 

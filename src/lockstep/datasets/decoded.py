@@ -29,7 +29,7 @@ from lockstep.datasets.cache import cache_dir, cannot_write, once
 from lockstep.datasets.decoding import BadImageError, Resize, decode, is_other_file
 from lockstep.datasets.display import counted, printable, progress
 from lockstep.datasets.images import digest
-from lockstep.datasets.listing import Listing, list_folders, portable
+from lockstep.datasets.listing import Listing, portable
 from lockstep.datasets.pool import parallel_map
 
 _VERSION = 1  # Raise it when the same file would give other pixels, or the layout changes.
@@ -70,10 +70,9 @@ class Decoded:
         return self.root / self.name(row)
 
 
-def decoded(root: Path, folders: list[str], resize: Resize) -> Decoded:
-    """The pictures below these folders of `root`, from the cache if no file has changed."""
-    listings = list_folders(root, folders)
-    home = cache_dir() / "images" / digest(f"{_VERSION} {PIL.__version__} {resize} {root.resolve()}")
+def decoded(root: Path, listings: list[Listing], resize: Resize, part: str = "") -> Decoded:
+    """These pictures of `root`, from the cache if no file has changed. Each `part` of a folder is cached apart."""
+    home = cache_dir() / "images" / digest(f"{_VERSION} {PIL.__version__} {resize} {root.resolve()}{part}")
     key = digest(*(part for listing in listings for part in listing))
     make = functools.partial(_make, root, listings, resize, home)
     entry = _open_or_make(home / key, root, resize, make)
@@ -154,7 +153,7 @@ def _write(path: Path, names: list[str], stamps: np.ndarray, results: Iterator[_
             elif result is not None:
                 pixels.write(result.pixels)
                 start, end = end, end + text.write(os.fsencode(name))
-                folder = folders.setdefault(name.partition("/")[0], len(folders))
+                folder = folders.setdefault(name.partition("/")[0] if "/" in name else "", len(folders))
                 rows[count] = folder, stamp, result.content, result.picture, start, end
                 count += 1
     np.save(path / "rows.npy", rows[:count])

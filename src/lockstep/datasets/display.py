@@ -7,6 +7,7 @@ import time
 import unicodedata
 from collections.abc import Callable, Iterator
 
+Say = Callable[[str], object]
 _SECONDS_BETWEEN_LINES = 10
 
 

@@ -33,7 +33,7 @@ def mnist(root: str | Path | None = None, *, val_fraction: float = 0.15, seed: i
     files = _find(Path(root).expanduser()) if root is not None else None
     if not files:
         if root is not None:
-            to_stderr(f"{printable(root)} has none of MNIST's files, so the downloaded set is read instead.")
+            to_stderr(f"Warning: {printable(root)} has none of MNIST's files, so the downloaded set is read instead.")
         files = _download()
     train, test = (_pair(files[first], files[first + 1]) for first in (0, 2))
     return {**hold_out(train, val_fraction, seed), "test": test}

@@ -24,6 +24,8 @@ class Images:
     _pixels: np.ndarray
     _rows: np.ndarray | None = None  # A split of a memory-mapped array names its rows, so that nothing is copied.
     _path: Callable[[int], Path] | None = None
+    held_out: bool = False
+    """Whether these are a seeded share of the training images, and not a split that the data set came with."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -90,7 +92,8 @@ def hold_out(images: Images, fraction: float, seed: int, copies: np.ndarray | No
     held = _held_out(images.labels, fraction, seed, copies)
     if not held.any():
         return {"train": images}
-    return {"train": _part(images, np.flatnonzero(~held)), "val": _part(images, np.flatnonzero(held))}
+    train, val = _part(images, np.flatnonzero(~held)), _part(images, np.flatnonzero(held))
+    return {"train": train, "val": dataclasses.replace(val, held_out=True)}
 
 
 def _held_out(labels: np.ndarray, fraction: float, seed: int, copies: np.ndarray | None) -> np.ndarray:

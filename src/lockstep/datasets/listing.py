@@ -3,13 +3,15 @@
 import array
 import errno
 import functools
+import itertools
 import os
 import stat
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from lockstep.datasets.decoding import is_other_file
 from lockstep.datasets.display import printable
 from lockstep.datasets.filetypes import Kind, is_junk, kind_of
 from lockstep.datasets.pool import parallel_map
@@ -31,11 +33,15 @@ class Listing(NamedTuple):
     def paths(self) -> list[str]:
         return [os.path.join(self.folder, name) for name in self.names.split("\0")]
 
+    def only(self, paths: Container[str]) -> "Listing | None":
+        names, size = self.names.split("\0"), 3 * 8
+        kept = [at for at, path in enumerate(self.paths()) if path in paths]
+        stamps = b"".join(self.stamps[size * at : size * (at + 1)] for at in kept)
+        return Listing(self.folder, "\0".join(names[at] for at in kept), stamps) if kept else None
+
 
 def find_images(paths: Iterable[str | Path]) -> list[Path]:
     """The given files, and the pictures at any depth in the given folders, by the rules of `image_folder`."""
-    from lockstep.datasets.decoding import is_other_file
-
     found: list[Path] = []
     for path in (Path(path).expanduser() for path in paths):
         if not os.path.lexists(path):
@@ -81,6 +87,27 @@ def list_folders(root: Path, folders: list[str]) -> list[Listing]:
     return listings + [listing for found in parallel_map(tree, folders[done:]) for listing in found]
 
 
+def list_all(root: Path) -> list[Listing]:
+    """Everything in `root` and below it."""
+    folders, _ = children(root)
+    descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        files, stamps, _ = _read_directory(descriptor)
+    finally:
+        os.close(descriptor)
+    return ([Listing("", "\0".join(files), stamps)] if files else []) + list_folders(root, folders)
+
+
+def folders_with_pictures(root: Path, limit: int | None = 2) -> list[str]:
+    """The first few folders in `root` that have a picture at any depth."""
+
+    def has_pictures(folder: str) -> bool:
+        paths = (path for listing in _walk_below(str(root), folder) for path in listing.paths())
+        return not all(is_other_file(os.path.join(root, path)) for path in paths)
+
+    return list(itertools.islice(filter(has_pictures, children(root)[0]), limit))
+
+
 def _may_be_folder(entry: os.DirEntry[str]) -> bool:
     if not entry.is_symlink():
         return entry.is_dir()
@@ -88,9 +115,13 @@ def _may_be_folder(entry: os.DirEntry[str]) -> bool:
 
 
 def _tree(root: str, folder: str) -> list[Listing]:
+    return list(_walk_below(root, folder))
+
+
+def _walk_below(root: str, folder: str) -> Iterator[Listing]:
     real = Path(root).resolve()
     above = (path.stat() for path in (real, *real.parents))
-    return list(_walk(root, folder, frozenset((status.st_dev, status.st_ino) for status in above)))
+    return _walk(root, folder, frozenset((status.st_dev, status.st_ino) for status in above))
 
 
 def _walk(root: str, folder: str, above: frozenset[tuple[int, int]]) -> Iterator[Listing]:

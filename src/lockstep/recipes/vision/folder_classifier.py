@@ -1,7 +1,6 @@
 """Train any named network on a folder of images. `finetune` and `classify` differ only in their defaults."""
 
 import hashlib
-import os
 import unicodedata
 from contextlib import suppress
 from dataclasses import dataclass
@@ -23,7 +22,7 @@ _NEW_SPLIT = (
 @dataclass
 class FolderClassifier(Classifier):
     data: Path | None = None
-    """A folder with one folder of images for each class, or with train/, val/ and test/ that have those."""
+    """A folder with class folders, or with images and a table of labels, or with train/, val/ and test/ of those."""
     model: str = "resnet18"
     """Any torchvision or timm name, such as resnet50 or resnet18.a1_in1k."""
     pretrained: bool = False
@@ -77,8 +76,8 @@ class FolderClassifier(Classifier):
             info |= {"val_fingerprint": data["val"].fingerprint, "val_names": _names_digest(data["val"])}
 
         if (source := config.init_from or self.weights) and not _resumes(config):
-            drawn = "val" in data and _is_drawn(data["val"], self.data)
-            notes += _compare_with_source(Path(source), info, takes_head=bool(config.init_from), drawn=drawn)
+            held_out = "val" in data and data["val"].held_out
+            notes += _compare_with_source(Path(source), info, takes_head=bool(config.init_from), held_out=held_out)
         if self.freeze_backbone and not (has_weights or config.init_from):
             notes.append("Warning: --freeze-backbone freezes random weights. Add --pretrained or --weights.")
 
@@ -127,7 +126,7 @@ class FolderClassifier(Classifier):
         if own and "all" in found:
             options["say"]("These include the images that the run trained on. --split val takes only the others.")
         if "val" in found and run.info.get("val_fingerprint") not in (None, found["val"].fingerprint):
-            if _is_drawn(found["val"], data or self.data):
+            if found["val"].held_out:
                 options["say"](f"Warning: These are not the run's val images. {_NEW_SPLIT}")
             elif own:
                 options["say"]("Warning: The folder has changed, and these are not the run's val images.")
@@ -160,13 +159,6 @@ class FolderClassifier(Classifier):
         return model
 
 
-def _is_drawn(val: "lockstep.datasets.Images", root: Any) -> bool:
-    """Whether these are a share of the training folder, and not a folder of their own."""
-    path = val.path(0)
-    assert path is not None
-    return Path(os.path.relpath(path, root)).parts[0].lower() not in ("val", "valid", "validation")
-
-
 def _names_digest(images: "lockstep.datasets.Images") -> str:
     """Unlike the fingerprint, this does not follow the size that the pictures are read at."""
     paths = [images.path(index) for index in range(0, len(images), 1 + len(images) // 1000)]
@@ -183,7 +175,7 @@ def _info_of(source: Path) -> dict[str, Any]:
         return {}
 
 
-def _compare_with_source(source: Path, info: dict[str, Any], takes_head: bool, drawn: bool) -> list[str]:
+def _compare_with_source(source: Path, info: dict[str, Any], takes_head: bool, held_out: bool) -> list[str]:
     """The head's rows stand for the earlier run's classes."""
     earlier = _info_of(source)
     if takes_head and earlier.get("classes", info["classes"]) != info["classes"]:
@@ -198,7 +190,7 @@ def _compare_with_source(source: Path, info: dict[str, Any], takes_head: bool, d
         if before.get(name, now[name]) != now[name]
     ]
     related = set(earlier.get("classes", ())) & set(info["classes"])
-    if drawn and related and earlier.get("val_names") != info["val_names"]:
+    if held_out and related and earlier.get("val_names") != info["val_names"]:
         warnings.append(f"Warning: The val images are not those of {source}. {_NEW_SPLIT}")
     return warnings
 

@@ -1,0 +1,251 @@
+"""Labels from tables, and folders that only look like classes. The layouts are those of public data sets."""
+
+import csv
+import io
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.pictures import picture
+
+from lockstep import InputError
+from lockstep.datasets import image_folder
+
+CLASSES = "train/gull/1.png train/gull/2.png train/wren/3.png train/wren/4.png"
+FLAT = "a.png b.png c.png"
+ABC = {"train": {"a": "wren", "b": "gull", "c": "wren"}}
+TRAINING = {"train": {"1": "gull", "2": "gull", "3": "wren", "4": "wren"}}
+
+
+def make(root, pictures, tables):
+    for name in pictures.split():
+        picture(root / name, size=(4, 4))
+    for name, content in tables.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return root
+
+
+def read(root, **options):
+    """Each split's class by file, and the warnings."""
+    notes = []
+    data = image_folder(root, 4, say=notes.append, **{"val_fraction": 0} | options)
+    labels = {
+        split: {images.path(i).stem: images.classes[images[i][1]] for i in range(len(images))}
+        for split, images in data.items()
+    }
+    return labels, "\n".join(note for note in notes if note.startswith("Warning: "))
+
+
+LAYOUTS = {
+    "a table in val": (
+        f"{CLASSES} val/v.png val/w.png",
+        {"val/labels.csv": "file_name,label\nv.png,WREN\nw.png,gull\n"},
+        TRAINING | {"val": {"v": "wren", "w": "gull"}},
+    ),
+    "Tiny ImageNet": (
+        "train/n01/images/a.JPEG train/n02/images/b.JPEG val/images/v.JPEG val/images/w.JPEG test/images/t.JPEG",
+        {
+            "val/val_annotations.txt": "v.JPEG\tn02\t0\t32\t44\t62\nw.JPEG\tn01\t52\t55\t57\t59\n",
+            "train/n01/n01_boxes.txt": "a.JPEG\t0\t10\t63\t58\n",
+            "words.txt": "n01\tgoldfish, Carassius auratus\nn02\tbullfrog\n",
+        },
+        {"train": {"a": "n01", "b": "n02"}, "val": {"v": "n02", "w": "n01"}},
+    ),
+    "ImageNet with lists": (
+        "train/n01/a.JPEG train/n02/b.JPEG val/v.JPEG val/w.JPEG",
+        {"val.txt": "v.JPEG n02\nw.JPEG n01\n", "train.txt": "n01/a.JPEG n01\nn02/b.JPEG n02\n"},
+        {"train": {"a": "n01", "b": "n02"}, "val": {"v": "n02", "w": "n01"}},
+    ),
+    "Kaggle's CIFAR-10, whose test pictures have the same numbers": (
+        "train/1.png train/2.png test/1.png test/2.png test/3.png",
+        {"trainLabels.csv": "id,label\n1,frog\n2,truck\n", "sampleSubmission.csv": "id,label\n1,cat\n2,cat\n3,cat\n"},
+        {"train": {"1": "frog", "2": "truck"}},
+    ),
+    "Kaggle's cassava": (
+        "train_images/7.jpg train_images/8.jpg test_images/9.jpg",
+        {"train.csv": "image_id,label\n7.jpg,3\n8.jpg,0\n", "train_tfrecords/a.tfrec": "x", "test.csv": "id\n9.jpg\n"},
+        {"train": {"7": "3", "8": "0"}},
+    ),
+    "GTSRB": (
+        "Train/0/a.png Train/1/b.png Test/00000.png Test/00001.png Meta/0.png",
+        {
+            "Test.csv": "Width,Height,ClassId,Path\n53,54,1,Test/00000.png\n42,45,0,Test/00001.png\n",
+            "Train.csv": "Width,Height,ClassId,Path\n27,26,0,Train/0/a.png\n28,27,1,Train/1/b.png\n",
+        },
+        {"train": {"a": "0", "b": "1"}, "test": {"00000": "1", "00001": "0"}},
+    ),
+    "Hugging Face's metadata.jsonl": (
+        "train/a.png train/b.png test/c.png",
+        {
+            "metadata.jsonl": "\n".join(
+                json.dumps({"file_name": name, "text": f"A {label}", "label": label})
+                for name, label in (("train/a.png", "wren"), ("train/b.png", "gull"), ("test/c.png", "wren"))
+            )
+        },
+        {"train": {"a": "wren", "b": "gull"}, "test": {"c": "wren"}},
+    ),
+    "class folders with captions": (
+        CLASSES,
+        {"train/metadata.csv": "file_name,text\ngull/1.png,A gull\nwren/3.png,A wren\n"},
+        TRAINING,
+    ),
+    "Roboflow's columns of 0 and 1": (
+        "train/a.jpg train/b.jpg valid/c.jpg",
+        {
+            "train/_classes.csv": "filename, gull, wren\na.jpg, 0, 1\nb.jpg, 1, 0\n",
+            "valid/_classes.csv": "filename, gull, wren\nc.jpg, 0, 1\n",
+        },
+        {"train": {"a": "wren", "b": "gull"}, "val": {"c": "wren"}},
+    ),
+    "a table for each split of one folder": (
+        "images/a.png images/b.png images/c.png images/d.png",
+        {"train.csv": "a.png,wren\nb.png,gull", "valid.csv": "c.png,wren", "test.csv": "d.png,gull"},
+        {"train": {"a": "wren", "b": "gull"}, "val": {"c": "wren"}, "test": {"d": "gull"}},
+    ),
+    "a column of splits": (
+        FLAT,
+        {"all.csv": "Split,path,kind\nTrain,a.png,wren\ntrain,b.png,gull\ndev,c.png,wren"},
+        {"train": {"a": "wren", "b": "gull"}, "val": {"c": "wren"}},
+    ),
+    "fastai's is_valid": (
+        FLAT,
+        {"labels.csv": "name,label,is_valid\na.png,wren,False\nb.png,gull,False\nc.png,wren,True"},
+        {"train": {"a": "wren", "b": "gull"}, "val": {"c": "wren"}},
+    ),
+    "pandas' row numbers, which look like the pictures' names": (
+        "0.png 1.png 2.png",
+        {"labels.csv": ",id,label\n0,2,1.0\n1,0,2.0\n2,1,0.0\n"},
+        {"train": {"2": "1", "0": "2", "1": "0"}},
+    ),
+    "numbers beside names": (FLAT, {"t.csv": "file,label,class_name\na.png,1,wren\nb.png,0,gull\nc.png,1,wren"}, ABC),
+    "another table about the same pictures": (
+        FLAT,
+        {"fold.csv": "file,fold\na.png,0\nb.png,1\nc.png,1", "t.csv": "file,label\na.png,wren\nb.png,gull\nc.png,wren"},
+        ABC,
+    ),
+    "Windows paths": (
+        "img/a.png img/b.png img/c.png",
+        {"t.csv": "file,class\nC:\\birds\\data\\img\\a.png,wren\n.\\img\\B.PNG,gull\nimg\\c.png,wren"},
+        ABC,
+    ),
+    "letters as classes": (FLAT, {"t.csv": "a.png,Q\nb.png,q\nc.png,Q"}, {"train": {"a": "Q", "b": "q", "c": "Q"}}),
+    "years inside a class": ("x/2020/1.png x/2021/2.png y/3.png", {}, {"train": {"1": "x", "2": "x", "3": "y"}}),
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_layout_gives_the_right_labels_and_no_warning(tmp_path, name):
+    pictures, tables, labels = LAYOUTS[name]
+    assert read(make(tmp_path / "data", pictures, tables)) == (labels, "")
+
+
+@pytest.fixture(scope="module")
+def flat(tmp_path_factory):
+    return make(tmp_path_factory.mktemp("flat"), "a.png b.png c.png d.png", {})
+
+
+@given(
+    separator=st.sampled_from(",;\t| "),
+    end=st.sampled_from(["\n", "\r\n", "\r"]),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    title=st.sampled_from([[], [["Birds of 2024"]], [["Survey", "north shore"], []]]),
+    header=st.sampled_from([("file", "label"), ("IMAGE ID", "Class"), ("foto", "vogel")]),
+    spelling=st.sampled_from(["{}.png", "{}", "./{}.PNG"]),
+    order=st.permutations(range(4)),
+    swap=st.booleans(),
+    gap=st.sampled_from([[], [[]], [["", ""]]]),
+)
+def test_a_table_means_the_same_however_it_was_saved(
+    flat, separator, end, encoding, quoting, title, header, spelling, order, swap, gap
+):
+    wanted = {"a": "wren", "b": "Möwe, great", "c": "wren", "d": "wren"}
+    rows = [(spelling.format(name), "Wren" if name == "d" else label) for name, label in wanted.items()]
+    rows = [row[::-1] if swap else row for row in (header, *(rows[at] for at in order))]
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=separator, lineterminator=end, quoting=quoting)
+    writer.writerows([*title, *rows[:3], *gap, *rows[3:], *gap])
+    (flat / "labels.csv").write_bytes(text.getvalue().encode(encoding))
+    assert read(flat) == ({"train": wanted}, "")
+
+
+@pytest.mark.parametrize(
+    ("pictures", "tables", "message"),
+    [
+        (FLAT, {"t.csv": "file,sex,site\na.png,f,x\nb.png,m,y"}, "column 'sex' or column 'site'. Give the right one"),
+        (FLAT, {"t.csv": "file,text\na.png,A wren\nb.png,A gull"}, "no column of labels"),
+        (FLAT, {"t.csv": "file,score\na.png,0.5\nb.png,2"}, "has fractions"),
+        (FLAT, {"t.csv": "file,class,probability\na.png,x,0.5\nb.png,y,1"}, "a model's predictions"),
+        (FLAT, {"t.csv": "file,x,y\na.png,1,1\nb.png,0,1"}, "line 2: the picture is both 'x' and 'y'"),
+        (FLAT, {"t.csv": "file,label\na.png,x\nb.png,y\na.png,y"}, "is 'x' in .*line 2, and 'y' in .*line 4"),
+        (FLAT, {"t.csv": "file,label\na.png,tench, Tinca\nb.png,y"}, "line 2: there are more cells than headings"),
+        (FLAT, {"t.csv": "file,label\na.png,café\nb.png,y".encode("cp1252")}, "line 2: this is not UTF-8"),
+        (FLAT, {"t.csv": "file,label,split\na.png,x,0\nb.png,y,1"}, "Write train, val or test"),
+        (FLAT, {"t.csv": "file,label\na.png,x\nb.png,x"}, "only one class"),
+        (FLAT, {"t.csv": "gone.png,z\na.png,x\nb.png,y"}, "line 1: there is no picture gone.png"),
+        (FLAT, {"t.csv": "file,label\nu.png,x\nv.png,y"}, "t.csv names none of its images"),
+        (FLAT, {"train.csv": "a.png,x\nb.png,y", "val.csv": "a.png,x"}, "a.png is in train .* and in val"),
+        ("i/x/a.png i/y/a.png i/b.png", {"t.csv": "a.png,x\nb.png,y"}, "could mean .*x/a.png or .*y/a.png"),
+        ("i/x/a.png i/y/b.png", {"t.csv": "y/a.png,x\ny/b.png,y"}, "there is no picture y/a.png"),
+        ("0.png 1.png", {"t.csv": "0,1\n1,0"}, "columns 1 and 2 could both name the pictures"),
+        (f"{CLASSES} val/v.png", {"val.txt": "v.png 1"}, "lack: 1. .* The training classes are gull, wren"),
+        ("train/1.png train/2.png test/1.png test/3.png", {"t.csv": "id,label\n1,x\n2,y\n3,y"}, "no picture 3"),
+    ],
+)
+def test_a_table_that_is_ambiguous_or_wrong_is_refused_with_the_cause(tmp_path, pictures, tables, message):
+    with pytest.raises(InputError, match=message):
+        read(make(tmp_path / "data", pictures, tables))
+
+
+@pytest.mark.parametrize(
+    ("pictures", "tables", "classes", "warning"),
+    [
+        (FLAT, {"t.csv": "a.png,x\nb.png,y"}, "x y", "Leaving out 1 image that no table gives a label"),
+        (FLAT, {"t.csv": "a.png,x\nb.png,y\nc.png,NaN"}, "x y", "Leaving out 1 image"),
+        (FLAT, {"t.csv": "file,labels\na.png,x\nb.png,y\nc.png,x y"}, "x y", "'x y' in column 'labels'"),
+        ("b/barn/1.png b/beach/2.png c/cave/3.png", {}, "b c", "b/barn and b/beach in"),
+        ("art/dog/1.png art/cat/2.png photo/dog/3.png", {}, "art photo", "are read as one class, art"),
+        ("images/1.jpg annotations/trimaps/2.png", {}, "annotations images", "images does not look like one"),
+        ("fold_1/1.jpg fold_2/2.jpg", {}, "fold_1 fold_2", "fold_1 does not look like one"),
+        (FLAT, {"t.csv": "a.png,sea_gull\nb.png,sea-gull\nc.png,x"}, "sea_gull sea-gull x", "read as two classes"),
+        ("Cat/1.jpg cat/2.jpg", {}, "Cat cat", "are read as two classes"),
+        ("p/a.png p/b.png q/c.png", {"t.csv": "id,dx\na,x\nb,y\nc,x"}, "p q", "t.csv gives other labels"),
+        ("p/a.png q/b.png", {"t.csv": "id,label,set\na,p,train\nb,q,test"}, "p q", "t.csv gives other splits"),
+        (f"{CLASSES} test/t.png", {"test.csv": "t.png,crow"}, "gull wren", "Leaving out the test images"),
+    ],
+)
+def test_a_doubtful_layout_trains_with_a_warning(tmp_path, pictures, tables, classes, warning):
+    labels, warnings = read(make(tmp_path / "data", pictures, tables))
+    assert warning in warnings and list(labels) == ["train"]
+    assert {word for label in labels["train"].values() for word in label.split()} == set(classes.split())
+
+
+def test_missing_files_are_skipped_on_request(tmp_path):
+    root = make(tmp_path / "data", FLAT, {"t.csv": "a.png,wren\ngone.png,crow\nb.png,gull\nc.png,wren"})
+    assert read(root, skip_bad_files=True)[0] == ABC
+
+
+def test_a_numbered_class_is_that_output_of_the_model(tmp_path):
+    table = "".join(f"p{number}.png,{number}\n" for number in range(12))
+    root = make(tmp_path / "data", " ".join(f"p{n}.png" for n in range(12)), {"t.csv": f"file,label\n{table}"})
+    images = image_folder(root, 4, val_fraction=0)["train"]
+    assert [f"p{label}" for label in images.labels] == [images.path(i).stem for i in range(12)]
+
+
+def test_an_edited_label_changes_the_fingerprint_and_decodes_nothing(tmp_path, capsys):
+    table = "a.png,x,train\nb.png,y,train\nc.png,{},val"
+    prints = []
+    for label in "xy":
+        root = make(tmp_path / "data", "" if prints else FLAT, {"t.csv": f"file,label,split\n{table.format(label)}"})
+        capsys.readouterr()
+        data = image_folder(root, 4)
+        prints.append([images.fingerprint for images in data.values()])
+    assert prints[0][0] == prints[1][0] and prints[0][1] != prints[1][1]
+    assert "Decoding" not in capsys.readouterr().err and not data["val"].held_out
+
+
+def test_evaluation_reads_a_table_with_the_runs_classes(tmp_path):
+    root = make(tmp_path / "data", FLAT, {"t.csv": "file,site,bird\na.png,n,wren\nb.png,s,gull\nc.png,s,wren"})
+    assert image_folder(root, 4, classes=["wren", "crow", "gull"], only="auto")["all"].labels.tolist() == [0, 2, 0]
