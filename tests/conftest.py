@@ -1,9 +1,11 @@
 import os
 from pathlib import Path
 
+import null_cuda
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from support.jobs import unavailable
 
 settings.register_profile(
     "lockstep", derandomize=True, deadline=None, database=None, max_examples=50, suppress_health_check=list(HealthCheck)
@@ -17,7 +19,7 @@ def pytest_collection_modifyitems(items):
     if torch.cuda.device_count() == 0:  # counting does not start CUDA, so tests can still fork
         for item in items:
             if item.get_closest_marker("gpu"):
-                item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+                item.add_marker(pytest.mark.skip(reason="needs a CUDA device; `make test` runs it on the null runtime"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,3 +36,14 @@ def data_dir():
     if not folder or not Path(folder).is_dir():
         pytest.skip("set LOCKSTEP_TEST_DATA to the folder of real data sets")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def null_gpu():
+    """Runs a function or a command in a process of its own on the null CUDA runtime: see null_cuda.Server."""
+    try:
+        server = null_cuda.Server(["torch._dynamo", "lockstep.trainer", "timm", "transformers.modeling_utils"])
+    except null_cuda.UnavailableError as error:
+        unavailable(str(error))
+    yield server
+    server.close()

@@ -7,10 +7,12 @@ import os
 import signal
 import sys
 import time
+from functools import partial
 
 import psutil
 import pytest
 import torch
+from null_cuda import stop_before_values
 from support.jobs import wait_for
 from support.troubled import trainer
 
@@ -271,5 +273,7 @@ def test_ranks_share_a_gpu_over_gloo_and_use_nccl_as_separate_hosts():
         return link.backend, total.item()
 
     nproc = torch.cuda.device_count() + 1
-    assert lockstep.launch(lambda: main(False), nproc) == ("gloo", nproc)
-    assert lockstep.launch(lambda: main(True), nproc) == ("nccl", nproc)
+    backends, totals = zip(*(lockstep.launch(partial(main, pretend), nproc) for pretend in (False, True)), strict=True)
+    assert backends == ("gloo", "nccl")
+    stop_before_values()
+    assert totals == (nproc, nproc)

@@ -10,6 +10,7 @@ import pytest
 import safetensors.torch
 import timm  # imported once here, so that each forked rank need not
 import torch
+from null_cuda import stop_before_values
 from PIL import Image
 from support.cli import assert_refused, contents, lockstep_here, succeeded
 from support.pictures import COLOURS, cifar_binary, class_folders, mnist_files, picture
@@ -98,6 +99,7 @@ def test_a_captured_graph_gives_the_eager_bits(name, run, tmp_path):
     succeeded(run(*argv, "--run-dir", tmp_path / "eager", "--no-graphs"))
     assert "eagerly" not in output.out + output.err
     assert not lockstep.Run(tmp_path / "graph").launches()[0]["outside_promise"]
+    stop_before_values()
     assert digest(tmp_path / "graph") == digest(tmp_path / "eager")
 
 
@@ -106,6 +108,7 @@ def test_held_and_streamed_pictures_give_equal_bits(run, tmp_path, device):
     argv = (*small("classify", tmp_path)[:-1], device, "--steps", 5, "--nproc", 1)
     for flag in ("--on-device", "--no-on-device"):
         succeeded(run(*argv, flag, "--run-dir", tmp_path / flag))
+    stop_before_values()
     assert digest(tmp_path / "--on-device") == digest(tmp_path / "--no-on-device")
 
 

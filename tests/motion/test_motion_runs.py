@@ -4,6 +4,7 @@ import shutil
 
 import numpy as np
 import pytest
+from null_cuda import stop_before_values
 from PIL import Image
 from support.motion_data import room, write_contact_set, write_encoder, write_floor_set
 
@@ -220,10 +221,14 @@ def test_runs_that_do_not_fit_together_are_refused_with_the_cause(rooms, tmp_pat
 def test_captured_graphs_at_full_size_give_the_eager_bits(tmp_path, encoder, layout):
     write = write_floor_set if layout == "floor" else write_contact_set
     first = Motion(data=write(tmp_path / "data", frames=196), text_encoder=encoder)
+    pairs = []
     for recipe in (first, dataclasses.replace(first, stage="motion", map_run=tmp_path / "map-True")):
         eager, replayed = (
             train(recipe, tmp_path / f"{recipe.stage}-{graphs}", device="cuda", graphs=graphs, steps=8)
             for graphs in (False, True)
         )
-        assert outcome(replayed) == outcome(eager)
         assert "eager" not in (replayed.path / "train.log").read_text().replace(str(tmp_path), "")
+        pairs.append((eager, replayed))
+    stop_before_values()
+    for eager, replayed in pairs:
+        assert outcome(replayed) == outcome(eager)

@@ -11,6 +11,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from null_cuda import stop_before_values
 from safetensors.torch import load_file, save_file
 from support.cli import assert_refused, contents, lockstep_here, succeeded
 from support.pictures import class_folders
@@ -222,7 +223,9 @@ def test_a_gpu_run_passes_on_another_number_of_processes(tmp_path, capfd):
     run = tmp_path / "digits"
     arguments = ["digits", "--steps", "30", "--device", "cuda", "--nproc", "1", "--run-dir", run]
     subprocess.run([sys.executable, "-m", "lockstep", "train", *arguments], check=True)
-    assert line(succeeded(lockstep_here(capfd, "verify", run, "--nproc", 3)), "steps 1 to 30").startswith("ok")
+    verified = succeeded(lockstep_here(capfd, "verify", run, "--nproc", 3))
+    stop_before_values()
+    assert line(verified, "steps 1 to 30").startswith("ok")
 
 
 def test_a_built_in_recipe_is_replayed_from_step_0_when_it_has_one_checkpoint(tmp_path, capfd, monkeypatch):

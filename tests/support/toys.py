@@ -6,6 +6,7 @@ import random
 import numpy as np
 import torch
 import torch.nn.functional as F
+from null_cuda import stop_before_values
 from torch import nn
 
 import lockstep
@@ -71,6 +72,7 @@ def fit_until(stop, run_dir, nproc=1, **options):
 
 def outcome(run_dir):
     """All that must be equal between two runs."""
+    stop_before_values()
     run = lockstep.Run(run_dir)
     texts = {name: (run.path / name).read_text() for name in ("losses.csv", "metrics.jsonl")}
     weights = {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in run.path.glob("*.safetensors")}
