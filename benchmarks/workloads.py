@@ -16,7 +16,7 @@ from torchvision.datasets import ImageFolder
 
 import lockstep
 from lockstep.cli.train import resolve
-from lockstep.parts import Given
+from lockstep.loop.replica import Arguments
 from lockstep.recipes.cifar10 import PREPROCESSING
 from lockstep.recipes.vision.preprocessing import Preprocessing
 
@@ -30,7 +30,7 @@ _HAND_WRITTEN_WORKERS = {"cifar10": 10, "finetune": 0}
 class Workload:
     name: str
     config: lockstep.Config
-    given: Given
+    given: Arguments
     per_sample: torch.utils.data.Dataset
     hand_written_workers: int
     preparation: float  # seconds to read or decode the data, once
@@ -68,7 +68,7 @@ def load(name: str, device: str, data: Path | None, scratch: Path) -> Workload:
     if device == "cpu" and name == "cifar10":
         arguments += ["--lr", "0.005"]  # at the recipe's rate, the first steps on so small a batch raise the loss
     job, began = resolve(arguments), time.perf_counter()
-    given = job.recipe.build(job.config)._parts.given
+    given = job.recipe.build(job.config)._given
     preparation = time.perf_counter() - began
     # The rivals keep no weight average and clip nothing, so Lockstep does neither.
     config = dataclasses.replace(job.config, device=device, epochs=None, time_limit=None, ema=None, clip_grad_norm=None)
@@ -117,7 +117,7 @@ def _dequantise(x: torch.Tensor) -> torch.Tensor:
     return (255 * x.flatten() + torch.rand(784)) / 256
 
 
-def _per_sample(name: str, given: Given, recipe: lockstep.Recipe) -> torch.utils.data.Dataset:
+def _per_sample(name: str, given: Arguments, recipe: lockstep.Recipe) -> torch.utils.data.Dataset:
     to_tensor = transforms.ToTensor()
     if name == "nice":
         return Pictures(given.train, transforms.Compose([to_tensor, _dequantise]), labelled=False)

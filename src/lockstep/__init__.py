@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from lockstep.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from lockstep import datasets
     from lockstep.cluster.launch.entry import launch
@@ -10,12 +12,11 @@ if TYPE_CHECKING:
     from lockstep.config import Config
     from lockstep.data.tensors import Tensors
     from lockstep.errors import InputError
-    from lockstep.progress import Progress
+    from lockstep.loop.progress import Progress
     from lockstep.recipe import Recipe
     from lockstep.run.reader import Run
     from lockstep.trainer import Trainer
 
-__version__ = "0.1.0"
 __all__ = [
     "Config",
     "InputError",
@@ -32,7 +33,7 @@ __all__ = [
 _HOMES = {
     "Config": "config",
     "InputError": "errors",
-    "Progress": "progress",
+    "Progress": "loop.progress",
     "Recipe": "recipe",
     "Run": "run.reader",
     "Tensors": "data.tensors",

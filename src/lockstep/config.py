@@ -82,7 +82,7 @@ class Config:
     trackers: tuple[str, ...] = ("tensorboard",)
     """Where else metrics go: any of tensorboard, wandb and mlflow, or none."""
     hang_timeout: float | str | None = "10m"
-    """When no rank gets on for this long, name the one that is behind and exit."""
+    """When no rank makes progress for this long, name the one that is behind and exit."""
     profile: bool = False
     """Trace a few steps with the torch profiler, and print where a step's time goes."""
 

@@ -3,36 +3,41 @@
 import difflib
 import inspect
 import sys
+import weakref
 from collections.abc import Iterable
+from signal import Signals
 from types import TracebackType
 from typing import Any
 
 
-class InputError(ValueError):
+class ExplainedError(Exception):
+    """An error whose message says it all. Left uncaught, it ends the process with its status and no traceback."""
+
+    status = 1
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        _hook.hold_for(self)
+
+
+class InputError(ExplainedError, ValueError):
     """Something that the user can put right. The message gives the cause and the fix.
 
     Left uncaught, it ends the process with status 2 and no traceback.
     """
 
-    def __init__(self, message: str) -> None:
-        super().__init__(message)
-        _install_exit_hook()
+    status = 2
 
 
-class RunError(RuntimeError):
-    """A failure whose message says it all, such as a full disk or a non-finite loss. Exit status 1."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(message)
-        _install_exit_hook()
+class RunError(ExplainedError, RuntimeError):
+    """A failure such as a full disk or a non-finite loss."""
 
 
 class Interrupted(SystemExit):
     """A signal stopped the run, and its checkpoint is on disk. Exit status 128 + the signal's number."""
 
-    def __init__(self, signal_number: int) -> None:
-        super().__init__(128 + signal_number)
-        self.signal_number = signal_number
+    def __init__(self, signal: Signals) -> None:
+        super().__init__(128 + signal)
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -58,18 +63,30 @@ def check_call(function: Any, name: str, takes: tuple[str, ...], example: str) -
         ) from None
 
 
-def _install_exit_hook() -> None:
-    # A script may build its Config outside launch(), or never call launch() at all.
-    previous = sys.excepthook
-    if getattr(previous, "from_lockstep", False) or sys.flags.interactive or hasattr(sys, "ps1"):
-        return
+class _ExitHook:
+    """Stands in for sys.excepthook, but only while one of our errors exists: a script may catch it and go on."""
 
-    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        if not isinstance(error, InputError | RunError):
-            previous(kind, error, trace)
+    def __init__(self) -> None:
+        self._errors, self._previous = 0, sys.excepthook
+
+    def hold_for(self, error: ExplainedError) -> None:
+        if getattr(sys.excepthook, "ends_the_job", False) or sys.flags.interactive or hasattr(sys, "ps1"):
             return
-        print(f"error: {error}", file=sys.stderr)
-        raise SystemExit(2 if isinstance(error, InputError) else 1)
+        if not self._errors and sys.excepthook is not self:
+            self._previous, sys.excepthook = sys.excepthook, self
+        self._errors += 1
+        weakref.finalize(error, self._release)
 
-    hook.from_lockstep = True  # type: ignore[attr-defined]
-    sys.excepthook = hook
+    def _release(self) -> None:
+        self._errors -= 1
+        if not self._errors and sys.excepthook is self:
+            sys.excepthook = self._previous
+
+    def __call__(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        if isinstance(error, ExplainedError):
+            print(f"error: {error}", file=sys.stderr)
+            raise SystemExit(error.status)
+        self._previous(kind, error, trace)
+
+
+_hook = _ExitHook()

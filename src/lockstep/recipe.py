@@ -1,8 +1,5 @@
 """A training job that the `lockstep` command can run. This module does not import torch."""
 
-import dataclasses
-import enum
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,34 +50,3 @@ class Recipe:
     def train(self, trainer: "Trainer") -> None:
         """Run the trainer. Override this to act between steps, or to test at the end."""
         trainer.fit()
-
-
-def name_of(recipe: Recipe) -> str:
-    """What `lockstep train` calls this recipe: a built-in name, or `file.py:Name`."""
-    import inspect
-
-    from lockstep.recipes import BUILT_IN
-
-    kind = type(recipe)
-    for name, home in BUILT_IN.items():
-        if home == f"{kind.__module__}:{kind.__name__}":
-            return name
-    try:
-        return f"{os.path.abspath(inspect.getfile(kind))}:{kind.__name__}"
-    except (TypeError, OSError):
-        return kind.__name__
-
-
-def settings_of(recipe: Recipe) -> dict[str, Any]:
-    """The recipe's fields as plain values. Paths are absolute, so that they hold from any folder."""
-    return {field.name: _plain(getattr(recipe, field.name)) for field in dataclasses.fields(recipe) if field.init}
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, os.PathLike):
-        return os.path.abspath(value)
-    if isinstance(value, enum.Enum):
-        return value.name
-    if isinstance(value, tuple | list):
-        return [_plain(item) for item in value]
-    return value

@@ -1,4 +1,4 @@
-"""The Trainer: the loop, and what a script can ask of it."""
+"""The Trainer: what a script can ask for. The loop itself is in loop/loop.py."""
 
 import inspect
 import weakref
@@ -10,20 +10,20 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from lockstep import unwinding
-from lockstep.cluster import world
-from lockstep.compute import models
+from lockstep.cluster import open_loops, redirect
+from lockstep.compute import determinism, models
 from lockstep.config import Config
 from lockstep.data.feeds import check_dataset
 from lockstep.errors import InputError, check_call, suggest
+from lockstep.loop import build, loop
+from lockstep.loop.console import describe_values
+from lockstep.loop.evaluation import Evaluator
+from lockstep.loop.progress import Progress
+from lockstep.loop.replica import Arguments, Replica
+from lockstep.loop.runtime import Runtime
 from lockstep.parallel import sharing
-from lockstep.parts import Given, Parts
-from lockstep.progress import Progress
-from lockstep.recipe import Recipe
-from lockstep.run import redirect
-from lockstep.run.console import describe_values
 from lockstep.run.reader import WEIGHT_FILES, Run
-from lockstep.session import Session
+from lockstep.run.weights import read
 
 Which = Literal["last", "ema", "best"]
 
@@ -67,80 +67,56 @@ class Trainer:
         collate: Callable[[list[Any]], Any] | None = None,
         state: Mapping[str, Any] | None = None,
         info: Mapping[str, Any] | None = None,
-        recipe: Recipe | None = None,
+        recipe: Any = None,
     ) -> None:
         if not isinstance(config, Config):
             raise InputError(f"config is a {type(config).__name__}. Give a lockstep.Config, as in Config(**values).")
-        unwinding.roll_call()
+        open_loops.close_abandoned()
         config, replay = (config, []) if train is None else redirect.for_replay(config)
-        given = Given(
+        runtime = self._runtime = Runtime(config)
+        given = self._given = Arguments(
             model, step, optimizer, scheduler, train, val, collate, dict(state or {}), dict(info or {}), recipe
         )
-        parts = self._parts = Parts(config, given, world.current())
-        self._session = None if train is None else Session(parts, replay)
-        if self._session is None:
-            # A run's own config names the weights that it started from, which are not the ones to evaluate.
-            parts.start_weights(None if (Path(config.run_dir) / "run.json").exists() else config.init_from)
-            parts.place()
+        # A run's own config names the weights that it started from, which are not the ones to evaluate.
+        init_from = None if (Path(config.run_dir) / "run.json").exists() else config.init_from
+        with determinism.enforced(config.threads, runtime.device):
+            self._training = None if train is None else build.build(runtime, given, replay)
+            self._replica = self._training.replica if self._training else Replica(runtime, given, False, init_from)
         self._last_loop: Callable[[], Generator[Progress, None, None] | None] = lambda: None
-        self._may_be_untrained = self._session is None
+        self._may_be_untrained = self._training is None
 
     def fit(self) -> dict[str, Any]:
         """Train to the end, and return the content of summary.json."""
-        session = self._idle_session()
-        for _ in self._loop(session, graphs=self.config.graphs is not False, watched=False):
+        training = self._ready_to_train()
+        for _ in loop.train(training, has_body=False):
             pass
-        return session.summary
+        return training.record.summary
 
     def steps(self) -> Generator[Progress, None, None]:
         """Train, and yield after each step. A `break` on any rank stops all of them there, as `stop()` does.
 
         A step's checkpoint is written after the loop's body has run for it. An exception in the body saves nothing.
         """
-        session = self._idle_session()
-        loop = self._loop(session, graphs=bool(self.config.graphs), watched=True)
-        unwinding.watch(loop, session.others_are_stepping)
-        self._last_loop = weakref.ref(loop)
-        return loop
-
-    def _loop(self, session: Session, graphs: bool, watched: bool) -> Generator[Progress, None, None]:
-        left = False
-        try:
-            with session.run(graphs, watched):
-                ending = session.ending_already()
-                while ending is None:
-                    progress = session.step()
-                    if watched and progress is not None:
-                        try:
-                            yield progress
-                        except GeneratorExit:
-                            if unwinding.caller_is_raising():
-                                raise
-                            left = session.stop_asked = True
-                        session.training.notice_changes(progress.epoch_end)
-                    ending = session.decide()
-                session.finish(ending)
-        except BaseException as error:
-            if left:
-                unwinding.exit_with(error)
-            raise
+        training = self._ready_to_train()
+        steps = loop.train(training, has_body=True)
+        open_loops.watch(steps, training.votes.others_are_stepping)
+        self._last_loop = weakref.ref(steps)
+        return steps
 
     def stop(self) -> None:
         """Stop all ranks after the current step, with a checkpoint and a validation. One rank may call it."""
-        self._training_session().stop_asked = True
+        self._needs_training().votes.stop_asked = True
 
     def evaluate(self, dataset: Any = None, *, weights: Which | None = None) -> dict[str, float]:
         """The exact mean of each of the step's values over a dataset (unset, `val`), and its `count`.
 
         All ranks must call this. `weights` defaults to the moving average if there is one, else the last weights.
         """
-        dataset = self._parts.given.val if dataset is None else dataset
+        dataset = self._given.val if dataset is None else dataset
         if dataset is None:
             raise InputError("There is nothing to evaluate. Pass a dataset, or give the Trainer a val dataset.")
-        with self._inference(dataset, weights):
-            values = self._parts.pass_over(dataset).evaluate()
-        assert not isinstance(values, int)
-        return values
+        with self._evaluating(dataset, weights) as evaluator:
+            return evaluator.evaluate(dataset, self.step)
 
     def predict(self, dataset: Any, fn: Callable[[Any, Any], Any], *, weights: Which | None = None) -> Any:
         """`fn(model, batch)` for a whole dataset, joined in dataset order, on the CPU of every rank.
@@ -149,124 +125,142 @@ class Trainer:
         those. Tensors whose shapes differ between micro-batches come back as a list with one for each example.
         """
         check_call(fn, "predict's fn", ("model", "batch"), "lambda model, batch: model(batch[0])")
-        with self._inference(dataset, weights):
-            return self._parts.pass_over(dataset).predict(fn)
+        with self._evaluating(dataset, weights) as evaluator:
+            return evaluator.predict(dataset, self.step, fn)
 
     def log(self, values: Mapping[str, Any] | None = None, /, *, split: str = "train", **more: Any) -> None:
         """Add a row to metrics.jsonl and the trackers, at the current step. The leader's values are the ones kept.
 
         Until training starts there is no file to write to, so the row is printed, and written once there is one.
         """
-        values, session = {**(values or {}), **more}, self._session
-        if session is not None:
-            values = session.training.logbook.add(self.step, split, values)
-            session.log_after_run(split, values)
-        if session is None or not (session.running or session.summary):
+        values, training = {**(values or {}), **more}, self._training
+        if training is not None:
+            values = training.reporter.add(self.step, split, values)
+            if self._write_after_run(training) and split == "test":
+                training.record.add_test(values)
+        if training is None or not (training.record.in_use or training.record.summary):
             self.print(f"{split} {describe_values(values)}")
 
     def log_image(self, name: str, image: Any) -> None:
         """Keep a picture: a PIL image, or a (C, H, W) or (H, W) tensor of bytes or of floats from 0 to 1."""
-        session = self._training_session()
+        training = self._needs_training()
         if self.is_leader:
-            session.training.logbook.add_picture(self.step, name, image)
-            session.log_after_run("train", {})
+            training.reporter.add_picture(self.step, name, image)
+            self._write_after_run(training)
 
     def print(self, *values: object, sep: str = " ", end: str = "\n", flush: bool = True) -> None:
         """Print on the leader only, above the progress bar and into train.log."""
-        self._parts.console.say(sep.join(map(str, values)), end)
+        self._runtime.console.say(sep.join(map(str, values)), end)
 
     @property
     def config(self) -> Config:
-        return self._parts.config
+        return self._runtime.config
 
     @property
-    def recipe(self) -> Recipe | None:
-        return self._parts.given.recipe
+    def recipe(self) -> Any:
+        return self._given.recipe
 
     @property
     def model(self) -> nn.Module:
         """The bare model, on the device."""
-        return self._parts.model
+        return self._replica.model
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
-        return self._training_session().training.optimizer
+        return self._needs_training().state.update.optimizer
 
     @property
     def device(self) -> torch.device:
-        return self._parts.device
+        return self._runtime.device
 
     @property
     def rank(self) -> int:
-        return self._parts.world.rank
+        return self._runtime.world.rank
 
     @property
     def world_size(self) -> int:
-        return self._parts.world.size
+        return self._runtime.world.size
 
     @property
     def is_leader(self) -> bool:
-        return self._parts.world.is_leader
+        return self._runtime.world.is_leader
 
     @property
     def step(self) -> int:
         """The number of finished steps, over all launches."""
-        return self._parts.step
+        return self._training.state.step if self._training else 0
 
     @property
     def steps_per_epoch(self) -> int:
-        return self._training_session().training.plan.steps_per_epoch
+        return self._needs_training().order.steps_per_epoch
 
     @property
     def total_steps(self) -> int | None:
         """None when `time_limit` is the only limit."""
-        return self._training_session().training.total_steps
+        return self._needs_training().total_steps
 
-    def _training_session(self) -> Session:
-        if self._session is None:
+    def _needs_training(self) -> build.Training:
+        if self._training is None:
             raise InputError("This Trainer has no train dataset, so it can only evaluate and predict. Pass train=.")
-        return self._session
+        return self._training
 
-    def _idle_session(self) -> Session:
+    def _ready_to_train(self) -> build.Training:
         """End an earlier loop that a `break` has left open, as one does under a progress bar."""
-        if (loop := self._last_loop()) is not None and inspect.getgeneratorstate(loop) == inspect.GEN_SUSPENDED:
-            loop.close()
-        unwinding.roll_call()  # for another trainer's
-        return self._training_session()
+        if (steps := self._last_loop()) is not None and inspect.getgeneratorstate(steps) == inspect.GEN_SUSPENDED:
+            steps.close()
+        open_loops.close_abandoned()  # another trainer's
+        return self._needs_training()
+
+    def _write_after_run(self, training: build.Training) -> bool:
+        if has_ended := bool(training.record.summary) and not training.record.in_use:
+            training.reporter.write_after_run(self.step)
+        return has_ended
 
     @contextmanager
-    def _inference(self, dataset: Any, weights: str | None) -> Iterator[None]:
+    def _evaluating(self, dataset: Any, weights: Which | None) -> Iterator[Evaluator]:
         check_dataset(dataset, "evaluation")
         if weights is not None and weights not in WEIGHT_FILES:
             raise InputError(f"There are no {weights!r} weights. {suggest(weights, WEIGHT_FILES)}")
-        training = self._session and self._session.training
-        if weights == "ema" and training and not self.config.ema:
+        if weights == "ema" and self._training and not self.config.ema:
             raise InputError("The run keeps no moving average. Set ema on a new run, or ask for other weights.")
-        self._parts.forward.set_step(self.step)
-        self._parts.take_threads()
-        with self._parts.watchdog:
-            unwinding.roll_call()
+        with self._runtime.working():
+            open_loops.close_abandoned()
             if weights is None and self._may_be_untrained:
                 self._may_be_untrained = False
-                self._parts.note_unused_weights()
-            if weights == "best" or (weights is not None and training is None):
+                self._warn_of_unused_weights()
+            if weights == "best" or (weights is not None and self._training is None):
                 using: Any = self._using_file(weights)
+            elif self._training is not None and weights != "last":
+                using = self._training.state.update.using_average()
             else:
-                using = training.update.using_average() if training and weights != "last" else nullcontext()
+                using = nullcontext()
             with using:
-                yield
+                yield Evaluator(self._runtime, self._replica)
+            self._runtime.announce()
 
     @contextmanager
-    def _using_file(self, which: Any) -> Iterator[None]:
-        parts, run_dir = self._parts, self._session.folder.path if self._session else self.config.run_dir
-        if self._session is not None:
-            self._session.training.keeper.wait()
-        stored = sharing.from_leader(
-            parts.world, lambda: models.fitted(parts.model, Run(run_dir).weights(which), run_dir)
-        )
-        kept = {key: value.detach().clone() for key, value in models.entries(parts.model).items() if key in stored}
-        models.load(parts.model, stored)
+    def _using_file(self, which: Which) -> Iterator[None]:
+        model, run_dir = self.model, self._training.record.folder.path if self._training else self.config.run_dir
+        if self._training is not None:
+            self._training.checkpointer.wait()
+        world = self._runtime.world
+        stored = sharing.from_leader(world, lambda: models.fitted(model, Run(run_dir).weights(which), run_dir))
+        kept = {key: value.detach().clone() for key, value in models.entries(model).items() if key in stored}
+        models.load(model, stored)
         try:
             yield
         finally:
-            models.load(parts.model, kept)
+            models.load(model, kept)
+
+    def _warn_of_unused_weights(self) -> None:
+        """The user of a trainer that only evaluates may expect it to have loaded the run's weights."""
+        run_dir, own = Path(self.config.run_dir), models.entries(self.model)
+        if not self.is_leader or self.config.strategy == "fsdp" or self.config.init_from:
+            return
+        stored = [read(path) for name in WEIGHT_FILES.values() if (path := run_dir / name).is_file()]
+        fitting = [saved for saved in stored if saved.keys() == own.keys()]
+        if fitting and not any(all(torch.equal(own[key].cpu(), saved[key]) for key in own) for saved in fitting):
+            self.print(
+                f"Warning: the model has the weights that its function gave it. For those of the run in {run_dir}, "
+                "pass weights='last' or weights='best'."
+            )

@@ -11,7 +11,7 @@ from lockstep import InputError
 from lockstep.cli.parsing.config_file import MAX_BYTES
 from lockstep.cli.train import resolve
 from lockstep.durations import to_seconds
-from lockstep.recipe import settings_of
+from lockstep.run.recipe_record import settings_of
 
 CLEAN = "# A comment\nbatch_size: 128\nlr: 0.001\nname: café\ntrackers: [wandb, mlflow]\ndrop_last: false\n"
 

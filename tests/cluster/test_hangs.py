@@ -87,7 +87,7 @@ def test_a_long_save_evaluation_or_compile_is_not_a_hang(start):
 
     def main():
         ranks = world.current()
-        with Watchdog(ranks, 2, print) as watchdog:
+        with Watchdog(ranks.monitor, 2, print) as watchdog:
             with watchdog.patient("saving"):
                 ranks.on_leader(lambda: time.sleep(3))
             for _ in range(15 * ranks.rank):  # the leader has no share of this evaluation, and waits
@@ -105,7 +105,7 @@ def test_a_long_save_evaluation_or_compile_is_not_a_hang(start):
 def test_saving_does_not_excuse_waiting_for_a_rank_that_hangs(start):
     def main():
         ranks = world.current()
-        with Watchdog(ranks, 2, print) as watchdog:
+        with Watchdog(ranks.monitor, 2, print) as watchdog:
             if ranks.rank == 1:
                 sleep_for_ever()
             with watchdog.patient("saving"):

@@ -168,8 +168,8 @@ def test_the_launcher_passes_a_signal_to_every_rank(start, tmp_path, number):
         with signals.catching() as caught:
             world.current().barrier()
             (tmp_path / "ready").touch()
-            wait_for(lambda: caught.number, "the signal")
-            return world.current().all_gather(caught.number)
+            wait_for(lambda: caught.signal, "the signal")
+            return world.current().all_gather(caught.signal)
 
     job = start(lambda: print(lockstep.launch(main, 2)))
     job.wait_until(lambda: (tmp_path / "ready").exists(), "the ranks were ready")
@@ -209,7 +209,7 @@ def test_slurms_warning_waits_for_the_next_run(start):
     def main():
         os.kill(os.getpid(), signal.SIGUSR1)
         with signals.catching() as caught:
-            return caught.number
+            return caught.signal
 
     assert start(lambda: lockstep.launch(main), {"SLURM_JOB_ID": 1}).wait() == signal.SIGUSR1
 

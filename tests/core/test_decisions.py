@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lockstep import Config, InputError
-from lockstep.clock import Clock
+from lockstep.compute.best import Best, higher_is_better
 from lockstep.durations import describe, to_seconds
-from lockstep.run.best import Best, higher_is_better
-from lockstep.run.elsewhere import Holding, ahead_of_leader
-from lockstep.stopping import Ballot, Timers, ending
+from lockstep.loop.clock import Clock
+from lockstep.loop.other_nodes import Holding, ahead_of_leader
+from lockstep.loop.stopping import Ballot, Timers, ending
 
 
 @pytest.mark.parametrize(

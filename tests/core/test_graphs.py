@@ -13,7 +13,9 @@ from torch import nn
 from torch.optim import lr_scheduler as schedulers
 
 import lockstep
-from lockstep.compute import cuda_graphs, models, replay, update
+from lockstep.cluster import world
+from lockstep.cluster.notices import Notices
+from lockstep.compute import cuda_graphs, graph_replay, models, update
 from lockstep.errors import RunError
 
 
@@ -23,20 +25,20 @@ def device(request, monkeypatch):
         monkeypatch.setattr(cuda_graphs, "recorder_for", lambda device, model: TapeRecorder())
         monkeypatch.setattr(update, "is_host", lambda device: False)  # take the GPU's way through the update
         # On a GPU, random kernels draw from the device's generator. On the tape they draw from torch's CPU one.
-        monkeypatch.setattr(replay.seeds, "host_state", random.getstate)
+        monkeypatch.setattr(graph_replay.seeds, "host_state", random.getstate)
     return request.param
 
 
 @pytest.fixture
 def replays(monkeypatch):
     """The name of each function that was replayed, once for each replay."""
-    names, original = [], replay.Replayer._replay
+    names, original = [], graph_replay.Replayer._replay
 
     def counting(self, *arguments):
         names.append(self._name)
         return original(self, *arguments)
 
-    monkeypatch.setattr(replay.Replayer, "_replay", counting)
+    monkeypatch.setattr(graph_replay.Replayer, "_replay", counting)
     return names
 
 
@@ -151,8 +153,24 @@ def test_a_step_that_takes_most_of_the_memory_runs_eagerly_to_the_end(tmp_path, 
     assert "The step runs eagerly, not as a CUDA graph: the GPU has no room" in capsys.readouterr().out
 
 
+def replayer_on(recorder):
+    graphs = graph_replay.Graphs(recorder, torch.device("cpu"), Notices(world.current()))
+    graphs.may_record = True
+    return graph_replay.Replayer("step", graphs), graphs.notices
+
+
+def doubled(replayer, function):
+    """Six calls, with a check after the third."""
+    results = []
+    for number in range(6):
+        results.append(replayer.run(function, torch.tensor(number), seed=0).item())
+        if number == 2:
+            replayer.check(now=True)
+    return results
+
+
 def test_running_out_of_memory_in_a_later_check_only_ends_the_replays():
-    calls, said = [], []
+    calls = []
 
     def double(x):
         calls.append(x)
@@ -160,8 +178,9 @@ def test_running_out_of_memory_in_a_later_check_only_ends_the_replays():
             raise torch.OutOfMemoryError
         return x * 2
 
-    replayer = replay.Replayer("step", double, list, torch.device("cpu"), TapeRecorder(), said.append)
-    assert [replayer(torch.tensor(n), seed=0, period=n // 3).item() for n in range(6)] == [0, 2, 4, 6, 8, 10]
+    replayer, notices = replayer_on(TapeRecorder())
+    assert doubled(replayer, double) == [0, 2, 4, 6, 8, 10]
+    said = notices.collect()
     assert len(said) == 1 and "no room" in said[0] and not replayer.active
 
 
@@ -171,10 +190,10 @@ def test_a_kernel_that_is_not_deterministic_leaves_the_promise_and_is_no_error()
             outputs, again = super().record(function)
             return outputs, lambda: (again(), outputs.add_(self.replays * (self.replays > 3)))
 
-    said, left = [], []
-    replayer = replay.Replayer("step", lambda x: x * 2, list, torch.device("cpu"), Drifting(), said.append, left.append)
-    assert [replayer(torch.tensor(n), seed=0, period=n // 3).item() for n in range(6)] == [0, 2, 4, 6, 8, 10]
-    assert left == ["the step has a kernel that gives other bits each time"] and len(said) == 1
+    replayer, notices = replayer_on(Drifting())
+    assert doubled(replayer, lambda x: x * 2) == [0, 2, 4, 6, 8, 10]
+    assert len(notices.collect()) == 2
+    assert notices.outside_promise == ["the step has a kernel that gives other bits each time"]
 
 
 def test_steps_does_not_use_graphs_unless_asked(tmp_path, device, replays):
@@ -183,12 +202,11 @@ def test_steps_does_not_use_graphs_unless_asked(tmp_path, device, replays):
 
 
 def test_only_so_many_shapes_are_recorded():
-    recorder, said = TapeRecorder(), []
-    replayer = replay.Replayer("step", lambda x: x * 2, list, torch.device("cpu"), recorder, said.append)
-    for size in [*range(1, 20)] * 3:
+    replayer, notices = replayer_on(recorder := TapeRecorder())
+    for size in [*range(graph_replay.MAX_GRAPHS + 9, 0, -1)] * 3:
         x = torch.randn(size)
-        assert torch.equal(replayer(x, seed=0), x + x)
-    assert (recorder.recorded, len(said)) == (replay.MAX_GRAPHS, 1)
+        assert torch.equal(replayer.run(lambda x: x * 2, x, seed=0), x + x)
+    assert (recorder.recorded, len(notices.collect())) == (graph_replay.MAX_GRAPHS, 1)
 
 
 @pytest.mark.parametrize(("flatten", "fits"), [(lambda x: x.reshape(2, -1), True), (lambda x: x.view(2, -1), False)])

@@ -11,7 +11,7 @@ from torch import nn
 
 import lockstep
 from lockstep.data import seeds
-from lockstep.data.plan import Plan, evaluation_share
+from lockstep.data.order import Order, evaluation_share
 from lockstep.parallel import tree
 
 
@@ -27,8 +27,8 @@ def test_seeds_follow_from_their_keys():
 
 
 def test_a_shuffled_order_and_its_seeds():
-    plan = Plan(length=10, batch_size=4, micro_batch_size=2, seed=7, drop_last=False)
-    micros = [plan.micro_batch(step, number) for step in range(6) for number in range(plan.count(step))]
+    order = Order(length=10, batch_size=4, micro_batch_size=2, seed=7, drop_last=False)
+    micros = [micro for step in range(6) for micro in order.batch(step).micro_batches]
     assert [micro.indices.tolist() for micro in micros] == [
         [7, 1],
         [8, 6],

@@ -17,8 +17,8 @@ from support.pictures import COLOURS, cifar_binary, class_folders, mnist_files, 
 
 import lockstep
 from lockstep.cli.train import resolve
+from lockstep.cluster import redirect
 from lockstep.datasets import read_image
-from lockstep.run import redirect
 
 QUIET = ("--trackers", "none", "--device", "cpu")
 FOLDER = ("--model", "test_resnet", "--image-size", 32, "--batch-size", 6, "--micro-batch-size", 2)

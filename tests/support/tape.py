@@ -40,6 +40,9 @@ class TapeRecorder:
     def has_room(self, copies):
         return True
 
+    def release(self):
+        return self.recorded > 0
+
     def record(self, function):
         with Tape() as tape:
             outputs = function()

@@ -13,6 +13,7 @@ from lockstep.cluster import environment
 from lockstep.cluster.environment import Placement
 from lockstep.cluster.launch.entry import launch
 from lockstep.durations import to_seconds
+from lockstep.text import counted
 from lockstep.tools.doctor.findings import Facts, Finding, Timing, examine
 
 
@@ -80,13 +81,13 @@ def _check(run_dir: Path, device: str, backend: str, seconds: float) -> int:
     from lockstep.tools.doctor import measurements
 
     ranks = world.current()
-    with Watchdog(ranks, seconds, print):
+    with Watchdog(ranks.monitor, seconds, print):
         link = ranks.connect(device, backend)
         facts = measurements.gather_facts(ranks, link.device, run_dir)
         if ranks.is_leader:
             # Before the all-reduce, so that it is on the screen if that hangs.
             print(
-                f"launcher: {ranks.launcher}, {ranks.size} rank{'s' * (ranks.size > 1)}\n\n{_table(facts)}\n",
+                f"launcher: {ranks.launcher}, {counted(ranks.size, 'rank')}\n\n{_table(facts)}\n",
                 flush=True,
             )
         timing = measurements.time_all_reduce(ranks, link) if ranks.size > 1 else None
@@ -120,5 +121,6 @@ def _verdict(ranks: Sequence[Facts], timing: Timing | None, findings: list[Findi
         who = "all ranks see it" if seen == len(ranks) else f"{seen} of {len(ranks)} ranks see it"
         lines.append(f"run folder {run_dir.absolute()}: {who}, {ranks[0].free_disk / 2**30:.1f} GiB free")
     lines.append("")
-    lines += [f"{found.level}: {found.problem}" + f"\n  fix: {found.fix}" * bool(found.fix) for found in findings]
+    for found in findings:
+        lines.append(f"{found.level}: {found.problem}" + (f"\n  fix: {found.fix}" if found.fix else ""))
     return lines if findings else [*lines, "No faults found."]

@@ -54,7 +54,7 @@ class _Command:
         if counts[Verdict.NOT_VERIFIABLE]:
             print(f"{run} is not verifiable in full. Nothing that could be checked is wrong.")
             return NOT_VERIFIABLE
-        print(f"{run} is verified{', apart from what was skipped' * bool(counts[Verdict.SKIPPED])}.")
+        print(f"{run} is verified{', apart from what was skipped' if counts[Verdict.SKIPPED] else ''}.")
         return 0
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lockstep.errors import InputError
+from lockstep.text import counted
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ def choose_backend(seats: Sequence[Seat], device: str, backend: str, has_nccl: b
         )
     gpus = len(Counter(seats))
     shared = not without and gpus < len(seats)
-    sharing = f"{len(seats)} processes share {gpus} GPU{'s' * (gpus > 1)}"
+    sharing = f"{len(seats)} processes share {counted(gpus, 'GPU')}"
     if backend == "nccl":
         if without:
             raise InputError("The nccl backend needs GPUs, and this run is on the CPU. Use --backend gloo.")

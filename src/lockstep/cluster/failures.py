@@ -19,7 +19,7 @@ from typing import NoReturn
 
 from lockstep.cluster import signals
 from lockstep.cluster.environment import Placement
-from lockstep.errors import InputError, RunError
+from lockstep.errors import ExplainedError, RunError
 
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|gloo/transport|connectFullMesh|ncclRemoteError|remote process exit"
@@ -49,8 +49,8 @@ class Failure:
     @classmethod
     def of(cls, error: BaseException, rank: int) -> "Failure":
         host = socket.gethostname()
-        if isinstance(error, InputError | RunError):
-            return cls(rank, host, str(error), status=2 if isinstance(error, InputError) else 1)
+        if isinstance(error, ExplainedError):
+            return cls(rank, host, str(error), status=error.status)
         trace = error.__traceback__
         while trace and trace.tb_next and trace.tb_frame.f_code.co_filename.startswith(_PACKAGE):
             trace = trace.tb_next
@@ -69,7 +69,7 @@ class Failure:
         if not self.traceback or self.secondary:
             text = f"error: {self.message}\n"
         else:
-            text = f"Rank {self.rank} on {self.host} failed:\n" * (size > 1) + self.traceback
+            text = f"Rank {self.rank} on {self.host} failed:\n{self.traceback}" if size > 1 else self.traceback
         with contextlib.suppress(OSError, ValueError):  # the terminal may be what went away
             sys.stdout.flush()
         with contextlib.suppress(OSError, ValueError):
@@ -129,7 +129,7 @@ def on_uncaught(fail: Callable[[BaseException], int]) -> None:
         logging.shutdown()
         exit_now(status)
 
-    hook.from_lockstep = True  # type: ignore[attr-defined]
+    hook.ends_the_job = True  # type: ignore[attr-defined]
     sys.excepthook = hook
 
 

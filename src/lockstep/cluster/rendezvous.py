@@ -18,6 +18,7 @@ from lockstep.cluster import network
 from lockstep.cluster.environment import LOOPBACK, Placement
 from lockstep.durations import to_seconds
 from lockstep.errors import InputError, RunError
+from lockstep.text import listed
 
 T = TypeVar("T")
 PATIENCE = timedelta(hours=24)
@@ -188,7 +189,7 @@ def _greet(store: dist.Store, size: int, entry: str, clock: _Clock) -> dist.Stor
                 store.set(f"answer {store.get(f'hello {rank}').decode()}", prefix)
         return not missing
 
-    clock.wait(attempt, lambda: f"rank{'s' * (len(missing) > 1)} {', '.join(map(str, sorted(missing)[:16]))}")
+    clock.wait(attempt, lambda: f"{'ranks' if len(missing) > 1 else 'rank'} {listed(sorted(missing), 16)}")
     entries = generation.multi_get([f"here {rank}" for rank in range(size)])
     generation.set("all", json.dumps([json.loads(entry) for entry in entries]))
     return generation

@@ -8,23 +8,24 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from signal import Signals
 from types import FrameType
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
-_held: list[int] = []
+_held: list[Signals] = []
 
 
 class Caught:
-    """The first stop signal that arrived, or 0."""
+    """The first stop signal that arrived."""
 
     def __init__(self) -> None:
-        self.number = 0
+        self.signal: Signals | None = None
         self._presses: list[float] = []
 
     def note(self, number: int) -> None:
         # Slurm sends TERM twice at the time limit, so a second signal must not cut the save short.
-        self.number = self.number or number
+        self.signal = self.signal or Signals(number)
         # One Ctrl-C arrives twice: from the terminal and from the launcher.
         if number == signal.SIGINT and (not self._presses or time.monotonic() - self._presses[-1] > 0.5):
             self._presses.append(time.monotonic())
@@ -71,17 +72,17 @@ def catching() -> Iterator[Caught]:
         yield caught
 
 
-def pass_on(number: int) -> None:
+def pass_on(caught: Signals | None) -> None:
     """A signal that came as a run was ending anyway is kept for the script's next run. Ctrl-C can be pressed again."""
-    if number not in (0, signal.SIGINT):
-        _held.append(number)
+    if caught is not None and caught != signal.SIGINT:
+        _held.append(caught)
 
 
-def take_held() -> int:
-    """The signal that was passed on, or 0, for a launcher to hand to its ranks."""
-    number = _held[0] if _held else 0
+def take_held() -> Signals | None:
+    """The signal that was passed on, for a launcher to hand to its ranks."""
+    held = _held[0] if _held else None
     _held.clear()
-    return number
+    return held
 
 
 @contextmanager
@@ -90,7 +91,7 @@ def holding_warning() -> Iterator[None]:
     is_main = threading.current_thread() is threading.main_thread()
     holds = "SLURM_JOB_ID" in os.environ and is_main and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
     if holds:
-        signal.signal(signal.SIGUSR1, lambda number, frame: _held.append(number))
+        signal.signal(signal.SIGUSR1, lambda number, frame: _held.append(signal.SIGUSR1))
     try:
         yield
     finally:

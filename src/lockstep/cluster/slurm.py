@@ -20,9 +20,9 @@ def job_end() -> float | None:
     return float(end) if end.isdecimal() and int(end) else None
 
 
-def should_requeue(job: Mapping[str, str], signal_number: int | None) -> bool:
+def should_requeue(job: Mapping[str, str], cause: signal.Signals | None) -> bool:
     """Decide from the fields of `scontrol show job`, and the signal that stopped the run (None: the job's end)."""
-    if signal_number not in (None, signal.SIGUSR1, signal.SIGTERM):
+    if cause not in (None, signal.SIGUSR1, signal.SIGTERM):
         return False
     if job.get("BatchFlag", "0") == "0" or job.get("Requeue") == "0":
         return False
@@ -31,10 +31,10 @@ def should_requeue(job: Mapping[str, str], signal_number: int | None) -> bool:
     return job.get("JobState") == "RUNNING" or job.get("Reason") == "TimeLimit"
 
 
-def requeue(signal_number: int | None) -> bool:
+def requeue(cause: signal.Signals | None) -> bool:
     """Requeue this job if that is right, at most once. Slurm then sends TERM, so write everything first."""
     global _requeued
-    if _requeued or "SLURM_JOB_ID" not in os.environ or not should_requeue(_describe(), signal_number):
+    if _requeued or "SLURM_JOB_ID" not in os.environ or not should_requeue(_describe(), cause):
         return False
     _requeued = _ask("scontrol", "requeue", _job_name()) is not None
     return _requeued

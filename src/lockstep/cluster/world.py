@@ -15,7 +15,7 @@ from lockstep.cluster import devices, environment, failures, rendezvous
 from lockstep.cluster.environment import Placement
 from lockstep.cluster.health.heartbeats import Heartbeats
 from lockstep.cluster.health.monitor import Monitor
-from lockstep.errors import InputError, RunError
+from lockstep.errors import ExplainedError
 
 T = TypeVar("T")
 _current: "World | None" = None
@@ -42,6 +42,7 @@ class World:
         self.hosts = [self.host]
         self.control: dist.ProcessGroup | None = None
         self.monitor = Monitor(placement)
+        self.waits = self.monitor.waits
         self._links: dict[tuple[str, str], Link] = {}
         self.local_rank, self.local_size = 0, 1
 
@@ -80,9 +81,16 @@ class World:
             dist.broadcast_object_list(box, src=source, group=self.control)
         return box[0]
 
+    def highest(self, flags: bytes) -> bytes:
+        """The highest of each byte over all ranks. This runs on the host, so it never waits for a GPU."""
+        if self.control is None:
+            return flags
+        merged = bytearray(flags)
+        dist.all_reduce(torch.frombuffer(merged, dtype=torch.uint8), dist.ReduceOp.MAX, self.control)
+        return bytes(merged)
+
     def barrier(self) -> None:
-        if self.control is not None:
-            dist.all_reduce(torch.zeros(1, device="cpu"), group=self.control)
+        self.highest(b"\0")
 
     def on_leader(self, call: Callable[[], T]) -> T:
         """Run `call` on the leader. Every rank gets its result, or raises its InputError or RunError."""
@@ -93,8 +101,8 @@ class World:
             return result
         try:
             result = call()
-        except (InputError, RunError) as error:
-            self.broadcast((None, InputError if isinstance(error, InputError) else RunError, str(error)))
+        except ExplainedError as error:
+            self.broadcast((None, type(error), str(error)))
             raise
         self.broadcast((result, None, ""))
         return result
@@ -125,6 +133,7 @@ class World:
 
     def leave(self, status: int) -> None:
         """Tell the other ranks that this one is done. After a clean end, shut NCCL down as it asks."""
+        failures.post(f"left-{self.rank}", str(status).encode())
         everyone_left = self.monitor.leave(status)
         if everyone_left and status == 0 and dist.is_initialized():
             for link in self._links.values():

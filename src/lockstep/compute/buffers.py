@@ -4,7 +4,9 @@ Every micro-batch starts from the step's buffers. Their changes are summed like 
 a buffer that nothing changed keeps its bits. Integer buffers take the values that micro-batch 0 left.
 """
 
-from collections.abc import Sequence
+import enum
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
@@ -12,6 +14,18 @@ from torch import nn
 
 from lockstep import compat
 from lockstep.errors import InputError
+
+
+class Role(enum.Enum):
+    """A micro-batch's place in its step."""
+
+    ONLY = enum.auto()  # nothing is averaged, which keeps the bits of a plain loop
+    FIRST = enum.auto()
+    LATER = enum.auto()
+
+    @classmethod
+    def of(cls, number: int, count: int) -> "Role":
+        return cls.ONLY if count == 1 else cls.LATER if number else cls.FIRST
 
 
 class _Pack:
@@ -38,16 +52,20 @@ def _finite(start: torch.Tensor) -> torch.Tensor:
 class Buffers:
     def __init__(self, model: nn.Module) -> None:
         self._slots = [(table, name, table[name], table[name].shape) for table, name in compat.buffer_slots(model)]
-        self.tensors = list({id(tensor): tensor for _, _, tensor, _ in self._slots}.values())
-        dtypes = dict.fromkeys(tensor.dtype for tensor in self.tensors)
-        self._packs = [_Pack([tensor for tensor in self.tensors if tensor.dtype == dtype]) for dtype in dtypes]
+        tensors = list({id(tensor): tensor for _, _, tensor, _ in self._slots}.values())
+        dtypes = dict.fromkeys(tensor.dtype for tensor in tensors)
+        self._packs = [_Pack([tensor for tensor in tensors if tensor.dtype == dtype]) for dtype in dtypes]
         self._averaged = [pack for pack in self._packs if pack.averaged]
         self._sizes = [pack.start.numel() for pack in self._averaged]
-        self.size = sum(self._sizes)
-        self._shared = False
+        self.size = sum(self._sizes) + 1 if self._averaged else 0
+        """The length of a change. Its last number counts the examples."""
+
+    def tensors(self) -> list[torch.Tensor]:
+        """All that `commit` changes."""
+        return [tensor for pack in self._packs for tensor in (*pack.live, pack.result)]
 
     def rebind(self) -> None:
-        """Turn `self.average = ...` in a forward pass into an update in place."""
+        """Turn `self.average = ...` into an update in place."""
         for table, name, tensor, shape in self._slots:
             if table.get(name) is None or table[name].shape != shape:
                 raise InputError(
@@ -58,38 +76,42 @@ class Buffers:
                 tensor.copy_(table[name].detach())
                 table[name] = tensor
 
-    def begin(self, micro_batches: int) -> None:
-        self._shared = micro_batches > 1
-        self.rebind()  # the body of a loop may have assigned one
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Around a micro-batch, which must not see what another has done to the buffers."""
         for pack in self._packs:
             compat.copy_each(pack.start_views, pack.live)
+        try:
+            yield
+        finally:
+            self.rebind()
+            for pack in self._packs:
+                compat.copy_each(pack.live, pack.start_views)
 
-    def reset(self) -> None:
+    def change(self, role: Role, examples: int) -> torch.Tensor | None:
+        """At a micro-batch's end: how it has changed the float buffers, times its examples."""
         self.rebind()
-        for pack in self._packs:
-            compat.copy_each(pack.live, pack.start_views)
-
-    def take_change(self, number: int, examples: int) -> torch.Tensor | None:
-        """After a micro-batch: how it changed the float buffers, times its examples. The buffers are put back."""
-        if not self._packs:
-            return None
         changes = []
         for pack in self._packs:
-            if pack.averaged and self._shared:
+            if pack.averaged and role is not Role.ONLY:
                 compat.copy_each(pack.result_views, pack.live)
                 change = (pack.result - _finite(pack.start)).to(torch.promote_types(pack.start.dtype, torch.float32))
                 changes.append(torch.where(pack.result == pack.start, 0.0, change * examples))
-            elif number == 0:
+            elif role is not Role.LATER:
                 compat.copy_each(pack.result_views, pack.live)
-        self.reset()
-        return torch.cat(changes) if changes else None
+        return torch.cat([*changes, changes[0].new_full((1,), examples)]) if changes else None
 
-    def finish(self, change: torch.Tensor, examples: int, group: dist.ProcessGroup | None) -> None:
-        """Set the step's result, from the sum of all ranks' changes. Rank 0 always runs micro-batch 0."""
-        if self._shared and self._averaged:
-            for pack, part in zip(self._averaged, change.split(self._sizes), strict=True):
-                pack.result.copy_(torch.where(part == 0, pack.start, _finite(pack.start) + part / examples))
+    def share(self, group: dist.ProcessGroup, averaging: bool) -> None:
+        """Send the values that are not averaged from rank 0, which always runs micro-batch 0."""
         for pack in self._packs:
-            if group is not None and not (pack.averaged and self._shared) and pack.result.numel():
+            if not (pack.averaged and averaging) and pack.result.numel():
                 dist.broadcast(pack.result.view(torch.uint8), 0, group=group)
+
+    def commit(self, change: torch.Tensor, averaging: bool) -> None:
+        """Set the step's result, given the sum of all its micro-batches' changes."""
+        if averaging and self._averaged:
+            for pack, part in zip(self._averaged, change[:-1].split(self._sizes), strict=True):
+                compat.copy_each(pack.start_views, pack.live)  # an idle rank has taken no copy
+                pack.result.copy_(torch.where(part == 0, pack.start, _finite(pack.start) + part / change[-1]))
+        for pack in self._packs:
             compat.copy_each(pack.live, pack.result_views)

@@ -1,7 +1,8 @@
-"""Recording CUDA graphs. `replay.py` decides when one may be used."""
+"""Recording CUDA graphs. `graph_replay.py` decides when one may be used."""
 
 import gc
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -10,7 +11,9 @@ import torch
 from torch import nn
 
 from lockstep import compat
-from lockstep.compute.replay import Recorder
+from lockstep.compute.graph_replay import Recorder
+
+STEPS_AHEAD = 3
 
 
 def recorder_for(device: torch.device, model: nn.Module) -> Recorder | None:
@@ -42,7 +45,7 @@ class CudaRecorder:
                 return function()
             finally:
                 torch.cuda.set_sync_debug_mode(before)
-                self._need = max(0, torch.cuda.memory_reserved(self._device) - reserved)
+                self._need = max(self._need, torch.cuda.memory_reserved(self._device) - reserved)
 
     def has_room(self, copies: int) -> bool:
         torch.cuda.empty_cache()
@@ -60,6 +63,15 @@ class CudaRecorder:
             raise
         self._pooled = max(self._pooled, self._need)
         return outputs, graph.replay
+
+    def release(self) -> bool:
+        if not self._kept:
+            return False
+        self._kept.clear()
+        self._pool, self._pooled = torch.cuda.graph_pool_handle(), 0
+        gc.collect()
+        torch.cuda.empty_cache()
+        return True
 
     @contextmanager
     def _capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
@@ -90,3 +102,17 @@ class CudaRecorder:
         self._stream, self._pool = torch.cuda.Stream(self._device), torch.cuda.graph_pool_handle()
         with suppress(RuntimeError), self._capturing():
             torch.zeros(1, device=self._device)
+
+
+class Throttle:
+    """The driver would queue dozens of replayed steps, and a signal's save would have to wait for all of them."""
+
+    def __init__(self) -> None:
+        self._ends: deque[torch.cuda.Event] = deque()
+
+    def end_step(self) -> None:
+        """Wait for a step so far back that the GPU still has work."""
+        self._ends.append(end := torch.cuda.Event())
+        end.record()
+        if len(self._ends) > STEPS_AHEAD:
+            self._ends.popleft().synchronize()

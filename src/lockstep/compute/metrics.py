@@ -26,19 +26,15 @@ class Weighted(NamedTuple):
     count: torch.Tensor | float  # type: ignore[assignment]
 
 
-class Outcome(NamedTuple):
+class Metrics(NamedTuple):
     """One micro-batch's values, still on the device."""
 
     names: tuple[str, ...]  # "loss" is first
     row: torch.Tensor  # float64: a total and a count for each name
     losses: torch.Tensor | None  # one for each example, if the step gave them
 
-    def copy(self) -> "Outcome":
-        """One that the next replay of a graph will not overwrite."""
-        return Outcome(self.names, self.row.clone(), None if self.losses is None else self.losses.clone())
 
-
-def measure(output: Any, size: int, device: torch.device) -> tuple[torch.Tensor, Outcome]:
+def measure(output: Any, size: int, device: torch.device) -> tuple[torch.Tensor, Metrics]:
     """The sum to back-propagate, and the numbers to report, for a micro-batch of `size` examples."""
     if not isinstance(output, Mapping) or "loss" not in output:
         got = f"the keys {list(output)}" if isinstance(output, Mapping) else f"a {type(output).__name__}"
@@ -47,7 +43,7 @@ def measure(output: Any, size: int, device: torch.device) -> tuple[torch.Tensor,
     pairs = [_total_and_count(name, output[name], size, device) for name in names]
     loss = output["loss"]
     each = loss.detach() if isinstance(loss, torch.Tensor) and loss.dim() else None
-    return pairs[0][0], Outcome(names, torch.stack([part.detach() for pair in pairs for part in pair]), each)
+    return pairs[0][0], Metrics(names, torch.stack([part.detach() for pair in pairs for part in pair]), each)
 
 
 def _total_and_count(name: Any, value: Any, size: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
@@ -78,12 +74,12 @@ def _sum(name: str, value: Any, device: torch.device) -> torch.Tensor:
     )
 
 
-def read(outcomes: Sequence[Outcome]) -> list[Sums]:
-    """Bring outcomes to the host, in one copy. This waits for the device."""
-    if not outcomes:
+def read(metrics: Sequence[Metrics]) -> list[Sums]:
+    """Bring metrics to the host, in one copy. This waits for the device."""
+    if not metrics:
         return []
-    numbers = iter(torch.cat([outcome.row for outcome in outcomes]).tolist())
-    return [{name: (next(numbers), next(numbers)) for name in outcome.names} for outcome in outcomes]
+    numbers = iter(torch.cat([own.row for own in metrics]).tolist())
+    return [{name: (next(numbers), next(numbers)) for name in own.names} for own in metrics]
 
 
 def add_up(parts: Iterable[Sums]) -> Sums:

@@ -12,6 +12,7 @@ from torch import nn
 from lockstep import compat
 from lockstep.data.seeds import derive, reseed
 from lockstep.errors import InputError, check_call
+from lockstep.text import listed
 
 
 def build(factory: Callable[[], nn.Module], seed: int, device: torch.device) -> nn.Module:
@@ -31,9 +32,9 @@ def build(factory: Callable[[], nn.Module], seed: int, device: torch.device) -> 
         if any(stride == 0 and size > 1 for size, stride in zip(table[name].shape, table[name].stride(), strict=True)):
             table[name] = table[name].contiguous()  # nothing can be copied into what expand() gave
     # from_pretrained gives a model in eval mode. One in train mode keeps the parts that its maker set to eval.
-    resting = [module for module in model.modules() if model.training and not module.training]
+    in_eval_mode = [module for module in model.modules() if model.training and not module.training]
     model.train()  # a model's own may freeze its BatchNorm layers
-    for module in resting:
+    for module in in_eval_mode:
         module.training = False
     return model
 
@@ -56,7 +57,7 @@ def _refuse_unsupported(model: nn.Module) -> None:
             )
 
 
-def dormant(model: nn.Module) -> list[str]:
+def left_in_eval_mode(model: nn.Module) -> list[str]:
     """Parts that will be trained although they are in eval mode, where that switches dropout off."""
     return [
         f"{prefix}.{name}".lstrip(".")
@@ -90,11 +91,11 @@ def modes(model: nn.Module) -> dict[str, list[str]]:
 
 
 def set_modes(model: nn.Module, saved: Mapping[str, list[str]]) -> None:
-    frozen, resting = set(saved["frozen"]), set(saved["eval"])
+    frozen, in_eval_mode = set(saved["frozen"]), set(saved["eval"])
     for parameter, name in names(model).items():
         parameter.requires_grad_(name not in frozen)
     for name, module in model.named_modules():
-        module.training = bare(f"{name}.") not in resting
+        module.training = bare(f"{name}.") not in in_eval_mode
 
 
 def bare(key: str) -> str:
@@ -150,7 +151,7 @@ def fitted(model: nn.Module, weights: Mapping[str, torch.Tensor], source: object
             faults.append(f"{key} is {tuple(value.shape)} there and {tuple(wanted[key].shape)} here")
     if faults:
         raise InputError(
-            f"The weights in {source} do not fit the model: {'; '.join(faults[:5])}{' ...' * (len(faults) > 5)}. "
+            f"The weights in {source} do not fit the model: {listed(faults, 5, '; ')}. "
             "To use only some of them, load them inside the model function with strict=False."
         )
     by_tensor = {id(wanted[key]): value for key, value in given.items()}
@@ -165,7 +166,7 @@ def describe(model: nn.Module) -> dict[str, Any]:
     """What a resume must match: each weight's shape, and a hash of torch's own layers and their settings."""
     shapes = {
         key: f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-        + " frozen" * (isinstance(value, nn.Parameter) and not value.requires_grad)
+        + (" frozen" if isinstance(value, nn.Parameter) and not value.requires_grad else "")
         for key, value in entries(model).items()
         if isinstance(value, torch.Tensor)
     }

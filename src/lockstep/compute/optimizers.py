@@ -75,14 +75,19 @@ def hyperparameters(optimizer: Optimizer) -> list[dict[str, Any]]:
     return [{key: value for key, value in group.items() if key not in _MACHINERY} for group in optimizer.param_groups]
 
 
-def tune(optimizer: Optimizer) -> bool:
+def tune(optimizer: Optimizer, on_host: bool) -> bool:
     """Switch to kernels that keep everything on the GPU. True if the step can then be captured.
 
     This does not depend on whether graphs are on, so that a graph and an eager run give the same bits.
     """
-    if not is_torch_own(optimizer):
-        return False
     groups = [*optimizer.param_groups, optimizer.defaults]  # a group that is added later takes the defaults
+    sharded = any(map(compat.is_sharded, parameters_of(optimizer)))
+    if sharded and isinstance(optimizer, SGD):  # its fused kernel takes no sharded tensors
+        for group in groups:
+            group.update(fused=False, foreach=None)
+        return False
+    if on_host or not is_torch_own(optimizer):
+        return False
     fusable = type(optimizer) in (SGD, Adam, AdamW) and all(p.is_floating_point() for p in parameters_of(optimizer))
     if fusable and not any(group.get("dampening") for group in groups):  # see prepare_fused_sgd
         for group in groups:
@@ -90,7 +95,7 @@ def tune(optimizer: Optimizer) -> bool:
     for group in groups:
         if "capturable" in group:
             group["capturable"] = True
-    return all(group.get("capturable") or (type(optimizer) is SGD and group["fused"]) for group in groups)
+    return not sharded and all(g.get("capturable") or (type(optimizer) is SGD and g["fused"]) for g in groups)
 
 
 def prepare_fused_sgd(optimizer: Optimizer) -> None:

@@ -8,10 +8,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lockstep import compat
+from lockstep.compute.best import higher_is_better
 from lockstep.config import Config
 from lockstep.errors import InputError, check_call
 from lockstep.run import codec
-from lockstep.run.best import higher_is_better
 
 _PROBES = (0, 1, 2, 3, 5, 10, 20, 50, 100, 300, 1000, 3000, 10_000, 100_000)
 _MOST_PROBES = 20_000

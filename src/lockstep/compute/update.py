@@ -1,18 +1,32 @@
 """One update: divide the summed gradient by the count, clip, step, and move the weight average."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from lockstep import compat
 from lockstep.compute import models, optimizers
-from lockstep.compute.replay import Recorder, Replayer
+from lockstep.compute.buffers import Buffers
+from lockstep.compute.graph_replay import Replayer
 from lockstep.config import Config
 from lockstep.pytree import tensors_in
 from lockstep.run.codec import PerParameter
+
+
+class Total(NamedTuple):
+    """A step's sums over all its micro-batches and ranks."""
+
+    parameters: Sequence[nn.Parameter]
+    grads: Sequence[Any]
+    used: bytes  # for each parameter, whether any micro-batch gave it a gradient
+    loss: torch.Tensor  # its total, and its count of examples or tokens
+    buffers: Buffers
+    buffer_change: torch.Tensor
+    averaging: bool  # whether there were several micro-batches
 
 
 def is_host(device: torch.device) -> bool:
@@ -27,12 +41,7 @@ class Update:
         self.optimizer, self._config, self._device, self._fp16 = optimizer, config, device, fp16
         self.names = models.names(model)
         self._on_host = is_host(device)
-        tuned = not self._on_host and optimizers.tune(optimizer)
-        sharded = any(map(compat.is_sharded, self.names))
-        if sharded and isinstance(optimizer, torch.optim.SGD):  # its fused kernel takes no sharded tensors
-            for group in (*optimizer.param_groups, optimizer.defaults):
-                group.update(fused=False, foreach=None)
-        self._capturable = tuned and not sharded
+        self._capturable = optimizers.tune(optimizer, self._on_host)
         self._rates: dict[int, tuple[float, torch.Tensor]] = {}
         self._loss_scale = torch.full((), 2.0**16 if fp16 else 1.0, dtype=torch.float32, device=device)
         self._good_steps = torch.zeros((), dtype=torch.int32, device=device)
@@ -40,47 +49,36 @@ class Update:
         self.backward_scale = self._loss_scale.double() / config.batch_size
         self.average: dict[nn.Parameter, torch.Tensor] = {}
         self._averaged_groups = 0
+        self.rate = 0.0  # that of the last step
         self._average_new_groups()
-        self.use_graphs(None, print)
 
-    def use_graphs(self, recorder: Recorder | None, say: Callable[[str], None]) -> None:
-        if recorder is not None and not (self._capturable and (self._skips_on_device() or not self._fp16)):
-            kind = type(self.optimizer).__name__
-            say(f"The update runs eagerly, not as a CUDA graph: {kind} needs the host{' under fp16' * self._fp16}.")
-            recorder = None
-        self._replayer = Replayer("update", self._apply, self._changed, self._device, recorder, say)
-
-    def __call__(self, count: torch.Tensor, seed: int) -> None:
-        """Update from the gradients in `.grad`, which sum over `count` examples or tokens."""
-        optimizers.prepare_fused_sgd(self.optimizer)
+    def __call__(self, total: Total, seed: int, replayer: Replayer) -> torch.Tensor:
+        """Returns the loss's total and count."""
         self._average_new_groups()
-        if not optimizers.is_torch_own(self.optimizer):
-            for parameter in self.names:  # it may keep a gradient, whose memory the next step uses again
-                parameter.grad = None if parameter.grad is None else parameter.grad.clone()
-        if not self._capturable:
-            self._replayer(count, seed)
-            return
+        self.rate = float(self.optimizer.param_groups[0].get("lr") or 0)
+        if replayer.active and not (self._capturable and (self._skips_on_device() or not self._fp16)):
+            replayer.give_up(f"{type(self.optimizer).__name__} needs the host{' under fp16' if self._fp16 else ''}")
+        key = self._graph_key(total) if replayer.active else None
         # A graph would keep a float for ever, so the optimizer sees a device tensor and the scheduler a float.
-        groups = self.optimizer.param_groups
-        rates = [group["lr"] for group in groups]
-        variant = self._variant() if self._replayer.active else None
-        for number, group in enumerate(groups):
-            group["lr"] = self._mirror(number, float(group["lr"]))
+        rates = [(group, group["lr"]) for group in self.optimizer.param_groups if self._capturable]
+        for number, (group, rate) in enumerate(rates):
+            group["lr"] = self._mirror(number, float(rate))
         try:
-            self._replayer(count, seed, variant=variant)
+            return replayer.run(partial(self._apply, total), (), seed, key, partial(self._changed, total))
         finally:
-            for group, rate in zip(groups, rates, strict=True):
+            for group, rate in rates:
                 group["lr"] = rate
 
-    def _apply(self, count: torch.Tensor) -> None:
-        used = [parameter for parameter in self.names if parameter.grad is not None]
-        grads = [parameter.grad for parameter in used if parameter.grad is not None]
-        self._normalise([compat.local(grad) for grad in grads], count)
+    def _apply(self, total: Total, no_inputs: tuple[()]) -> torch.Tensor:
+        total.buffers.commit(total.buffer_change, total.averaging)
+        grads = self._set_gradients(total)
+        self._normalise([compat.local(grad) for grad in grads], total.loss[1])
         clip = self._config.clip_grad_norm
         if clip or self._fp16:
             norm = compat.whole(nn.utils.get_total_norm(grads)).to(self._device)
         if clip:
             compat.scale_each([compat.local(grad) for grad in grads], (clip / (norm + 1e-6)).clamp(max=1.0))
+        optimizers.prepare_fused_sgd(self.optimizer)
         if self._fp16:
             self._step_unless((~norm.isfinite()).float())
         else:
@@ -89,6 +87,16 @@ class Update:
             targets = [compat.local(average) for average in self.average.values()]
             sources = [compat.local(p.detach()).to(average.dtype) for p, average in self.average.items()]
             compat.lerp_each(targets, sources, 1 - self._config.ema)
+        return total.loss.clone()
+
+    def _set_gradients(self, total: Total) -> list[torch.Tensor]:
+        copy = not optimizers.is_torch_own(self.optimizer)  # it may keep a gradient, whose memory is used again
+        grads = []
+        for parameter, grad, used in zip(total.parameters, total.grads, total.used, strict=True):
+            if used:
+                grads.append(grad.to(parameter.dtype, copy=True) if copy or grad.dtype != parameter.dtype else grad)
+            parameter.grad = grads[-1] if used else None
+        return grads
 
     def _average_new_groups(self) -> None:
         groups = self.optimizer.param_groups
@@ -128,15 +136,15 @@ class Update:
             self._rates[number] = rate, self._rates[number][1].fill_(rate)
         return self._rates[number][1]
 
-    def _variant(self) -> Hashable:
-        """All that a graph of the update would freeze. So, unlike the step's, it needs no new check each epoch."""
+    def _graph_key(self, total: Total) -> Hashable:
+        """All that a graph of the update would freeze. So, unlike the step's, it never has to be checked again."""
         settings = [{**group, "lr": None} for group in optimizers.hyperparameters(self.optimizer)]
-        return repr(settings), tuple(None if p.grad is None else p.grad.data_ptr() for p in self.names)
+        return repr(settings), total.used, total.averaging
 
-    def _changed(self) -> list[torch.Tensor]:
-        used = [parameter for parameter in self.names if parameter.grad is not None]
-        held = [(p, p.grad, self.optimizer.state.get(p, {})) for p in used]
-        return tensors_in([held, list(self.average.values()), self._loss_scale, self._good_steps, self.backward_scale])
+    def _changed(self, total: Total) -> list[torch.Tensor]:
+        held = [(p, self.optimizer.state.get(p, {})) for p in total.parameters]
+        scales = [self._loss_scale, self._good_steps, self.backward_scale]
+        return tensors_in([held, total.grads, total.buffers.tensors(), list(self.average.values()), scales])
 
     def averaged(self, entries: dict[str, Any]) -> dict[str, Any]:
         """The model's entries, with the moving average in place of each trained parameter."""

@@ -3,15 +3,15 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from lockstep import compat
-from lockstep.data.loader import LoaderFeed
-from lockstep.data.plan import MicroBatch
+from lockstep.data.loader import Collate, LoaderFeed
+from lockstep.data.order import MicroBatch
 from lockstep.data.tensors import Tensors
 from lockstep.data.upload import Uploader
 from lockstep.errors import InputError
@@ -26,8 +26,16 @@ class Feed(Protocol):
     def stream(self, work: Iterable[MicroBatch]) -> Stream:
         """Each micro-batch with its raw input, on the device. It may read ahead."""
 
-    def batch(self, raw: Any) -> Any:
+    def transform(self, raw: Any) -> Any:
         """What the step gets. This runs after seeding, and inside a CUDA graph."""
+
+
+class Input(NamedTuple):
+    """A micro-batch that has been read."""
+
+    micro: MicroBatch
+    raw: Any
+    feed: Feed
 
 
 def check_dataset(dataset: Any, name: str) -> None:
@@ -64,7 +72,7 @@ def is_plain(dataset: Any) -> bool:
     return getattr(type(dataset), "__getitem__", None) in (Tensors.__getitem__, TensorDataset.__getitem__)
 
 
-class Contents:
+class _Contents:
     """What a feed takes from its dataset once, to tell later whether a script has changed that."""
 
     def __init__(self, dataset: Any) -> None:
@@ -72,11 +80,27 @@ class Contents:
         self._tensors = list(base.tensors) if is_plain(base) else []  # held, so that no other tensor gets their ids
         self._marks = [len(dataset), *((id(tensor), compat.version(tensor)) for tensor in self._tensors)]
 
-    def equals(self, other: "Contents") -> bool:
+    def equals(self, other: "_Contents") -> bool:
         return self._marks == other._marks and np.array_equal(self._rows, other._rows)  # type: ignore[arg-type]
 
 
-def make_feed(dataset: Any, device: torch.device, workers: int, collate: Callable[[list[Any]], Any] | None) -> Feed:
+class Feeds:
+    """A feed for each dataset. The `kept` ones go to the device once, and again only if the script has changed them."""
+
+    def __init__(self, kept: Sequence[Any], device: torch.device, workers: int, collate: Collate | None) -> None:
+        self._options = device, workers, collate
+        self._kept: dict[int, tuple[_Contents, Feed] | None] = dict.fromkeys(map(id, kept))
+
+    def __getitem__(self, dataset: Any) -> Feed:
+        contents, known = _Contents(dataset), self._kept.get(id(dataset))
+        if known is None or not contents.equals(known[0]):
+            known = contents, make_feed(dataset, *self._options)
+        if id(dataset) in self._kept:
+            self._kept[id(dataset)] = known
+        return known[1]
+
+
+def make_feed(dataset: Any, device: torch.device, workers: int, collate: Collate | None) -> Feed:
     base, rows = unwrap(dataset)
     if not is_plain(base) or collate is not None:
         return LoaderFeed(dataset, device, workers, collate)
@@ -111,7 +135,7 @@ class HeldFeed:
                 indices = self._upload(torch.from_numpy(order if self._rows is None else self._rows[order]))
             yield micro, indices[micro.start : micro.stop]
 
-    def batch(self, raw: torch.Tensor) -> Any:
+    def transform(self, raw: torch.Tensor) -> Any:
         return self._finish([take(tensor, raw) for tensor in self._tensors])
 
 
@@ -137,7 +161,7 @@ class StreamedFeed:
             for ready, rows in waiting:
                 yield ready, self._upload(rows.result())
 
-    def batch(self, raw: list[torch.Tensor]) -> Any:
+    def transform(self, raw: list[torch.Tensor]) -> Any:
         return self._finish(raw)
 
     def _gather(self, indices: np.ndarray) -> list[torch.Tensor]:

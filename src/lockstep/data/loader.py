@@ -14,23 +14,22 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from lockstep import compat
 from lockstep.cluster.forking import garbage_frozen
 from lockstep.cluster.signals import STOP_SIGNALS, die_with_parent
-from lockstep.data.plan import MicroBatch
+from lockstep.data.order import MicroBatch
 from lockstep.data.seeds import derive, reseed
 from lockstep.data.upload import Uploader
 from lockstep.errors import InputError
 from lockstep.pytree import map_tensors
 
+Collate = Callable[[list[Any]], Any]
 Request = tuple[list[int], int, int]  # indices, the samples' seed, the micro-batch's seed
 
 
 class LoaderFeed:
-    def __init__(
-        self, dataset: Any, device: torch.device, workers: int, collate: Callable[[list[Any]], Any] | None
-    ) -> None:
+    def __init__(self, dataset: Any, device: torch.device, workers: int, collate: Collate | None) -> None:
         self._reader = _Reader(dataset, collate or _collate)
         self._workers, self._pin, self._upload = workers, device.type == "cuda", Uploader(device)
 
-    def batch(self, raw: Any) -> Any:
+    def transform(self, raw: Any) -> Any:
         return raw
 
     def stream(self, work: Iterable[MicroBatch]) -> Generator[tuple[MicroBatch, Any], None, None]:
@@ -98,7 +97,7 @@ class _BadSampleError(Exception):
 
 
 class _Reader(Dataset[Any]):
-    def __init__(self, dataset: Any, collate: Callable[[list[Any]], Any]) -> None:
+    def __init__(self, dataset: Any, collate: Collate) -> None:
         self._dataset, self._collate = dataset, collate
 
     def __getitem__(self, request: Request) -> Any:

@@ -44,7 +44,10 @@ class Flat:
         self, grads: Sequence[torch.Tensor | None], change: torch.Tensor | None, loss: torch.Tensor, *, add: bool
     ) -> None:
         """Write one micro-batch here, or add it. Adding gives the bits of writing it elsewhere and adding that."""
-        targets, sources = [], []
+        targets, sources = [self.loss], [loss.to(self.loss.dtype)]
+        if change is not None:
+            targets.append(self.buffer_change)
+            sources.append(change.to(self.loss.dtype))
         for view, grad in zip(self.grads, grads, strict=True):
             if grad is not None:
                 targets.append(view)
@@ -52,8 +55,4 @@ class Flat:
             elif not add:
                 # x + -0.0 is x for every x, which +0.0 is not: so skipping an unused parameter changes no bit.
                 (torch.view_as_real(view) if view.is_complex() else view).fill_(-0.0)
-        for view, value in ((self.buffer_change, change), (self.loss, loss)):
-            if value is not None:
-                targets.append(view)
-                sources.append(value.to(view.dtype))
         (compat.add_each if add else compat.copy_each)(targets, sources)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,14 +12,15 @@ from torch.distributed.fsdp import fully_shard
 
 from lockstep import compat
 from lockstep.cluster.world import Link, World
-from lockstep.compute.forward import Caller
-from lockstep.compute.metrics import Outcome
+from lockstep.compute.buffers import Buffers
+from lockstep.compute.step_function import Caller
 from lockstep.errors import InputError
 from lockstep.parallel.paths import Paths
-from lockstep.parallel.rounds import Rounds
+from lockstep.parallel.reducer import Reducer
+from lockstep.parallel.rounds import InRounds, RoundsReducer
 
 
-class Fsdp(Rounds):
+class Fsdp(InRounds):
     def __init__(self, model: nn.Module, world: World, link: Link) -> None:
         super().__init__(model, world, link)
         for name, parameter in model.named_parameters():
@@ -39,16 +40,12 @@ class Fsdp(Rounds):
         for unit in units:
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-            unit.register_forward_pre_hook(self._waits.begin, prepend=True)  # around FSDP's own, which gathers
-            unit.register_forward_pre_hook(self._waits.end)
+            # Around FSDP's own hook, which gathers.
+            unit.register_forward_pre_hook(torch.compiler.disable(world.waits.begin), prepend=True)
+            unit.register_forward_pre_hook(torch.compiler.disable(world.waits.end))
 
-    def _forward(self, function: Callable[..., Any], batch: Any) -> tuple[torch.Tensor, Outcome]:
-        self._paths.begin()
-        loss, outcome = self._root(function, batch)
-        self._waits.begin()
-        self._paths.end(loss)
-        self._waits.end()
-        return loss, outcome
+    def reducer(self, parameters: list[nn.Parameter], buffers: Buffers) -> Reducer:
+        return _FsdpReducer(parameters, buffers, self.world, self.link, self._root, self._paths)
 
     @contextmanager
     def inference(self) -> Iterator[Callable[..., Any]]:
@@ -65,6 +62,21 @@ class Fsdp(Rounds):
                 block.set_reshard_after_forward(True, recurse=False)
                 block.reshard()
             self._root.reshard()
+
+
+class _FsdpReducer(RoundsReducer):
+    def __init__(
+        self, parameters: list[nn.Parameter], buffers: Buffers, world: World, link: Link, root: Any, paths: Paths
+    ) -> None:
+        super().__init__(parameters, buffers, world, link, root)
+        self._paths = paths
+
+    def around(self, last: bool, filler: bool) -> AbstractContextManager[Any]:
+        self._paths.begin()
+        return nullcontext()
+
+    def before_backward(self, loss: torch.Tensor) -> None:
+        self._paths.end(loss)
 
 
 def blocks(model: nn.Module) -> list[nn.Module]:

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from functools import partial
 
 import torch
-import torch.distributed as dist
 from torch import nn
 
 from lockstep.cluster.world import World
@@ -50,10 +49,9 @@ class Paths:
             self._names |= {parameter: name for name, parameter in module.named_parameters(prefix)}
 
     def _compare(self, path: list[str]) -> None:
-        code = zlib.crc32(repr(path).encode())
-        highest = torch.tensor([code, -code], device="cpu")
-        dist.all_reduce(highest, dist.ReduceOp.MAX, self._world.control)
-        if highest.tolist() == [code, -code]:
+        code = zlib.crc32(repr(path).encode()).to_bytes(4)
+        both = code + bytes(255 - byte for byte in code)
+        if self._world.highest(both) == both:
             return
         paths = self._world.all_gather(path)
         at = next(at for at in range(max(map(len, paths))) if len({tuple(other[at : at + 1]) for other in paths}) > 1)

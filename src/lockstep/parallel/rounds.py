@@ -1,9 +1,6 @@
-"""The step of `ddp` and `fsdp`, whose engines need every rank to run equally many forward and backward passes."""
+"""What `ddp` and `fsdp` share: their engines need every rank to run equally many forward and backward passes."""
 
-import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -11,74 +8,91 @@ import torch.distributed as dist
 from torch import nn
 
 from lockstep.cluster.world import Link, World
-from lockstep.compute.buffers import Buffers
-from lockstep.compute.forward import allow_nondeterminism, backward
-from lockstep.compute.metrics import Outcome
-from lockstep.data.plan import MicroBatch, share
-from lockstep.data.seeds import reseed
+from lockstep.compute import determinism
+from lockstep.compute.buffers import Buffers, Role
+from lockstep.compute.micro_batch import Slot, backward
+from lockstep.compute.update import Total
+from lockstep.data.order import Batch, MicroBatch
 from lockstep.errors import InputError
-from lockstep.parallel.strategy import Job
-from lockstep.parallel.waits import Waits
+from lockstep.parallel.reducer import Strategy
 
 
-class Rounds:
-    """A rank that is short of micro-batches makes up the number with fillers, whose loss is multiplied by zero."""
+class InRounds(Strategy):
+    def share(self, batch: Batch) -> list[MicroBatch]:
+        """A rank that is short of micro-batches makes up the number with fillers, whose loss is multiplied by zero."""
+        own, rounds = super().share(batch), -(-len(batch.micro_batches) // self.world.size)
+        return own + [batch.micro_batches[0]._replace(filler=True)] * (rounds - len(own))
 
-    gain = 1  # undoes an engine's division by the number of ranks
 
-    def __init__(self, model: nn.Module, world: World, link: Link) -> None:
-        self._model, self._world, self._link = model, world, link
-        self._job: Job | None = None
-        self._waits = Waits()
-        self._filling = 0.0  # seconds spent loading fillers, which is no sign of a slow rank
+class RoundsReducer:
+    """The engine sums the gradients in `.grad`. This sums the loss and the buffers' changes."""
 
-    def share(self, count: int) -> list[int | None]:
-        mine = share(count, self._world.size, self._world.rank)
-        return [*mine, *[None] * (-(-count // self._world.size) - len(mine))]
+    def __init__(
+        self, parameters: list[nn.Parameter], buffers: Buffers, world: World, link: Link, wrapper: Any, gain: int = 1
+    ) -> None:
+        """`gain` undoes an engine's division by the number of ranks."""
+        self._parameters, self._buffers, self.world, self.link = parameters, buffers, world, link
+        self.wrapper, self.gain, self.used = wrapper, gain, b""
+        self.sums = torch.zeros(buffers.size + 2, dtype=torch.float64, device=link.device)
+        self._count = self._rounds_left = 0
+        determinism.relax()  # a micro-batch that failed halfway could not be run again here
 
-    def start(self, job: Job | None) -> None:
-        self._model.zero_grad()
-        self._job, self._buffers = job, Buffers(self._model)
-        allow_nondeterminism()  # a micro-batch that failed halfway could not be run again here
-
-    def gradients(self, work: Iterator[tuple[MicroBatch, Any]], count: int, examples: int, epoch: int) -> torch.Tensor:
-        job, rounds = self._job, len(self.share(count))
-        assert job is not None
-        self._model.zero_grad()
-        self._buffers.begin(count)
-        sums = torch.zeros(self._buffers.size + 2, dtype=torch.float64, device=self._link.device)
-        for number in range(rounds):
-            began = time.perf_counter()
-            micro, raw = next(work)
-            self._filling += (time.perf_counter() - began) * micro.filler
-            reseed(micro.seed, self._link.device)
-            self._waits.take()
-            with self._round(last=number == rounds - 1, filler=micro.filler):
-                loss, outcome = self._forward(partial(job.forward, size=micro.size), job.feed.batch(raw))
-                if not loss.requires_grad and outcome.row[1] == 0:
-                    raise InputError(
-                        "Under ddp and fsdp, even a micro-batch that counts nothing must call the model. "
-                        "Return Weighted(losses * mask, mask), or use --strategy exact."
-                    )
-                self._waits.begin()
-                backward(loss, job.backward_scale * (0 if micro.filler else self.gain))
-                self._waits.end()
-            if micro.filler:
-                self._buffers.reset()
-                continue
-            self._buffers.rebind()
-            if (change := self._buffers.take_change(micro.number, micro.size)) is not None:
-                sums[:-2] += change
-            sums[-2:] += outcome.row[:2]
-            job.report(micro, outcome, self._waits.take() + self._filling)
-            self._filling = 0.0
-        dist.all_reduce(sums, group=self._link.group)
-        self._buffers.finish(sums[:-2], examples, self._link.group)
-        return sums[-2:]
-
-    def _forward(self, function: Callable[..., Any], batch: Any) -> tuple[torch.Tensor, Outcome]:
-        """Run `function(model, batch)` through the engine's wrapper."""
+    def around(self, last: bool, filler: bool) -> AbstractContextManager[Any]:
         raise NotImplementedError
 
-    def _round(self, last: bool, filler: bool) -> AbstractContextManager[Any]:
-        return nullcontext()
+    def before_backward(self, loss: torch.Tensor) -> None:
+        pass
+
+    def begin(self, batch: Batch) -> None:
+        self._count = len(batch.micro_batches)
+        self._rounds_left = -(-self._count // self.world.size)
+        self.sums.zero_()
+        for parameter in self._parameters:
+            parameter.grad = None
+
+    def slot(self, micro: MicroBatch) -> Slot:
+        self._rounds_left -= 1
+        role = Role.LATER if micro.filler else Role.of(micro.number, self._count)
+        return _Round(self, role, last=not self._rounds_left, filler=micro.filler)
+
+    def add(self, used: bytes) -> None:
+        pass
+
+    def finish(self, used: bytes) -> Total:
+        assert self.link.group is not None
+        dist.all_reduce(self.sums, group=self.link.group)
+        self._buffers.share(self.link.group, averaging := self._count > 1)
+        grads = [parameter.grad for parameter in self._parameters]
+        used = bytes(grad is not None for grad in grads)
+        return Total(self._parameters, grads, used, self.sums[-2:], self._buffers, self.sums[:-2], averaging)
+
+    def close(self) -> None:
+        pass
+
+
+class _Round(Slot):
+    def __init__(self, reducer: RoundsReducer, role: Role, last: bool, filler: bool) -> None:
+        self._reducer, self._last, self._filler, self._has_gradient = reducer, last, filler, False
+        self.role, self.wrapper = role, reducer.wrapper
+
+    def collecting(self) -> AbstractContextManager[Any]:
+        return self._reducer.around(self._last, self._filler)
+
+    def backward(self, loss: torch.Tensor, scale: torch.Tensor) -> None:
+        with self._reducer.world.waits:
+            self._reducer.before_backward(loss)
+            backward(loss, scale * (0 if self._filler else self._reducer.gain))
+        self._has_gradient = True
+
+    def add(self, buffer_change: torch.Tensor | None, loss: torch.Tensor) -> bytes:
+        if not self._has_gradient:
+            self._reducer.before_backward(loss)  # the other ranks are waiting there
+            raise InputError(
+                "Under ddp and fsdp, even a micro-batch that counts nothing must call the model. "
+                "Return Weighted(losses * mask, mask), or use --strategy exact."
+            )
+        if not self._filler:
+            self._reducer.sums[-2:] += loss
+            if buffer_change is not None:
+                self._reducer.sums[:-2] += buffer_change
+        return b""

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from lockstep.parallel.waits import Waits
+from lockstep.cluster.health.waits import Waits
 
 
 class SyncBatchNorm(TorchFunctionMode):
@@ -73,9 +73,8 @@ class SyncBatchNorm(TorchFunctionMode):
         variance, mean = torch.var_mean(x, dim=[0, *range(2, x.dim())], correction=0)
         mean = mean.double()  # the mean square loses the variance in fewer bits
         own = torch.stack([mean, variance + mean * mean, torch.ones_like(mean)]) * (x.numel() // x.shape[1])
-        self._waits.begin()
-        total, squares, count = _SumOverRanks.apply(own * self._counts, self._group)
-        self._waits.end()
+        with self._waits:
+            total, squares, count = _SumOverRanks.apply(own * self._counts, self._group)
         return total / count, (squares / count - (total / count) ** 2).clamp(min=0), count
 
 

@@ -2,11 +2,19 @@
 
 from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
-from lockstep.data.plan import share
+from lockstep.data.order import share
 
 T = TypeVar("T")
+
+
+class Place(NamedTuple):
+    """Where a micro-batch's gradient goes, on a stack of partial sums."""
+
+    level: int
+    adds: bool  # to the sum that is there; otherwise it starts a new one
+    merges: int = 0  # how often the top of the stack is then added to the sum below it
 
 
 def halves(node: range) -> tuple[range, range]:
@@ -27,6 +35,23 @@ def subtrees(node: range, span: range) -> list[range]:
 def pieces(count: int, ranks: int) -> list[list[range]]:
     """For each rank, the subtrees that it can sum alone."""
     return [subtrees(range(count), share(count, ranks, rank)) for rank in range(ranks)]
+
+
+def places(node: range, level: int) -> list[Place]:
+    """One for each micro-batch of a subtree, whose sum ends up at `level`."""
+    if len(node) == 1:
+        return [Place(level, adds=False)]
+    left, right = halves(node)
+    if len(right) == 1:
+        return [*places(left, level), Place(level, adds=True)]
+    *earlier, last = places(left, level) + places(right, level + 1)
+    return [*earlier, last._replace(merges=last.merges + 1)]
+
+
+@lru_cache(maxsize=8)
+def own_places(count: int, ranks: int, rank: int) -> list[Place]:
+    """The same for all of a rank's micro-batches. Its n-th subtree ends up at level n."""
+    return [place for level, node in enumerate(pieces(count, ranks)[rank]) for place in places(node, level)]
 
 
 def fold(node: range, known: Mapping[range, T], add: Callable[[T, T], T]) -> T:

@@ -101,7 +101,7 @@ def set_aside_after(run_dir: Path, step: int) -> None:
     """Checkpoints past the one that a run resumed from are damaged. Their names will be needed again."""
     for checkpoint in manifest.checkpoints(run_dir):
         if manifest.step_of(checkpoint) > step:
-            names = (f"{checkpoint.name}.damaged{f'-{number}' * bool(number)}" for number in itertools.count())
+            names = (f"{checkpoint.name}.damaged" + (f"-{n}" if n else "") for n in itertools.count())
             with files.writing(checkpoint):
                 checkpoint.rename(next(path for name in names if not (path := checkpoint.with_name(name)).exists()))
 

@@ -134,10 +134,10 @@ class Folder:
             earlier = read_header(self.path).get("found", []) if self.is_run else None
         except InputError:
             return []
-        ours = {"run.json", *_OURS, *_OURS_TOO, *_SHARED, *["images"] * bool(pictures(self.path))}
+        ours = {"run.json", *_OURS, *_OURS_TOO, *_SHARED, *(["images"] if pictures(self.path) else [])}
         names = sorted({path.name for path in self.path.iterdir()} - ours)
         if earlier is None:
-            return [name + "/" * _is_empty(self.path / name) for name in names]
+            return [f"{name}/" if _is_empty(self.path / name) else name for name in names]
         return [
             entry for name in names for entry in (name, f"{name}/") if isinstance(earlier, list) and entry in earlier
         ]

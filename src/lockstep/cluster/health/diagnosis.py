@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lockstep.cluster.failures import Failure
+from lockstep.text import listed
 
 LONG_SILENCE = 30.0
 """A save or a library's start-up may keep the interpreter from reporting for some seconds."""
@@ -24,7 +25,7 @@ class Report:
     beats: int = 0
     busy: float = 0.0
     idle: float = 0.0
-    """Seconds since it last got on."""
+    """Seconds since it last made progress."""
     watched: bool = False
     patient: str = ""
     place: str = ""
@@ -33,6 +34,7 @@ class Report:
     waiting: bool = False
     in_user_code: bool = False
     outside: bool = False
+    """In the body of a steps() loop, or after a break from it."""
     left: int | None = None
     """Its exit status, once its main function is over."""
     run_dir: str | None = None
@@ -41,7 +43,7 @@ class Report:
 
 
 def find_hang(reports: Sequence[Report], reader: int, timeout: float, unanswered: float = 0.0) -> Failure | None:
-    """The failure to report if no rank has got on for `timeout`. The store has been silent for `unanswered`."""
+    """The failure to report if no rank has made progress for `timeout`. The store has been silent for `unanswered`."""
     own, present = reports[reader], [report for report in reports if report.left is None]
     if not (own.watched or own.waiting) or any(report.idle + report.silent <= timeout for report in present):
         return None
@@ -56,7 +58,7 @@ def find_hang(reports: Sequence[Report], reader: int, timeout: float, unanswered
     if not own.watched or all(report.patient for report in present):
         return None
     culprit = behind(reports)
-    lines = [f"No rank has got on for {timeout:g} s. {describe(culprit)}", *_others(reports, [culprit])]
+    lines = [f"No rank has made progress for {timeout:g} s. {describe(culprit)}", *_others(reports, [culprit])]
     lines.append("If this work rightly takes so long, raise --hang-timeout.")
     if culprit.outside and culprit.watched:
         lines.append("If that line comes after a break, the script still holds its steps() loop. Use trainer.stop().")
@@ -101,9 +103,9 @@ def _others(reports: Sequence[Report], named: Sequence[Report]) -> list[str]:
     rest = [report for report in reports if report not in named and report.left is None and report.place]
     places = Counter(report.place for report in rest)
     lines = []
-    for place, count in places.most_common(4):
+    for place, _ in places.most_common(4):
         ranks = [str(report.rank) for report in rest if report.place == place]
-        lines.append(f"Other ranks ({', '.join(ranks[:8])}{', ...' * (count > 8)}) are at {place}.")
+        lines.append(f"Other ranks ({listed(ranks, 8)}) are at {place}.")
     return lines
 
 

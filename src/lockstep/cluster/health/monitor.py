@@ -14,6 +14,7 @@ from lockstep.cluster.failures import Failure
 from lockstep.cluster.health import diagnosis, first_failure, stacks
 from lockstep.cluster.health.diagnosis import Report
 from lockstep.cluster.health.heartbeats import Heartbeats
+from lockstep.cluster.health.waits import Waits
 from lockstep.durations import describe
 
 GRACE = 5.0
@@ -38,6 +39,7 @@ class Monitor:
         self.thread = threading.main_thread().ident or 0
         self.step, self.beats, self.busy = 0, 0, 0.0
         self.moves, self.depth, self.patient = 0, 0, ""
+        self.waits, self.outside = Waits(), False
 
         self._own = Report(placement.rank, socket.gethostname(), processes.identity(os.getpid()))
         self._seen, self._stalled, self._next_note = -1, 0.0, 0.0
@@ -110,7 +112,7 @@ class Monitor:
         progress = self.moves + self.beats
         self._stalled = self._stalled + seconds if progress == self._seen else 0.0
         self._seen = progress
-        look = stacks.look(self.thread) if self._stalled else stacks.Whereabouts()
+        look = stacks.look(self.thread, self.waits.depth > 0) if self._stalled else stacks.Whereabouts()
         excused = look.excuse or (self.patient and not look.waiting)
         self._own = replace(
             self._own,
@@ -125,7 +127,7 @@ class Monitor:
             source=look.source,
             waiting=look.waiting,
             in_user_code=look.in_user_code,
-            outside=look.outside,
+            outside=self.outside,
             run_dir=failures.run_dir,
         )
         if self.heartbeats:

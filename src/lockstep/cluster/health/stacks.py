@@ -7,11 +7,12 @@ import os
 import re
 import sysconfig
 from dataclasses import dataclass
+from importlib import resources
 from typing import NamedTuple
 
-_LOCKSTEP = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
+_LOCKSTEP = f"{resources.files('lockstep')}{os.sep}"
 _LIBRARIES = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")), "<frozen")
-_COLLECTIVES = ("/torch/distributed/", "/torch/nn/parallel/", _LOCKSTEP + "cluster/", _LOCKSTEP + "parallel/")
+_COLLECTIVES = ("/torch/distributed/", "/torch/nn/parallel/")
 _EXCUSES = {
     "/torch/_dynamo/convert_frame.py": "compiling",
     "/torch/_inductor/compile_fx.py": "compiling",
@@ -38,11 +39,9 @@ class Whereabouts:
     in_user_code: bool = False
     excuse: str = ""
     """What it is doing, if that may rightly take long."""
-    outside: bool = False
-    """In no call of a Trainer, so in the body of a steps() loop or after it."""
 
 
-def look(thread: int) -> Whereabouts:
+def look(thread: int, marked_as_waiting: bool = False) -> Whereabouts:
     """Where a thread of this process is now."""
     stacks = _stacks()
     if not (stack := stacks.get(thread)):
@@ -55,15 +54,12 @@ def look(thread: int) -> Whereabouts:
         excuse = "importing"  # as torch does for its compiler, which takes minutes on some network disks
     top, frame = stack[0], next((frame for frame in stack if not _is_library(frame)), stack[0])
     source = linecache.getline(frame.file, frame.line).strip()
-    waits_for_work = top == frame and _is_ours(frame) and ".wait()" in source
     place = f"{frame.file}:{frame.line} in {frame.function}"
     if top.file.endswith(("selectors.py", "threading.py")) and any("/torch/utils/data/" in file for file in called):
         place += ", waiting for a loader worker"
-    ours = {frame.file.removeprefix(_LOCKSTEP) for frame in stack}
-    # DDP and FSDP wait inside autograd's engine.
-    in_backward = "/torch/autograd/" in top.file and "parallel/rounds.py" in ours
-    waiting = waits_for_work or in_backward or any(part in top.file for part in _COLLECTIVES)
-    return Whereabouts(place, source[:200], waiting, not _is_ours(frame), excuse, "trainer.py" not in ours)
+    # A marked wait, such as DDP's backward pass, may run the user's hooks.
+    waiting = (marked_as_waiting and _is_ours(frame)) or any(part in top.file for part in _COLLECTIVES)
+    return Whereabouts(place, source[:200], waiting, not _is_ours(frame), excuse)
 
 
 def _stacks() -> dict[int, list[_Frame]]:

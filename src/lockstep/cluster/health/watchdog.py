@@ -3,17 +3,15 @@
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from lockstep.cluster.world import World
+from lockstep.cluster.health.monitor import Monitor
 
 
 class Watchdog:
-    """While entered, it ends a job in which no rank gets on for `timeout` seconds, naming the one that is behind."""
+    """While entered, it ends a job in which no rank makes progress for `timeout` seconds, and names the one behind."""
 
-    def __init__(self, world: "World", timeout: float | None, say: Callable[[str], object]) -> None:
-        self._monitor, self._timeout, self._say = world.monitor, timeout, say
+    def __init__(self, monitor: Monitor, timeout: float | None, say: Callable[[str], object]) -> None:
+        self._monitor, self._timeout, self._say = monitor, timeout, say
         if not self._monitor.depth:
             self._monitor.timeout = timeout
 

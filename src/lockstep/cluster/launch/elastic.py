@@ -151,21 +151,21 @@ class _Agent(SimpleElasticAgent):
         self._generation += 1
         self._group = LocalGroup(ranks, size)
         self._group.start(self._main, self._method, env, listener)
-        if self._caught.number:
-            self._group.send(self._caught.number)
+        if self._caught.signal:
+            self._group.send(self._caught.signal)
         return dict(enumerate(ranks))
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         assert self._group is not None
         # After a signal the other nodes may go at any moment, so the agent must not ask after them.
-        if not self._group.wait(float("inf") if self._caught.number else 0.1):
+        if not self._group.wait(float("inf") if self._caught.signal else 0.1):
             return RunResult(WorkerState.HEALTHY)
-        outcome = self._outcome = self._group.outcome(self._caught.number)
+        outcome = self._outcome = self._group.result(self._caught.signal)
         if not outcome.status:
             return RunResult(WorkerState.SUCCEEDED)
         # With USR1's status, the ranks have seen Slurm's warning or the end of the job's time.
         chosen = outcome.failure is None and (outcome.status < 128 or outcome.status == 128 + signal.SIGUSR1)
-        if self._caught.number or outcome.status == 2 or chosen:
+        if self._caught.signal or outcome.status == 2 or chosen:
             self._remaining_restarts = 0  # asked to stop, or bound to end the same way again
         elif self._flexible and self._free_restarts and self._lost_a_node(outcome, self._group):
             self._free_restarts -= 1
@@ -194,8 +194,8 @@ class _Agent(SimpleElasticAgent):
         group.wait(_SECONDS_TO_SAVE)
         self._group = None
         group.close()
-        if self._caught.number and self.get_worker_group().state == WorkerState.HEALTHY:
-            raise SystemExit(128 + self._caught.number)
+        if self._caught.signal and self.get_worker_group().state == WorkerState.HEALTHY:
+            raise SystemExit(128 + self._caught.signal)
 
     def _record_worker_events(self, result: RunResult) -> None:
         """torch would look up this host's full name for each rank, for a log that nobody reads."""

@@ -9,8 +9,8 @@ from typing import Any
 from lockstep.cluster import environment, failures, signals
 from lockstep.cluster.environment import Placement
 from lockstep.cluster.failures import Failure
+from lockstep.cluster.redirect import unless_replayed
 from lockstep.errors import InputError
-from lockstep.run.redirect import unless_replayed
 
 _MPI_GRACE = "OMPI_MCA_odls_base_sigkill_timeout"
 _MPI_NOTE = "After Ctrl-C or TERM, mpirun allows 1 s to save. For more, give it --mca odls_base_sigkill_timeout 20."

@@ -76,18 +76,18 @@ class LocalGroup:
             multiprocessing.connection.wait([process.sentinel for process in self._running.values()], timeout=0.1)
         return True
 
-    def outcome(self, signal_number: int) -> GroupResult:
-        """End what is left, and record a failure in the run folder. `signal_number` is what the launcher received."""
+    def result(self, caught: signal.Signals | None) -> GroupResult:
+        """End what is left, and record a failure in the run folder. `caught` is what the launcher received."""
         self._kill()
         failure = self._first_failure()
-        if signal_number and failure and (failure is self._abrupt or failure.secondary):
-            return GroupResult(128 + signal_number)  # stopped as asked, at a moment with nothing to save
+        if caught and failure and (failure is self._abrupt or failure.secondary):
+            return GroupResult(128 + caught)  # stopped as asked, at a moment with nothing to save
         if failure is not None:
             failure.record(os.fsdecode(self._read("run_dir")) or None)
             return GroupResult(failure.status, failure)
         statuses = [int(self._read(f"left-{rank}") or 0) for rank in self.ranks]
-        if not any(statuses):
-            signals.pass_on(max(int(self._read(f"held-{rank}") or 0) for rank in self.ranks))
+        if not any(statuses) and (held := max(int(self._read(f"held-{rank}") or 0) for rank in self.ranks)):
+            signals.pass_on(signal.Signals(held))
         result = self._read("result")  # only this user can write to the mailbox
         return GroupResult(next(filter(None, statuses), 0), result=pickle.loads(result) if result else None)
 
@@ -144,5 +144,7 @@ def _sudden_death(rank: int, code: int) -> Failure:
     if code >= 0:
         return Failure(rank, host, f"Rank {rank} on {host} exited abruptly, with status {code}.", status=code)
     name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
-    hint = " If nobody killed it, the system ran out of memory: lower --nproc or --workers." * (name == "SIGKILL")
-    return Failure(rank, host, f"Rank {rank} on {host} was killed by {name}.{hint}", status=128 - code)
+    message = f"Rank {rank} on {host} was killed by {name}."
+    if name == "SIGKILL":
+        message += " If nobody killed it, the system ran out of memory: lower --nproc or --workers."
+    return Failure(rank, host, message, status=128 - code)

@@ -24,10 +24,10 @@ def spawn(main: Callable[[], Any], nproc: int) -> Any:
             group.start(
                 main, method, {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(listener.getsockname()[1])}, listener
             )
-        if caught.number:
-            group.send(caught.number)  # it came before the last rank was there
+        if caught.signal:
+            group.send(caught.signal)  # it came before the last rank was there
         group.wait()
-        outcome = group.outcome(caught.number)
+        outcome = group.result(caught.signal)
     return conclude(outcome, nproc)
 
 

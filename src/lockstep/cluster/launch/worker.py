@@ -9,12 +9,11 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from lockstep import unwinding
-from lockstep.cluster import environment, failures, signals, world
+from lockstep.cluster import environment, failures, open_loops, signals, world
 from lockstep.errors import RunError
 
 
-def run(main: Callable[[], Any], mailbox: Path, parent: int, env: dict[str, str], held: int) -> None:
+def run(main: Callable[[], Any], mailbox: Path, parent: int, env: dict[str, str], held: signal.Signals | None) -> None:
     """Join the job, run `main`, and leave the outcome in the mailbox. `held` is a signal for the first run."""
     signals.pass_on(held)
     if status := _run(main, mailbox, parent, env):
@@ -26,13 +25,12 @@ def _run(main: Callable[[], Any], mailbox: Path, parent: int, env: dict[str, str
     os.environ.update(env)
     failures.mailbox, failures.run_dir = mailbox, None
     placement = replace(environment.detect(os.environ), launcher_serves=True)
-    ranks = None
     try:
         _reset_signals()
         with signals.holding_warning():
-            ranks = world.enter(placement)
+            world.enter(placement)
             result = main()
-            unwinding.close_loops()  # a forked process runs no exit handlers
+            open_loops.close_loops()  # a forked process runs no exit handlers
         if placement.rank == 0:
             _post_result(result)
         status = 0
@@ -44,10 +42,8 @@ def _run(main: Callable[[], Any], mailbox: Path, parent: int, env: dict[str, str
         _ignore_signals()
         return world.current().monitor.fail(error)
     _ignore_signals()
-    failures.post(f"held-{placement.rank}", str(signals.take_held()).encode())
-    failures.post(f"left-{placement.rank}", str(status).encode())
-    if ranks is not None:
-        ranks.leave(status)
+    failures.post(f"held-{placement.rank}", str(signals.take_held() or 0).encode())
+    world.current().leave(status)
     return status
 
 

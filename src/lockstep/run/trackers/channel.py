@@ -2,21 +2,9 @@
 
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from lockstep.run.trackers.entries import Entry, Sink, Start
-
-
-def batches(entries: "queue.SimpleQueue[Entry | None]") -> Iterator[list[Entry]]:
-    """Whatever has queued up since the last batch, until None comes."""
-    while (first := entries.get()) is not None:
-        batch = [first]
-        while not entries.empty():
-            if (entry := entries.get()) is None:
-                yield batch
-                return
-            batch.append(entry)
-        yield batch
+from lockstep.run.trackers.entries import Entry, Sink, Start, batches
 
 
 class Channel:

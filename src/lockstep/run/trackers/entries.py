@@ -4,6 +4,7 @@ import json
 import math
 import numbers
 import os
+import queue
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +32,18 @@ class Sink(Protocol):
     def write(self, entries: list[Entry]) -> None: ...
 
     def close(self) -> None: ...
+
+
+def batches(entries: "queue.SimpleQueue[Entry | None]") -> Iterator[list[Entry]]:
+    """Whatever has queued up since the last batch, until None comes."""
+    while (first := entries.get()) is not None:
+        batch = [first]
+        while not entries.empty():
+            if (entry := entries.get()) is None:
+                yield batch
+                return
+            batch.append(entry)
+        yield batch
 
 
 def scalar_entry(step: int, split: str, row: dict[str, Any], time: float) -> Entry:

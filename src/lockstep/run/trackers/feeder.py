@@ -16,8 +16,7 @@ import time
 from pathlib import Path
 from typing import IO, Any
 
-from lockstep.run.trackers.channel import batches
-from lockstep.run.trackers.entries import Entry, Sink, Start
+from lockstep.run.trackers.entries import Entry, Sink, Start, batches
 
 _ORPHAN_SECONDS = 120.0
 

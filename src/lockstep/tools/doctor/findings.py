@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from lockstep.text import counted
+
 _GIB = 2**30
 
 
@@ -50,7 +52,7 @@ def examine(ranks: Sequence[Facts], timing: Timing | None) -> list[Finding]:
 def _differences(ranks: Sequence[Facts], value: Callable[[Facts], str]) -> str:
     first_with = {value(facts): facts for facts in reversed(ranks)}
     cases = sorted(first_with.values(), key=lambda facts: facts.rank)
-    return ", ".join(f"{value(facts)} on rank {facts.rank} ({facts.host})" for facts in cases) * (len(cases) > 1)
+    return ", ".join(f"{value(facts)} on rank {facts.rank} ({facts.host})" for facts in cases) if cases[1:] else ""
 
 
 def _sameness(ranks: Sequence[Facts]) -> Iterator[Finding]:
@@ -90,7 +92,7 @@ def _hosts(ranks: Sequence[Facts]) -> Iterator[Finding]:
             yield Finding("warning", problem, f"Start {first.gpus} processes on each node.")
         if cores < len(local):
             fix = "Start fewer processes, or ask for more CPUs (srun --cpus-per-task, mpirun --bind-to none)."
-            yield Finding("warning", f"{len(local)} ranks on {host} share {cores} core{'s' * (cores > 1)}.", fix)
+            yield Finding("warning", f"{len(local)} ranks on {host} share {counted(cores, 'core')}.", fix)
         if first.shared_memory is not None and first.shared_memory < _GIB // 4:
             problem = (
                 f"/dev/shm on {host} has {first.shared_memory / 2**20:.0f} MiB free; loader workers and NCCL use it."

@@ -8,13 +8,13 @@ from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
 
-from lockstep import __version__
 from lockstep.durations import describe
 from lockstep.run.reader import Run
 from lockstep.tools.provenance import shown
 from lockstep.tools.report import curves, sections
 from lockstep.tools.report.charts import number
 from lockstep.tools.report.snapshot import take_snapshots
+from lockstep.version import __version__
 
 
 def render(runs: Sequence[Run]) -> str:

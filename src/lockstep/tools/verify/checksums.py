@@ -39,7 +39,7 @@ def check(run: Run, summary: dict[str, Any] | None) -> Generator[Finding, None, 
         yield _finding(MODEL, fault, "it has the hash in summary.json")
         if fault is None and last is None and all(mark.step < summary["step"] for mark in marks):
             marks.append(Mark(summary["step"], run.path, None))  # its checkpoint was deleted to save space
-        for name in [EMA] * bool(run.config.ema) + [BEST] * bool(summary.get("best")):
+        for name in [name for name, kept in ((EMA, run.config.ema), (BEST, summary.get("best"))) if kept]:
             yield _derived(run, summary, last, name)
         if (fault := _unlogged_score(summary, run.metrics())) and run.summary == summary:
             yield Finding(Verdict.FAILED, "summary.json", fault)

@@ -1,7 +1,8 @@
-"""Starting the command that replays part of a run in a scratch folder. run/redirect.py is the other end."""
+"""Starting the command that replays part of a run in a scratch folder. cluster/redirect.py is the other end."""
 
 import json
 import os
+import pkgutil
 import shutil
 import signal
 import subprocess
@@ -15,9 +16,10 @@ from pathlib import Path
 
 import yaml
 
+from lockstep.cluster import redirect
 from lockstep.errors import InputError
 from lockstep.recipes import BUILT_IN
-from lockstep.run import files, redirect
+from lockstep.run import files
 from lockstep.run.reader import Run
 from lockstep.tools.provenance import Launch
 
@@ -121,11 +123,9 @@ class Replayer:
                 ) from None
 
     def _recipe_command(self, file: Path, launch: Launch) -> list[str]:
-        from lockstep.cli.parsing import recipes
-
         assert self.run.recipe in BUILT_IN
         # Only the recipe's own fields: a config file could also name machines to meet.
-        known = {field.name for field in fields(recipes.find(str(self.run.recipe)))}
+        known = {field.name for field in fields(pkgutil.resolve_name(BUILT_IN[self.run.recipe]))}
         values = self.run.config.to_dict() | {name: value for name, value in self.run.settings.items() if name in known}
         values |= {"device": "cuda" if str(launch.get("device")).startswith("cuda") else "cpu", "backend": "auto"}
         values |= {"strategy": "exact", "sync_batchnorm": False, "grad_compression": "none"}  # as these spans had

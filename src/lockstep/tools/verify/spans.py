@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from lockstep.loop.identity import FIXED
 from lockstep.run import checkpoints, manifest
 from lockstep.run.checkpoints import BEST, MODEL
-from lockstep.run.identity import FIXED
 from lockstep.run.reader import Run
+from lockstep.text import counted
 from lockstep.tools import compare
 from lockstep.tools.compare import Parting
 from lockstep.tools.provenance import Launch, covering, differing, facts, shown
@@ -125,8 +126,7 @@ def _judge(run: Run, span: Span, replay: Replay, replayer: Replayer) -> Finding:
         if not replayer.command:  # a script may keep anything there, such as the date
             return Finding(Verdict.FAILED, span.name, f"the bits match, but {other}.{hint}")
         hint += f" But {other}."
-    processes = f"{here['world_size']} process{'es' * (here['world_size'] != 1)}"
-    return Finding(Verdict.PASSED, span.name, f"the same bits on {processes}.{hint}")
+    return Finding(Verdict.PASSED, span.name, f"the same bits on {counted(here['world_size'], 'process')}.{hint}")
 
 
 def _in_checkpoint(mark: Mark, replayed: Path, same_validations: bool) -> Iterator[Parting]:

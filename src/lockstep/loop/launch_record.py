@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
-import lockstep
 from lockstep.cluster.world import World
+from lockstep.data.tensors import Tensors
 from lockstep.run import files
+from lockstep.version import __version__
 
 _LIBRARIES = ("torch", "numpy", "torchvision", "timm", "PIL", "transformers", "diffusers")
 _DECIDE_THE_BITS = ("torch", "cuda", "cudnn", "numpy")
@@ -27,7 +28,7 @@ def describe_device(device: torch.device) -> str:
 
 
 def versions(device: torch.device) -> dict[str, str]:
-    found = {"lockstep": lockstep.__version__, "python": platform.python_version()}
+    found = {"lockstep": __version__, "python": platform.python_version()}
     found |= {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
     if device.type == "cuda":
         found |= {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
@@ -47,7 +48,7 @@ def code_hashes(objects: Iterable[Any]) -> dict[str, str]:
         thing = getattr(thing, "func", thing)  # a functools.partial
         with suppress(TypeError, OSError):
             path = Path(inspect.getfile(thing if inspect.isroutine(thing) or inspect.isclass(thing) else type(thing)))
-            if not path.is_relative_to(Path(torch.__file__).parent) and type(thing) is not lockstep.Tensors:
+            if not path.is_relative_to(Path(torch.__file__).parent) and type(thing) is not Tensors:
                 digest = files.sha256(path)
                 clashes = hashes.get(path.name, digest) != digest
                 hashes[f"{path.parent.name}/{path.name}" if clashes else path.name] = digest

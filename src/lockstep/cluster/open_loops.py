@@ -12,7 +12,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from lockstep.cluster import failures, processes, world
-from lockstep.errors import InputError, RunError
+from lockstep.errors import ExplainedError
 
 _script_crashed = False
 Loop = Generator[Any, None, None]
@@ -49,7 +49,7 @@ def close_loops() -> None:
         loop.close()
 
 
-def roll_call() -> None:
+def close_abandoned() -> None:
     """Before anything that needs all ranks: if the others have gone on with a loop that this one has left, end it."""
     if len(paused := _paused()) == 1 and _loops[paused[0]][1]():  # of several, the others might be in any
         paused[0].close()
@@ -71,12 +71,10 @@ def exit_with(error: BaseException) -> None:
     if processes.is_interactive():
         return
     if isinstance(error, SystemExit):
-        status, ranks = error.code if isinstance(error.code, int) else 1, world.current()
-        failures.post(f"left-{ranks.rank}", str(status).encode())
-        ranks.leave(status)
+        world.current().leave(status := failures.exit_status(error))
         failures.exit_now(status)
-    if isinstance(error, InputError | RunError):
+    if isinstance(error, ExplainedError):
         print(f"error: {error}", file=sys.stderr)
     else:
         traceback.print_exception(error)
-    failures.exit_now(2 if isinstance(error, InputError) else 1)
+    failures.exit_now(error.status if isinstance(error, ExplainedError) else 1)

@@ -4,21 +4,21 @@ import numbers
 import resource
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from lockstep.clock import Clock
-from lockstep.cluster.world import World
 from lockstep.compute import metrics
-from lockstep.config import Config
+from lockstep.data.order import Batch
 from lockstep.durations import to_seconds
 from lockstep.errors import InputError, suggest
+from lockstep.loop.metric_buffer import MetricBuffer
+from lockstep.loop.runtime import Runtime
+from lockstep.loop.state import TrainState
 from lockstep.run import files, logs
-from lockstep.run.console import Console
-from lockstep.run.journal import Journal
 from lockstep.run.trackers import Trackers
 
 SPLITS = ("train", "val", "test")
@@ -33,32 +33,35 @@ class _Step(NamedTuple):
     timing: dict[str, Any] | None = None  # if a row is due
 
 
-class Logbook:
+class Reporter:
     """All ranks call the same methods. Only the leader writes, and only once `open` has given it the folder."""
 
-    def __init__(self, config: Config, world: World, device: torch.device, clock: Clock, console: Console) -> None:
-        self._config, self._world, self._device, self._clock, self._console = config, world, device, clock, console
-        self.journal = Journal(world)
-        self.window: metrics.Sums = {}  # since the last training row; a checkpoint keeps it
+    def __init__(self, runtime: Runtime, state: TrainState, total_steps: int | None) -> None:
+        self._config, self._clock, self._console = runtime.config, runtime.clock, runtime.console
+        self._device, self._state, self._total_steps = runtime.device, state, total_steps
+        self.metrics = MetricBuffer(runtime.world)
         self._steps: list[_Step] = []
-        self._last: _Step | None = None
         self._rows: list[dict[str, Any]] = []
         self._after_run: list[dict[str, Any]] = []
         self._pictures: list[tuple[str, int, Any]] = []
         self._run_dir: Path | None = None
+        self._start_trackers: Callable[[int], Trackers] | None = None
         self._trackers: Trackers | None = None
+        self._examples = 0
+        self._marks: list[tuple[int, float, int]] = []  # step, seconds and examples at the latest reports
+        self._timed = 0, self._clock.seconds  # examples and seconds at the last timing row
 
-    def begin(self, step: int, total_steps: int | None) -> None:
-        self._total_steps, self._examples = total_steps, 0
-        self._marks = [(step, self._clock.used, 0)]
-        self._timed = (0, dict(self._clock.seconds))
+    def begin(self) -> None:
+        self._marks = [(self._state.step, self._clock.used, self._examples)]
+        self._timed = self._examples, dict(self._clock.seconds)
 
     def open(self, run_dir: Path, run_id: str, step: int, described: dict[str, Any]) -> None:
-        self._run_dir, self._run_id, self._described = run_dir, run_id, described
+        self._run_dir, names, say = run_dir, self._config.trackers, self._console.say
+        self._start_trackers = partial(Trackers, names, run_dir, run_id, config=described, say=say)
         self._console.log_to(run_dir / "train.log")
         # The folder was cut back to its checkpoint, but the script that logged these goes on and will not repeat them.
         self._rows, self._after_run = [*self._after_run, *self._rows], []
-        self._start_trackers(step)
+        self._trackers = self._start_trackers(step)
 
     def close(self) -> None:
         self._console.end_bar()
@@ -66,9 +69,10 @@ class Logbook:
         if trackers is not None:
             trackers.close()
 
-    def end_step(self, step: int, epoch: int, lr: float, examples: int) -> None:
-        self._examples += examples
-        self._steps.append(_Step(step, epoch, lr, None if step % self._config.log_every else self._timing(step)))
+    def end_step(self, batch: Batch, lr: float) -> None:
+        self._examples += batch.examples
+        step = batch.step + 1
+        self._steps.append(_Step(step, batch.epoch, lr, None if step % self._config.log_every else self._timing(step)))
 
     @property
     def full(self) -> bool:
@@ -80,16 +84,16 @@ class Logbook:
         if not self._steps:
             self._write()
             return
-        sums, error = self.journal.collect()
+        sums, error = self.metrics.collect()
         steps, self._steps = [step for step in self._steps if step.number in sums], []
         rows, timings = [], []
         for step in steps:
-            self.window = metrics.add_up([self.window, sums[step.number]])
-            self._last = step
+            self._state.window = metrics.add_up([self._state.window, sums[step.number]])
+            self._state.last_logged = step[:3]
             if step.timing is not None:
-                rows.append(self._training_row(step))
+                rows.append(self._training_row(*step[:3]))
                 timings.append(step.timing)
-                self.window = {}
+                self._state.window = {}
         self._rows[:0] = rows
         self._write([f"{step.number},{metrics.means(sums[step.number])['loss']!r}" for step in steps], timings)
         if error is not None:
@@ -98,9 +102,9 @@ class Logbook:
 
     def end_window(self) -> None:
         """The row for the last few steps of a run. The window stays open, as the run may be extended."""
-        if self.window and self._last is not None:
-            self._rows.append(self._training_row(self._last))
-            self._write(timings=[self._timing(self._last.number)] if self._examples > self._timed[0] else [])
+        if self._state.window and (last := self._state.last_logged):
+            self._rows.append(self._training_row(*last))
+            self._write(timings=[self._timing(last[0])] if self._examples > self._timed[0] else [])
 
     def add(self, step: int, split: str, given: Mapping[str, Any]) -> dict[str, Any]:
         """Queue a row, and return its values. It is written in step order at the next flush."""
@@ -115,26 +119,15 @@ class Logbook:
 
     def write_after_run(self, step: int) -> None:
         """Write what was added after the loop had ended."""
-        if self._run_dir is not None:
+        if self._start_trackers is not None:
             self._after_run += self._rows
-            self._start_trackers(step)
+            self._trackers = self._start_trackers(step)
             self._write()
             self.close()
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"window": self.window, "last": None if self._last is None else tuple(self._last[:3])}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.window, self._last = state["window"], state["last"] and _Step(*state["last"])
-
-    def _start_trackers(self, step: int) -> None:
-        if self._config.trackers and self._run_dir is not None:
-            names, say = self._config.trackers, self._console.say
-            self._trackers = Trackers(names, self._run_dir, self._run_id, step, self._described, say)
-
-    def _training_row(self, step: _Step) -> dict[str, Any]:
-        row = {"step": step.number, "split": "train", "epoch": step.epoch, "lr": step.lr}
-        return files.finite(row | metrics.means(self.window))
+    def _training_row(self, step: int, epoch: int, lr: float) -> dict[str, Any]:
+        row = {"step": step, "split": "train", "epoch": epoch, "lr": lr}
+        return files.finite(row | metrics.means(self._state.window))
 
     def _write(self, losses: list[str] | None = None, timings: list[dict[str, Any]] | None = None) -> None:
         rows, pictures = sorted(self._rows, key=lambda row: row["step"]), self._pictures

@@ -2,7 +2,8 @@
 
 import shutil
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,25 +12,27 @@ import torch
 from torch import nn
 
 from lockstep import compat
-from lockstep.cluster.world import World
 from lockstep.compute import models
-from lockstep.config import Config
 from lockstep.errors import InputError, RunError
+from lockstep.loop.runtime import Runtime
+from lockstep.loop.state import TrainState
+from lockstep.loop.writer import HostCopy, WeightCopies, Writer
 from lockstep.parallel import sharing
 from lockstep.run import checkpoints, codec, files, logs, manifest, weights
 from lockstep.run.checkpoints import BEST, MODEL
-from lockstep.run.writer import HostCopy, WeightCopies, Writer
 
 
-class Keeper:
-    def __init__(self, run_dir: Path, config: Config, world: World, device: torch.device) -> None:
-        self._run_dir, self._config, self._world, self._device = run_dir, config, world, device
-        self.keep = config.keep_checkpoints
+class Checkpointer:
+    def __init__(self, runtime: Runtime, run_dir: Path) -> None:
+        self._runtime, self._run_dir, self._world, self._device = runtime, run_dir, runtime.world, runtime.device
+        self.keep = runtime.config.keep_checkpoints
         self.step = 0  # of the newest checkpoint
         self._unfinished = False  # a signal cut its validation short, so it lacks what the loop's body does
         self._log_sizes: dict[str, int] = {}
         self._writer: Writer | None = None
         self._weights, self._copy_state = WeightCopies(), HostCopy()
+        if runtime.config.strategy == "fsdp" and self._world.size > 1:
+            self._check_shared()
 
     def restore(self, content: dict[str, Any], model: nn.Module) -> dict[str, Any]:
         """Load a checkpoint's weights into the model, and return the rest of its state."""
@@ -57,13 +60,12 @@ class Keeper:
         self._unfinished = state["unfinished"]
         return state
 
-    def check_shared(self) -> None:
+    def _check_shared(self) -> None:
         """Under fsdp each rank writes and reads its own shards, so all must see the leader's folder."""
-        probe = self._run_dir / f".tmp-probe-{self._world.broadcast(uuid.uuid4().hex)}"
         home = self._world.on_leader(
             lambda: next(path for path in (self._run_dir, *self._run_dir.parents) if path.exists())
         )
-        probe = home / probe.name
+        probe = home / f".tmp-probe-{self._world.broadcast(uuid.uuid4().hex)}"
         try:
             self._world.on_leader(lambda: files.write_text(probe, ""))
             blind = [rank for rank, sees in enumerate(self._world.all_gather(probe.exists())) if not sees]
@@ -109,8 +111,19 @@ class Keeper:
         """Until all is on disk. If a write failed, every rank raises its error."""
         self._world.on_leader(lambda: self._writer.wait() if self._writer else None)
 
-    def save(self, step: int, model: nn.Module, state: dict[str, Any], header: dict[str, Any]) -> None:
+    def save(self, state: TrainState, header: dict[str, Any]) -> None:
         """Returns once the tensors are copied. The rest happens in the background."""
+        with self._saving():
+            self._save(state.step, state.model, state.state_dict(), header)
+
+    @contextmanager
+    def _saving(self) -> Iterator[None]:
+        self._runtime.clock.lap("other")
+        with self._runtime.watchdog.patient("saving"):
+            yield
+        self._runtime.clock.lap("checkpoint")
+
+    def _save(self, step: int, model: nn.Module, state: dict[str, Any], header: dict[str, Any]) -> None:
         self._log_sizes = logs.sizes(self._run_dir) if self._world.is_leader else {}
         if (step, state["unfinished"]) == (self.step, self._unfinished):
             return
@@ -139,15 +152,13 @@ class Keeper:
     def save_weights(self, name: str, entries: Mapping[str, Any]) -> None:
         """Write a top-level weight file in the background. A checkpoint waits for it, and holds the same one."""
         tensors = {key: value for key, value in entries.items() if isinstance(value, torch.Tensor)}
-        gathered = sharing.to_leader(self._world, tensors)
-        if self._writer is None:
-            return
 
         def write(copies: weights.Weights) -> None:
             with files.replacing(self._run_dir / name) as temporary:
                 weights.write(temporary, copies)
 
-        self._submit(name, gathered, write)
+        with self._saving():
+            self._submit(name, sharing.to_leader(self._world, tensors), write)
 
     def publish(self) -> str:
         """Make the newest checkpoint's weights the run's model.safetensors, and return their hash."""
@@ -162,9 +173,9 @@ class Keeper:
         return self._world.on_leader(copy)
 
     def _submit(self, name: str, tensors: weights.Weights, write: Callable[[weights.Weights], None]) -> None:
-        assert self._writer is not None
-        self._weights.put(name, tensors)
-        self._writer.submit(partial(self._weights.write, name, write))
+        if self._writer is not None:
+            self._weights.put(name, tensors)
+            self._writer.submit(partial(self._weights.write, name, write))
 
     def _copy_file(self, source: Path, name: str) -> None:
         with files.replacing(self._run_dir / name) as temporary:

@@ -1,4 +1,4 @@
-"""Which samples and which seed each micro-batch has, and which rank runs it. Pure: no torch, no processes."""
+"""Which samples and which seed each micro-batch has, and which rank runs it. Pure."""
 
 from dataclasses import dataclass
 from functools import lru_cache
@@ -29,9 +29,19 @@ class MicroBatch(NamedTuple):
         return self.order[self.start : self.stop]
 
 
+class Batch(NamedTuple):
+    """What one step reads."""
+
+    step: int  # the steps finished before it
+    epoch: int  # from 1
+    ends_epoch: bool
+    examples: int
+    micro_batches: list[MicroBatch]
+
+
 @dataclass(frozen=True)
-class Plan:
-    """The training order. `done` is always the number of steps finished before the one asked about."""
+class Order:
+    """The training order: a step's number gives its batch."""
 
     length: int
     batch_size: int
@@ -44,19 +54,20 @@ class Plan:
     def steps_per_epoch(self) -> int:
         return self.length // self.batch_size if self.drop_last else -(-self.length // self.batch_size)
 
-    def examples(self, done: int) -> int:
-        return min(self.batch_size, self.length - done % self.steps_per_epoch * self.batch_size)
+    def epoch_after(self, steps: int) -> tuple[int, bool]:
+        """The epoch of the last of so many steps, and whether that step has ended it."""
+        return -(-steps // self.steps_per_epoch), steps % self.steps_per_epoch == 0
 
-    def count(self, done: int) -> int:
-        """How many micro-batches the step has."""
-        return -(-self.examples(done) // self.micro_batch_size)
-
-    def micro_batch(self, done: int, number: int) -> MicroBatch:
-        epoch, position = divmod(done, self.steps_per_epoch)
+    def batch(self, step: int) -> Batch:
+        epoch, position = divmod(step, self.steps_per_epoch)
         order, sample_seed = _epoch(self.length, self.seed, epoch, self.shuffle)
-        start = position * self.batch_size + number * self.micro_batch_size
-        stop = min(start + self.micro_batch_size, self.length)
-        return MicroBatch(number, order, start, stop, derive(self.seed, "train", done, number), sample_seed)
+        first, size = position * self.batch_size, self.micro_batch_size
+        end = min(first + self.batch_size, self.length)
+        micro_batches = [
+            MicroBatch(n, order, start, min(start + size, end), derive(self.seed, "train", step, n), sample_seed)
+            for n, start in enumerate(range(first, end, size))
+        ]
+        return Batch(step, epoch + 1, position + 1 == self.steps_per_epoch, end - first, micro_batches)
 
 
 @lru_cache(maxsize=2)  # a loader reads ahead into the next epoch

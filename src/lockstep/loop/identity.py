@@ -9,6 +9,7 @@ from typing import Any
 
 from lockstep.config import Config
 from lockstep.errors import InputError
+from lockstep.text import listed
 
 FIXED = (
     *("seed", "batch_size", "micro_batch_size", "drop_last", "shuffle", "scheduler_interval", "clip_grad_norm"),
@@ -62,7 +63,7 @@ def changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
             return [f"the {split} data had {sizes[0]} samples and now has {sizes[1]}"]
         return [f"the {split} data has other content"]
 
-    layers = ["the model has other layers or layer settings"] * (same_torch and old["layers"] != new["layers"])
+    layers = ["the model has other layers or layer settings"] if same_torch and old["layers"] != new["layers"] else []
     return (
         compare("recipe", "the recipe") or compare("settings") or data("train") + data("val")
         or compare("weights", "the model's") or layers or compare("optimizer", "the optimizer's")
@@ -98,7 +99,7 @@ def check_resume(old: dict[str, Any], new: dict[str, Any], step: int, run_dir: P
             f"({found[0]}). Start a new run from its weights: --init-from {run_dir} with another --run-dir."
         )
     raise InputError(
-        f"The run in {run_dir} cannot resume: {_listed(found)}. Put that back to resume, "
+        f"The run in {run_dir} cannot resume: {listed(found, 4, '; ')}. Put that back to resume, "
         "or start a new run with another --run-dir, or with --fresh, which moves this one aside."
     )
 
@@ -108,7 +109,7 @@ def check_ranks(values: Sequence[Any], hosts: Sequence[str], what: str) -> None:
         found = [f"{name} is {_show(a)} on rank 0 and {_show(b)} there" for name, a, b in differences(values[0], own)]
         if found:
             raise InputError(
-                f"Rank {rank} on {hosts[rank]} started with different {what} from rank 0: {_listed(found)}. "
+                f"Rank {rank} on {hosts[rank]} started with different {what} from rank 0: {listed(found, 4, '; ')}. "
                 "Give every rank the same command, code and data, and seed any random split."
             )
 
@@ -120,7 +121,3 @@ def _is_table(value: Any) -> bool:
 def _show(value: Any) -> str:
     text = "not set" if value is None else str(value)
     return text if len(text) <= 60 else text[:57] + "..."
-
-
-def _listed(found: list[str]) -> str:
-    return "; ".join(found[:4]) + (f"; and {len(found) - 4} more" if len(found) > 4 else "")

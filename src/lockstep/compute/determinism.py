@@ -1,0 +1,62 @@
+"""torch's process-wide switches that decide the bits. They are set only while Lockstep works."""
+
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+
+@contextmanager
+def enforced(threads: int, device: torch.device) -> Iterator[None]:
+    options: Any = torch.utils.deterministic
+    before = torch.get_num_threads(), torch.backends.cudnn.benchmark, options.fill_uninitialized_memory
+    with kept():
+        use_threads(threads)
+        if device.type == "cuda":
+            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            torch.backends.cudnn.benchmark = False
+        if device.type == "cuda" or threads > 1:
+            # Not warn_only: with that, attention keeps its faster backward pass, which is not deterministic.
+            torch.use_deterministic_algorithms(True)
+            options.fill_uninitialized_memory = False
+        try:
+            yield
+        finally:
+            use_threads(before[0])
+            torch.backends.cudnn.benchmark, options.fill_uninitialized_memory = before[1:]
+
+
+@contextmanager
+def kept() -> Iterator[None]:
+    """Undo a `relax` inside, so that it does not reach the training that follows."""
+    mode = torch.get_deterministic_debug_mode()
+    try:
+        yield
+    finally:
+        if torch.get_deterministic_debug_mode() != mode:
+            torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
+
+
+def use_threads(count: int) -> None:
+    if torch.get_num_threads() != count:
+        torch.set_num_threads(count)
+
+
+def is_strict() -> bool:
+    return torch.get_deterministic_debug_mode() == 2
+
+
+def relax() -> None:
+    """Allow ops that have no deterministic kernel."""
+    if is_strict():
+        warnings.filterwarnings("ignore", ".*(does not have a deterministic impl|defaults to a non-deterministic)")
+        torch.use_deterministic_algorithms(True, warn_only=True)
+
+
+def refused_op(error: Exception) -> str | None:
+    """The op that this error is about, if torch has refused it for having no deterministic kernel."""
+    op, found, _ = str(error).partition(" does not have a deterministic implementation")
+    return op.splitlines()[-1] if found and is_strict() else None

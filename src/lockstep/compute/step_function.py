@@ -1,0 +1,70 @@
+"""Calling the user's step: its arguments, autocast and compilation."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+
+from lockstep import compat
+from lockstep.config import Config
+from lockstep.errors import InputError
+
+_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_COMPILED_SHAPES = 64
+
+
+def resolve_precision(precision: str, device: torch.device) -> str:
+    if precision != "auto":
+        return precision
+    return "bf16" if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0) else "fp32"
+
+
+def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+    dtype = _DTYPES[resolve_precision(precision, device)]
+    # The cache of cast weights cannot live in a CUDA graph, and eager steps must give a graph's bits.
+    return torch.autocast(device.type, dtype, cache_enabled=False) if dtype else nullcontext()
+
+
+class Caller(nn.Module):
+    """Runs `function(model, batch)` as a forward pass, so that DDP and FSDP can wrap a step that takes a bare model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(self.model, *arguments)
+
+
+class StepFunction:
+    def __init__(self, step: Callable[..., Any], config: Config, device: torch.device) -> None:
+        self.device, self._precision = device, resolve_precision(config.precision, device)
+        self._extra = {"step_number": torch.zeros((), dtype=torch.int64, device=device)} if _wants_number(step) else {}
+        self._step = step
+        if config.compile:
+            # Dynamic shapes would make the kernels depend on which shapes a rank happened to see first.
+            compat.allow_recompiles(_COMPILED_SHAPES)
+            self._step = torch.compile(step, dynamic=False)
+
+    def set_step(self, step: int) -> None:
+        if self._extra:
+            self._extra["step_number"].fill_(step)
+
+    def __call__(self, model: nn.Module, batch: Any) -> Any:
+        with autocast(self._precision, self.device):
+            return self._step(model, batch, **self._extra)
+
+
+def _wants_number(step: Callable[..., Any]) -> bool:
+    if not callable(step):
+        raise InputError(f"step is a {type(step).__name__}. Give a function: step(model, batch) -> dict.")
+    signature = inspect.signature(step)
+    extra = {"step_number": 0} if "step_number" in signature.parameters else {}
+    try:
+        signature.bind("model", "batch", **extra)
+    except TypeError:
+        raise InputError(f"step takes {signature}. It must take (model, batch), and may take step_number.") from None
+    return bool(extra)

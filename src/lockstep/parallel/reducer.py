@@ -1,0 +1,52 @@
+"""What the three strategies have in common."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
+
+from torch import nn
+
+from lockstep.cluster.world import Link, World
+from lockstep.compute.buffers import Buffers
+from lockstep.compute.micro_batch import Slot
+from lockstep.compute.update import Total
+from lockstep.data.order import Batch, MicroBatch, share
+
+
+class Reducer(Protocol):
+    """Sums a step's micro-batches over all ranks. The loop pushes this rank's into it, one by one."""
+
+    used: bytes
+    """For each parameter, whether one of this rank's micro-batches has given it a gradient."""
+
+    def begin(self, batch: Batch) -> None: ...
+
+    def slot(self, micro: MicroBatch) -> Slot:
+        """Where the next micro-batch's gradient goes."""
+
+    def add(self, used: bytes) -> None:
+        """Note that the last slot has been filled."""
+
+    def finish(self, used: bytes) -> Total:
+        """Complete the sum with the other ranks, given the `used` of all of them together."""
+
+    def close(self) -> None: ...
+
+
+class Strategy:
+    """How the model is spread over the ranks. It is built before the optimizer is."""
+
+    def __init__(self, model: nn.Module, world: World, link: Link) -> None:
+        self.model, self.world, self.link = model, world, link
+
+    def share(self, batch: Batch) -> list[MicroBatch]:
+        """The micro-batches that this rank runs."""
+        own = share(len(batch.micro_batches), self.world.size, self.world.rank)
+        return batch.micro_batches[own.start : own.stop]
+
+    def reducer(self, parameters: list[nn.Parameter], buffers: Buffers) -> Reducer:
+        raise NotImplementedError
+
+    def inference(self) -> AbstractContextManager[Callable[..., Any] | None]:
+        """Inside this, a rank can run the model without the others. It gives the wrapper to call, if any."""
+        return nullcontext()
