@@ -41,8 +41,9 @@ def data_dir():
 @pytest.fixture(scope="session")
 def null_gpu():
     """Runs a function or a command in a process of its own on the null CUDA runtime: see null_cuda.Server."""
+    imports = ["torch._dynamo", "torch.distributed.fsdp", "lockstep.trainer", "timm", "transformers.modeling_utils"]
     try:
-        server = null_cuda.Server(["torch._dynamo", "lockstep.trainer", "timm", "transformers.modeling_utils"])
+        server = null_cuda.Server(imports)
     except null_cuda.UnavailableError as error:
         unavailable(str(error))
     yield server
