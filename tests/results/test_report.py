@@ -167,6 +167,73 @@ def test_a_long_run_gives_a_small_page_that_keeps_a_spike_of_one_step(show, run,
     assert page.all("#curves .chart:first-child :is(.linear, .log)", drawn) == [True, False]
 
 
+def with_rows(run, folder, metrics, losses, timing):
+    shutil.copytree(run, folder)
+    (folder / "summary.json").unlink()
+    for name, rows in (("metrics.jsonl", metrics), ("timing.jsonl", timing)):
+        (folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "losses.csv").write_text("step,loss\n" + "".join(f"{at},{loss}\n" for at, loss in enumerate(losses, 1)))
+    return folder
+
+
+def legends(page):
+    labels = page.all("#curves .chart", "[...e.querySelectorAll('.legend > span')].map(span => span.textContent)")
+    return list(zip(page.all("#curves figcaption bdi"), labels, strict=True))
+
+
+def test_validation_sets_share_their_values_charts_and_so_do_the_rates(show, run, tmp_path):
+    training = {"split": "train", "lr": 0.1, "lr/1": 0.01, "grad_norm": 2.0, "loss": None}
+    validation = {"split": "val", "in/loss": 1.0, "in/count": 9, "ood/loss": 2.0, "ood/count": 5, "ood/auroc": 0.7}
+    rows = [{"step": step} | row for step in (2, 4) for row in (training, validation)]
+    page = show(with_rows(run, tmp_path / "sets", rows, [3, math.nan, 2, 1], []))
+    assert legends(page) == [
+        ("loss", ["train", "val in", "val ood"]),
+        ("auroc", ["val ood"]),
+        ("grad_norm", ["train"]),
+        ("learning rate", ["lr", "lr/1"]),
+    ]
+    assert page.all("#curves .chart:first-child polyline", "e.points.length") == [3, 2, 2]
+    assert len(set(page.all("#curves .chart:first-child polyline", "getComputedStyle(e).stroke"))) == 3
+    assert not [label for label in page.all("#runs dt") if "count" in label]
+
+
+def test_each_phase_has_a_chart_and_the_first_has_every_steps_loss(show, run, tmp_path):
+    losses = {"critic/loss": 1.0, "generator/loss": 2.0}
+    training = {"split": "train", "critic/lr": 0.1, "critic/lr/1": 0.2, "generator/lr": 0.3} | losses
+    rows = [{"step": step} | row for step in (2, 4) for row in (training, {"split": "val", "count": 3} | losses)]
+    page = show(with_rows(run, tmp_path / "phases", rows, [4, 3, 2, 1], []))
+    assert legends(page) == [
+        ("critic/loss", ["train", "val"]),
+        ("generator/loss", ["train", "val"]),
+        ("learning rate", ["critic/lr", "critic/lr/1", "generator/lr"]),
+    ]
+    assert page.all("#curves .chart:first-child polyline", "e.points.length") == [4, 2]
+
+
+def test_runs_are_compared_by_training_time_without_their_set_up(show, run, tmp_path):
+    rows = [{"step": step, "split": "val", "accuracy": step / 4} for step in (1, 4)]
+    folders = []
+    for name, pace in (("slow", 600), ("fast", 150)):
+        timing = [{"step": step, "seconds": {"setup": 999, "compute": pace * step}} for step in (2, 4)]
+        folders.append(with_rows(run, tmp_path / name, rows, [], timing))
+    page = show(*folders)
+    assert "in minutes" in page.all("#by-time[open] summary")[0]
+    shares = f"[...e.points].map(p => (p.x - {LEFT}) / {RIGHT - LEFT})"
+    assert page.all("#by-time polyline", shares) == [[1 / 4, 1], [1 / 16, 1 / 4]]
+
+
+def test_a_value_that_was_logged_once_is_a_figure_and_not_a_chart(show, run, tmp_path):
+    rows = [{"step": 3, "split": "train", "lr": 0.5, "accuracy": 0.25}, {"step": 3, "split": "val", "accuracy": 0.75}]
+    page = show(with_rows(run, tmp_path / "short", rows, [3, 2, 1], [{"step": 3, "samples_per_second": 40}]))
+    assert page.all("figcaption bdi") == ["loss"]
+    assert dict(zip(page.all(".once dt"), page.all(".once dd"), strict=True)) == {
+        "train accuracy": "0.25",
+        "val accuracy": "0.75",
+        "learning rate": "0.5",
+        "samples a second": "40",
+    }
+
+
 def test_where_the_page_is_written(run, tmp_path, capfd, monkeypatch):
     monkeypatch.chdir(tmp_path)
     copy = shutil.copytree(run, tmp_path / "copy")

@@ -29,6 +29,7 @@ def render(runs: Sequence[Run]) -> str:
         runs=snapshots,
         sections=sections,
         learning=curves.learning(snapshots),
+        by_time=curves.by_time(snapshots),
         speed=curves.speed(snapshots),
         style=style,
         script=script,

@@ -14,7 +14,8 @@ _LARGEST = 1e300  # beyond it, the distance between two values may not be finite
 class Point(NamedTuple):
     """The mean of one or more neighbouring values, and their range."""
 
-    step: int
+    x: float
+    """The step, or the time."""
     mean: float
     low: float
     high: float
@@ -80,7 +81,7 @@ def _scale(low: float, high: float, start: float, end: float, log: bool = False)
 
 
 class Chart:
-    """Series over steps. `views` has a linear drawing, and a logarithmic one where that shows more."""
+    """Series over steps, or over time in `unit`. `views` has a linear drawing, and a logarithmic one if useful."""
 
     width, height, left, right, top, bottom = WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM
 
@@ -88,20 +89,21 @@ class Chart:
         self,
         title: str,
         series: list[Series],
-        last_step: int,
+        end: float,
         restarts: list[tuple[int, int]],
         *,
         from_zero: bool = False,
+        unit: str | None = None,
     ) -> None:
-        self.title, self.series = title, series
-        last_step = max(last_step, 1)
-        self._x = _scale(0, last_step, LEFT, RIGHT)
-        steps = [step for step in linear_ticks(0, last_step, least_gap=1) if step <= last_step]
-        self.x_ticks = [(self._x(step), label) for step, label in zip(steps, _labels(steps), strict=True)]
+        self.title, self.series, self.unit = title, series, unit
+        end = end or 1
+        self._x = _scale(0, end, LEFT, RIGHT)
+        places = [place for place in linear_ticks(0, end, least_gap=0 if unit else 1) if place <= end]
+        self.x_ticks = [(self._x(place), label) for place, label in zip(places, _labels(places), strict=True)]
         self.restarts = [(self._x(step), colour) for step, colour in restarts]
-        # What the pointer shows: for each series, the place, step and value of each point.
+        # What the pointer shows: for each series, the place, step or time, and value of each point.
         self.readout = [
-            [each.label, [[self._x(point.step), point.step, number(point.mean, 5)] for point in each.points]]
+            [each.label, [[self._x(point.x), round(point.x, 3), number(point.mean, 5)] for point in each.points]]
             for each in series
         ]
 
@@ -116,11 +118,11 @@ class Chart:
     def _view(self, name: str, ticks: list[float], y: Callable[[float], float]) -> dict[str, Any]:
         drawn = []
         for each in self.series:
-            line = [(self._x(point.step), y(point.mean)) for point in each.points]
+            line = [(self._x(point.x), y(point.mean)) for point in each.points]
             band = []
             if any(point.low != point.high for point in each.points):
-                band = [(self._x(point.step), y(point.high)) for point in each.points]
-                band += [(self._x(point.step), y(point.low)) for point in reversed(each.points)]
+                band = [(self._x(point.x), y(point.high)) for point in each.points]
+                band += [(self._x(point.x), y(point.low)) for point in reversed(each.points)]
             has_dots = len(line) == 1 or (each.kind == "marked" and len(line) <= 40)
             drawn.append({"series": each, "line": _path(line), "band": _path(band), "dots": line if has_dots else []})
         return {"name": name, "ticks": list(zip(map(y, ticks), _labels(ticks), strict=True)), "drawn": drawn}

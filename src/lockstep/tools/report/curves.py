@@ -1,11 +1,16 @@
 """Which charts a report has, and what is in each."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from lockstep.tools.report.charts import MAX_POINTS, Chart, Series, downsample
-from lockstep.tools.report.snapshot import Snapshot
+import numpy as np
 
-BOOKKEEPING = ("step", "split", "epoch", "count")
+from lockstep.tools.report.charts import MAX_POINTS, Chart, Series, downsample, number
+from lockstep.tools.report.snapshot import COLOURS, Snapshot
+
+_RATES = "learning rate"
 _SPLIT_COLOURS = {"train": 0, "val": 1, "test": 2}
 _MAX_RESTART_LINES = 30  # more would hide the curves; the time line still has them all
 _LOSS_POINTS = 120  # single steps are noisy: the line is their mean, and a band shows their range
@@ -14,45 +19,138 @@ _SPEED = (
     ("data_wait", "waiting for data (%)", 100.0),
     ("memory", "peak memory (MiB)", 2.0**-20),
 )
+_TIME_UNITS = (("hours", 3600), ("minutes", 60))
+
+Columns = dict[tuple[str, str], list[tuple[int, Any]]]
+"""The steps and values of each name and split."""
 
 
-def learning(runs: Sequence[Snapshot]) -> list[Chart]:
-    """A chart for each value in metrics.jsonl: the loss first and the learning rate last."""
-    charts: dict[str, list[Series]] = {"loss": []}
-    for run in runs:
-        columns: dict[tuple[str, str], list[tuple[int, object]]] = {("loss", "train"): []}
-        for row in run.metrics:
-            for name in [name for name in row if name not in BOOKKEEPING]:
-                columns.setdefault((name, row["split"]), []).append((row["step"], row[name]))
-        if run.losses:
-            columns["loss", "train"] = sorted(run.losses.items())
-        for (name, split), values in columns.items():
-            limit = _LOSS_POINTS if (name, split) == ("loss", "train") else MAX_POINTS
-            is_backdrop = split == "train" and len(runs) > 1 and (name, "val") in columns
-            kind = "faint" if is_backdrop else "line" if split == "train" else "marked"
-            label, colour = (
-                (f"{run.name} {split}", run.colour) if len(runs) > 1 else (split, _SPLIT_COLOURS.get(split, 3))
-            )
-            charts.setdefault(name, []).append(Series(label, colour, kind, downsample(values, limit)))
-    names = sorted(charts, key=lambda name: name == "lr")
-    return [chart for name in names for chart in _chart("learning rate" if name == "lr" else name, charts[name], runs)]
+class Figures(NamedTuple):
+    charts: list[Chart]
+    values: list[tuple[str, str]]
+    """What was logged only once. Its chart would be a dot."""
 
 
-def speed(runs: Sequence[Snapshot]) -> list[Chart]:
+def is_measurement(name: str) -> bool:
+    return name not in ("step", "split", "epoch") and name.rpartition("/")[2] != "count"
+
+
+def learning(runs: Sequence[Snapshot]) -> Figures:
+    """A chart for each value in metrics.jsonl: the losses first and the learning rates last."""
+    return _figures(_learning_series(runs), runs)
+
+
+def by_time(runs: Sequence[Snapshot]) -> tuple[str, list[Chart]]:
+    """The unit, and the losses and validation scores against the time that `time_limit` counts."""
+    clocks = {run.name: _clock(run) for run in runs}
+    longest = max(clocks[run.name](run.step) for run in runs)
+    unit, size = next(((unit, size) for unit, size in _TIME_UNITS if longest >= 2 * size), ("seconds", 1))
     charts = []
-    for name, title, factor in _SPEED:
+    for title, pairs in _learning_series(runs).items():
         series = []
+        for run, each in pairs:
+            clock = clocks[run.name]
+            if clock(run.step):
+                points = [point._replace(x=clock(point.x) / size) for point in each.points]
+                series.append(replace(each, points=points))
+        if _has_line(series) and (_is_loss(title) or any(each.kind == "marked" for each in series)):
+            charts.append(Chart(title, series, longest / size, [], unit=unit))
+    return unit, charts
+
+
+def speed(runs: Sequence[Snapshot]) -> Figures:
+    found: dict[str, list[tuple[Snapshot, Series]]] = {}
+    for name, title, factor in _SPEED:
         for run in runs:
             values = [(row["step"], row[name] * factor) for row in run.timing if row.get(name) is not None]
-            series.append(Series(run.name, run.colour, "line", downsample(values)))
-        charts += _chart(title, series, runs, from_zero=True)
-    return charts
+            if points := downsample(values):
+                label = run.name if len(runs) > 1 else ""
+                found.setdefault(title, []).append((run, Series(label, run.colour, "line", points)))
+    return _figures(found, runs, from_zero=True)
 
 
-def _chart(title: str, series: list[Series], runs: Sequence[Snapshot], from_zero: bool = False) -> list[Chart]:
-    """The chart, or none if it would be empty."""
-    series = [each for each in series if each.points]
+def _columns(run: Snapshot) -> Columns:
+    columns: Columns = {}
+    for row in run.metrics:
+        for name in filter(is_measurement, row):
+            columns.setdefault((name, row["split"]), []).append((row["step"], row[name]))
+    if run.losses:  # With phases, losses.csv has the first one's loss.
+        losses = [name for name, split in columns if split == "train" and _is_loss(name)]
+        columns["loss" if "loss" in losses or not losses else losses[0], "train"] = sorted(run.losses.items())
+    return dict(sorted(columns.items(), key=lambda item: _SPLIT_COLOURS.get(item[0][1], 3)))
+
+
+def _validation_sets(run: Snapshot) -> set[str]:
+    """`in` of `in/loss` is a validation set if it has a count of its own. A phase's name is in training rows too."""
+    names = {(name, row["split"] == "train") for row in run.metrics for name in row}
+    counted = {name.partition("/")[0] for name, _ in names if name.endswith("/count")}
+    return counted - {name.partition("/")[0] for name, in_training in names if in_training}
+
+
+def _learning_series(runs: Sequence[Snapshot]) -> dict[str, list[tuple[Snapshot, Series]]]:
+    """One run's lines differ in colour. Several runs have a colour each, so there each validation set has a chart."""
+    found: dict[str, list[tuple[Snapshot, Series]]] = {}
+    for run in runs:
+        columns, sets = _columns(run), _validation_sets(run)
+        for (name, split), values in columns.items():
+            title, label = name, split
+            prefix, _, rest = name.partition("/")
+            if split == "train" and re.fullmatch(r"(.+/)?lr(/\d+)?", name):
+                title, label = _RATES, name
+            elif prefix in sets and rest and len(runs) == 1:
+                title, label = rest, f"{split} {prefix}"
+            points = downsample(values, _LOSS_POINTS if split == "train" and _is_loss(name) else MAX_POINTS)
+            if not points:
+                continue
+            others = found.setdefault(title, [])
+            kind = "line" if split == "train" else "marked"
+            if len(runs) > 1:
+                kind = "faint" if split == "train" and (name, "val") in columns else kind
+                label, colour = f"{run.name} {label}", run.colour
+            else:
+                colour = _free_colour(_SPLIT_COLOURS.get(split, 3), [each.colour for _, each in others])
+            others.append((run, Series(label, colour, kind, points)))
+    order = sorted(found, key=lambda title: (not _is_loss(title), title == _RATES, title.endswith("grad_norm")))
+    return {title: found[title] for title in order}
+
+
+def _free_colour(wanted: int, taken: list[int]) -> int:
+    return next((colour for colour in range(wanted, COLOURS) if colour not in taken), len(taken) % COLOURS)
+
+
+def _is_loss(name: str) -> bool:
+    return name.rpartition("/")[2] == "loss"
+
+
+def _clock(run: Snapshot) -> Callable[[float], float]:
+    """Seconds of training at a step, between the rows of timing.jsonl. Set-up and time in the queue do not count."""
+    marks = {0: 0.0}
+    for row in run.timing:
+        marks[row["step"]] = sum(value for name, value in row.get("seconds", {}).items() if name != "setup")
+    last = max(marks)
+    if 0 < last < run.step:  # The steps since the last row go at the pace so far.
+        marks[run.step] = marks[last] * run.step / last
+    steps, seconds = np.array(sorted(marks.items()), float).T.copy()
+    return lambda step: float(np.interp(step, steps, seconds))
+
+
+def _has_line(series: list[Series]) -> bool:
+    return any(len(each.points) > 1 for each in series)
+
+
+def _figures(
+    found: dict[str, list[tuple[Snapshot, Series]]], runs: Sequence[Snapshot], from_zero: bool = False
+) -> Figures:
     restarts = sorted({(launch["step"], run.colour) for run in runs for launch in run.launches[1:] if launch["step"]})
     restarts = restarts if len(restarts) <= _MAX_RESTART_LINES else []
-    last_step = max([*(run.step for run in runs), *(each.points[-1].step for each in series)])
-    return [Chart(title, series, last_step, restarts, from_zero=from_zero)] if series else []
+    figures = Figures([], [])
+    for title, pairs in found.items():
+        series = [each for _, each in pairs]
+        if _has_line(series):
+            last_step = max([*(run.step for run in runs), *(each.points[-1].x for each in series)])
+            figures.charts.append(Chart(title, series, last_step, restarts, from_zero=from_zero))
+        else:
+            for each in series:
+                name = title if each.label in ("", "lr") else f"{each.label} {title}"
+                figures.values.append((name, number(each.points[0].mean)))
+    return figures

@@ -12,7 +12,7 @@ from lockstep.durations import describe
 from lockstep.run import reader
 from lockstep.tools.provenance import Launch, differing, facts, stretches
 from lockstep.tools.report.charts import number
-from lockstep.tools.report.curves import BOOKKEEPING
+from lockstep.tools.report.curves import is_measurement
 from lockstep.tools.report.snapshot import COLOURS, Snapshot
 
 _PICTURES_SHOWN = 4  # of each name
@@ -27,7 +27,7 @@ def headline(run: Snapshot) -> list[tuple[str, str]]:
     figures.append(("launch" if len(run.launches) == 1 else "launches", str(len(run.launches))))
     for split in ("val", "test"):
         last = {name: value for row in run.metrics if row["split"] == split for name, value in row.items()}
-        figures += [(f"{split} {name}", _figure(value)) for name, value in last.items() if name not in BOOKKEEPING]
+        figures += [(f"{split} {name}", _figure(value)) for name, value in last.items() if is_measurement(name)]
     if best := (run.summary or {}).get("best"):
         figures.append((f"best {best['metric']}, at step {best['step']:,}", _figure(best["value"])))
     return figures
