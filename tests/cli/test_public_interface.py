@@ -68,14 +68,14 @@ FLAGS = {
 RECIPE_FIELDS = {
     "digits": "data lr width",
     "nice": "data lr optimizer weight_decay lr_decay min_lr width depth sample_every",
-    "cifar10": "data lr alpha momentum weight_decay augment",
+    "cifar10": "data lr alpha momentum weight_decay augment val_fraction",
     "finetune": (
         "data lr model pretrained weights freeze_backbone image_size resize augment balance_classes "
-        "optimizer momentum weight_decay val_fraction skip_bad_files on_device"
+        "optimizer momentum weight_decay val_fraction skip_bad_files on_device schedule"
     ),
     "classify": (
         "data lr model pretrained weights freeze_backbone image_size resize augment balance_classes "
-        "optimizer momentum weight_decay val_fraction skip_bad_files on_device"
+        "optimizer momentum weight_decay val_fraction skip_bad_files on_device schedule"
     ),
     "motion": (
         "data lr stage size text_encoder map_run mix_ratio representation timesteps schedule sigma "

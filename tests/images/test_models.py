@@ -1,3 +1,4 @@
+import argparse
 import hashlib
 import math
 import os
@@ -212,8 +213,13 @@ def test_vgg19_takes_its_features_from_a_file_in_torchvisions_layout(tmp_path):
         lambda weights, path: torch.save(
             {"epoch": 3, "state_dict": {f"module.{k}": v for k, v in weights.items()}}, path
         ),
+        lambda weights, path: torch.save({"MODEL_STATE": weights, "EPOCHS_RUN": 3}, path),
+        lambda weights, path: torch.save(
+            {"loss": torch.ones(()), "args": argparse.Namespace(lr=0.1), "saved": (3, {"student": weights})}, path
+        ),
+        lambda weights, path: torch.save({"ema": {k: 0 * v for k, v in weights.items()}, "model": weights}, path),
     ],
-    ids=["state dict", "safetensors", "a DDP checkpoint"],
+    ids=["state dict", "safetensors", "a DDP checkpoint", "a snapshot", "nested among other things", "beside its EMA"],
 )
 def test_a_file_gives_the_backbone_and_never_the_head(tmp_path, save):
     source = timm.create_model("test_resnet", num_classes=3)
@@ -253,6 +259,9 @@ def test_a_file_that_is_wrong_damaged_or_would_run_code_is_refused(tmp_path):
     torch.save({"conv1.weight": Touch()}, tmp_path / "code")
     (tmp_path / "cut").write_bytes((tmp_path / "deeper").read_bytes()[:10_000])
     (tmp_path / "empty").touch()
+    torch.save({"student": model.state_dict(), "teacher": model.state_dict()}, tmp_path / "two")
+    with pytest.raises(InputError, match=r"several state dicts for test_resnet: \['student'\], \['teacher'\]"):
+        architecture.load(model, tmp_path / "two")
     causes = {"deeper": "has no layer4.9", "other": "lacks", "code": "could run code", "missing": "Cannot read"}
     for name, cause in (causes | {"cut": "damaged", "empty": "damaged"}).items():
         with pytest.raises(InputError, match=cause):

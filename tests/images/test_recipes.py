@@ -19,6 +19,7 @@ import lockstep
 from lockstep.cli.train import resolve
 from lockstep.cluster import redirect
 from lockstep.datasets import read_image
+from lockstep.recipes.vision import schedules
 
 QUIET = ("--trackers", "none", "--device", "cpu")
 FOLDER = ("--model", "test_resnet", "--image-size", 32, "--batch-size", 6, "--micro-batch-size", 2)
@@ -137,7 +138,13 @@ def test_nice_tests_its_best_weights_once_and_samples_with_every_mask(run, tmp_p
     succeeded(run("sample", trained.path, "--out", tmp_path / "out", "--iterations", 2, "--count", 5))
     masks = ("top", "bottom", "left", "right", "odd", "even", "random-75", "random-90")
     assert {path.stem for path in (tmp_path / "out").iterdir()} == {"samples", *(f"inpaint-{mask}" for mask in masks)}
-    original, _, filled = np.array(Image.open(tmp_path / "out" / "inpaint-top.png"))[2:].reshape(3, 30, -1)
+    page = np.array(Image.open(tmp_path / "out" / "inpaint-top.png"))
+    labels, grid = (
+        page[:, : -3 * 302],
+        page[::3, -3 * 302 :: 3],
+    )  # ten cells of 30 pixels and a border, enlarged 3 times
+    assert all(row.max() > 200 for row in np.array_split(labels, 3))
+    original, _, filled = grid[2:].reshape(3, 30, -1)
     assert np.array_equal(original[14:], filled[14:]) and not np.array_equal(original[:14], filled[:14])
 
 
@@ -202,6 +209,52 @@ def test_cifar10_follows_a_cosine_and_serves_eval_and_predict(run, tmp_path):
     assert f"loss {test['loss']:.4f}" in succeeded(run("eval", folder, "--split", "test", "--nproc", 1)).out
     row = succeeded(run("predict", folder, picture(tmp_path / "a.jpg"), "--top", 10, "--nproc", 1)).out
     assert "airplane" in row and "truck" in row
+
+
+def test_cifar10_can_train_on_every_training_image_and_score_the_test_set(run, tmp_path):
+    argv = (*small("cifar10", tmp_path), "--val-fraction", 0, "--steps", 1, "--run-dir", tmp_path / "run", "--nproc", 1)
+    succeeded(run(*argv))
+    trained = lockstep.Run(tmp_path / "run")
+    assert trained.launches()[0]["data"]["train"]["length"] == 50 and list(trained.summary["metrics"]) == ["test"]
+    assert f"loss {trained.summary['metrics']['test']['loss']:.4f}" in succeeded(run("eval", trained.path)).out
+    assert_refused(run("eval", trained.path, "--split", "val"), "--split test")
+
+
+@pytest.mark.parametrize(
+    ("schedule", "factors"),
+    [("cosine", [(1 + math.cos(math.pi * step / 6)) / 2 for step in range(6)]), ("step", [1, 1, 0.1, 0.1, 0.01, 0.01])],
+)
+def test_a_chosen_schedule_spans_the_run(run, tmp_path, schedule, factors):
+    argv = (*small("classify", tmp_path), "--schedule", schedule, "--steps", 6, "--log-every", 1, "--momentum", 0.5)
+    assert "adam does not use --momentum" in succeeded(run(*argv, "--run-dir", tmp_path / "run", "--nproc", 1)).out
+    rates = [row["lr"] for row in lockstep.Run(tmp_path / "run").metrics() if row["split"] == "train"]
+    assert rates == pytest.approx([1e-3 * factor for factor in factors])
+
+
+def test_onecycle_peaks_at_the_given_rate_and_plateau_waits_for_three_bad_validations():
+    def rates(name, *loss):
+        optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.5)
+        scheduler = schedules.create(name, optimizer, 10)
+        for _ in range(10):
+            yield optimizer.param_groups[0]["lr"]
+            optimizer.step()
+            scheduler.step(*loss)
+
+    first, _, peak, *_, last = rates("onecycle")
+    assert (first, peak) == pytest.approx((0.5 / 25, 0.5)) and last < 1e-5
+    assert list(rates("plateau", 1.0))[:5] == [0.5, 0.5, 0.5, 0.5, 0.05]
+
+
+def test_a_table_of_labels_trains_to_the_bits_of_the_same_class_folders(run, tmp_path):
+    argv = (*small("classify", tmp_path), "--steps", 2)
+    succeeded(run(*argv, "--run-dir", tmp_path / "folders", "--nproc", 1))
+    rows = []
+    for path in list(tmp_path.glob("data/*/*.png")):
+        moved = path.rename(tmp_path / "data" / f"{path.parent.name}-{path.name}")
+        rows.append(f"{moved.stem};{path.parent.name}\n")
+    (tmp_path / "data" / "labels.csv").write_text("".join(["id;label\n", *rows]))
+    succeeded(run(*argv, "--run-dir", tmp_path / "table", "--nproc", 3))
+    assert digest(tmp_path / "table") == digest(tmp_path / "folders")
 
 
 @pytest.fixture(scope="module")
@@ -401,6 +454,14 @@ def test_broken_files_stop_every_rank_before_training_or_are_skipped(run, tmp_pa
     [
         ("nice", ("--width", 0), "--width is 0"),
         ("nice", ("--lr", -1), "--lr is -1"),
+        ("nice", ("--lr", "1e60"), "--lr is 1e+60, which is beyond what 32-bit floats"),
+        ("nice", ("--lr-decay", 995), "--lr-decay is 995"),
+        ("nice", ("--depth", "1e12"), "GB of memory"),
+        ("cifar10", ("--lr", "1e-60"), "Give a number nearer to 0.1"),
+        ("cifar10", ("--alpha", "1e6"), "--alpha 1e+06 would need"),
+        ("classify", ("--weight-decay", "1e60"), "--weight-decay is 1e+60"),
+        ("classify", ("--schedule", "plateau", "--val-fraction", 0), "needs validation images"),
+        ("finetune", ("--schedule", "cosine"), "Add --epochs or --steps"),
         ("cifar10", ("--alpha", 0), "--alpha is 0"),
         ("classify", ("--val-fraction", 20), "--val-fraction is 20"),
         ("classify", ("--model", "resnet_18"), "Did you mean resnet18"),

@@ -1,12 +1,11 @@
 """MobileNetV2 on CIFAR-10, with the whole set on the device."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import lockstep
-from lockstep.recipes.vision.checks import require
+from lockstep.recipes.vision.checks import require, require_memory
 from lockstep.recipes.vision.classifier import Classifier, Split
 from lockstep.recipes.vision.preprocessing import Preprocessing
 
@@ -29,6 +28,8 @@ class Cifar10(Classifier):
     """The L2 penalty on every parameter."""
     augment: bool = True
     """Give each sample its own crop and flip."""
+    val_fraction: float = 0.1
+    """The share of each class held out for validation. 0 trains on all 50,000 images, and tests the last weights."""
 
     defaults = {
         "epochs": 300,
@@ -41,16 +42,17 @@ class Cifar10(Classifier):
     def build(self, config: lockstep.Config) -> "lockstep.Trainer":
         from torch.optim.lr_scheduler import CosineAnnealingLR
 
-        from lockstep.recipes.vision import training, transforms
+        from lockstep.recipes.vision import schedules, training, transforms
 
         require(self, "above 0", "lr", "alpha")
         require(self, "0 or more", "weight_decay")
-        require(self, "from 0 up to 1", "momentum")
-        data = lockstep.datasets.cifar10(self.data)
+        require(self, "from 0 up to 1", "momentum", "val_fraction")
+        require_memory(2 * 1.8e6 * self.alpha**2, f"--alpha {self.alpha:g}")  # the blocks' weights and gradients
+        data = lockstep.datasets.cifar10(self.data, val_fraction=self.val_fraction)
         augment = transforms.shift_and_flip if self.augment else None
         classes = data["train"].classes
-        length = _schedule_length(config, len(data["train"]))
-        return lockstep.Trainer(
+        length = schedules.length(config, len(data["train"]), Cifar10.defaults["epochs"])
+        trainer = lockstep.Trainer(
             config,
             recipe=self,
             model=lambda: self.network(len(classes), PREPROCESSING),
@@ -61,6 +63,11 @@ class Cifar10(Classifier):
             val=self.keep_held_out(data, PREPROCESSING),
             info={"classes": list(classes), "preprocessing": PREPROCESSING.to_dict()},
         )
+        if trainer.total_steps is None:
+            trainer.print(
+                "Warning: the rate falls over 300 epochs, whatever the time limit. --epochs fits it to a run."
+            )
+        return trainer
 
     def network(self, classes: int, preprocessing: Preprocessing) -> Any:
         from lockstep.recipes.vision.mobilenet import mobilenet_v2
@@ -68,10 +75,8 @@ class Cifar10(Classifier):
         return mobilenet_v2(self.alpha, classes)
 
     def images(self, run: lockstep.Run, data: Path | None, split: Split | None, **options: Any) -> "tuple[str, Any]":
-        return split or "val", lockstep.datasets.cifar10(data or self.data)[split or "val"]
-
-
-def _schedule_length(config: lockstep.Config, examples: int) -> int:
-    batches = max(1, examples // config.batch_size if config.drop_last else math.ceil(examples / config.batch_size))
-    steps = config.steps or (config.epochs or Cifar10.defaults["epochs"]) * batches
-    return steps if config.scheduler_interval == "step" else math.ceil(steps / batches)
+        splits = lockstep.datasets.cifar10(data or self.data, val_fraction=self.val_fraction)
+        name = split or ("val" if "val" in splits else "test")
+        if name not in splits:
+            raise lockstep.InputError(f"{run.path} trained on all the training images. Give --split test.")
+        return name, splits[name]

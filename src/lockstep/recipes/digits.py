@@ -1,12 +1,12 @@
 """A small convolutional network on scikit-learn's 8 x 8 digits, which need no download."""
 
 import importlib.util
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import lockstep
+from lockstep.recipes.vision.checks import require, require_memory
 
 if TYPE_CHECKING:
     import torch
@@ -26,8 +26,8 @@ class Digits(lockstep.Recipe):
     def __post_init__(self) -> None:
         if self.data is not None:
             raise lockstep.InputError("digits comes with scikit-learn and reads no folder. Leave --data out.")
-        if self.width < 1 or not 0 < self.lr < math.inf:
-            raise lockstep.InputError(f"width is {self.width} and lr is {self.lr}. Both must be above 0.")
+        require(self, "above 0", "lr", "width")
+        require_memory(2 * 18 * self.width**2, f"--width {self.width}")  # the second convolution and its gradient
 
     def build(self, config: lockstep.Config) -> "lockstep.Trainer":
         import torch

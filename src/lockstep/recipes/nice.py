@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import lockstep
-from lockstep.recipes.vision.checks import require, writing
+from lockstep.recipes.vision.checks import require, require_memory, writing
 
 
 @dataclass
@@ -37,8 +37,11 @@ class Nice(lockstep.Recipe):
 
         from lockstep.recipes.vision import flow
 
-        require(self, "above 0", "lr", "width", "depth", "lr_decay")
+        require(self, "above 0", "lr", "width", "depth")
+        require(self, "above 0 and at most 2", "lr_decay")
         require(self, "0 or more", "weight_decay", "min_lr", "sample_every")
+        weights = 4 * self.width * (flow.PIXELS + (self.depth - 1) * self.width)
+        require_memory(2 * weights, f"--width {self.width} and --depth {self.depth}")  # with their gradients
         data = {
             name: split.tensors(transform=flow.dequantise) for name, split in lockstep.datasets.mnist(self.data).items()
         }
@@ -119,6 +122,7 @@ class Nice(lockstep.Recipe):
         from lockstep.recipes.vision import flow, grids, inpainting
 
         require(locals(), "above 0", "count", "temperature", "iterations")
+        require_memory(3 * count * flow.PIXELS, f"--count {count}")
         if not 0 <= seed < 2**32:
             raise lockstep.InputError(f"--seed is {seed}. Give 0 to {2**32 - 1}.")
         test = lockstep.datasets.mnist(data or self.data)["test"] if inpaint else None
@@ -129,10 +133,10 @@ class Nice(lockstep.Recipe):
         pictures = {"samples": grids.square(trainer.predict(draws, flow.generate))}
         if test is not None:
             filled = inpainting.every_mask(trainer.model, test, iterations, seed)
-            pictures |= {f"inpaint-{mask}": grids.rows(rows) for mask, rows in filled.items()}
+            pictures |= {f"inpaint-{mask}": grids.labelled_rows(rows) for mask, rows in filled.items()}
         for name, picture in pictures.items():
             with writing(out / f"{name}.png") as path:
-                grids.save(picture, path)
+                picture.save(path)
             trainer.print(f"Wrote {path}")
 
     def export(self, run: lockstep.Run) -> tuple[Any, tuple[Any, ...]]:

@@ -64,7 +64,8 @@ class Classifier(lockstep.Recipe):
 
         Args:
             data: The images. Unset, the ones that the run was given.
-            split: Unset, val. With --data, a folder without val/ gives its test/, and else all its images.
+            split: Unset, val, or test if the run has no val.
+                With --data, a folder without val/ gives its test/, and else all its images.
             weights: Which of the run's weights. Unset, the best.
             out: Also write the confusion matrix to this file: a picture if it ends in .png, else CSV.
             skip_bad_files: Name the files that cannot be read and go on without them.

@@ -2,6 +2,7 @@
 
 import hashlib
 import unicodedata
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -51,12 +52,20 @@ class FolderClassifier(Classifier):
     """Name the files that cannot be read and go on without them."""
     on_device: bool | None = None
     """Hold the pictures on the GPU, or stream them to it. Unset, they are held if they fit. The bits are equal."""
+    schedule: Literal["constant", "cosine", "step", "onecycle", "plateau"] = "constant"
+    """How the learning rate changes: along a cosine to 0, to a tenth at each third of the run, up to --lr and
+    down again, or to a tenth when the validation loss stops falling."""
 
     may_change = ("skip_bad_files", "on_device")
 
+    def config_defaults(self) -> Mapping[str, Any]:
+        if self.schedule in ("cosine", "step", "onecycle"):
+            return {**self.defaults, "scheduler_interval": "step"}
+        return self.defaults
+
     def build(self, config: lockstep.Config) -> "lockstep.Trainer":
         self._check()
-        from lockstep.recipes.vision import networks, training, transforms
+        from lockstep.recipes.vision import networks, schedules, training, transforms
 
         has_weights = self.pretrained or self.weights is not None
         preprocessing = networks.choose_preprocessing(
@@ -80,6 +89,11 @@ class FolderClassifier(Classifier):
             notes += _compare_with_source(Path(source), info, takes_head=bool(config.init_from), held_out=held_out)
         if self.freeze_backbone and not (has_weights or config.init_from):
             notes.append("Warning: --freeze-backbone freezes random weights. Add --pretrained or --weights.")
+        if self.optimizer != "sgd" and self.momentum != type(self).momentum:
+            notes.append(f"Warning: {self.optimizer} does not use --momentum. Add --optimizer sgd, or leave it out.")
+        if self.schedule == "plateau" and "val" not in data:
+            raise lockstep.InputError("--schedule plateau needs validation images. Give --val-fraction above 0.")
+        scheduler = partial(schedules.create, self.schedule, total=schedules.length(config, len(train)))
 
         def make(replaced: bool) -> "lockstep.Trainer":
             return lockstep.Trainer(
@@ -87,6 +101,7 @@ class FolderClassifier(Classifier):
                 recipe=self,
                 model=lambda: self._initial_model(len(train.classes), preprocessing.size, replaced),
                 optimizer=lambda model: training.optimizer(model, self.optimizer, lr, self.momentum, self.weight_decay),
+                scheduler=None if self.schedule == "constant" else scheduler,
                 step=training.step,
                 train=train.tensors(*weights, transform=prepare, on_device=self.on_device),
                 val=self.keep_held_out(data, preprocessing, self.on_device),
@@ -116,7 +131,7 @@ class FolderClassifier(Classifier):
             raise lockstep.InputError(f"The run's images are no longer at {self.data}. Give --data FOLDER --split val.")
         own = data is None or data.resolve() == Path(self.data or "").resolve()
         options["skip_bad_files"] = options["skip_bad_files"] or (own and self.skip_bad_files)
-        only = split or ("val" if data is None else "auto")
+        only = split or ("val" if data is None and "val_fingerprint" in run.info else "auto")
         read = partial(self._read, data or self.data, Preprocessing.of(run), classes=run.info["classes"])
         found = read(only=only, **options)
         if not own and "all" in found:  # It may be the run's own folder, moved.

@@ -41,7 +41,7 @@ def inpaint(model: nn.Module, x: Tensor, hidden: Tensor, iterations: int, genera
 
 def every_mask(
     model: nn.Module, images: "lockstep.datasets.Images", iterations: int, seed: int
-) -> dict[str, list[Tensor]]:
+) -> dict[str, dict[str, Tensor]]:
     """For each mask, three rows of pictures: the originals, what the model saw, and what it made of that."""
     generator = torch.Generator().manual_seed(seed)
     device = next(model.parameters()).device
@@ -52,6 +52,10 @@ def every_mask(
     x = (originals.flatten(1).repeat(len(named), 1) + 0.5) / 256
     filled = to_pixels(inpaint(model.eval(), x.to(device), hidden.to(device), iterations, generator)).cpu()
     return {
-        name: [originals, originals.masked_fill(mask.view(28, 28), _HIDDEN_SHADE), result]
+        name: {
+            "original": originals,
+            "masked": originals.masked_fill(mask.view(28, 28), _HIDDEN_SHADE),
+            "inpainted": result,
+        }
         for (name, mask), result in zip(named.items(), filled.split(len(chosen)), strict=True)
     }

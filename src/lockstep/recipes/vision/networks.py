@@ -50,13 +50,26 @@ class Architecture(abc.ABC):
         """Load everything but the head from a file."""
         head = tuple(f"{name}." for name in self.head(model))
         wanted = {key: value for key, value in model.state_dict().items() if not key.startswith(head)}
-        weights = weight_files.read(path)
-        if weight_files.mismatch(weights, wanted, head):
-            weights = self.adapt(weights, model)
-        if problem := weight_files.mismatch(weights, wanted, head):
+        fitting, problems = {}, []
+        for index, weights in weight_files.read(path).items():
+            if weight_files.mismatch(weights, wanted, head):
+                weights = self.adapt(weights, model)
+            if problem := weight_files.mismatch(weights, wanted, head):
+                problems.append((len(weights), problem))
+            else:
+                fitting[index] = weights
+        if not fitting:
             raise lockstep.InputError(
-                f"{path} does not hold weights for {self.name}: {problem}. Give the --model that it was saved from."
+                f"{path} does not hold weights for {self.name}: {max(problems)[1]}. "
+                "Give the --model that it was saved from."
             )
+        chosen = [index for index in weight_files.MODEL_KEYS if index in fitting][:1] or list(fitting)
+        if len(chosen) > 1:
+            raise lockstep.InputError(
+                f"{path} holds several state dicts for {self.name}: {', '.join(chosen)}. "
+                f"Save the one that you want, as in torch.save(torch.load(path){chosen[0]}, 'weights.pt')."
+            )
+        weights = fitting[chosen[0]]
         model.load_state_dict({key: weights[key] for key in wanted if key in weights}, strict=False)
         return model
 

@@ -1,8 +1,9 @@
 """Read a file of weights without running anything in it."""
 
+import argparse
 import pickle
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import safetensors.torch
@@ -11,22 +12,30 @@ from torch import Tensor
 
 import lockstep
 
-_WRAPPERS = ("state_dict", "model_state_dict", "model", "net")
+# Where a checkpoint has several state dicts, the first of these names is the model itself.
+MODEL_KEYS = ("['state_dict']", "['model_state_dict']", "['model']", "['net']", "")
 _PREFIXES = ("module.", "_orig_mod.", "model.")
 
 
-def read(path: Path) -> dict[str, Tensor]:
-    """A safetensors file, or a state dict from `torch.save`, bare or inside a checkpoint."""
-    loaded = _load(path)
-    if isinstance(loaded, Mapping):
-        loaded = next((loaded[key] for key in _WRAPPERS if isinstance(loaded.get(key), Mapping)), loaded)
-    items = loaded.items() if isinstance(loaded, Mapping) else ()
-    weights = {str(key): value for key, value in items if isinstance(value, Tensor)}
-    if not weights:
+def read(path: Path) -> dict[str, dict[str, Tensor]]:
+    """Each state dict in a safetensors file or a file from `torch.save`, under its index, such as `['model']`."""
+    found = dict(_state_dicts(_load(path), ""))
+    if not found:
         raise lockstep.InputError(f"{path} holds no state dict. Save one with torch.save(model.state_dict(), path).")
-    while prefix := next((prefix for prefix in _PREFIXES if all(key.startswith(prefix) for key in weights)), None):
-        weights = {key.removeprefix(prefix): value for key, value in weights.items()}
-    return weights
+    return found
+
+
+def _state_dicts(content: object, index: str) -> Iterator[tuple[str, dict[str, Tensor]]]:
+    if isinstance(content, list | tuple):
+        content = dict(enumerate(content))
+    if not isinstance(content, Mapping) or "param_groups" in content:  # An optimizer's state has tensors too.
+        return
+    if weights := {key: value for key, value in content.items() if isinstance(key, str) and isinstance(value, Tensor)}:
+        while prefix := next((prefix for prefix in _PREFIXES if all(key.startswith(prefix) for key in weights)), None):
+            weights = {key.removeprefix(prefix): value for key, value in weights.items()}
+        yield index, weights
+    for key, value in content.items():
+        yield from _state_dicts(value, f"{index}[{key!r}]")
 
 
 def mismatch(weights: Mapping[str, Tensor], wanted: Mapping[str, Tensor], ignored: tuple[str, ...]) -> str | None:
@@ -49,7 +58,8 @@ def _load(path: Path) -> object:
     try:
         if is_safetensors:
             return safetensors.torch.load_file(path)
-        with warnings.catch_warnings(action="ignore"):
+        # Many scripts save their parsed flags beside the weights. A Namespace only holds attributes.
+        with warnings.catch_warnings(action="ignore"), torch.serialization.safe_globals([argparse.Namespace]):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
         raise lockstep.InputError(
