@@ -64,9 +64,7 @@ class Cifar10(Classifier):
             info={"classes": list(classes), "preprocessing": PREPROCESSING.to_dict()},
         )
         if trainer.total_steps is None:
-            trainer.print(
-                "Warning: the rate falls over 300 epochs, whatever the time limit. --epochs fits it to a run."
-            )
+            trainer.print("Warning: the rate falls over 300 epochs, whatever the time limit. Set that with --epochs.")
         return trainer
 
     def network(self, classes: int, preprocessing: Preprocessing) -> Any:

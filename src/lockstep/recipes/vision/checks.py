@@ -1,7 +1,6 @@
 """Turn a bad setting or a path that cannot be written into a message with the fix."""
 
 import contextlib
-import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -9,8 +8,8 @@ from pathlib import Path
 import lockstep
 
 _RULES: dict[str, Callable[[float], bool]] = {
-    "above 0": lambda value: 0 < value < math.inf,
-    "0 or more": lambda value: 0 <= value < math.inf,
+    "above 0": lambda value: value > 0,
+    "0 or more": lambda value: value >= 0,
     "from 0 up to 1": lambda value: 0 <= value < 1,
     "above 0 and at most 2": lambda value: 0 < value <= 2,
 }

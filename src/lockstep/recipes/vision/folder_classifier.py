@@ -139,7 +139,8 @@ class FolderClassifier(Classifier):
                 held = read(only="val", **options | {"say": lambda note: None})["val"]
                 own = held.fingerprint == run.info.get("val_fingerprint")
         if own and "all" in found:
-            options["say"]("These include the images that the run trained on. --split val takes only the others.")
+            note = "These include the images that the run trained on."
+            options["say"](f"{note} --split val takes only the others." if "val_fingerprint" in run.info else note)
         if "val" in found and run.info.get("val_fingerprint") not in (None, found["val"].fingerprint):
             if found["val"].held_out:
                 options["say"](f"Warning: These are not the run's val images. {_NEW_SPLIT}")
