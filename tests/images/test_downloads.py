@@ -1,3 +1,5 @@
+import errno
+import fcntl
 import hashlib
 import multiprocessing
 import os
@@ -6,8 +8,8 @@ import subprocess
 import sys
 import time
 
-import filelock
 import pytest
+import torch
 from support.pictures import serving
 from support.ranks import on_ranks
 
@@ -25,11 +27,11 @@ def no_mirror(private_cache, monkeypatch):
 
 def four_ranks_download(files, tmp_path, monkeypatch):
     """The server answers only once all four ranks have gone for the lock."""
-    acquire = filelock.FileLock.acquire
+    flock = fcntl.flock
 
-    def announce(lock, *arguments, **options):
+    def announce(*arguments):
         (tmp_path / f"arrived-{os.getpid()}").touch()
-        return acquire(lock, *arguments, **options)
+        return flock(*arguments)
 
     def wait_for_all():
         deadline = time.monotonic() + 15
@@ -44,7 +46,7 @@ def four_ranks_download(files, tmp_path, monkeypatch):
         except InputError as error:
             return str(error)
 
-    monkeypatch.setattr(filelock.FileLock, "acquire", announce)
+    monkeypatch.setattr(fcntl, "flock", announce)
     with serving(files, wait_for_all) as (address, asked):
         return on_ranks(fetch, 4), asked
 
@@ -96,6 +98,23 @@ def test_a_killed_maker_leaves_nothing_that_looks_whole(tmp_path):
     assert not target.exists()
     assert once(target, lambda path: path.write_text("whole")).read_text() == "whole"
     assert [path.name for path in target.parent.iterdir() if path.suffix != ".lock"] == [target.name]
+
+
+@pytest.mark.parametrize("refusal", [errno.ENOLCK, 524], ids=["NFS", "DVS"])
+def test_without_locks_three_ranks_make_a_folder_at_once_and_all_get_one_whole_copy(tmp_path, monkeypatch, refusal):
+    def refuse(*arguments):
+        raise OSError(refusal, "No locks")
+
+    def make(folder):
+        folder.mkdir()
+        (folder / "first").write_text(str(os.getpid()))
+        torch.distributed.barrier()
+        (folder / "second").write_text(str(os.getpid()))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    seen = on_ranks(lambda: [path.read_text() for path in once(tmp_path / "set", make).iterdir()], 3)
+    assert seen == [[seen[0][0]] * 2] * 3
+    assert {path.name for path in tmp_path.glob("*set*")} == {"set", ".set.lock"}
 
 
 def test_a_cache_that_cannot_be_written_names_the_variable(tmp_path):

@@ -18,6 +18,7 @@ from support.trackers import (
     from_metrics_file,
     from_mlflow,
     from_tensorboard,
+    from_wandb,
     keep_local,
     mlflow_run,
     tensorboard_events,
@@ -25,7 +26,8 @@ from support.trackers import (
 
 from lockstep import InputError
 from lockstep.run import trackers as module
-from lockstep.run.trackers import Trackers, check_installed
+from lockstep.run.locks import FileLock
+from lockstep.run.trackers import Trackers, check_installed, mlflow_store
 from lockstep.run.trackers.entries import Entry
 
 
@@ -127,8 +129,6 @@ def test_a_failing_tracker_is_said_once_and_the_others_go_on(tmp_path):
 
 
 def test_a_tracker_that_hangs_holds_up_neither_logging_nor_exit(tmp_path, monkeypatch):
-    from filelock import FileLock
-
     monkeypatch.setattr(module, "CLOSE_SECONDS", 0.1)
     (tmp_path / "wandb").mkdir()
     before = set(psutil.Process().children())
@@ -137,6 +137,34 @@ def test_a_tracker_that_hangs_holds_up_neither_logging_nor_exit(tmp_path, monkey
     assert len(said) == 1
     assert "did not finish in time" in said[0]
     assert set(psutil.Process().children()) <= before
+
+
+def test_a_tracker_works_on_a_file_system_without_locks(tmp_path, monkeypatch):
+    # The feeder is a new interpreter with this one's import path, so it imports this file as it starts.
+    (tmp_path / "sitecustomize.py").write_text(
+        "import errno, fcntl\ndef refuse(*_): raise OSError(errno.ENOLCK, 'No locks available')\nfcntl.flock = refuse\n"
+    )
+    monkeypatch.setattr("lockstep.run.trackers.feeder._import_path", lambda: [str(tmp_path), *sys.path])
+    assert launch(tmp_path, ["wandb"], keep=0, rows=train(1, 2)) == []
+    assert from_wandb(tmp_path)["train/loss"] == [(1, 1), (2, 0.5)]
+
+
+@pytest.mark.parametrize(
+    ("address", "kind"),
+    [
+        ("", "lustre"),
+        ("sqlite:///sub/a.db", "lustre"),
+        ("sqlite:///local disk/a.db", None),
+        ("sqlite:////a.db", None),
+        ("http://127.0.0.1:5000", None),
+    ],
+)
+def test_sqlite_on_a_network_file_system_is_warned_of(tmp_path, monkeypatch, address, kind):
+    mounts = tmp_path / "mounts"
+    mounts.write_text(f"a / ext4 rw 0 0\nb {tmp_path} lustre rw 0 0\nc {tmp_path}/local\\040disk xfs rw 0 0\n")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", address)
+    warning = mlflow_store.warning(mounts)
+    assert (f"({kind})" in warning and "MLFLOW_TRACKING_URI" in warning) if kind else warning is None
 
 
 def test_a_missing_library_names_its_install_command(monkeypatch):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from lockstep.errors import InputError
+from lockstep.run.locks import FileLock
 
 
 def cache_dir() -> Path:
@@ -23,7 +24,8 @@ def once(path: str | Path, make: Callable[[Path], object]) -> Path:
 
     `make` writes a file or a folder, which appears at `path` only when it is whole. A file lock decides who makes it,
     so this works across ranks and across jobs, once for each file system. If `make` raises an `InputError`, the
-    processes that were waiting raise it too.
+    processes that were waiting raise it too. On a file system without locks, each process that finds `path` missing
+    makes it, and one copy is kept.
 
     Example:
         table = once(cache_dir() / "table.npy", lambda path: np.save(path, slow_table()))
@@ -31,24 +33,19 @@ def once(path: str | Path, make: Callable[[Path], object]) -> Path:
     path = Path(path)
     if os.path.exists(path):
         return path
-    from filelock import FileLock
-
     failure = path.with_name(f".{path.name}.failed")
     earlier = _read(failure)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(path.with_name(f".{path.name}.lock"))
-        lock.acquire()
     except OSError as error:
         raise cannot_write(path, error) from None
-    try:
+    with lock:
         if not path.exists():
             latest = _read(failure)
             if latest and latest != earlier:
                 raise InputError(latest.partition("\n")[2])
-            _make(path, make, failure)
-    finally:
-        lock.release()
+            _make(path, make, failure, alone=lock.held)
     return path
 
 
@@ -58,10 +55,11 @@ def cannot_write(path: Path, error: OSError) -> InputError:
     )
 
 
-def _make(path: Path, make: Callable[[Path], object], failure: Path) -> None:
+def _make(path: Path, make: Callable[[Path], object], failure: Path, alone: bool) -> None:
     prefix = f".{path.name}.partial-"
-    for leftover in path.parent.glob(glob.escape(prefix) + "*"):  # from a process that was killed
-        shutil.rmtree(leftover, ignore_errors=True)
+    if alone:
+        for leftover in path.parent.glob(glob.escape(prefix) + "*"):  # from a process that was killed
+            shutil.rmtree(leftover, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix=prefix, dir=path.parent, ignore_cleanup_errors=True) as scratch:
         temporary = Path(scratch, path.name)
         try:
@@ -71,8 +69,18 @@ def _make(path: Path, make: Callable[[Path], object], failure: Path) -> None:
             failure.write_text(f"{uuid.uuid4()}\n{error}", encoding="utf-8", errors="backslashreplace")
             raise
         _flush(temporary)
-        temporary.replace(path)
+        _publish(temporary, path)
     failure.unlink(missing_ok=True)
+
+
+def _publish(temporary: Path, path: Path) -> None:
+    """Without locks another process may have finished first. Its copy stays, as others may be reading it."""
+    try:
+        if not path.exists():
+            temporary.replace(path)
+    except OSError:
+        if not path.exists():
+            raise
 
 
 def _flush(path: Path) -> None:

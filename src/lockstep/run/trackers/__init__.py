@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.errors import InputError
+from lockstep.run.trackers import mlflow_store
 from lockstep.run.trackers.channel import Channel
 from lockstep.run.trackers.entries import Entry, Start, picture_entry, scalar_entry
 
@@ -44,6 +45,8 @@ class Trackers:
         self._channels: list[Channel] = []
         for name in names:
             try:
+                if name == "mlflow" and (warning := mlflow_store.warning()):
+                    say(warning)
                 self._channels.append(Channel(name, Start.now(run_dir, run_id, step, config), say))
             except Exception as error:
                 say(f"The {name} tracker is off for this launch: {error}")

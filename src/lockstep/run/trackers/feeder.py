@@ -16,6 +16,7 @@ import time
 from pathlib import Path
 from typing import IO, Any
 
+from lockstep.run.locks import FileLock
 from lockstep.run.trackers.entries import Entry, Sink, Start, batches
 
 _ORPHAN_SECONDS = 120.0
@@ -97,8 +98,6 @@ def _open(name: str, start: Start) -> Sink:
 
 
 def _feed(name: str, pipe: IO[bytes]) -> None:
-    from filelock import FileLock
-
     start = Start(**json.loads(pipe.readline()))
     entries: queue.SimpleQueue[Entry | None] = queue.SimpleQueue()
     threading.Thread(target=_read, args=(pipe, entries), daemon=True).start()
