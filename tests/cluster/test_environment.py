@@ -48,6 +48,7 @@ def place(env):
         (task() | {"MASTER_ADDR": "fast1"}, ("slurm", 2, 4, 0, 2, "fast1")),
         (task() | MPI, ("mpi", 2, 4, 0, 2, "node0")),
         (MPI | {"OMPI_MCA_orte_hnp_uri": "77.0;tcp://127.0.0.1,10.1.2.3:40000"}, ("mpi", 2, 4, 0, 2, "10.1.2.3")),
+        (MPI | {"PMIX_NAMESPACE": "prterun-gpu-a-07-3023@1"}, ("mpi", 2, 4, 0, 2, "gpu-a-07")),  # Open MPI 5.0.11
         (
             {"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2"},
             ("mpi", 1, 2, 1, 2, "127.0.0.1"),
@@ -131,6 +132,7 @@ def test_a_torchrun_with_no_id_is_known_across_its_restarts_and_from_another():
         (TORCHRUN | {"MASTER_PORT": "70000"}, "MASTER_PORT is 70000"),
         ({"RANK": "0", "WORLD_SIZE": "2"}, "not MASTER_ADDR or MASTER_PORT"),
         (MPI, "-x MASTER_ADDR"),
+        ({"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "0", "MPI_LOCALNRANKS": "1"}, "-genv MASTER_ADDR HOST"),
     ],
 )
 def test_a_broken_environment_is_named(env, message):

@@ -164,13 +164,15 @@ def _mpi_address(env: Mapping[str, str]) -> str:
         return env["MASTER_ADDR"]
     if "SLURM_JOB_NODELIST" in env:
         return first_host(env["SLURM_JOB_NODELIST"])
-    # Open MPI tells where mpirun itself runs, which is where it puts rank 0 unless told otherwise.
+    # Open MPI 4 tells where mpirun itself runs, which is where it puts rank 0 unless told otherwise.
     for address in re.findall(r"\d+\.\d+\.\d+\.\d+", env.get("OMPI_MCA_orte_hnp_uri", "")):
         if not ipaddress.ip_address(address).is_loopback:
             return address
-    raise InputError(
-        "mpirun started ranks on several hosts, and does not say where rank 0 is. Add -x MASTER_ADDR=HOST."
-    )
+    # Open MPI 5 no longer does, but it names the job after that host and mpirun's process id.
+    if named := re.fullmatch(r"prterun-(.+)-\d+@\d+", env.get("PMIX_NAMESPACE", "")):
+        return named[1]
+    option = "-x MASTER_ADDR=HOST" if "OMPI_COMM_WORLD_RANK" in env else "-genv MASTER_ADDR HOST"
+    raise InputError(f"mpirun started ranks on several hosts, and does not say where rank 0 is. Add {option}.")
 
 
 def _srun(env: Mapping[str, str]) -> Placement | None:
