@@ -255,6 +255,18 @@ def test_submit_hands_awkward_text_to_slurm_and_to_the_script_unchanged(slurm, s
     assert slurm.run("squeue", "--noheader", "--states=all", f"--job={job}", "--format=%j|%k") == f"{text}|{text}"
 
 
+def test_submit_asks_for_a_gpu_s_share_of_the_node_s_cpus(slurm, submit):
+    job = slurm.wait(submit("--gpus", 2, "--", "true"))
+    assert (job["JobState"], job["NumCPUs"]) == ("COMPLETED", "4")
+
+
+def test_submit_falls_back_to_the_site_s_defaults_if_slurm_refuses_more(slurm, start):
+    # sinfo then leaves out the default partition, so submit cannot tell that its nodes have no memory to ask for.
+    submitting = start(command_line("submit", "--gpus", 1, "--", "true"), slurm.env | {"SINFO_PARTITION": "lenient"})
+    assert submitting.wait() == 0 and "the site's defaults" in submitting.output
+    assert slurm.wait(re.search(r"batch job (\d+)", submitting.output)[1])["JobState"] == "COMPLETED"
+
+
 def test_submit_makes_the_folder_for_the_output(slurm, submit, tmp_path):
     job = submit("--output", "logs/%j.out", "--", "echo", "hello")
     assert slurm.wait(job)["JobState"] == "COMPLETED" and (tmp_path / f"logs/{job}.out").read_text() == "hello\n"

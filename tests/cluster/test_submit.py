@@ -9,17 +9,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lockstep.cli.main import main
-from lockstep.tools import sbatch
+from lockstep.tools import gpu_share, sbatch
 
 
 @pytest.fixture
 def dry_run(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(tmp_path))  # so that no sinfo describes some real cluster
     (tmp_path / "mine.py").touch()
 
     def dry_run(line):
         assert main(["submit", "--dry-run", *shlex.split(line)]) == 0
-        lines = capsys.readouterr().out.splitlines()
+        dry_run.printed = capsys.readouterr()
+        lines = dry_run.printed.out.splitlines()
         return {line.removeprefix("#SBATCH ") for line in lines if line.startswith("#SBATCH")}, shlex.split(lines[-1])
 
     return dry_run
@@ -30,8 +32,8 @@ def test_a_train_command_becomes_a_requeueing_job(dry_run):
         "--nodes 2 --gpus 4 --time 36h --partition a100 --account lab -- train digits --workers 3"
     )
     assert options == {
-        *("--job-name=digits", "--nodes=2", "--ntasks-per-node=4", "--gpus-per-node=4", "--cpus-per-task=4"),
-        *("--time=1-12:00:00", "--partition=a100", "--account=lab"),
+        *("--job-name=digits", "--nodes=2", "--ntasks-per-node=4", "--gpus-per-node=4", "--cpus-per-task=7"),
+        *("--mem=128G", "--time=1-12:00:00", "--partition=a100", "--account=lab"),
         *("--signal=USR1@120", "--requeue", "--open-mode=append"),
     }
     assert command[0] == "srun" and command[2:] == [
@@ -60,7 +62,7 @@ def test_the_usual_ways_to_write_it_mean_the_same(dry_run, line):
 @pytest.mark.parametrize("launcher", ["bin/torchrun", "python -u -m torch.distributed.run"])
 def test_torchrun_gets_one_task_a_node_and_not_the_signal_that_would_kill_it(dry_run, launcher):
     options, _ = dry_run(f"--nodes 2 --gpus 4 -- {launcher} --nproc-per-node 4 mine.py")
-    assert {"--ntasks-per-node=1", "--gpus-per-node=4", "--cpus-per-task=4", "--requeue"} <= options
+    assert {"--ntasks-per-node=1", "--gpus-per-node=4", "--cpus-per-task=16", "--requeue"} <= options
     assert not any(option.startswith("--signal") for option in options)
 
 
@@ -75,6 +77,52 @@ def test_other_options_go_to_sbatch_and_a_script_keeps_its_own(dry_run):
     assert {"--mem=8G", "-C a100", "--exclusive", "--nodes=1", "--ntasks-per-node=2", "--job-name=mine"} <= options
     assert [option for option in options if option.startswith("--signal")] == ["--signal=TERM@30"]
     assert command[2:] == [sys.executable, "mine.py", "--nodes", "9", "--help"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--gpus 2", {"--cpus-per-task=4", "--mem=64G"}),
+        ("--gres gpu:a100:2", {"--cpus-per-task=4", "--mem=64G"}),
+        ("--gpus 2 --nproc 1", {"--cpus-per-task=8", "--mem=64G"}),
+        ("--gpus 2 -c 1 --mem-per-cpu 2G", {"--cpus-per-task=1", "--mem-per-cpu=2G"}),
+        ("--gpus 2 --cpus-per-gpu 9 --mem 0", {"--cpus-per-gpu=9", "--mem=0"}),
+        ("--nproc 2 --gpus-per-task 1", {"--cpus-per-task=4", "--mem=64G", "--gpu-bind=none"}),
+        ("--gpus-per-task 1 --gpu-bind closest", {"--cpus-per-task=4", "--mem=32G", "--gpu-bind=closest"}),
+        ("--nproc 2", set()),
+    ],
+)
+def test_gpus_come_with_cpus_and_memory_and_what_the_user_passes_wins(dry_run, flags, expected):
+    options, _ = dry_run(f"{flags} -- train digits")
+    assert {option for option in options if option.startswith(("--cpus", "--mem", "--gpu-bind"))} == expected
+
+
+def test_a_gpu_s_share_is_that_of_the_smallest_node_that_the_job_could_get():
+    sinfo = (
+        "gpu*|64|512000|gpu:a100:4(S:0-1)\ngpu*|24|200000|gpu:v100:2,nvme:1\ngpu*|8|16000|(null)\n"
+        "old|16|1|gpu:k80:2(S:0),gpu:p100:6(S:1)\n"
+    )
+    assert gpu_share.share_of_gpu(sinfo, 2, None) == gpu_share.Share(cpus=12, memory_mb=90_000)
+    assert gpu_share.share_of_gpu(sinfo, 4, "gpu") == gpu_share.Share(cpus=16, memory_mb=115_200)
+    assert gpu_share.share_of_gpu(sinfo, 8, "gpu,old") == gpu_share.Share(cpus=2, memory_mb=None)
+
+
+@pytest.mark.parametrize(
+    ("line", "idle", "fixes"),
+    [
+        ("--nodes 8 --gpus 8 -- train nice", "62 of its 64", ["--micro-batch-size 32", "--batch-size 65536"]),
+        ("--gres gpu:3 -- train cifar10", "1 of its 3", ["--batch-size 126 --micro-batch-size 42", "--batch-size 192"]),
+        ("--gpus 4 -- train digits --nproc 2", "2 of its 4", ["--nproc 4"]),
+        ("--nproc 8 --gpus-per-task 1 -- train digits", "4 of its 8", ["--micro-batch-size 8"]),
+    ],
+)
+def test_idle_gpus_are_mentioned_with_flags_that_use_them(dry_run, line, idle, fixes):
+    dry_run(line)
+    said = dry_run.printed.err
+    assert f"leaves {idle} GPUs idle" in said
+    for fix in fixes:
+        dry_run(f"{line.removesuffix('--nproc 2')} {fix}")
+        assert fix in said and not dry_run.printed.err
 
 
 @pytest.mark.parametrize(

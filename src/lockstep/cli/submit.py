@@ -2,12 +2,14 @@
 
 import difflib
 import itertools
+import math
 import os
 import re
 import shutil
 import subprocess
 import sys
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from lockstep.cli import train
@@ -15,12 +17,16 @@ from lockstep.cli.main import COMMANDS
 from lockstep.cli.parsing.arguments import is_flag, parse, split_flag, wants_help
 from lockstep.cli.parsing.options import options_of
 from lockstep.cli.parsing.values import is_switch
+from lockstep.cli.processes import idle_gpus
 from lockstep.durations import to_seconds
 from lockstep.errors import InputError, suggest
-from lockstep.tools import sbatch
+from lockstep.tools import gpu_share, sbatch
 from lockstep.tools.sbatch import Directive
 
 _EXAMPLE = "lockstep submit --nodes 2 --gpus 4 --time 4h -- train digits"
+# Beside a rank's own thread, NCCL's proxy spins on a core, and autograd and the checkpoint writer each have a thread.
+_EXTRA_CPUS_FOR_A_GPU = 3
+_MEMORY_OPTIONS = {"--mem", "--mem-per-cpu", "--mem-per-gpu"}
 _SBATCH_SPELLINGS = {
     "-N": "--nodes",
     "-t": "--time",
@@ -49,7 +55,7 @@ class Request:
     nproc: int | None = None
     """Processes on each node. Unset: one for each GPU, else one."""
     cpus_per_task: int | None = None
-    """CPUs for each process. Unset, a train command gets its threads plus its loader workers."""
+    """CPUs for each process. Unset: a train command's threads and loader workers, and up to 3 more for a GPU."""
     time: str | None = None
     """The limit of one turn in the queue: 4h, 1h30m, or any form that Slurm takes."""
     partition: str | None = None
@@ -78,17 +84,32 @@ def main(argv: list[str]) -> int:
     if not command:
         raise InputError(f"There is no command to submit. Put it last, as in: {_EXAMPLE}")
     command = command[1:] if command[0] == "lockstep" and command[1:] else command
+    chose_cpus = request.cpus_per_task is not None or _value(passed, "--cpus-per-gpu") is not None
     if command[0] == "train":
         request = _for_training(request, passed, command[1:])
     program = _program(command)
     request = replace(request, name=request.name or _default_name(command))
     folder = None if any(name in ("--chdir", "-D") for name, _ in passed) else os.getcwd()
     options = directives(request, passed, under_torchrun=_is_torchrun(command))
-    text = sbatch.script(options, program, folder=folder, setup=[request.setup] if request.setup else [])
+    script = partial(sbatch.script, command=program, folder=folder, setup=[request.setup] if request.setup else [])
+    ample = _with_cpus_and_memory(options, request.partition, chose_cpus)
     if request.dry_run:
-        print(text, end="")
+        print(script(ample), end="")
         return 0
-    return _submit(text, passed)
+    if not shutil.which("sbatch"):
+        raise InputError(
+            "There is no sbatch here. Run this on the cluster's login node, or see the script with --dry-run."
+        )
+    # Some sites forbid asking for memory, or allow fewer CPUs for a GPU.
+    if ample == options or _sbatch(script(ample), "--test-only").returncode == 0:
+        return _submit(script(ample), passed)
+    status = _submit(script(options), passed)
+    print(
+        "warning: Slurm would not take the CPUs and memory that suit these GPUs, so the job has the site's defaults. "
+        "If it is slow or runs out of memory, give --cpus-per-task and --mem.",
+        file=sys.stderr,
+    )
+    return status
 
 
 def split_command(argv: list[str]) -> tuple[list[str], list[str]]:
@@ -160,7 +181,9 @@ def directives(request: Request, passed: list[Directive], under_torchrun: bool =
         "--ntasks-per-node": None if own_layout else tasks,
         # Not --gpus-per-task: NCCL is fastest when a process can see its neighbours' GPUs.
         "--gpus-per-node": request.gpus or None,
-        "--cpus-per-task": cpus,
+        # Under device cgroups, --gpus-per-task hides those from it, and NCCL fails with "invalid device ordinal".
+        "--gpu-bind": "none" if "--gpus-per-task" in given and "--tres-bind" not in given else None,
+        "--cpus-per-task": None if "--cpus-per-gpu" in given and request.cpus_per_task is None else cpus,
         "--time": limit,
         "--partition": request.partition,
         "--account": request.account,
@@ -176,9 +199,52 @@ def _is_torchrun(command: list[str]) -> bool:
     return Path(command[0]).name == "torchrun" or any(pair in modules for pair in itertools.pairwise(command))
 
 
+def _value(options: list[Directive], *names: str) -> str | None:
+    return next((value for name, value in reversed(options) if name in names), None)
+
+
+def _count(options: list[Directive], *names: str) -> int:
+    """The number at the end of an option's value, as in `2` or `a100:2`. 0 without the option."""
+    found = re.search(r"\d+$", _value(options, *names) or "")
+    return int(found[0]) if found else 0
+
+
 def _gres_gpus(passed: list[Directive]) -> int:
-    found = [re.search(r"\bgpu(?::[^:,]+)?:(\d+)(?:,|$)", value or "") for name, value in passed if name == "--gres"]
-    return next((int(match[1]) for match in found if match), 0)
+    return gpu_share.gpus_in(_value(passed, "--gres") or "")
+
+
+def _tasks_and_gpus(options: list[Directive]) -> tuple[int, int]:
+    """On one node, in whichever way sbatch's options give them."""
+    nodes = _count(options, "--nodes")
+    tasks = _count(options, "--ntasks-per-node") or math.ceil(_count(options, "--ntasks", "-n") / nodes)
+    gpus = _count(options, "--gpus-per-node") or _gres_gpus(options) or math.ceil(_count(options, "-G") / nodes)
+    tasks = tasks or gpus * _count(options, "--ntasks-per-gpu") or 1
+    return tasks, gpus or tasks * _count(options, "--gpus-per-task")
+
+
+def _with_cpus_and_memory(options: list[Directive], partition: str | None, chose_cpus: bool) -> list[Directive]:
+    """Slurm's default for a GPU job is often one CPU a task, and a few GB."""
+    tasks, gpus = _tasks_and_gpus(options)
+    if not gpus:
+        return options
+    share, added = gpu_share.share_of_gpu(_describe_nodes(), gpus, partition), {}
+    needed = _count(options, "--cpus-per-task") or 1
+    cpus = max(needed, gpus // tasks) + _EXTRA_CPUS_FOR_A_GPU * math.ceil(gpus / tasks)
+    if share.cpus is not None:
+        cpus = min(cpus, share.cpus * gpus // tasks)
+    if not chose_cpus and cpus > needed:
+        added["--cpus-per-task"] = str(cpus)
+    if share.memory_mb and _MEMORY_OPTIONS.isdisjoint(name for name, _ in options):
+        added["--mem"] = f"{share.memory_mb * gpus // 1024}G"
+    return [*(option for option in options if option[0] not in added), *added.items()]
+
+
+def _describe_nodes() -> str:
+    command = ["sinfo", "--noheader", "--exact", f"--format={gpu_share.SINFO_FORMAT}"]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=10).stdout
+    except (OSError, subprocess.TimeoutExpired):
+        return ""
 
 
 def _starts_command(argv: list[str], at: int) -> bool:
@@ -212,7 +278,12 @@ def _for_training(request: Request, passed: list[Directive], argv: list[str]) ->
         raise InputError(
             f"{ranks} processes need micro-batches to share. Add --micro-batch-size {size} to the command."
         )
-    cpus = request.cpus_per_task or config.threads + config.workers
+    local_tasks, gpus = _tasks_and_gpus(directives(replace(request, nproc=nproc), passed))
+    # The only task of a job starts its own processes.
+    if idle := idle_gpus(config, gpus, local_tasks if ranks > 1 else job.launch.nproc, request.nodes):
+        print(f"warning: {idle}", file=sys.stderr)
+    own_cpus = 1 if _value(passed, "--cpus-per-gpu") else config.threads + config.workers
+    cpus = request.cpus_per_task or own_cpus
     name = request.name or Path(config.run_dir).name
     return replace(request, nproc=nproc, name=name, cpus_per_task=cpus if cpus > 1 else request.cpus_per_task)
 
@@ -246,13 +317,15 @@ def _make_output_folders(passed: list[Directive]) -> None:
                 raise InputError(f"Cannot make {folder}: {error.strerror}. Give {name} another folder.") from None
 
 
+def _sbatch(text: str, *flags: str) -> subprocess.CompletedProcess[bytes]:
+    # Submitted from within a job, the script would inherit that one's memory, and srun refuses two kinds of request.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_MEM_PER_")}
+    return subprocess.run(["sbatch", *flags], input=os.fsencode(text), capture_output=True, env=environment)
+
+
 def _submit(text: str, passed: list[Directive]) -> int:
-    if not shutil.which("sbatch"):
-        raise InputError(
-            "There is no sbatch here. Run this on the cluster's login node, or see the script with --dry-run."
-        )
     _make_output_folders(passed)
-    done = subprocess.run(["sbatch"], input=os.fsencode(text), capture_output=True)
+    done = _sbatch(text)
     said, complaint = (stream.decode(errors="replace") for stream in (done.stdout, done.stderr))
     job = re.search(r"^(?:Submitted batch job )?(\d+)", said, re.MULTILINE)
     if done.returncode and not job:

@@ -17,7 +17,7 @@ from lockstep.cli.parsing.arguments import is_flag, nearest, read, require, spli
 from lockstep.cli.parsing.options import REQUIRED, Option, options_of
 from lockstep.cli.parsing.settings import layered
 from lockstep.cli.parsing.values import is_switch
-from lockstep.cli.processes import default_nproc, gpu_count, usable_cores
+from lockstep.cli.processes import default_nproc, gpu_count, idle_gpus, usable_cores
 from lockstep.config import Config
 from lockstep.errors import InputError
 from lockstep.recipe import Recipe
@@ -127,12 +127,12 @@ def _start(job: Job) -> None:
     from lockstep.cluster import environment
     from lockstep.cluster.launch.entry import launch
 
-    work = functools.partial(_train, job.name, job.fields, job.config)
     placement, wanted = environment.here(), job.launch
     if not placement.launched:
         _import_torch_quickly()
     # A batch script's count of tasks is for one node. With --nnodes, the user has arranged the others.
     nproc = wanted.nproc or (None if wanted.spans_nodes else environment.default_nproc(placement))
+    work = functools.partial(_train, job.name, job.fields, job.config, nproc_is_given=nproc is not None)
     nproc = nproc or default_nproc(job.config, gpu_count(job.config), usable_cores())
     if placement.launched or not wanted.spans_nodes:
         launch(work, wanted.nproc if placement.launched else nproc, max_restarts=wanted.max_restarts)
@@ -149,9 +149,15 @@ def _start(job: Job) -> None:
     )
 
 
-def _train(source: str, fields: dict[str, Any], config: Config) -> None:
+def _train(source: str, fields: dict[str, Any], config: Config, nproc_is_given: bool) -> None:
+    from lockstep.cluster import world
     from lockstep.trainer import Trainer
 
+    ranks = world.current()
+    if ranks.is_leader:
+        nproc = ranks.local_size if nproc_is_given else None
+        if idle := idle_gpus(config, gpu_count(config), nproc, nodes=len(set(ranks.hosts))):
+            print(f"warning: {idle}", file=sys.stderr, flush=True)
     # A rank that was not forked has yet to import the user's file, so the recipe travels as its name and fields.
     recipe = recipes.find(source)(**fields)
     trainer, name = recipe.build(config), type(recipe).__name__
