@@ -117,6 +117,10 @@ def abandon_graph_pool(device: torch.device, pool: Any) -> None:
         torch._C._cuda_endAllocateToPool(device.index, pool)
 
 
+def free_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

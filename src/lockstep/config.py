@@ -90,6 +90,8 @@ class Config:
     """auto takes the GPUs if there are any."""
     precision: Literal["fp32", "bf16", "fp16", "auto"] = "fp32"
     """The autocast type. fp16 scales the loss. auto is bf16 on a GPU that has it, else fp32."""
+    tf32: bool | None = None
+    """Whether fp32 matmuls and convolutions on a GPU may use TF32. Unset, it is what the script has set in torch."""
     compile: bool = False
     """Run the step through torch.compile."""
     graphs: bool | None = None

@@ -50,6 +50,8 @@ def leaves(value: Any, path: tuple[Any, ...] = ()) -> list[tuple[tuple[Any, ...]
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        return [value]
     return [leaf for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from lockstep.cluster import open_loops, redirect
-from lockstep.compute import determinism, models
+from lockstep.compute import models
 from lockstep.config import Config
 from lockstep.data.feeds import check_dataset
 from lockstep.errors import InputError, check_call, suggest
@@ -79,7 +79,7 @@ class Trainer:
         )
         # A run's own config names the weights that it started from, which are not the ones to evaluate.
         init_from = None if (Path(config.run_dir) / "run.json").exists() else config.init_from
-        with determinism.enforced(config.threads, runtime.device):
+        with runtime.deterministic():
             self._training = None if train is None else build.build(runtime, given, replay)
             self._replica = self._training.replica if self._training else Replica(runtime, given, False, init_from)
         self._last_loop: Callable[[], Generator[Progress, None, None] | None] = lambda: None

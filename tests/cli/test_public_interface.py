@@ -20,7 +20,7 @@ MEMBERS = {
         "drop_last ema epochs eval_every find_unused_parameters fresh grad_compression graphs "
         "hang_timeout init_from keep_checkpoints log_every micro_batch_size patience precision profile "
         "channels_last run_dir scheduler_interval seed shuffle steps strategy sync_batchnorm threads time_limit "
-        "to_dict trackers workers"
+        "tf32 to_dict trackers workers"
     ),
     "InputError": "",
     "Progress": "epoch epoch_end loss step val",

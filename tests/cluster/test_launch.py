@@ -169,7 +169,7 @@ def test_the_launcher_passes_a_signal_to_every_rank(start, tmp_path, number):
             world.current().barrier()
             (tmp_path / "ready").touch()
             wait_for(lambda: caught.signal, "the signal")
-            return world.current().all_gather(caught.signal)
+            return world.current().all_gather(int(caught.signal))
 
     job = start(lambda: print(lockstep.launch(main, 2)))
     job.wait_until(lambda: (tmp_path / "ready").exists(), "the ranks were ready")

@@ -15,6 +15,19 @@ class Seat:
     host: str
     gpu: str | None
     """The GPU's UUID, as its index differs between ranks that see different GPUs."""
+    fault: str | None = None
+    """Why torch cannot use a GPU that the host has."""
+
+
+def unusable(seats: Sequence[Seat]) -> str | None:
+    for seat in seats:
+        if seat.fault:
+            return (
+                f"{seat.host} has a GPU that torch cannot use: {seat.fault}. Update the driver (torch's CUDA 13 builds "
+                "need 580 or later), or install a torch that was built for it. To go on without the GPU, use "
+                'device="cpu" (--device cpu).'
+            )
+    return None
 
 
 def gpu_index(local_rank: int, visible: int) -> int:
@@ -29,7 +42,8 @@ def choose_backend(seats: Sequence[Seat], device: str, backend: str, has_nccl: b
         who = f"Rank {without[0]} on {seats[without[0]].host}" if len(seats) > 1 else "This process"
         why = "device is cuda" if device == "cuda" else "other ranks do"
         raise InputError(
-            f"{who} sees no GPU, but {why}. Check the driver and CUDA_VISIBLE_DEVICES, or use --device cpu."
+            unusable(seats)
+            or f"{who} sees no GPU, but {why}. Check the driver and CUDA_VISIBLE_DEVICES, or use --device cpu."
         )
     gpus = len(Counter(seats))
     shared = not without and gpus < len(seats)

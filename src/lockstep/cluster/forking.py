@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import gc
 import os
+import pickle
 import sys
 from collections.abc import Callable, Iterator
 from importlib import import_module
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 
+from lockstep.cluster import numerics
 from lockstep.errors import InputError
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
@@ -49,7 +51,7 @@ def garbage_frozen() -> Iterator[None]:
 
 
 class Portable:
-    """A function that survives the spawn method, even as a closure or from a notebook."""
+    """A function that survives the spawn method, even as a closure or from a notebook, with torch's switches."""
 
     def __init__(self, main: Callable[[], Any]) -> None:
         self.main = main
@@ -58,21 +60,27 @@ class Portable:
         return self.main()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        import pickle
+        return _arrive, (self._pickled(), numerics.read())
 
+    def _pickled(self) -> bytes:
         import cloudpickle
 
         # A script's own functions go by name, so that they keep their globals in the script's second import.
         if hasattr(sys.modules["__main__"], "__file__"):
             with contextlib.suppress(pickle.PicklingError, AttributeError, TypeError):
-                return pickle.loads, (pickle.dumps(self.main),)
+                return pickle.dumps(self.main)
         try:
-            return pickle.loads, (cloudpickle.dumps(self.main),)
+            return cloudpickle.dumps(self.main)
         except (pickle.PicklingError, TypeError) as error:
             raise InputError(
                 f"The function given to launch() cannot be sent to new processes ({error}). "
                 "Create that object inside the function."
             ) from None
+
+
+def _arrive(main: bytes, switches: dict[str, Any]) -> Any:
+    numerics.write(switches)  # the script may have set them under its main guard, which this process skips
+    return pickle.loads(main)
 
 
 def _cuda_is_up() -> bool:

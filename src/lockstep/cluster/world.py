@@ -4,6 +4,7 @@ import atexit
 import os
 import socket
 import sys
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -29,6 +30,8 @@ class Link:
     group: dist.ProcessGroup | None
     backend: str
     notes: list[str]
+    unusable_gpu: str | None
+    """A message, if the ranks are on the CPU only because torch cannot use a GPU that is there."""
 
 
 class World:
@@ -118,15 +121,23 @@ class World:
 
     def _link(self, kind: str, wanted: str) -> Link:
         device, uuid = torch.device("cpu"), None
-        if kind != "cpu" and torch.cuda.is_available():
+        with warnings.catch_warnings(record=True) as complaints:
+            warnings.simplefilter("always")
+            available = kind != "cpu" and torch.cuda.is_available()
+        fault = None
+        if kind != "cpu" and not available and torch.cuda.device_count():
+            fault = str(complaints[0].message).partition(". ")[0] if complaints else "CUDA does not start"
+        if available:
             index = devices.gpu_index(self.local_rank, torch.cuda.device_count())
             device = torch.device("cuda", index if self.size > 1 else torch.cuda.current_device())
             torch.cuda.set_device(device)
             uuid = str(torch.cuda.get_device_properties(device).uuid)
         # NCCL takes ranks with different NCCL_HOSTID for ranks on different hosts.
-        seats = self.all_gather(devices.Seat(os.environ.get("NCCL_HOSTID", self.host), uuid))
+        seats = self.all_gather(devices.Seat(os.environ.get("NCCL_HOSTID", self.host), uuid, fault))
         backend, notes = devices.choose_backend(seats, kind, wanted, dist.is_nccl_available())
-        return Link(device, self._new_group(backend) if self.size > 1 else None, backend, notes)
+        return Link(
+            device, self._new_group(backend) if self.size > 1 else None, backend, notes, devices.unusable(seats)
+        )
 
     def _new_group(self, backend: str) -> dist.ProcessGroup:
         return cast(dist.ProcessGroup, dist.new_group(backend=backend, timeout=rendezvous.PATIENCE))

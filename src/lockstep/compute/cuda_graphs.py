@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from lockstep import compat
+from lockstep.compute.capturable import forget_autograd_history
 from lockstep.compute.graph_replay import Recorder
 
 STEPS_AHEAD = 3
@@ -18,6 +19,14 @@ STEPS_AHEAD = 3
 
 def recorder_for(device: torch.device, model: nn.Module) -> Recorder | None:
     return CudaRecorder(device, model) if device.type == "cuda" else None
+
+
+def make_workspaces(device: torch.device) -> None:
+    """cuBLAS keeps one for each stream and thread. Made later, it might be cut from a large freed block, and pin it."""
+    torch.cuda.empty_cache()
+    with torch.enable_grad():
+        square = torch.zeros(8, 8, device=device, requires_grad=True)
+        torch.addmm(square[0], square, square).sum().backward()
 
 
 def fits(free: int, need: int, pooled: int, copies: int) -> bool:
@@ -32,10 +41,14 @@ class CudaRecorder:
         # Even graphs that are not used stay: destroying one frees the cuBLAS workspace that the others read.
         self._kept: list[object] = []
         self._need = self._pooled = 0
+        self._holds_memory = False
 
     def rehearse(self, function: Callable[[], Any]) -> Any:
         # A capture that fails halfway is hard to recover from, so the usual cause is looked for first.
-        # Running on the capture's stream also makes cuBLAS set up its workspace there.
+        forget_autograd_history(self._model)
+        with self._side_stream():
+            make_workspaces(self._device)
+        self._holds_memory = True
         torch.cuda.empty_cache()  # what the allocator then takes from the driver is the function's peak
         before, reserved = torch.cuda.get_sync_debug_mode(), torch.cuda.memory_reserved(self._device)
         with self._side_stream(), warnings.catch_warnings():
@@ -46,6 +59,7 @@ class CudaRecorder:
             finally:
                 torch.cuda.set_sync_debug_mode(before)
                 self._need = max(self._need, torch.cuda.memory_reserved(self._device) - reserved)
+                forget_autograd_history(self._model)
 
     def has_room(self, copies: int) -> bool:
         torch.cuda.empty_cache()
@@ -65,12 +79,14 @@ class CudaRecorder:
         return outputs, graph.replay
 
     def release(self) -> bool:
-        if not self._kept:
+        if not self._holds_memory:
             return False
+        self._holds_memory = False
         self._kept.clear()
+        compat.free_cublas_workspaces()  # one that was made during a capture would keep its pool
         self._pool, self._pooled = torch.cuda.graph_pool_handle(), 0
         gc.collect()
-        torch.cuda.empty_cache()
+        make_workspaces(self._device)
         return True
 
     @contextmanager

@@ -8,7 +8,7 @@ import time
 import traceback
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
@@ -52,8 +52,15 @@ class _Graph:
     inputs: Any
     tensors: list[torch.Tensor]  # those of the inputs
     outputs: Any = None
+    output_tensors: list[torch.Tensor] = field(default_factory=list)
     replay: Callable[[], None] = lambda: None
     checked: bool = True  # since its last replay
+
+    def copy_outputs(self) -> Any:
+        """The next replay of any graph may overwrite them. Those of one type take a single kernel."""
+        outputs = pytree.map_tensors(torch.empty_like, self.outputs)
+        compat.copy_each(pytree.tensors_in(outputs), self.output_tensors)
+        return outputs
 
 
 class Graphs:
@@ -80,7 +87,7 @@ class Replayer:
         self.active = owner.recorder is not None
         self.graphs: dict[Hashable, _Graph] = {}
         self._seen: set[Hashable] = set()
-        self._next_check = 0.0
+        self._next_check, self._largest = 0.0, 0
         owner.replayers.append(self)
 
     def run(self, function: Callable[[Any], Any], inputs: Any, seed: int, key: Any = None, state: State = list) -> Any:
@@ -88,7 +95,8 @@ class Replayer:
         if self.active and (graph := self._graph_for(function, inputs, seed, key, state)):
             compat.copy_each(graph.tensors, pytree.tensors_in(inputs))
             graph.checked = False
-            return _copy(self._replay(graph, seed))
+            self._replay(graph, seed)
+            return graph.copy_outputs()
         while True:
             seeds.reseed(seed, self._owner.device)
             try:
@@ -157,6 +165,11 @@ class Replayer:
                 self.graphs[key] = self._record(function, inputs, seed, state)
             else:
                 self._seen.add(key)
+            if (size := _bytes(inputs)) > self._largest:
+                # It needs more memory than was left for it. cuDNN would not fail then, but take another algorithm.
+                if self._largest and key not in self.graphs:
+                    self._owner.drop()
+                self._largest = size
         return self.graphs.get(key) if self.active else None
 
     def _record(self, function: Callable[[Any], Any], inputs: Any, seed: int, state: State) -> _Graph:
@@ -180,6 +193,7 @@ class Replayer:
         except Exception as error:  # a fault of the function's own comes back when it runs eagerly
             traceback.clear_frames(error.__traceback__)
             raise _UnfitError(_first_line(error)) from None
+        graph.output_tensors = pytree.tensors_in(graph.outputs)
         if not self._replays_as(expected, graph, seed):
             raise _UnfitError("a replay gave other bits than the eager run")
         return graph
@@ -197,7 +211,8 @@ class Replayer:
         raise _UnfitError("it is not deterministic, so its replays cannot be checked")
 
     def _replay(self, graph: _Graph, seed: int) -> Any:
-        seeds.reseed(seed, self._owner.device)
+        # A graph draws only on its device. After the update, a loop's body draws from the host's generators too.
+        (seeds.reseed_device if self._repeatable else seeds.reseed)(seed, self._owner.device)
         graph.replay()
         return graph.outputs
 

@@ -43,6 +43,8 @@ def measure(output: Any, size: int, device: torch.device) -> tuple[torch.Tensor,
     pairs = [_total_and_count(name, output[name], size, device) for name in names]
     loss = output["loss"]
     each = loss.detach() if isinstance(loss, torch.Tensor) and loss.dim() else None
+    if each is not None and each.is_cuda:
+        each = each.double()  # as the row is, so that one kernel copies both out of a graph
     return pairs[0][0], Metrics(names, torch.stack([part.detach() for pair in pairs for part in pair]), each)
 
 

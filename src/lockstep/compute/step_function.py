@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from lockstep import compat
+from lockstep.compute.capturable import avoiding_syncs
 from lockstep.config import Config
 from lockstep.errors import InputError
 
@@ -43,7 +44,7 @@ class StepFunction:
     def __init__(self, step: Callable[..., Any], config: Config, device: torch.device) -> None:
         self.device, self._precision = device, resolve_precision(config.precision, device)
         self._extra = {"step_number": torch.zeros((), dtype=torch.int64, device=device)} if _wants_number(step) else {}
-        self._step = step
+        self._step, self._context = step, avoiding_syncs if device.type == "cuda" else nullcontext
         if config.compile:
             # Dynamic shapes would make the kernels depend on which shapes a rank happened to see first.
             compat.allow_recompiles(_COMPILED_SHAPES)
@@ -54,7 +55,7 @@ class StepFunction:
             self._extra["step_number"].fill_(step)
 
     def __call__(self, model: nn.Module, batch: Any) -> Any:
-        with autocast(self._precision, self.device):
+        with autocast(self._precision, self.device), self._context():
             return self._step(model, batch, **self._extra)
 
 

@@ -23,7 +23,12 @@ def reseed(seed: int, device: torch.device = CPU) -> None:
     np.random.seed(seed & 0xFFFFFFFF)
     random.seed(seed)
     if device.type == "cuda":
-        torch.cuda.default_generators[device.index].manual_seed(seed)
+        reseed_device(seed, device)
+
+
+def reseed_device(seed: int, device: torch.device) -> None:
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    generator.manual_seed(seed)
 
 
 def host_state() -> tuple[object, ...]:

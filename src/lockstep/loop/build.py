@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from lockstep.cluster.processes import allowed_cores
-from lockstep.compute import models, optimizers
+from lockstep.compute import cuda_graphs, models, optimizers
 from lockstep.compute.best import higher_is_better
 from lockstep.compute.metrics import measure
 from lockstep.compute.micro_batch import backward
@@ -67,6 +67,8 @@ def build(runtime: Runtime, given: Arguments, replay: list[int]) -> Training:
         _check(runtime, given, optimizer, schedule)
         if warning := schedule.check_length(total_steps, order.steps_per_epoch):
             runtime.notices.warn(warning)
+        if runtime.device.type == "cuda":
+            cuda_graphs.make_workspaces(runtime.device)
         if optimizers.is_torch_own(optimizer):  # others may reshape a weight with view(), which needs its layout
             _try_channels_last(runtime, replica, given, order)
         fp16 = resolve_precision(config.precision, runtime.device) == "fp16"

@@ -68,7 +68,7 @@ class Checkpointer:
         probe = home / f".tmp-probe-{self._world.broadcast(uuid.uuid4().hex)}"
         try:
             self._world.on_leader(lambda: files.write_text(probe, ""))
-            blind = [rank for rank, sees in enumerate(self._world.all_gather(probe.exists())) if not sees]
+            blind = [rank for rank, sees in enumerate(self._world.all_gather(files.appears(probe))) if not sees]
         finally:
             if self._world.is_leader:
                 probe.unlink(missing_ok=True)

@@ -50,7 +50,7 @@ def changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
         shared = topic == "settings" or (not same_torch and topic != "weights")
         found = differences(old[topic], new[topic], label, shared)
         return [
-            f"{name} have changed" if name.endswith(" factors") else f"{name} was {_show(was)} and is now {_show(now)}"
+            f"{name} have changed" if name.endswith(" factors") else f"{name} was {show(was)} and is now {show(now)}"
             for name, was, now in found
         ]
 
@@ -106,7 +106,7 @@ def check_resume(old: dict[str, Any], new: dict[str, Any], step: int, run_dir: P
 
 def check_ranks(values: Sequence[Any], hosts: Sequence[str], what: str) -> None:
     for rank, own in enumerate(values):
-        found = [f"{name} is {_show(a)} on rank 0 and {_show(b)} there" for name, a, b in differences(values[0], own)]
+        found = [f"{name} is {show(a)} on rank 0 and {show(b)} there" for name, a, b in differences(values[0], own)]
         if found:
             raise InputError(
                 f"Rank {rank} on {hosts[rank]} started with different {what} from rank 0: {listed(found, 4, '; ')}. "
@@ -118,6 +118,6 @@ def _is_table(value: Any) -> bool:
     return isinstance(value, dict)
 
 
-def _show(value: Any) -> str:
+def show(value: Any) -> str:
     text = "not set" if value is None else str(value)
     return text if len(text) <= 60 else text[:57] + "..."

@@ -5,6 +5,7 @@ import os
 import platform
 import sys
 import time
+import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -12,13 +13,21 @@ from typing import Any
 
 import torch
 
+from lockstep.cluster import numerics
 from lockstep.cluster.world import World
 from lockstep.data.tensors import Tensors
+from lockstep.loop import identity
 from lockstep.run import files
 from lockstep.version import __version__
 
 _LIBRARIES = ("torch", "numpy", "torchvision", "timm", "PIL", "transformers", "diffusers")
 _DECIDE_THE_BITS = ("torch", "cuda", "cudnn", "numpy")
+_CPU_VARIABLES = (
+    *("ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "ONEDNN_DEFAULT_FPMATH_MODE", "DNNL_DEFAULT_FPMATH_MODE"),
+    *("MKL_CBWR", "MKL_ENABLE_INSTRUCTIONS"),
+)
+_GPU_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "CUBLAS_WORKSPACE_CONFIG")
+_ROUNDING = "the checksum of the CPU's kernels"
 
 
 def describe_device(device: torch.device) -> str:
@@ -35,10 +44,34 @@ def versions(device: torch.device) -> dict[str, str]:
     return found
 
 
-def machine(device: torch.device) -> dict[str, str]:
-    """What must be equal, besides the settings, for two launches to give the same bits."""
-    known = versions(device)
-    return {"device": describe_device(device)} | {name: known[name] for name in _DECIDE_THE_BITS if name in known}
+def machine(device: torch.device) -> dict[str, Any]:
+    """What must be equal, besides the settings, for two ranks or two launches to give the same bits."""
+    known, on_gpu = versions(device), device.type == "cuda"
+    switches = numerics.read()
+    found: dict[str, Any] = {"device": describe_device(device)}
+    found |= {name: known[name] for name in _DECIDE_THE_BITS if name in known}
+    found |= {name: os.environ.get(name) for name in (_GPU_VARIABLES if on_gpu else _CPU_VARIABLES)}
+    if on_gpu:
+        return found | {"tf32": switches.pop("cuda.matmul.fp32_precision") == "tf32"} | _named(switches, "cu")
+    return found | _named(switches, "mkldnn") | {_ROUNDING: _probe_cpu()}
+
+
+def machine_changes(old: dict[str, Any], new: dict[str, Any]) -> list[tuple[str, str, str]]:
+    """Each fact that differs, with its two values. An earlier release recorded fewer."""
+    names = [name for name in old if name in new and old[name] != new[name]]
+    causes = [name for name in names if name != _ROUNDING] or names
+    return [(name, identity.show(old[name]), identity.show(new[name])) for name in causes]
+
+
+def _named(switches: dict[str, Any], prefix: str) -> dict[str, Any]:
+    return {name: value for name, value in switches.items() if name.startswith(prefix)}
+
+
+def _probe_cpu() -> str:
+    """CPUs with the same instructions may still get other kernels, as MKL chooses by the maker."""
+    x = torch.arange(2 * 8 * 48 * 48, dtype=torch.float32, device="cpu").view(2, 8, 48, 48) % 23 / 7
+    results = x.view(192, 192) @ x.view(192, 192), torch.conv2d(x, x.flatten()[:576].view(8, 8, 3, 3))
+    return f"{zlib.crc32(b''.join(result.numpy().tobytes() for result in results)):08x}"
 
 
 def code_hashes(objects: Iterable[Any]) -> dict[str, str]:
@@ -68,4 +101,5 @@ def describe(world: World, device: torch.device, step: int) -> dict[str, Any]:
         "hosts": list(dict.fromkeys(world.hosts)),
         "device": describe_device(device),
         "versions": versions(device),
+        "tf32": numerics.read()["cuda.matmul.fp32_precision"] == "tf32",
     }

@@ -18,6 +18,8 @@ from lockstep.errors import InputError
 from lockstep.loop.build import Training
 from lockstep.loop.evaluation import Evaluator
 
+_LARGE = 500_000_000  # trained parameters
+
 
 class Pipeline:
     def __init__(self, training: Training, has_body: bool) -> None:
@@ -27,9 +29,11 @@ class Pipeline:
         models.check_parameters(self._model, self._names)
         config, device = runtime.config, runtime.device
         wanted = config.strategy == "exact" and (not has_body if config.graphs is None else config.graphs)
-        self._graphs = Graphs(
-            cuda_graphs.recorder_for(device, self._model) if wanted else None, device, runtime.notices
-        )
+        recorder = cuda_graphs.recorder_for(device, self._model) if wanted else None
+        if recorder and config.graphs is None and sum(p.numel() for p in self._names if p.requires_grad) > _LARGE:
+            runtime.notices.say("The model is large, so it runs without CUDA graphs, which would mostly cost memory.")
+            recorder = None
+        self._graphs = Graphs(recorder, device, runtime.notices)
         self._throttle = cuda_graphs.Throttle() if device.type == "cuda" else None
         self._buffers = Buffers(self._model)
         self._trainable = [parameter.requires_grad for parameter in self._names]

@@ -28,6 +28,7 @@ class Identity:
     ) -> None:  # fmt: skip
         world, recipe = runtime.world, given.recipe
         self._runtime, self.steps_per_epoch, self.cwd = runtime, order.steps_per_epoch, world.broadcast(str(Path.cwd()))
+        self.machine: dict[str, Any] = {}  # of the last launch
         own = settings_of(recipe) if recipe else {}
         settings = identity.fixed_settings(runtime.config) | {
             name: codec.plain(value) for name, value in own.items() if name not in ("data", *recipe.may_change)
@@ -51,9 +52,21 @@ class Identity:
             "scheduler": schedule.describe(total_steps, order.steps_per_epoch),
         }
 
+    def check_machine(self) -> None:
+        """At a loop's start, say what would keep a rank from giving the bits of the others, or of the last launch."""
+        world, notices = self._runtime.world, self._runtime.notices
+        now, *others = world.all_gather(launch_record.machine(self._runtime.device))
+        for name, was, is_now in launch_record.machine_changes(self.machine, now):
+            notices.leave_promise(f"{name} was {was} and is now {is_now}")
+        unequal = [(rank, launch_record.machine_changes(now, own)) for rank, own in enumerate(others, 1) if own != now]
+        for rank, changes in unequal[:1]:
+            for name, here, there in changes:
+                notices.leave_promise(f"{name} is {here} on rank 0, but {there} on rank {rank} ({world.hosts[rank]})")
+        self.machine = now
+
     def header(self) -> dict[str, Any]:
         """Its entries in a checkpoint's manifest."""
-        config, machine = self._runtime.config.to_dict(), launch_record.machine(self._runtime.device)
+        config, machine = self._runtime.config.to_dict(), self.machine
         return {"lockstep": __version__, "config": config, "identity": self.facts, "cwd": self.cwd, "machine": machine}
 
 
@@ -65,8 +78,7 @@ def restore(
     facts = identity.with_old_paths(before, now.facts, manifest.get("cwd", now.cwd), now.cwd)
     identity.check_resume(before, facts | {"scheduler": schedule}, manifest["step"], run)
     state.load_state_dict(checkpointer.restore(manifest, state.model), manifest["step"])
-    for name, was, is_now in identity.differences(manifest["machine"], launch_record.machine(runtime.device)):
-        runtime.notices.say(f"Outside the promise of equal bits: {name} was {was} and is now {is_now}.")
+    now.machine = manifest["machine"]
     if manifest["config"]["eval_every"] != config.eval_every:
         if state.schedule.watches and not state.schedule.by_epoch:
             runtime.notices.leave_promise("eval_every changed, and the schedule follows it")

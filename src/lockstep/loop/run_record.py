@@ -14,6 +14,7 @@ from lockstep.durations import describe
 from lockstep.errors import ExplainedError, InputError
 from lockstep.loop import identity, launch_record, other_nodes
 from lockstep.loop.replica import Arguments
+from lockstep.loop.resume import Identity
 from lockstep.loop.runtime import Runtime
 from lockstep.loop.stopping import Ending
 from lockstep.run import checkpoints, codec, manifest, summary
@@ -64,9 +65,9 @@ class RunRecord:
                 "Start again to resume from there, or give another --run-dir."
             )
 
-    def begin(self, step: int, facts: dict[str, Any], model: nn.Module) -> str:
+    def begin(self, step: int, now: Identity, model: nn.Module) -> str:
         """Record a launch that has started at this step. Returns the run's id."""
-        given, config, job = self._given, self._runtime.config.to_dict(), identity.digest(facts)
+        given, config, job = self._given, self._runtime.config.to_dict(), identity.digest(now.facts)
         if self.folder.is_run and (self.fresh or (step == 0 and self.folder.holds_work_of_other(job))):
             self.folder.move_aside()
         elif self.folder.is_run and step == 0:
@@ -75,7 +76,8 @@ class RunRecord:
         described = {"config": config, "settings": self.settings}
         self._launch = launch_record.describe(self._world, self._runtime.device, step) | described | {
             "code": launch_record.code_hashes([*sources, getattr(unwrap(given.train)[0], "transform", None)]),
-            "data": facts["data"],
+            "data": now.facts["data"],
+            "machine": now.machine,
             "outside_promise": list(self._runtime.notices.outside_promise),
         }  # fmt: skip
         recipe = name_of(given.recipe) if given.recipe else None

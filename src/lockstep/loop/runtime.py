@@ -1,17 +1,20 @@
 """This process's part in a job: its rank and device, its clock, and its way to the user."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Any
 
-from lockstep.cluster import world
+from lockstep.cluster import numerics, world
 from lockstep.cluster.health.watchdog import Watchdog
 from lockstep.cluster.notices import Notices
 from lockstep.compute import determinism
 from lockstep.config import Config
 from lockstep.durations import to_seconds
+from lockstep.errors import InputError
 from lockstep.loop import identity
 from lockstep.loop.clock import Clock
 from lockstep.loop.console import Console
+from lockstep.run.reader import Run
 
 
 class Runtime:
@@ -24,16 +27,37 @@ class Runtime:
         identity.check_ranks(self.world.all_gather(shared), self.world.hosts, "settings")
         self.link = self.world.connect(config.device, config.backend)
         self.device = self.link.device
+        if self.link.unusable_gpu and not self.world.on_leader(self._has_trained_on_cpu):
+            raise InputError(self.link.unusable_gpu)
         for note in self.link.notes:
             self.notices.say(note)
+        self._numerics: dict[str, Any] = {}
+        self.agree_on_numerics()
+
+    def agree_on_numerics(self) -> None:
+        """From now on, work with the leader's TF32 and its relatives. All ranks must call this."""
+        own = numerics.read()
+        with numerics.using(numerics.for_tf32(self.config.tf32)):
+            wanted = self.world.broadcast(numerics.read())
+        self._numerics = {} if wanted == own else wanted
 
     @contextmanager
     def working(self) -> Iterator[None]:
         """Watch for hangs, and hold torch to the settings that give equal bits."""
-        with self.watchdog, determinism.enforced(self.config.threads, self.device):
+        with self.watchdog, self.deterministic():
+            yield
+
+    @contextmanager
+    def deterministic(self) -> Iterator[None]:
+        with numerics.using(self._numerics), determinism.enforced(self.config.threads, self.device):
             yield
 
     def announce(self, alone: bool = False) -> None:
         """Print what the ranks have to say. All must call this, unless it is `alone`."""
         for line in self.notices.collect(alone):
             self.console.say(line)
+
+    def _has_trained_on_cpu(self) -> bool:
+        with suppress(InputError, IndexError):
+            return not self.config.fresh and Run(self.config.run_dir).launches()[-1]["device"].startswith("cpu")
+        return False

@@ -43,6 +43,7 @@ class Session:
                 "Build a new one, which resumes from the last checkpoint."
             )
         self._record.in_use = True
+        self._runtime.agree_on_numerics()
         try:
             with self._votes.open(), self._runtime.working(), self._closing():
                 self._begin()
@@ -178,6 +179,7 @@ class Session:
             f"{counted(self._world.size, 'process')} on {launch_record.describe_device(runtime.device)}, "
             f"{resolve_precision(self.config.precision, runtime.device)}"
         )
+        self._training.identity.check_machine()
         runtime.announce()
         self._clock.lap("setup")
         self._reporter.begin()
@@ -209,7 +211,7 @@ class Session:
         self._record.fresh = False
 
     def _open_folder(self) -> None:
-        run_id = self._record.begin(self._first_step, self._training.identity.facts, self._state.model)
+        run_id = self._record.begin(self._first_step, self._training.identity, self._state.model)
         self._training.checkpointer.open()
         described = self.config.to_dict() | self._record.settings
         self._reporter.open(self._record.folder.path, run_id, self._first_step, described)

@@ -5,6 +5,7 @@ import hashlib
 import json
 import math
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -58,6 +59,18 @@ def write_json(path: Path, value: Any) -> None:
 def finite(values: dict[str, Any]) -> dict[str, Any]:
     """JSON has no NaN or infinity, so they become null."""
     return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
+
+
+def appears(path: Path, seconds: float = 5.0) -> bool:
+    """Whether another host's new file shows up here. NFS goes on answering from its cache for a few seconds."""
+    deadline = time.monotonic() + seconds
+    while True:
+        with suppress(OSError):
+            if path.name in os.listdir(path.parent):  # listing makes NFS ask the server, where a lookup may not
+                return True
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
 
 
 def sync(path: Path) -> None:

@@ -41,6 +41,11 @@ def facts(launch: Launch) -> dict[str, dict[str, Any]]:
         },
         "code": dict(launch.get("code") or {}),
         "versions": dict(launch.get("versions") or {}),
+        "machine": {
+            name: value
+            for name, value in (launch.get("machine") or {}).items()
+            if name != "device" and name not in (launch.get("versions") or {})
+        },
         "launch": {
             "device": launch.get("device"),
             "processes": launch.get("world_size"),

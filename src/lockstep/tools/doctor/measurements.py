@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 import lockstep
 from lockstep.cluster.world import Link, World
+from lockstep.run import files
 from lockstep.tools.doctor.findings import Facts, Timing
 
 _LARGE = 2**22  # floats: 16 MiB, the gradient of a small model
@@ -25,7 +26,7 @@ def gather_facts(world: World, device: torch.device, run_dir: Path) -> list[Fact
     mark = world.broadcast(f".lockstep-doctor-{secrets.token_hex(8)}")
     try:
         problem = world.broadcast(_try_folder(folder / mark) if world.is_leader else "")
-        sees = world.is_leader or (not problem and _appears(run_dir, mark))
+        sees = world.is_leader or (not problem and files.appears(folder / mark, 2.0))
         world.barrier()
     finally:
         if world.is_leader:
@@ -78,15 +79,3 @@ def _try_folder(path: Path) -> str:
     except OSError as error:
         return f"{path.parent}: {error.strerror}"
     return ""
-
-
-def _appears(run_dir: Path, mark: str) -> bool:
-    # NFS remembers for a while that a name was missing. Listing the folder asks again.
-    for _ in range(10):
-        for folder in (run_dir.absolute(), *run_dir.absolute().parents):
-            with contextlib.suppress(OSError):
-                if mark in os.listdir(folder):
-                    return True
-                break
-        time.sleep(0.2)
-    return False

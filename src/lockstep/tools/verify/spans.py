@@ -59,7 +59,7 @@ def obstacle(launches: list[Launch], here: Launch | None) -> str | None:
 
 def _machine(launch: Launch) -> dict[str, Any]:
     versions = {name: value for name, value in facts(launch)["versions"].items() if name not in _ANY_VERSION}
-    return {"device": launch.get("device")} | versions
+    return {"device": launch.get("device")} | versions | facts(launch)["machine"]
 
 
 def check(run: Run, marks: list[Mark], replayer: Replayer) -> Iterator[Finding]:

@@ -1,0 +1,80 @@
+"""torch's switches for how numbers are rounded. A script sets them for its own process, and all ranks need them."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import torch
+
+Switch = tuple[Callable[[], Any], Callable[[Any], None]]
+
+
+def _attribute(path: str) -> Switch:
+    *owners, name = path.split(".")
+    owner: Any = torch.backends
+    for part in owners:
+        owner = getattr(owner, part)
+
+    def get() -> Any:
+        value = getattr(owner, name)
+        return "ieee" if value == "none" else value  # what an unset precision means
+
+    return get, lambda value: setattr(owner, name, value)
+
+
+def _set_default_dtype(name: str) -> None:
+    torch.set_default_dtype(getattr(torch, name.removeprefix("torch.")))
+
+
+# torch's older switches come first, as they also set the newer ones.
+_SWITCHES: dict[str, Switch] = {
+    "float32_matmul_precision": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    "default_dtype": (lambda: str(torch.get_default_dtype()), _set_default_dtype),
+    **{
+        path: _attribute(path)
+        for path in (
+            *("cudnn.allow_tf32", "cudnn.enabled", "mkldnn.enabled", "cuda.matmul.allow_fp16_accumulation"),
+            *(f"cuda.matmul.allow_{kind}_reduced_precision_reduction" for kind in ("fp16", "bf16")),
+            *(f"{part}.fp32_precision" for part in ("cuda.matmul", "cudnn.conv", "cudnn.rnn")),
+            *(f"mkldnn.{part}.fp32_precision" for part in ("matmul", "conv", "rnn")),
+        )
+    },
+    **{
+        f"cuda.{kind}_sdp": (
+            getattr(torch.backends.cuda, f"{kind}_sdp_enabled"),
+            getattr(torch.backends.cuda, f"enable_{kind}_sdp"),
+        )
+        for kind in ("flash", "mem_efficient", "math", "cudnn")
+    },
+}
+
+
+def read() -> dict[str, Any]:
+    values = {}
+    for name, (get, _) in _SWITCHES.items():
+        with suppress(RuntimeError):  # an older switch cannot be read once a newer one contradicts it
+            values[name] = get()
+    return values
+
+
+def write(values: Mapping[str, Any]) -> None:
+    for name, (_, put) in _SWITCHES.items():
+        if name in values and read().get(name) != values[name]:
+            put(values[name])
+
+
+def for_tf32(allowed: bool | None) -> dict[str, Any]:
+    """The switches that `Config.tf32` stands for."""
+    if allowed is None:
+        return {}
+    return {"float32_matmul_precision": "high" if allowed else "highest", "cudnn.allow_tf32": allowed}
+
+
+@contextmanager
+def using(values: Mapping[str, Any]) -> Iterator[None]:
+    before = read() if values else {}
+    write(values)
+    try:
+        yield
+    finally:
+        write(before)
