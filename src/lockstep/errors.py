@@ -13,8 +13,6 @@ from typing import Any
 class ExplainedError(Exception):
     """An error whose message says it all. Left uncaught, it ends the process with its status and no traceback."""
 
-    status = 1
-
     def __init__(self, message: str) -> None:
         super().__init__(message)
         _hook.hold_for(self)
@@ -26,8 +24,6 @@ class InputError(ExplainedError, ValueError):
     Left uncaught, it ends the process with status 2 and no traceback.
     """
 
-    status = 2
-
 
 class RunError(ExplainedError, RuntimeError):
     """A failure such as a full disk or a non-finite loss."""
@@ -38,6 +34,15 @@ class Interrupted(SystemExit):
 
     def __init__(self, signal: Signals) -> None:
         super().__init__(128 + signal)
+
+
+def exit_status(error: BaseException) -> int:
+    """The status that a process ends with, if this is left uncaught."""
+    if isinstance(error, SystemExit):
+        return error.code % 256 if isinstance(error.code, int) else int(error.code is not None)
+    if isinstance(error, KeyboardInterrupt):
+        return 128 + Signals.SIGINT
+    return 2 if isinstance(error, InputError) else 1
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -85,7 +90,7 @@ class _ExitHook:
     def __call__(self, kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
         if isinstance(error, ExplainedError):
             print(f"error: {error}", file=sys.stderr)
-            raise SystemExit(error.status)
+            raise SystemExit(exit_status(error))
         self._previous(kind, error, trace)
 
 

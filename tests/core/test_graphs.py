@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 
+import null_cuda
 import pytest
 import torch
 from support import toys
@@ -127,6 +128,7 @@ def test_training_goes_on_after_a_capture_that_fails_halfway(tmp_path, capsys):
 
 def test_a_python_value_that_changes_later_is_an_error(tmp_path, device):
     weight = [1.0]
+    null_cuda.stop_before_values()
     trainer = toys.trainer(tmp_path, device=device, graphs=True, train=noisy(), step=scaled_by(lambda _: weight[0]))
     with pytest.raises(RunError, match="no longer matches the eager run"):
         for progress in trainer.steps():

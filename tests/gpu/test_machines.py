@@ -1,5 +1,6 @@
 """What can change the bits is the same on all ranks, or is said and recorded. On the null runtime."""
 
+import importlib
 import json
 
 import pytest
@@ -36,7 +37,7 @@ def test_switches_that_a_script_sets_before_launch_reach_ranks_that_are_spawned(
     def script():
         assert torch.cuda.is_available()  # after which ranks cannot be forked
         torch.set_float32_matmul_precision("high")
-        torch.backends.cuda.enable_flash_sdp(False)
+        importlib.import_module("torch.backends.cuda").enable_flash_sdp(False)  # cloudpickle cannot take torch.backends
         return switches_seen(tmp_path, 2)
 
     assert null_gpu.call(script, gpus=2).value == {(True, True, False)}

@@ -19,7 +19,7 @@ from typing import NoReturn
 
 from lockstep.cluster import signals
 from lockstep.cluster.environment import Placement
-from lockstep.errors import ExplainedError, RunError
+from lockstep.errors import ExplainedError, RunError, exit_status
 
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|gloo/transport|connectFullMesh|ncclRemoteError|remote process exit"
@@ -50,7 +50,7 @@ class Failure:
     def of(cls, error: BaseException, rank: int) -> "Failure":
         host = socket.gethostname()
         if isinstance(error, ExplainedError):
-            return cls(rank, host, str(error), status=error.status)
+            return cls(rank, host, str(error), status=exit_status(error))
         trace = error.__traceback__
         while trace and trace.tb_next and trace.tb_frame.f_code.co_filename.startswith(_PACKAGE):
             trace = trace.tb_next
@@ -104,13 +104,6 @@ def post(name: str, content: bytes) -> bool:
     except OSError:
         return False
     return True
-
-
-def exit_status(error: SystemExit | KeyboardInterrupt) -> int:
-    """The status that Python would exit with."""
-    if isinstance(error, KeyboardInterrupt):
-        return 128 + signal.SIGINT
-    return error.code % 256 if isinstance(error.code, int) else int(error.code is not None)
 
 
 def exit_now(status: int) -> NoReturn:

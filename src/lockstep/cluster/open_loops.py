@@ -12,7 +12,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from lockstep.cluster import failures, processes, world
-from lockstep.errors import ExplainedError
+from lockstep.errors import ExplainedError, exit_status
 
 _script_crashed = False
 Loop = Generator[Any, None, None]
@@ -71,10 +71,10 @@ def exit_with(error: BaseException) -> None:
     if processes.is_interactive():
         return
     if isinstance(error, SystemExit):
-        world.current().leave(status := failures.exit_status(error))
+        world.current().leave(status := exit_status(error))
         failures.exit_now(status)
     if isinstance(error, ExplainedError):
         print(f"error: {error}", file=sys.stderr)
     else:
         traceback.print_exception(error)
-    failures.exit_now(error.status if isinstance(error, ExplainedError) else 1)
+    failures.exit_now(exit_status(error))

@@ -10,7 +10,7 @@ from lockstep.cluster import environment, failures, signals
 from lockstep.cluster.environment import Placement
 from lockstep.cluster.failures import Failure
 from lockstep.cluster.redirect import unless_replayed
-from lockstep.errors import InputError
+from lockstep.errors import InputError, exit_status
 
 _MPI_GRACE = "OMPI_MCA_odls_base_sigkill_timeout"
 _MPI_NOTE = "After Ctrl-C or TERM, mpirun allows 1 s to save. For more, give it --mca odls_base_sigkill_timeout 20."
@@ -85,7 +85,7 @@ def _run_here(main: Callable[[], Any], placement: Placement) -> Any:
         world.current()
         return main()
     except (SystemExit, KeyboardInterrupt) as stop:
-        status = failures.exit_status(stop)
+        status = exit_status(stop)
         if placement.size > 1 and failures.mailbox is None:
             world.current().leave(status)
         if isinstance(stop, KeyboardInterrupt):

@@ -10,7 +10,7 @@ from types import FrameType
 from typing import Any
 
 from lockstep.cluster import environment, failures, open_loops, signals, world
-from lockstep.errors import RunError
+from lockstep.errors import RunError, exit_status
 
 
 def run(main: Callable[[], Any], mailbox: Path, parent: int, env: dict[str, str], held: signal.Signals | None) -> None:
@@ -35,7 +35,7 @@ def _run(main: Callable[[], Any], mailbox: Path, parent: int, env: dict[str, str
             _post_result(result)
         status = 0
     except (SystemExit, KeyboardInterrupt) as stop:
-        status = failures.exit_status(stop)
+        status = exit_status(stop)
         if isinstance(stop, SystemExit) and not isinstance(stop.code, int | None):
             return world.current().monitor.fail(RunError(str(stop.code)))
     except BaseException as error:
