@@ -58,6 +58,25 @@ def test_caption_and_split_files_read_as_clean_ones_do(tmp_path, save):
     assert (clips.names, clips.captions, clips.skipped) == (["000007"] * 2, [["jeté to mark #1", "leap"]] * 2, {})
 
 
+@pytest.mark.parametrize(
+    ("encoding", "captions"),
+    [
+        ("cp932", ["人が歩く", "椅子に座る", "椅子に座る①"]),
+        ("cp1251", ["человек идёт вперёд", "прыжок", "Человек садится на стул"]),
+        ("cp1252", ["é", "café", "pliés", "he\u2019s", "niño", "à côté", "déjà vu", "a naïve walk", "90°", "±1 m"]),
+        ("utf-8", ["é", "шаг", "歩く", "½ turn", "“hop”"]),
+    ],
+)
+def test_short_captions_read_rightly_and_a_guessed_encoding_is_named(tmp_path, encoding, captions):
+    names = [str(number) for number in range(2 * len(captions))]
+    for name, line in zip(names, [*captions, *(f"{one}#go/VERB#0.0#0.0\r\n" for one in captions)], strict=True):
+        write_clip(tmp_path, name, glide(40))
+        (tmp_path / f"texts/{name}.txt").write_bytes(line.encode(encoding))
+    clips = load(tmp_path, *names)
+    assert clips.captions == [[caption] for caption in captions] * 2
+    assert (f"as in '{captions[0]}'" in clips.report()) == (encoding != "utf-8")
+
+
 @given(st.lists(st.sampled_from(["walk", "#", "#1", "c#", "2", "left/right", "a#b"]), min_size=1), st.booleans())
 def test_a_caption_may_hold_hashes_and_so_may_its_tokens(words, in_tokens):
     tokens = " ".join(f"{word}/X" for word in words if "#" not in word or (in_tokens and word != "a#b"))

@@ -15,7 +15,7 @@ from lockstep.recipes.motion import metrics, points, representations, skeleton
 from lockstep.recipes.motion.caching import build_once, cache_path, digest, on_all_cores, stamps
 from lockstep.recipes.motion.layouts import Clip, Entry, Layout, Unusable, open_layout
 from lockstep.recipes.motion.sizes import Size
-from lockstep.recipes.motion.textfiles import read_split
+from lockstep.recipes.motion.textfiles import guessed_encodings, read_split
 
 _NAMES_SHOWN = 10
 
@@ -65,6 +65,7 @@ class Clips:
         self.captions: list[list[str]] = index["captions"]
         self.lengths = np.array(index["lengths"])
         self.skipped: dict[str, list[str]] = index["skipped"]
+        self.encodings: list[str] = index["encodings"]
         self.fingerprint: str = index["fingerprint"]
         self.moments = {name: np.array(values) for name, values in index["moments"].items()}
         self.arrays: dict[str, np.ndarray] = {
@@ -84,14 +85,15 @@ class Clips:
         lines = [f"{self.split}: {len(self)} clips", *_skipped_lines(self.skipped)]
         if any(len(names) > _NAMES_SHOWN for names in self.skipped.values()):
             lines.append(f"  All are named in {self.folder / 'skipped.txt'}")
-        return "\n".join(lines)
+        return "\n".join([*lines, *(f"  {note}" for note in self.encodings)])
 
 
 def _skipped_lines(skipped: dict[str, list[str]]) -> list[str]:
-    return [
-        f"  {len(names)} left out, {cause}: {', '.join(names[:_NAMES_SHOWN])}" + ", ..." * (len(names) > _NAMES_SHOWN)
-        for cause, names in skipped.items()
-    ]
+    lines = []
+    for cause, names in skipped.items():
+        shown = [*names[:_NAMES_SHOWN], "..."] if len(names) > _NAMES_SHOWN else names
+        lines.append(f"  {len(names)} left out, {cause}: {', '.join(shown)}")
+    return lines
 
 
 def _rows(source: Source, clip: Clip, floor: np.ndarray) -> dict[str, np.ndarray]:
@@ -171,6 +173,8 @@ def _write(source: Source, split: str, names: list[str], folder: Path) -> None:
     index["moments"] = {name: moments.result().tolist() for name, moments in measured.items()}
     _check_bodies(source, split, measured["bones"].result()[0].sum(), measured["upright"].result()[0])
     index["fingerprint"] = digest(content.hexdigest(), index["captions"], index["lengths"])
+    files = (file for name in names for file in source.layout.files(name))
+    index["encodings"] = guessed_encodings(file for file in files if file.suffix in (".txt", ".csv"))
     (folder / "index.json").write_text(json.dumps(index), encoding="utf-8")
     lines = [f"{cause}: {name}\n" for cause, left_out in index["skipped"].items() for name in left_out]
     (folder / "skipped.txt").write_text("".join(lines), encoding="utf-8")

@@ -216,7 +216,8 @@ def _located(encoder: str) -> str:
 
 
 def _need_extra() -> None:
-    if missing := [name for name in ("diffusers", "transformers", "plyfile", "scipy") if find_spec(name) is None]:
+    packages = ("chardetng_py", "diffusers", "transformers", "plyfile", "scipy")
+    if missing := [name for name in packages if find_spec(name) is None]:
         raise InputError(
             f"The motion recipe needs {', '.join(missing)}. "
             f"Run pip install '.[motion]' in a clone of Lockstep, or pip install {' '.join(missing)}."

@@ -5,13 +5,19 @@ import csv
 import math
 import re
 import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+
+import chardetng_py
 
 from lockstep import InputError
 
 _TAG = r"/[A-Z]+"
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a\x00"))
+_CODECS = {"Shift_JIS": "cp932", "EUC-KR": "cp949"}  # Python's names for what browsers mean by these
 
 
 @dataclass(frozen=True)
@@ -27,16 +33,34 @@ def tidy(text: str) -> str:
     return " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
 
 
+def _encoding(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "UTF-16"
+    # Firefox's detector. A Western domain makes it prefer Windows-1252 where a short caption leaves doubt.
+    return chardetng_py.detect(data, allow_utf8=True, tld=b"fr")
+
+
 def read_text(path: Path) -> str:
     data = path.read_bytes()
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    else:
-        try:
-            text = data.decode("utf-8")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252", errors="replace")
+    encoding = _encoding(data)
+    text = data.decode(_CODECS.get(encoding, encoding), errors="replace")
     return re.sub("\r+\n|\r", "\n", text.translate(_INVISIBLE))
+
+
+def guessed_encodings(paths: Iterable[Path]) -> list[str]:
+    """A line for the user about each encoding that had to be guessed, with a sample to check it by."""
+    found = defaultdict(list)
+    for path in dict.fromkeys(paths):
+        with suppress(OSError, ValueError):  # whoever needs the file names the fault
+            if not (encoding := _encoding(path.read_bytes())).startswith("UTF"):
+                found[encoding].append(path)
+    notes = []
+    for encoding, (first, *others) in found.items():
+        words = re.search(r"[^#\n]{0,20}[^\x00-\x7f][^#\n]{0,20}", read_text(first))
+        files = f"{first.name} and {len(others)} more files" if others else first.name
+        sample = f", as in {words[0]!r}" if words else ""
+        notes.append(f"Read {files} as {encoding}{sample}. If that is wrong, save the text as UTF-8.")
+    return notes
 
 
 def read_split(path: Path) -> list[str]:
