@@ -52,12 +52,13 @@ FLAGS = {
     "submit": "account cpus-per-task dry-run gpus name nodes nproc partition setup time warning",
     "eval": (
         "clips data ddim-steps device guidance map-run micro-batch-size nproc out recipe sampler samples"
-        " seed skip-bad-files split text-encoder threads weights"
+        " seed skip-bad-files split text-encoder threads weights step map-step plant-feet"
     ),
     "predict": "device micro-batch-size nproc out recipe skip-bad-files threads top weights",
     "sample": (
         "centre count data ddim-steps device frames guidance inpaint iterations map-run micro-batch-size"
         " out recipe sampler samples scene seed temperature text text-encoder threads up weights"
+        " step map-step plant-feet"
     ),
     "export": "format out recipe weights",
     "report": "out",
@@ -79,7 +80,7 @@ RECIPE_FIELDS = {
     ),
     "motion": (
         "data lr stage size text_encoder map_run mix_ratio representation timesteps schedule sigma "
-        "rotate scene_features drop_text drop_map drop_by up fps"
+        "rotate scene_features drop_text drop_map drop_by up fps text_tokens time_width scene_network weights mean_std"
     ),
 }
 

@@ -108,3 +108,13 @@ def test_metrics_of_motions_worked_out_by_hand():
 def test_a_caption_gets_about_the_length_of_its_clips():
     model = lengths.fit(np.repeat(np.eye(2), 10, 0), np.repeat([48, 160], 10))
     assert [lengths.estimate(model, vector, 40, 196) for vector in ([1, 0], [0, 1], [0, 1e9])] == [48, 160, 196]
+
+
+def test_contact_collision_and_goal_distance_follow_the_body_through_a_scene():
+    joints = glide(21)  # 5 cm a frame along +Z
+    # The spine's capsule has a radius of 12 cm. It holds the first point in 5 frames, and is within 5 cm of it in 7.
+    scene = np.array([[0, 1.12, 0.5], [3, 0, 0], [0, 1.12, 2], [0, 3, 0]])
+    assert metrics.in_scene(joints, scene) == pytest.approx({"contact": 7 / 21, "non_collision": 1 - 5 / 21 / 4})
+    assert metrics.goal_distance(joints, scene[2:], "walk to the door") == pytest.approx(0.88)
+    assert metrics.goal_distance(joints, scene[2:3], "Stand up from the bed") == pytest.approx(1.88)
+    assert metrics.goal_distance(joints[:11], scene, "walk") == 0

@@ -1,16 +1,18 @@
 import dataclasses
 import json
+import pickle
 import shutil
 
 import numpy as np
 import pytest
 from null_cuda import stop_before_values
 from PIL import Image
-from support.motion_data import room, write_contact_set, write_encoder, write_floor_set
+from support.motion_data import glide, room, write_clip, write_contact_set, write_encoder, write_floor_set
 
 import lockstep
 from lockstep import InputError, Run
 from lockstep.cli.main import main
+from lockstep.recipes.motion.pipeline import Trained
 from lockstep.recipes.motion.recipe import Motion
 
 SHORT = {"steps": 4, "batch_size": 6, "micro_batch_size": 2, "eval_every": 2, "trackers": (), "device": "cpu"}
@@ -38,6 +40,10 @@ def command(*words):
         return main([str(word) for word in words])
     except SystemExit as stop:
         return stop.code
+
+
+def files(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture(scope="module")
@@ -150,6 +156,89 @@ def test_eval_measures_the_real_clips_too_and_is_the_same_on_two_processes(rooms
     assert "apd" not in rooms["map"][0].evaluate(rooms["map"][1], samples=1)
 
 
+def test_eval_writes_the_same_files_on_three_processes_and_never_over_earlier_ones(rooms, tmp_path):
+    recipe, run = rooms["motion"]
+    result = recipe.evaluate(run, samples=3, plant_feet=True, out=tmp_path / "1")
+    assert lockstep.launch(lambda: recipe.evaluate(run, samples=3, plant_feet=True, out=tmp_path / "3"), 3) == result
+    written = files(tmp_path / "1")
+    assert written == files(tmp_path / "3") and len(written) == 4
+    entry = pickle.loads(written["joints/00035.pkl"])
+    assert (entry["index"], entry["text"], entry["scene_trans"][0, 3]) == (35, "walk to the table", 0.5)
+    assert entry["joints"].shape == (65, 66)
+    assert entry["joints"][:, 3 * 15 + 2].mean() == pytest.approx(1.62, abs=0.1)  # the head's height, with Z up
+    assert result["real_goal_distance"] > 0 and 0.9 < result["real_non_collision"] <= 1
+    assert result["foot_skating"] < recipe.evaluate(run, samples=3)["foot_skating"]
+    with pytest.raises(InputError, match="holds files already"):
+        recipe.evaluate(run, out=tmp_path / "1")
+    with pytest.raises(InputError, match="have 300 points, and this model makes 256"):
+        rooms["map"][0].evaluate(rooms["map"][1], out=tmp_path / "maps")
+
+
+def test_eval_reads_the_custom_set_of_captions_and_scenes(rooms, tmp_path, capfd):
+    (tmp_path / "custom/points").mkdir(parents=True)
+    cloud = room(300)[0]
+    cloud[:, 3:] = (cloud[:, 3:] + 1) * 127.5
+    for number in range(2):
+        np.savez(tmp_path / f"custom/points/{number:04d}.npz", points=cloud)
+    (tmp_path / "custom/anno.csv").write_text(
+        "scene_id,scene_trans_x,scene_trans_y,scene_trans_z,utterance,others,frame\n"
+        "den,1,2,3,he sits,he/PRON sit/VERB,50\nden,1,2,3,he lies,,\n"
+    )
+    recipe, run = rooms["motion"]
+    result = recipe.evaluate(run, data=tmp_path / "custom", samples=1, out=tmp_path / "out")
+    assert result["count"] == 1 and result["real_contact"] is None and "map_error" not in result
+    entry = pickle.loads((tmp_path / "out/joints/00000.pkl").read_bytes())
+    assert (entry["set"], entry["tokens"], entry["joints"].shape) == ("custom", "he/PRON sit/VERB", (50, 66))
+    assert entry["scene_trans"][:3, 3].tolist() == [-1, -2, -3]
+    printed = capfd.readouterr().out
+    assert "1 left out, no length: 1" in printed and "Warning" not in printed
+    with pytest.raises(InputError, match="Give it to lockstep eval"):
+        train(dataclasses.replace(recipe, data=tmp_path / "custom"), tmp_path / "run")
+
+
+def test_a_kept_step_has_the_weights_of_a_run_that_stopped_there(rooms, tmp_path):
+    recipe = rooms["map"][0]
+    stopped = train(recipe, tmp_path / "stopped", stop_at=2)
+    run = train(recipe, tmp_path / "run", checkpoint_every=1, keep_checkpoints=4)
+    for which in ("ema", "last"):
+        assert Trained(run, which, 2).weights_digest == Trained(stopped, which).weights_digest
+    assert recipe.evaluate(run, step=2, samples=1) == recipe.evaluate(stopped, samples=1)
+    second, motion = rooms["motion"]
+    early = second.evaluate(motion, map_run=run.path, map_step=2, samples=1)
+    assert early == second.evaluate(motion, map_run=stopped.path, samples=1) != second.evaluate(motion, samples=1)
+    with pytest.raises(InputError, match="step 7"):
+        recipe.sample(run, tmp_path / "out", "sit", step=7)
+
+
+def test_several_sets_train_as_one_on_any_processes_and_across_a_resume(tmp_path, encoder):
+    sets = [write_contact_set(tmp_path / "rooms", clips=3, points=256), write_floor_set(tmp_path / "floor", clips=6)]
+    words = ["train", "motion", "--data", sets[0], "--data", sets[1], "--size", "tiny", "--timesteps", 2]
+    words += ["--text-encoder", encoder, "--steps", 1, "--batch-size", 2, "--micro-batch-size", 2, "--trackers", "none"]
+    assert command(*words, "--device", "cpu", "--run-dir", tmp_path / "map") == 0
+    assert Run(tmp_path / "map").settings["data"] == list(map(str, sets))
+
+    recipe = Motion(data=sets, stage="motion", size="tiny", timesteps=2, text_encoder=encoder, map_run=tmp_path / "map")
+    unbroken = train(recipe, tmp_path / "one")
+    train(recipe, tmp_path / "three", nproc=3, stop_at=2)
+    assert outcome(train(recipe, tmp_path / "three")) == outcome(unbroken)
+    assert unbroken.summary["metrics"]["val"]["count"] == recipe.evaluate(unbroken, samples=1)["count"] == 4
+    # The last column is the pelvis's step along the ground: 1 m/s at 30 frames a second, then 1 and 3 m/s at 20.
+    steps = np.repeat([1 / 30, 1 / 20, 3 / 20], [30 + 31 + 32, 44 + 46 + 48, 45 + 47 + 49])
+    assert unbroken.weights()["scale.std"][-1].item() == pytest.approx(np.sqrt(np.square(steps).mean() / 2), rel=1e-4)
+
+
+def test_a_run_that_saw_only_stored_floors_says_so_in_a_furnished_room(rooms, tmp_path, encoder, capfd):
+    write_clip(tmp_path / "data", "a", glide(40))
+    (tmp_path / "data/train.txt").write_text("a\n" * 6)
+    (tmp_path / "data/contacts").mkdir()
+    np.savez(tmp_path / "data/contacts/a.npz", points=room(300)[0][:, [0, 2, 1]] * [1, 0, 1])
+    np.save(tmp_path / "room.npy", room(300)[0])
+    recipe = Motion(data=tmp_path / "data", size="tiny", timesteps=2, text_encoder=encoder)
+    for (own, run), says in (((recipe, train(recipe, tmp_path / "run")), True), (rooms["map"], False)):
+        own.sample(run, tmp_path / "out", "sit", scene=tmp_path / "room.npy")
+        assert ("learnt on an empty floor" in capfd.readouterr().out) == says
+
+
 def test_eval_says_where_its_figures_do_not_compare(rooms, tmp_path, capfd):
     recipe, run = rooms["map"]
     folder = write_contact_set(tmp_path / "HumanML3D", clips=1, points=256) / "contact_motion"
@@ -189,6 +278,14 @@ def test_the_commands_take_h3d_data_and_clip_through_both_stages(tmp_path, monke
     assert sorted(path.name for path in (tmp_path / "runs/maps").iterdir()) == ["hop-0-map.npz", "hop-0-map.png"]
     assert command(*["eval", "motion-motion", "--map-run", "motion-map", "--nproc", "1"]) == 0
     assert "foot skating" in capfd.readouterr().out
+    assert command("eval", "motion-motion", "--map-run", "motion-map", "--samples", 3, "--out", "scored") == 0
+    one, all_three = (files(tmp_path / "runs/scored")[f"{name}/000008-0.pkl"] for name in ("humanml", "humanml_mm"))
+    assert b"numpy._core" not in one  # NumPy 1 has no such module
+    one, all_three, scale = pickle.loads(one), pickle.loads(all_three), Run("motion-motion").weights("ema")
+    assert one | {"motion": 0} == {"name": "000008", "text": "walk", "tokens": ["walk/VERB"], "m_len": 44, "motion": 0}
+    assert one["motion"].shape == (196, 263) and all_three["motion"].shape == (3, 196, 263)
+    unscaled = all_three["motion"][0] * scale["scale.std"].numpy() + scale["scale.mean"].numpy()
+    np.testing.assert_allclose(unscaled, one["motion"], atol=1e-6)
     shutil.copytree(tmp_path / "clip", "moved")
     write_encoder(tmp_path / "clip", "clip", seed=1)
     assert command(*sample, "--map-run", "motion-map", "--text-encoder", "moved") == 0

@@ -101,3 +101,48 @@ def test_the_gif_plays_in_real_time_and_shows_the_body_crossing_it(tmp_path):
     assert len(frames) == 12 and sum(duration for _, duration in frames) == 400
     orange = [np.nonzero(pixels[..., 0] - pixels[..., 2] > 120)[1].mean() for pixels, _ in frames]
     assert (np.diff(orange) > 5).all()
+
+
+def tilted(cloud, degrees):
+    cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
+    return cloud[:, :3] @ [[1, 0, 0], [0, cos, sin], [0, -sin, cos]]
+
+
+def test_a_scene_with_no_level_floor_is_questioned():
+    cloud = room(2000)[0]
+    assert scenes.cut(tilted(cloud, 1), "scene", None, 4, None).warning is None
+    assert "slopes by 6 degrees" in scenes.cut(tilted(cloud, 6), "scene", None, 4, None).warning
+    for scene, cause in ((tilted(cloud, 20), "slopes by 20 degrees"), (cloud * 0.15 / 4, "0.15 x 0.15 x 0.03 m")):
+        with pytest.raises(InputError, match=f"{cause}.*add --up"):
+            scenes.cut(scene, "scene", None, 4, None)
+        assert "no level floor" in scenes.cut(scene, "scene", "z", 4, None).warning
+
+
+def test_stray_points_under_a_floor_do_not_lower_it():
+    cloud = room(2000)[0]
+    cloud[:100, 2] = np.linspace(-2, -0.5, 100)
+    window = scenes.cut(cloud, "scene", "z", 4, None)
+    assert window.warning is None and window.origin[1] == pytest.approx(0, abs=0.01)
+
+
+def test_a_real_room_has_a_floor_and_a_tilted_depth_image_has_none(data_dir):
+    if not (data_dir / "scenes").is_dir():
+        pytest.skip("needs the scanned scenes")
+    office, depth = (scenes.read_scene(data_dir / f"scenes/{name}.ply") for name in ("office_chairs", "single-depth-1"))
+    window = scenes.cut(office, "office", None, 8, None)
+    assert (window.up, window.warning) == ("z", None)
+    for side in (4, 8):
+        with pytest.raises(InputError, match="no level floor"):
+            scenes.cut(depth, "depth", None, side, None)
+
+
+def test_furniture_is_drawn_as_a_surface_of_its_true_size_and_the_ceiling_is_left_out(tmp_path):
+    square = np.random.default_rng(0).uniform(-0.5, 0.5, (3000, 3)) * [1, 0, 1]
+    table, ceiling = square + np.array([1, 0.7, 0]), 3 * square + [0, 2.5, 0]
+    scene = np.block([[table, np.tile([0, 1, 0], (3000, 1))], [ceiling, np.tile([1, 0, 1], (3000, 1))]])
+    drawing.write_gif(tmp_path / "a.gif", glide(2), scene, "", 20)
+    with Image.open(tmp_path / "a.gif") as gif:
+        red, green, blue = np.moveaxis(np.array(gif.convert("RGB"), int), -1, 0)
+    # The picture is 4 m high, so a square metre seen from 35 degrees above covers this much of it.
+    assert ((green - red > 60) & (green - blue > 60)).sum() == pytest.approx(80**2 * np.sin(np.radians(35)), rel=0.2)
+    assert not ((red - green > 60) & (blue - green > 60)).any()

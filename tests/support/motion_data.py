@@ -42,7 +42,7 @@ def room(count, seed=0):
     return points.astype(np.float32), table
 
 
-def write_encoder(folder, kind="bert", width=16, seed=0):
+def write_encoder(folder, kind="bert", width=16, seed=0, projection=12):
     """A random text encoder that reads letters. Returns its name for `text_encoder`."""
     import torch
     import transformers as hf
@@ -59,7 +59,7 @@ def write_encoder(folder, kind="bert", width=16, seed=0):
         tokenizer = hf.CLIPTokenizer(vocab={word: number for number, word in enumerate(words)}, merges=[])
         text = shape | {"vocab_size": len(words), "bos_token_id": 52, "eos_token_id": 53, "pad_token_id": 53}
         vision = shape | {"image_size": 8, "patch_size": 4}
-        model = hf.CLIPModel(hf.CLIPConfig(text_config=text, vision_config=vision, projection_dim=12))
+        model = hf.CLIPModel(hf.CLIPConfig(text_config=text, vision_config=vision, projection_dim=projection))
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)

@@ -23,7 +23,7 @@ def turned(vectors: Tensor, angle: Tensor) -> Tensor:
 
 @dataclass
 class Assemble:
-    """Rows -> (text, points, affordance), and for the motion stage also (neighbours, motion, padding)."""
+    """Rows -> (text, points, affordance), then any neighbours, and for the motion stage (motion, padding)."""
 
     names: list[str]
     shared: dict[str, np.ndarray]  # what no clip has a row of: the caption table, and perhaps the floor
@@ -53,8 +53,10 @@ class Assemble:
         affordance = rows["affordance"]
         if "predicted" in rows:
             affordance = torch.where((mix < self.mix_ratio)[:, None, None], rows["predicted"], affordance)
-        if "motion" not in rows:
+        if "neighbours" not in rows:
             return text, points, affordance.float()
+        if "motion" not in rows:
+            return text, points, affordance.float(), rows["neighbours"]
 
         motion, padding = self._crop(rows["motion"], rows["length"], shift)
         if self.rotate:
@@ -81,6 +83,7 @@ def dataset(
     stage: str,
     frame_multiple: int,
     scene_features: int = 0,
+    scene_network: bool = False,
     augment: bool = False,
     rotate: bool = False,
     predicted: np.ndarray | None = None,
@@ -88,10 +91,15 @@ def dataset(
     fingerprint: str | None = None,
 ) -> lockstep.Tensors:
     """`augment` draws a caption and a first frame. Without it, each clip has its first of both."""
-    wanted = ("affordance", "points", *(("neighbours", "motion") if stage == "motion" else ()))
+    wanted = ["affordance", "points"]
+    if stage == "motion" or scene_network:
+        wanted.append("neighbours")
+    if stage == "motion":
+        wanted.append("motion")
     rows = {"first": captions.first, "count": captions.count, "length": clips.lengths}
     rows |= {name: clips.arrays[name] for name in wanted if name in clips.arrays}
     rows |= {} if predicted is None else {"predicted": predicted}
-    shared = {"table": captions.table, "order": captions.order} | clips.floor
+    shared = {"table": captions.table, "order": captions.order}
+    shared |= {name: array for name, array in clips.floor.items() if name in wanted}
     transform = Assemble(list(rows), shared, 3 + scene_features, frame_multiple, augment, rotate, mix_ratio)
     return lockstep.Tensors(*rows.values(), transform=transform, fingerprint=fingerprint or clips.fingerprint)

@@ -8,12 +8,13 @@ import numpy as np
 from lockstep import InputError
 from lockstep.recipes.motion.models import MapModel, MotionModel
 from lockstep.recipes.motion.representations import WIDTHS
+from lockstep.recipes.motion.scene_network import SceneNetwork
 from lockstep.recipes.motion.sizes import SIZES
 
 
 @dataclass(frozen=True, kw_only=True)
 class Blueprint:
-    """A run's `info`. The first fields are the recipe's, with no value left unset."""
+    """A run's `info`. The first fields are the recipe's. A field has a default where older runs lack it."""
 
     stage: str
     size: str
@@ -27,12 +28,16 @@ class Blueprint:
     drop_by: str
     up: str
     fps: float
+    text_tokens: int | None = None
+    time_width: int | None = None
 
     text_width: int
     text_probe: list[float]
     scene_features: int
     colours: list[float]  # black and white, on the scale of the training scenes' features
-    floor_only: bool
+    has_scene_network: bool = False
+    floor_only: bool  # the data has no scene files
+    flat_scenes: bool = False  # it has them, but nothing stands on their floors
     side: float  # of the floor, or of the window cut from a scene, in metres
     bones: list[float]  # mean lengths in the training clips
     frames: list[int]  # the shortest and the longest training clip
@@ -52,7 +57,11 @@ class Blueprint:
         size = SIZES[self.size]
         if self.stage == "map":
             return MapModel(
-                size, timesteps=self.timesteps, text_width=self.text_width, scene_features=self.scene_features
+                size,
+                timesteps=self.timesteps,
+                text_width=self.text_width,
+                scene_features=self.scene_features,
+                scene_network=SceneNetwork(size, *self.colours) if self.has_scene_network else None,
             )
         return MotionModel(
             size,
@@ -62,4 +71,5 @@ class Blueprint:
             drop_text=self.drop_text,
             drop_map=self.drop_map,
             drop_by=self.drop_by,
+            time_width=self.time_width,
         )

@@ -15,7 +15,7 @@ from lockstep.recipes.motion import metrics, points, representations, skeleton
 from lockstep.recipes.motion.caching import build_once, cache_path, digest, on_all_cores, stamps
 from lockstep.recipes.motion.layouts import Clip, Entry, Layout, Unusable, open_layout
 from lockstep.recipes.motion.sizes import Size
-from lockstep.recipes.motion.textfiles import guessed_encodings, read_split
+from lockstep.recipes.motion.textfiles import guessed_encodings
 
 _NAMES_SHOWN = 10
 
@@ -40,14 +40,16 @@ class Source:
         return cls(layout, size, representation, sigma, check_up=up is None)
 
     def has(self, split: str) -> bool:
-        path = self.layout.root / f"{split}.txt"
-        return path.exists() and bool(read_split(path))
+        return bool(self.layout.names(split))
 
     def load(self, split: str) -> "Clips":
-        layout, path = self.layout, self.layout.root / f"{split}.txt"
-        if not self.has(split):
-            raise InputError(f"{path} is missing or empty. List the split's clips in it, one id a line.")
-        names = read_split(path)
+        layout, names = self.layout, self.layout.names(split)
+        if not names and not layout.has_motions:
+            raise InputError(f"{layout.root} has only captions and scenes to test on. Give it to lockstep eval --data.")
+        if not names:
+            raise InputError(
+                f"{layout.root / split}.txt is missing or empty. List the split's clips in it, one id a line."
+            )
         files = stamps(file for name in names for file in layout.files(name))
         settings = (self.size, self.representation, self.sigma, self.check_up, layout.up, layout.fps, layout.has_scenes)
         folder = cache_path("clips", split, names, files, settings)
@@ -56,13 +58,16 @@ class Source:
 
 class Clips:
     """`arrays` has motion (clips, frames, columns) and affordance (clips, points, 6). Where each clip has a scene it
-    also has points, neighbours, target and to_target; else `floor` has one row of the first two for all."""
+    also has points, neighbours, order (each point's row in the scene's file), target and to_target; else `floor` has
+    one row of the first two for all."""
 
     def __init__(self, folder: Path, split: str) -> None:
         self.folder, self.split, self.key = folder, split, folder.name.rstrip("+")
         index = json.loads((folder / "index.json").read_text(encoding="utf-8"))
         self.names: list[str] = index["names"]
         self.captions: list[list[str]] = index["captions"]
+        self.labels: list[dict[str, str]] = index["labels"]
+        self.most_points: int = max(index["stored_points"])
         self.lengths = np.array(index["lengths"])
         self.skipped: dict[str, list[str]] = index["skipped"]
         self.encodings: list[str] = index["encodings"]
@@ -80,6 +85,17 @@ class Clips:
     @property
     def scene_features(self) -> int:
         return (self.arrays | self.floor)["points"].shape[-1] - 3
+
+    def some_scenes(self) -> np.ndarray:
+        """The points of at most 64 clips, evenly spaced."""
+        return self.floor["points"][None] if self.floor else self.arrays["points"][:: len(self) // 64 + 1]
+
+    def colours(self) -> list[float]:
+        """Black and white, on the scale of the scenes' features."""
+        features = self.some_scenes()[..., 3:]
+        if not features.size or features.min() < 0:
+            return [-1.0, 1.0]
+        return [0.0, next((white for white in (1.0, 255.0) if features.max() <= white), 65535.0)]
 
     def report(self) -> str:
         lines = [f"{self.split}: {len(self)} clips", *_skipped_lines(self.skipped)]
@@ -107,7 +123,7 @@ def _rows(source: Source, clip: Clip, floor: np.ndarray) -> dict[str, np.ndarray
         distance = points.distances(floor, joints)
     else:
         order = points.spread(scene.points, source.size.points)
-        rows["points"] = scene.points[order]
+        rows["points"], rows["order"] = scene.points[order], order.astype(np.int32)
         rows["neighbours"] = points.neighbours(rows["points"], source.size)
         rows["target"] = np.zeros(len(order), bool) if scene.target is None else scene.target[order]
         distance = points.distances(rows["points"], joints) if scene.distance is None else scene.distance[order]
@@ -157,6 +173,8 @@ def _write(source: Source, split: str, names: list[str], folder: Path) -> None:
         index["arrays"] = {name: (row.dtype.name, row.shape) for name, row in rows.items()}
         index["names"].append(clip.name)
         index["captions"].append(clip.captions)
+        index["labels"].append(clip.label)
+        index["stored_points"].append(0 if clip.scene is None else len(clip.scene.points))
         index["lengths"].append(len(clip.joints))
         measured["motion"].add(rows["motion"][: len(clip.joints)])
         measured["affordance"].add(rows["affordance"])

@@ -13,10 +13,10 @@ def sinusoids(rows: int, width: int) -> Tensor:
 class TimeEmbedding(nn.Module):
     table: Tensor
 
-    def __init__(self, timesteps: int, width: int) -> None:
+    def __init__(self, timesteps: int, width: int, sinusoid_width: int | None = None) -> None:
         super().__init__()
-        self.register_buffer("table", sinusoids(timesteps, width), persistent=False)
-        self.layers = nn.Sequential(nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width))
+        self.register_buffer("table", sinusoids(timesteps, sinusoid_width or width), persistent=False)
+        self.layers = nn.Sequential(nn.Linear(sinusoid_width or width, width), nn.SiLU(), nn.Linear(width, width))
 
     def forward(self, time: Tensor) -> Tensor:
         return self.layers(self.table[time])

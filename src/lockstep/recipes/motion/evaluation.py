@@ -1,7 +1,8 @@
 """`lockstep eval`: samples for a split's captions, measured beside its real clips."""
 
+import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,13 @@ import numpy as np
 from torch import Tensor
 from torch.utils.data import Subset
 
+import lockstep
 from lockstep import InputError
 from lockstep.recipes.motion import batches, metrics, points, representations
 from lockstep.recipes.motion.blueprint import Blueprint
 from lockstep.recipes.motion.clips import Clips, Source
 from lockstep.recipes.motion.pipeline import Pipeline, check_features, inference
+from lockstep.recipes.motion.results import Results, Samples
 from lockstep.recipes.motion.sizes import SIZES
 from lockstep.recipes.motion.text import CaptionVectors
 
@@ -24,6 +27,9 @@ _LABELS = {
     "target_pelvis": "map to target, pelvis (m)",
     "target_nearest": "map to target, nearest joint (m)",
     **{f"target_within_{limit}": f"share within {limit} m of target" for limit in metrics.WITHIN},
+    "goal_distance": "goal distance (m) *",
+    "contact": "contact *",
+    "non_collision": "non-collision *",
     "apd": "APD (m)",
     "foot_skating": "foot skating (m/s)",
     "bone_drift": "bone-length drift",
@@ -31,92 +37,157 @@ _LABELS = {
     "speed": "speed (m/s)",
     "lift": "lift (m)",
 }
+_FOOTNOTE = "* From capsules around the bones, so not comparable with the published scores, which use a body mesh."
 _MOST_ALIKE = 32  # real clips compared for one caption, as the pairs grow with the square
 
+Measures = dict[str, list[float]]
 
-def evaluate(pipeline: Pipeline, data: Path | None, split: str | None, most: int, samples: int, seed: int) -> dict:
+
+def evaluate(
+    pipeline: Pipeline,
+    folders: Sequence[Path],
+    split: str | None,
+    most: int,
+    samples: int,
+    seed: int,
+    out: Path | None = None,
+) -> dict:
     """Each measure by name, and the real clips' as real_NAME. One that the data cannot give is None."""
     if most < 1 or samples < 1:
         raise InputError(f"clips is {most} and samples is {samples}. Give 1 or more of each.")
-    blueprint, run = pipeline.blueprint, pipeline.last.run
-    up, fps = run.settings["up"], run.settings["fps"]
-    source = Source.open(data, SIZES[blueprint.size], blueprint.representation, blueprint.sigma, up, fps)
-    clips = source.load(split or next((name for name in ("test", "val") if source.has(name)), "train"))
-    check_features(pipeline.first.blueprint, clips.scene_features, f"the {clips.split} split")
-    captions = CaptionVectors(pipeline.text_encoder, clips.captions)
-    pipeline.check_encoder(captions.table[0])
-    multiple, features = source.layout.frame_multiple, pipeline.first.blueprint.scene_features
-    dataset = batches.dataset(clips, captions, stage="motion", frame_multiple=multiple, scene_features=features)
-    chosen = np.linspace(0, len(clips) - 1, min(most, len(clips))).round().astype(int).tolist()
+    config, sets = pipeline.last.run.config, [_open(pipeline, folder, split) for folder in folders]
+    results = Results(out, pipeline, sets) if out else None
+    captions = [
+        CaptionVectors(pipeline.text_encoder, clips.captions, pipeline.blueprint.text_tokens) for _, clips in sets
+    ]
+    pipeline.check_encoder(captions[0].table[0])
+    trainer = inference(pipeline.model, config, config.micro_batch_size or config.batch_size, seed)
 
-    def generate(model: Any, batch: tuple[Tensor, ...]) -> dict[str, Tensor]:
-        text, xyz, _, neighbours, _, padding = batch
-        return pipeline.generate(model, text, xyz, neighbours, padding)
-
-    trainer = inference(pipeline.model, run.config, run.config.micro_batch_size or run.config.batch_size, seed)
-    for note in (clips.report(), *_caveats(blueprint, source, clips, chosen)):
-        trainer.print(note)
-    made = trainer.predict(Subset(dataset, np.repeat(chosen, samples).tolist()), generate)
-    outputs = {name: values.unflatten(0, (len(chosen), samples)).numpy() for name, values in made.items()}
-    lengths = clips.lengths - clips.lengths % multiple
-    generated, real = _measure(blueprint, source.layout.fps, clips, lengths, chosen, outputs)
+    generated: Measures = defaultdict(list)
+    real: Measures = defaultdict(list)
+    count = 0
+    for (source, clips), vectors in zip(sets, captions, strict=True):
+        chosen = np.linspace(0, len(clips) - 1, min(most, len(clips))).round().astype(int).tolist()
+        trainer.print(f"{source.layout.root.name}, {clips.report()}" if len(sets) > 1 else clips.report())
+        for note in _caveats(pipeline, source, clips, chosen):
+            trainer.print(note)
+        made = _generate(pipeline, trainer, source, clips, vectors, chosen, samples)
+        _measure_samples(generated, pipeline.blueprint, source, clips, made)
+        if source.layout.has_motions:
+            _measure_real(real, pipeline.blueprint, source, clips, made)
+        if results and trainer.is_leader:
+            trainer.print(*results.write(source, clips, made), sep="\n")
+        count += len(chosen)
     names = [name for name in _LABELS if name in generated]
     result = {name: _mean(generated[name]) for name in names} | {f"real_{name}": _mean(real[name]) for name in names}
-    trainer.print(_table(result, names, f"{len(chosen)} clips x {samples}"))
-    return result | {"count": len(chosen)}
+    trainer.print(_table(result, names, f"{count} clips x {samples}"))
+    return result | {"count": count}
 
 
-def _caveats(blueprint: Blueprint, source: Source, clips: Clips, chosen: list[int]) -> Iterator[str]:
+def _open(pipeline: Pipeline, folder: Path, split: str | None) -> tuple[Source, Clips]:
+    blueprint, settings = pipeline.blueprint, pipeline.last.run.settings
+    size = SIZES[blueprint.size]
+    source = Source.open(folder, size, blueprint.representation, blueprint.sigma, settings["up"], settings["fps"])
+    if not source.layout.has_motions:
+        source.layout.fps = blueprint.fps
+    clips = source.load(split or next(filter(source.has, ("test", "val")), "train"))
+    check_features(pipeline.first.blueprint, clips.scene_features, f"the {clips.split} split")
+    return source, clips
+
+
+def _caveats(pipeline: Pipeline, source: Source, clips: Clips, chosen: list[int]) -> Iterator[str]:
     def kind(has_scenes: bool, fps: float) -> str:
         return f"{'scenes' if has_scenes else 'an empty floor'} at {fps:g} frames a second"
 
-    learnt, given = kind(not blueprint.floor_only, blueprint.fps), kind(source.layout.has_scenes, source.layout.fps)
-    if learnt != given:
+    blueprint, layout, sets = pipeline.blueprint, source.layout, pipeline.last.run.settings["data"]
+    learnt, given = kind(not blueprint.floor_only, blueprint.fps), kind(layout.has_scenes, layout.fps)
+    if learnt != given and not (isinstance(sets, list) and os.path.abspath(layout.root) in sets):
         yield f"Warning: the run learnt on {learnt}, and this data has {given}."
-    if not clips.floor and 0 < (aimed := int(clips.arrays["target"][chosen].any(1).sum())) < len(chosen):
+    if clips.floor:
+        return
+    if blueprint.flat_scenes and not points.are_flat(clips.some_scenes()):
+        yield "Warning: the run learnt on empty floors, and this data has furniture."
+    first, colours = pipeline.first.blueprint, clips.colours()
+    if first.scene_features and colours != first.colours:
+        yield f"Warning: the run's scene features lie within {first.colours}, and this data's within {colours}."
+    if 0 < (aimed := int(clips.arrays["target"][chosen].any(1).sum())) < len(chosen):
         yield (
             f"The target measures are over {aimed} of {len(chosen)} clips. "
             f"The others have no target among the {source.size.points} points that the model sees."
         )
 
 
-def _measure(
-    blueprint: Blueprint, fps: float, clips: Clips, lengths: np.ndarray, chosen: list[int], made: dict[str, np.ndarray]
-) -> tuple[dict[str, list[float]], dict[str, list[float]]]:
-    generated: dict[str, list[float]] = defaultdict(list)
-    real: dict[str, list[float]] = defaultdict(list)
-    true_maps = clips.arrays["affordance"]
+def _generate(
+    pipeline: Pipeline,
+    trainer: lockstep.Trainer,
+    source: Source,
+    clips: Clips,
+    captions: CaptionVectors,
+    chosen: list[int],
+    samples: int,
+) -> list[Samples]:
+    def generate(model: Any, batch: tuple[Tensor, ...]) -> dict[str, Tensor]:
+        text, xyz, _, neighbours, _, padding = batch
+        return pipeline.generate(model, text, xyz, neighbours, padding)
 
-    def joints(rows: np.ndarray, clip: int) -> np.ndarray:
-        return representations.decode(rows[: lengths[clip]], blueprint.representation)
+    multiple, features = source.layout.frame_multiple, pipeline.first.blueprint.scene_features
+    dataset = batches.dataset(clips, captions, stage="motion", frame_multiple=multiple, scene_features=features)
+    outputs = trainer.predict(Subset(dataset, np.repeat(chosen, samples).tolist()), generate)
+    by_clip = {name: values.unflatten(0, (len(chosen), samples)).numpy() for name, values in outputs.items()}
+    made = []
+    for number, clip in enumerate(chosen):
+        frames = int(clips.lengths[clip]) // multiple * multiple
+        rows: np.ndarray = by_clip["motion"][number] if pipeline.has_motion else np.zeros((0, 0, 0))
+        joints = [pipeline.joints(motion[:frames], source.layout.fps) for motion in rows]
+        made.append(Samples(clip, frames, by_clip["map"][number], rows, joints))
+    return made
 
-    def add(into: dict[str, list[float]], clip: int, affordance: np.ndarray | None, motion: np.ndarray | None) -> None:
-        """`affordance` is None for the true map."""
-        values = {} if motion is None else metrics.of_motion(motion, fps, np.array(blueprint.bones))
-        if not clips.floor and (target := clips.arrays["target"][clip]).any():
-            near = clips.arrays["to_target"][clip]
-            if affordance is not None:
-                near = metrics.to_target(points.to_distance(affordance, blueprint.sigma), target)
-            values |= dict(zip(metrics.TARGET_MEASURES, near.tolist(), strict=True))
-        for name, value in values.items():
-            into[name].append(value)
 
-    alike = defaultdict(list)
-    for row, clip in enumerate(chosen):
-        alike[clips.captions[clip][0]].append(clip)
-        motions = [joints(rows, clip) for rows in made["motion"][row]] if "motion" in made else []
-        for number, affordance in enumerate(made["map"][row]):
-            generated["map_error"].append(metrics.map_error(affordance, true_maps[clip]))
-            add(generated, clip, affordance, motions[number] if motions else None)
-        add(real, clip, None, joints(clips.arrays["motion"][clip], clip))
+def _measure_samples(into: Measures, blueprint: Blueprint, source: Source, clips: Clips, made: list[Samples]) -> None:
+    for clip, _, maps, _, motions in made:
+        for affordance in maps if source.layout.has_motions else ():
+            _add(into, {"map_error": metrics.map_error(affordance, clips.arrays["affordance"][clip])})
+            if not clips.floor and (target := clips.arrays["target"][clip]).any():
+                _add(into, _named(metrics.to_target(points.to_distance(affordance, blueprint.sigma), target)))
+        for joints in motions:
+            _add(into, _of_motion(joints, blueprint, source, clips, clip))
         if motions:
-            generated["apd"].append(metrics.apd(motions))
+            _add(into, {"apd": metrics.apd(motions)})
+
+
+def _measure_real(into: Measures, blueprint: Blueprint, source: Source, clips: Clips, made: list[Samples]) -> None:
+    alike = defaultdict(list)
+    for clip, frames, *_ in made:
+        joints = representations.decode(clips.arrays["motion"][clip, :frames], blueprint.representation)
+        alike[clips.captions[clip][0]].append((joints, clips.arrays["affordance"][clip]))
+        _add(into, _of_motion(joints, blueprint, source, clips, clip))
+        if not clips.floor and clips.arrays["target"][clip].any():
+            _add(into, _named(clips.arrays["to_target"][clip]))
     # Real clips that share a caption stand in for several samples of it, unless each has a room of its own.
     for group in (group[:_MOST_ALIKE] for group in alike.values() if clips.floor):
-        real["apd"] += [metrics.apd([joints(clips.arrays["motion"][clip], clip) for clip in group])] * len(group)
-        errors = [metrics.map_error(true_maps[a], true_maps[b]) for a, b in combinations(group, 2)]
-        real["map_error"] += [float(np.mean(errors))] * len(group) if errors else []
-    return generated, real
+        motions, maps = zip(*group, strict=True)
+        into["apd"] += [metrics.apd(motions)] * len(group)
+        if errors := [metrics.map_error(a, b) for a, b in combinations(maps, 2)]:
+            into["map_error"] += [float(np.mean(errors))] * len(group)
+
+
+def _of_motion(joints: np.ndarray, blueprint: Blueprint, source: Source, clips: Clips, clip: int) -> dict[str, float]:
+    values = metrics.of_motion(joints, source.layout.fps, np.array(blueprint.bones))
+    if not clips.floor:
+        xyz, target = np.array(clips.arrays["points"][clip, :, :3]), clips.arrays["target"][clip]
+        values |= metrics.in_scene(joints, xyz)
+        if target.any():
+            values["goal_distance"] = metrics.goal_distance(joints, xyz[target], clips.captions[clip][0])
+    return values
+
+
+def _named(to_target: np.ndarray) -> dict[str, float]:
+    return dict(zip(metrics.TARGET_MEASURES, to_target.tolist(), strict=True))
+
+
+def _add(into: Measures, values: dict[str, float]) -> None:
+    for name, value in values.items():
+        into[name].append(value)
 
 
 def _mean(values: Iterable[float]) -> float | None:
@@ -129,4 +200,6 @@ def _table(result: dict[str, float | None], names: list[str], title: str) -> str
         return f"{'-' if value is None else f'{value:.3f}':>11}"
 
     rows = [f"{_LABELS[name]:<34}{cell(result[name])}{cell(result[f'real_{name}'])}" for name in names]
+    if "contact" in names:
+        rows.append(_FOOTNOTE)
     return "\n".join([f"{title:<34}{'generated':>11}{'real':>11}", *rows])

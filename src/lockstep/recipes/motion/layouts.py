@@ -1,9 +1,9 @@
-"""The two layouts on disk, HumanML3D and contact-motion, read one id at a time."""
+"""The layouts on disk, read one id at a time: HumanML3D, contact-motion and afford-motion's custom set."""
 
 import re
 import zipfile
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,7 +13,15 @@ from lockstep import InputError
 from lockstep.recipes.motion import representations, skeleton
 from lockstep.recipes.motion.sizes import FRAMES
 from lockstep.recipes.motion.skeleton import JOINTS, MAP_JOINTS
-from lockstep.recipes.motion.textfiles import parse_caption, read_annotations, read_text
+from lockstep.recipes.motion.textfiles import (
+    Caption,
+    parse_caption,
+    read_annotations,
+    read_rows,
+    read_split,
+    read_text,
+    split_cell,
+)
 
 UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 _SIDES = {"left": "right", "right": "left", "clockwise": "counterclockwise"}
@@ -38,6 +46,8 @@ class Clip:
     joints: np.ndarray  # (frames, 22, 3)
     vectors: np.ndarray | None = None  # (frames, 263)
     scene: Scene | None = None  # None stands for the floor
+    # What afford-motion's files say of the first caption: a file's stem, the tokens, and any row of anno.csv.
+    label: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -48,14 +58,38 @@ class Entry:
     skipped: list[tuple[str, str]] = field(default_factory=list)
 
 
-class HumanML3D:
-    """new_joints/ or new_joint_vecs/, texts/, and perhaps contacts/."""
+class Layout:
+    """A data folder. The values on a subclass are its defaults."""
 
-    up, fps, shortest, longest, frame_multiple = "y", 20.0, 40, FRAMES + 3, 4
-    side = 8.0  # of the floor, in metres
+    up: str
+    fps: float
+    side: float  # of the floor, or of the window cut from a scene, in metres
+    shortest, longest, frame_multiple = 24, FRAMES, 1
+    has_scenes, has_vectors, has_motions = True, False, True
 
     def __init__(self, root: Path) -> None:
         self.root = root
+
+    def names(self, split: str) -> list[str]:
+        """A split's ids, or none if the folder has no such split."""
+        path = self.root / f"{split}.txt"
+        return read_split(path) if path.exists() else []
+
+    def files(self, name: str) -> list[Path]:
+        """Every file that may be read for an id."""
+        raise NotImplementedError
+
+    def read(self, name: str, representation: str) -> Entry:
+        raise NotImplementedError
+
+
+class HumanML3D(Layout):
+    """new_joints/ or new_joint_vecs/, texts/, and perhaps contacts/."""
+
+    up, fps, side, shortest, longest, frame_multiple = "y", 20.0, 8.0, 40, FRAMES + 3, 4
+
+    def __init__(self, root: Path) -> None:
+        super().__init__(root)
         self.has_scenes = (root / "contacts").is_dir()
         self.has_vectors = (root / "new_joint_vecs").is_dir()
         self.has_joints = (root / "new_joints").is_dir()
@@ -75,9 +109,12 @@ class HumanML3D:
         entry = Entry()
         for (start, end), captions in self._captions(name, source, entry).items():
             span = slice(int(start * self.fps), int(end * self.fps)) if start or end else slice(None)
-            label = f"{name} at {start:g}-{end:g} s" if start or end else name
-            clip = Clip(label, captions, joints[span], None if vectors is None else vectors[span], scene)
-            _add(entry, clip, self)
+            title = f"{name} at {start:g}-{end:g} s" if start or end else name
+            line, texts = min(captions), [caption.text for caption in captions.values()]
+            label = {"stem": f"{name}-{line}", "tokens": captions[line].tokens}
+            _add(
+                entry, Clip(title, texts, joints[span], None if vectors is None else vectors[span], scene, label), self
+            )
         return entry
 
     def _has_motion(self, name: str) -> bool:
@@ -93,37 +130,37 @@ class HumanML3D:
         vectors = _motion(self.root / "new_joint_vecs" / f"{name}.npy", representations.WIDTHS["h3d"])
         return representations.decode(vectors, "h3d"), vectors if representation == "h3d" else None
 
-    def _captions(self, name: str, source: str, entry: Entry) -> dict[tuple[float, float], list[str]]:
+    def _captions(self, name: str, source: str, entry: Entry) -> dict[tuple[float, float], dict[int, Caption]]:
+        """Each span's captions, by their line from 0."""
         path = self.root / "texts" / f"{name}.txt"
         swap = source != name and not path.exists()
         try:
             lines = read_text(self.root / "texts" / f"{source}.txt" if swap else path).split("\n")
         except OSError as error:
             raise Unusable("no captions", f"texts/{name}.txt: {error.strerror}") from None
-        spans: dict[tuple[float, float], list[str]] = {}
+        spans: dict[tuple[float, float], dict[int, Caption]] = {}
         for number, line in enumerate(lines, 1):
             try:
                 caption = parse_caption(line)
             except ValueError as error:
                 entry.skipped.append(("a caption line that cannot be read", f"{name} (line {number}: {error})"))
                 continue
+            if swap:
+                caption = replace(caption, text=_other_side(caption.text), tokens=_other_side(caption.tokens))
             if caption.text:
-                text = _other_side(caption.text) if swap else caption.text
-                spans.setdefault((caption.start, caption.end), []).append(text)
+                spans.setdefault((caption.start, caption.end), {})[number - 1] = caption
         if not spans and not entry.skipped:
             raise Unusable("no captions", f"texts/{name}.txt is empty")
         return spans
 
 
-class ContactMotion:
+class ContactMotion(Layout):
     """contact_motion/ with anno.csv, motions/ and contacts/, as prepared for HUMANISE and PROX."""
 
-    up, fps, shortest, longest, frame_multiple = "z", 30.0, 24, FRAMES, 1
-    side = 4.0  # of the window cut from a scene, in metres
-    has_scenes, has_vectors = True, False
+    up, fps, side = "z", 30.0, 4.0
 
     def __init__(self, root: Path) -> None:
-        self.root = root
+        super().__init__(root)
         self.folder = root / "contact_motion"
         furnished = (self.folder / "contacts_fur").is_dir()
         self.contacts = self.folder / ("contacts_fur" if furnished else "contacts")
@@ -131,9 +168,11 @@ class ContactMotion:
             self.fps = 20.0
 
     @cached_property
-    def annotations(self) -> list[list[str]]:
+    def annotations(self) -> list[tuple[list[str], dict[str, str]]]:
+        """Each row's captions and cells."""
         numbers = [int(path.stem) for path in self.folder.glob("motions/*.npy") if path.stem.isdecimal()]
-        return read_annotations(self.folder / "anno.csv", clips=max(numbers, default=-1) + 1)
+        path, clips = self.folder / "anno.csv", max(numbers, default=-1) + 1
+        return list(zip(read_annotations(path, clips), read_rows(path, clips), strict=True))
 
     def files(self, name: str) -> list[Path]:
         stem = f"{int(name):05d}" if name.isdecimal() else name
@@ -147,12 +186,35 @@ class ContactMotion:
         joints, scene = skeleton.to_y_up(_motion(motion, JOINTS, 3), self.up), _scene(contacts, self.up)
         if target.exists():
             scene.target = _checked(_load(target)[""], target, len(scene.points)) != 0
-        entry = Entry()
-        _add(entry, Clip(f"{int(name):06d}", self.annotations[int(name)], joints, scene=scene), self)
+        entry, (captions, row) = Entry(), self.annotations[int(name)]
+        _add(entry, Clip(f"{int(name):06d}", captions, joints, scene=scene, label=_label(int(name), row)), self)
         return entry
 
 
-Layout = HumanML3D | ContactMotion
+class Custom(Layout):
+    """anno.csv and points/: afford-motion's captions and scenes to test on. A clip's joints are zeros."""
+
+    up, fps, side, shortest, has_motions = "z", 30.0, 4.0, 2, False
+
+    @cached_property
+    def rows(self) -> list[dict[str, str]]:
+        return read_rows(self.root / "anno.csv")
+
+    def names(self, split: str) -> list[str]:
+        return [str(number) for number in range(len(self.rows))] if split == "test" else []
+
+    def files(self, name: str) -> list[Path]:
+        return [self.root / "points" / f"{int(name):04d}.npz", self.root / "anno.csv"]
+
+    def read(self, name: str, representation: str) -> Entry:
+        row, entry = self.rows[int(name)], Entry()
+        if not (frames := re.fullmatch(r"(\d{1,4})(?:[.,]0*)?", row.get("frame", ""))):
+            raise Unusable("no length", f"its frame in anno.csv is {row.get('frame', '')!r}, not a count")
+        scene = _scene(self.files(name)[0], self.up)
+        scene.points[:, 3:6] = scene.points[:, 3:6] / 127.5 - 1  # bytes here, and -1 to 1 in the training sets
+        joints = np.zeros((int(frames[1]), JOINTS, 3), np.float32)
+        _add(entry, Clip(name, [row["utterance"]], joints, scene=scene, label=_label(int(name), row)), self)
+        return entry
 
 
 def open_layout(data: Path | None, up: str | None = None, fps: float | None = None) -> Layout:
@@ -165,11 +227,18 @@ def open_layout(data: Path | None, up: str | None = None, fps: float | None = No
         layout = HumanML3D(root)
     elif (root / "contact_motion").is_dir():
         layout = ContactMotion(root)
+    elif (root / "anno.csv").is_file() and (root / "points").is_dir():
+        layout, up = Custom(root), None  # a run's --up describes the data that it was trained on
     else:
         problem = "holds no motions" if root.is_dir() else "is not a folder"
         raise InputError(f"{root} {problem}. Give --data a folder with {wanted}.")
     layout.up, layout.fps = up or layout.up, fps or layout.fps
     return layout
+
+
+def _label(number: int, row: dict[str, str]) -> dict[str, str]:
+    scene = {name: cell for name, cell in row.items() if name.startswith("scene_")}
+    return scene | {"stem": f"{number:05d}", "tokens": split_cell(row.get("others", ""))[0]}
 
 
 def _other_side(text: str) -> str:

@@ -8,14 +8,25 @@ import numpy as np
 from lockstep.recipes.motion.skeleton import BONES, FEET
 
 _CONTACT_HEIGHT = 0.05
+_PARENTS, _CHILDREN = np.array(BONES).T
+_TOUCHING = 0.05  # metres from the body, as in the published contact score
+# The body is a capsule around each bone. Radii in metres, by the joint that the bone leads to.
+_RADIUS = {
+    0.12: (3, 6, 9),
+    0.09: (1, 2, 15),
+    0.07: (4, 5, 12, 13, 14),
+    0.05: (7, 8, 16, 17),
+    0.04: (18, 19),
+    0.03: (10, 11, 20, 21),
+}
+_RADII = np.array([next(radius for radius, ends in _RADIUS.items() if end in ends) for end in _CHILDREN])
 WITHIN = (0.1, 0.3, 0.5)
 TARGET_MEASURES = ("target_mean", "target_pelvis", "target_nearest", *(f"target_within_{limit}" for limit in WITHIN))
 
 
 def bone_lengths(joints: np.ndarray) -> np.ndarray:
     """(frames, 21), in metres."""
-    parents, children = np.array(BONES).T
-    return np.linalg.norm(joints[:, parents] - joints[:, children], axis=-1)
+    return np.linalg.norm(joints[:, _PARENTS] - joints[:, _CHILDREN], axis=-1)
 
 
 def of_motion(joints: np.ndarray, fps: float, real_bones: np.ndarray) -> dict[str, float]:
@@ -31,6 +42,36 @@ def of_motion(joints: np.ndarray, fps: float, real_bones: np.ndarray) -> dict[st
         "bone_drift": float(np.abs(bones - bones.mean(0)).sum(1).mean() / max(bones.mean(0).sum(), 1e-9)),
         "bone_error": float(np.abs(bones - real_bones).sum(1).mean() / max(real_bones.sum(), 1e-9)),
     }
+
+
+def in_scene(joints: np.ndarray, xyz: np.ndarray) -> dict[str, float]:
+    """The published contact and non-collision scores, with capsules in place of the body's mesh."""
+    nearby = _near(joints.reshape(-1, 3), xyz)
+    gaps = [_to_body(pose, _near(pose, nearby)) for pose in joints]
+    return {
+        "contact": float(np.mean([(gap < _TOUCHING).any() for gap in gaps])),
+        "non_collision": float(1 - np.mean([(gap < 0).sum() for gap in gaps]) / len(xyz)),
+    }
+
+
+def goal_distance(joints: np.ndarray, target: np.ndarray, caption: str) -> float:
+    """From the capsules to the nearest of the target's points, in the frame where the published score measures it."""
+    pose = joints[0 if caption.lower().startswith("stand up") else -1]
+    return max(float(_to_body(pose, target).min()), 0.0)
+
+
+def _near(joints: np.ndarray, xyz: np.ndarray) -> np.ndarray:
+    """The points that could touch the body."""
+    reach = _RADII.max() + _TOUCHING
+    return xyz[((xyz > joints.min(0) - reach) & (xyz < joints.max(0) + reach)).all(1)]
+
+
+def _to_body(pose: np.ndarray, xyz: np.ndarray) -> np.ndarray:
+    """Each point's distance from the nearest capsule. It is negative inside."""
+    start, end = pose[_PARENTS], pose[_CHILDREN]
+    offsets, bones = xyz[:, None] - start, end - start  # (points, 21, 3) and (21, 3)
+    along = ((offsets * bones).sum(-1) / np.maximum(np.square(bones).sum(-1), 1e-12)).clip(0, 1)
+    return (np.linalg.norm(offsets - along[..., None] * bones, axis=-1) - _RADII).min(1)
 
 
 def apd(motions: Sequence[np.ndarray]) -> float:

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from lockstep.recipes.motion.diffusion import Diffusion, Sampler
 from lockstep.recipes.motion.embeddings import Normaliser
 from lockstep.recipes.motion.perceiver import Perceiver
+from lockstep.recipes.motion.scene_network import FEATURES, SceneNetwork
 from lockstep.recipes.motion.sizes import Size
 from lockstep.recipes.motion.skeleton import MAP_JOINTS
 from lockstep.recipes.motion.transformer import MotionTransformer
@@ -17,29 +18,49 @@ def step(model: nn.Module, batch: tuple[Tensor, ...]) -> dict[str, Tensor]:
 
 
 class MapModel(nn.Module):
-    """Scene points and text -> affordance map."""
+    """Scene points and text -> affordance map. Only a `scene_network` needs the points' neighbours."""
 
-    def __init__(self, size: Size, *, timesteps: int, text_width: int, scene_features: int = 0) -> None:
+    def __init__(
+        self,
+        size: Size,
+        *,
+        timesteps: int,
+        text_width: int,
+        scene_features: int = 0,
+        scene_network: SceneNetwork | None = None,
+    ) -> None:
         super().__init__()
         self.text_scale = Normaliser(text_width)
         self.scale = Normaliser(len(MAP_JOINTS))
         self.diffusion = Diffusion(timesteps)
-        self.network = Perceiver(size, timesteps, text_width, scene_features)
+        self.network = Perceiver(size, timesteps, text_width, FEATURES if scene_network else scene_features)
+        self.scene_network = scene_network
 
-    def forward(self, text: Tensor, points: Tensor, affordance: Tensor) -> Tensor:
+    def forward(self, text: Tensor, points: Tensor, affordance: Tensor, neighbours: Tensor | None = None) -> Tensor:
+        points = self._with_features(points, neighbours)
         clean = self.scale(affordance)
         noisy, time = self.diffusion(clean)
         return (self.network(noisy, time, self.text_scale(text), points).float() - clean).square().mean((1, 2))
 
     @torch.no_grad()
     def generate(
-        self, text: Tensor, points: Tensor, sampler: Sampler, generator: torch.Generator | None = None
+        self,
+        text: Tensor,
+        points: Tensor,
+        sampler: Sampler,
+        generator: torch.Generator | None = None,
+        neighbours: Tensor | None = None,
     ) -> Tensor:
         """Maps (batch, points, 6) from 0 to 1."""
-        text = self.text_scale(text)
+        text, points = self.text_scale(text), self._with_features(points, neighbours)
         shape = (*points.shape[:2], len(MAP_JOINTS))
         maps = self.diffusion.sample(lambda x, time: self.network(x, time, text, points), shape, sampler, generator)
         return self.scale.undo(maps).clamp(0, 1)
+
+    def _with_features(self, points: Tensor, neighbours: Tensor | None) -> Tensor:
+        if self.scene_network is None:
+            return points
+        return torch.cat([points[..., :3], self.scene_network(points, neighbours).float()], -1)
 
 
 class MotionModel(nn.Module):
@@ -55,13 +76,14 @@ class MotionModel(nn.Module):
         drop_text: float = 0.1,
         drop_map: float = 0.1,
         drop_by: str = "erase",
+        time_width: int | None = None,
     ) -> None:
         super().__init__()
         self.drop_text, self.drop_map = drop_text, drop_map
         self.text_scale = Normaliser(text_width)
         self.scale = Normaliser(motion_width)
         self.diffusion = Diffusion(timesteps, size.signal_scale)
-        self.network = MotionTransformer(size, timesteps, text_width, motion_width, drop_by)
+        self.network = MotionTransformer(size, timesteps, text_width, motion_width, drop_by, time_width)
 
     def forward(
         self, text: Tensor, points: Tensor, affordance: Tensor, neighbours: Tensor, motion: Tensor, padding: Tensor

@@ -9,19 +9,22 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 import lockstep
 from lockstep import InputError
+from lockstep.recipes.motion import feet, representations
 from lockstep.recipes.motion.blueprint import Blueprint
 from lockstep.recipes.motion.diffusion import Sampler
-from lockstep.recipes.motion.models import step
+from lockstep.recipes.motion.models import step as training_step
 
 
 class Trained:
     """One run's blueprint and weights."""
 
-    def __init__(self, run: lockstep.Run, which: Any = None) -> None:
+    def __init__(self, run: lockstep.Run, which: Any = None, step: int | None = None) -> None:
         if run.recipe != "motion":
             raise InputError(
                 f"{run.path} is a run of {run.recipe or 'a script'}, not of motion. "
@@ -29,12 +32,12 @@ class Trained:
             )
         self.run, self.blueprint = run, Blueprint(**run.info)
         # Not "best": the loss on held-out clips turns up long before the samples stop getting better.
-        self.weights = run.weights(which or ("ema" if run.config.ema else "last"))
+        self.weights = _weights(run, which or ("ema" if run.config.ema else "last"), step)
 
     @classmethod
-    def open(cls, path: Path, which: str | None = None) -> "Trained":
+    def open(cls, path: Path, step: int | None = None) -> "Trained":
         try:
-            return cls(lockstep.Run(path), which)
+            return cls(lockstep.Run(path), step=step)
         except InputError as error:
             raise InputError(f"There are no predicted maps, as the run of --map-run cannot be used. {error}") from None
 
@@ -51,6 +54,23 @@ class Trained:
         return model.eval()
 
 
+def _weights(run: lockstep.Run, which: Any, step: int | None) -> dict[str, Tensor]:
+    if step is None:
+        return run.weights(which)
+    kept = {int(folder.name.removeprefix("step-")): folder for folder in run.checkpoints()}
+    if step not in kept:
+        raise InputError(f"{run.path} has no checkpoint of step {step}. Choose from: {', '.join(map(str, kept))}.")
+    try:
+        weights = load_file(kept[step] / ("best.safetensors" if which == "best" else "model.safetensors"))
+        state = load_file(kept[step] / "state.safetensors") if which == "ema" else {}
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"Cannot read the {which} weights in {kept[step]}: {error}. Choose another step.") from None
+    average = {key: state[f"state/average/{key}"] for key in weights if f"state/average/{key}" in state}
+    if which == "ema" and not average:
+        raise InputError(f"{run.path} has no ema weights at step {step}. Use --weights last.")
+    return weights | average
+
+
 def check_pair(map_run: Trained, motion: Mapping[str, Any]) -> None:
     """`motion` holds the second stage's settings, under the names of `Blueprint`."""
     path, first = map_run.run.path, vars(map_run.blueprint)
@@ -63,7 +83,7 @@ def check_pair(map_run: Trained, motion: Mapping[str, Any]) -> None:
             f"{kinds[motion['floor_only']]}. Train both stages on the same kind of data."
         )
     # On a bare floor, only rotation decides whether every motion sets out facing +Z.
-    names = ("size", "sigma", *(("rotate",) if first["floor_only"] else ()))
+    names = ("size", "sigma", "text_tokens", *(("rotate",) if first["floor_only"] else ()))
     if differences := [
         f"{name} is {first[name]} there and {motion[name]} here" for name in names if first[name] != motion[name]
     ]:
@@ -92,7 +112,7 @@ def inference(model: Any, config: lockstep.Config, batch_size: int = 1, seed: in
         graphs=False,
         hang_timeout=None,  # one micro-batch is a whole chain of denoising steps
     )
-    return lockstep.Trainer(plain, model=model, step=step)
+    return lockstep.Trainer(plain, model=model, step=training_step)
 
 
 class Pipeline:
@@ -107,25 +127,31 @@ class Pipeline:
         steps: int,
         guidance: float | None,
         text_encoder: str | None,
+        step: int | None = None,
+        map_step: int | None = None,
+        plant_feet: bool = False,
     ) -> None:
         if steps < 1:
             raise InputError(f"ddim_steps is {steps}. Give 1 or more.")
         if guidance is not None and not 0 <= guidance < math.inf:
             raise InputError(f"guidance is {guidance}. Give 1 for none, or more, such as 2.5.")
-        self.last = self.first = Trained(run, weights)
+        self.last = self.first = Trained(run, weights, step)
         self.blueprint = self.last.blueprint
         self.text_encoder = text_encoder or self.blueprint.text_encoder
         self.has_motion = self.blueprint.stage == "motion"
         if self.has_motion:
             if not (map_run := map_run or run.settings["map_run"]):
                 raise InputError(f"{run.path} needs a predicted map. Give --map-run a run of --stage map.")
-            self.first = Trained.open(map_run)
+            self.first = Trained.open(map_run, map_step)
             check_pair(self.first, vars(self.blueprint))
         elif map_run:
             raise InputError(
                 f"{run.path} is itself a run of --stage map. Name the run of --stage motion, and give this one "
                 "to --map-run."
             )
+        elif map_step is not None or plant_feet:
+            raise InputError(f"--map-step and --plant-feet are for a run of --stage motion, and {run.path} is of map.")
+        self.plant_feet = plant_feet
         can_guide = self.has_motion and self.blueprint.drop_text > 0
         if guidance is None:
             # Unguided, the tiny model often settles for the motion without its rare part, such as a jump's flight.
@@ -141,6 +167,11 @@ class Pipeline:
         for trained in (self.last, self.first):
             trained.blueprint.check_encoder(self.text_encoder, probe, trained.run.path)
 
+    def joints(self, rows: np.ndarray, fps: float) -> np.ndarray:
+        """One generated motion, without its padding, as (frames, 22, 3)."""
+        joints = representations.decode(rows, self.blueprint.representation)
+        return feet.planted(joints, fps) if self.plant_feet else joints
+
     def generate(
         self,
         model: Any,
@@ -151,7 +182,7 @@ class Pipeline:
         generator: torch.Generator | None = None,
     ) -> dict[str, Tensor]:
         """A "map" for each example and, with a motion stage, a "motion". `model` is what `model()` made."""
-        affordance = model[0].generate(text, points, self.sampler, generator)
+        affordance = model[0].generate(text, points, self.sampler, generator, neighbours)
         if not self.has_motion:
             return {"map": affordance}
         motion = model[1].generate(text, points, affordance, neighbours, padding, self.sampler, generator)

@@ -1,5 +1,6 @@
 """The map encoder: a point transformer in plain PyTorch, over points ordered and linked by `points.py`."""
 
+from collections.abc import Iterator
 from itertools import pairwise
 
 import torch
@@ -16,6 +17,17 @@ def gather(values: Tensor, table: Tensor) -> Tensor:
     """Rows of values (batch, points, width) at table (batch, askers, k), whose entries count through the batch."""
     # An embedding's backward is deterministic on a GPU and never waits for the host. A gather's needs atomic adds.
     return F.embedding(table, values.flatten(0, 1))
+
+
+def neighbourhoods(
+    xyz: Tensor, neighbours: Tensor, shapes: list[tuple[int, int, int]]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each of `neighbour_tables`: the offsets to each point's neighbours, and their rows for `gather`."""
+    example = torch.arange(len(xyz), device=xyz.device).view(-1, 1, 1)
+    tables = neighbours.split([count * k for count, _, k in shapes], 1)
+    for flat, (count, among, k) in zip(tables, shapes, strict=True):
+        table = flat.unflatten(1, (count, k)).long() + example * among
+        yield gather(xyz[:, :among], table) - xyz[:, :count, None], table
 
 
 class NormReLU(nn.BatchNorm1d):
@@ -74,9 +86,6 @@ class PointTransformer(nn.Module):
     def forward(self, xyz: Tensor, affordance: Tensor, neighbours: Tensor) -> Tensor:
         """One token for every 64 points, (batch, points / 64, width)."""
         x = self.first(torch.cat([xyz, affordance], -1))
-        example = torch.arange(len(xyz), device=xyz.device).view(-1, 1, 1)
-        tables = neighbours.split([count * k for count, _, k in self.tables], 1)
-        for layer, flat, (count, among, k) in zip(self.layers, tables, self.tables, strict=True):
-            table = flat.unflatten(1, (count, k)).long() + example * among
-            x = layer(x, gather(xyz[:, :among], table) - xyz[:, :count, None], table)
+        for layer, (offsets, table) in zip(self.layers, neighbourhoods(xyz, neighbours, self.tables), strict=True):
+            x = layer(x, offsets, table)
         return x

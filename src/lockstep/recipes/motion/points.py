@@ -18,6 +18,11 @@ def floor(side: float, count: int) -> np.ndarray:
     return points[spread(points, count)]
 
 
+def are_flat(scenes: np.ndarray) -> bool:
+    """Whether nothing as high as 10 cm stands in any of the scenes (scenes, points, 3 or more)."""
+    return bool(np.ptp(scenes[..., 1], axis=1).max() < 0.1)
+
+
 def spread(points: np.ndarray, count: int) -> np.ndarray:
     """Indices of `count` points, of which the first quarter or more is in farthest-point order.
 

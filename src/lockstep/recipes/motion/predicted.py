@@ -54,8 +54,12 @@ def predicted_maps(map_run: Trained, clips: Clips, captions: CaptionVectors, con
 def _predict(model: Any, map_run: Trained, clips: Clips, captions: CaptionVectors, start: int, path: Path) -> None:
     rows, device = slice(start, start + _PIECE), model.scale.mean.device
     text = torch.tensor(captions.of_clips(rows), device=device)
-    xyz = clips.floor["points"] if clips.floor else clips.arrays["points"][rows]
-    points = torch.tensor(xyz[..., : 3 + map_run.blueprint.scene_features], device=device).expand(len(text), -1, -1)
+    xyz, neighbours = (
+        torch.tensor(clips.floor[name] if clips.floor else clips.arrays[name][rows], device=device)
+        for name in ("points", "neighbours")
+    )
+    points = xyz[..., : 3 + map_run.blueprint.scene_features].contiguous().expand(len(text), -1, -1)
+    generator = torch.Generator(device).manual_seed(start)
     with one_thread():
-        maps = model.eval().generate(text, points, _SAMPLER, torch.Generator(device).manual_seed(start))
+        maps = model.eval().generate(text, points, _SAMPLER, generator, neighbours.expand(len(text), -1))
     path.write_bytes(maps.half().cpu().numpy().tobytes())

@@ -23,6 +23,7 @@ _CONFIGS: dict[tuple[str, str], dict[str, Any]] = {
     ("tiny", "map"): _TINY | {"steps": 2000},
     ("tiny", "motion"): _TINY | {"steps": 3000},
 }
+_UNCHANGED = {"steps": 1, "batch_size": 8, "micro_batch_size": 8, "drop_last": False, "ema": None}
 _TIMESTEPS = {("full", "map"): 500, ("full", "motion"): 1000, ("tiny", "map"): 100, ("tiny", "motion"): 100}
 _CHOICES = {
     "stage": ("map", "motion"),
@@ -38,10 +39,10 @@ _CHOICES = {
 class Motion(Recipe):
     """Human motion from text and a scene. Train --stage map, then --stage motion."""
 
-    data: Path | None = None
-    """A folder in the HumanML3D or the HUMANISE contact-motion layout."""
+    data: Path | tuple[Path, ...] | None = None  # type: ignore[assignment]
+    """A folder in the HumanML3D or the HUMANISE contact-motion layout. Give several to train on all their clips."""
     lr: float | None = None  # type: ignore[assignment]
-    """AdamW's learning rate. Unset, 1e-4 at full size and 2e-3 at tiny."""
+    """AdamW's learning rate. Unset, 1e-4 at full size and 2e-3 at tiny. 0 keeps the weights as they are."""
     stage: Literal["map", "motion"] = "map"
     """map learns an affordance map from points and text. motion learns a motion from all three."""
     size: Literal["full", "tiny"] = "full"
@@ -74,14 +75,31 @@ class Motion(Recipe):
     """The data's vertical axis. Unset, y for the HumanML3D layout and z for contact-motion."""
     fps: float | None = None
     """The data's frames a second. Unset, 20 for HumanML3D and 30 for HUMANISE and PROX."""
+    text_tokens: int | None = None
+    """Cut each caption at this many tokens. Unset, 32 for CLIP and 126 for BERT."""
+    time_width: int | None = None
+    """For the motion stage: the width of the timestep's sinusoids. Unset, the model's."""
+    scene_network: Path | None = None
+    """For the map stage: afford-motion's POINTTRANS_C_N8192_E300/model.pth, which gives the points features."""
+    weights: Path | None = None
+    """One of afford-motion's checkpoints to start from. --init-from takes one too, and the run records it here."""
+    mean_std: Path | None = None
+    """The Mean_Std_*.npz that such a checkpoint was trained with. Unset, the one beside the data."""
 
     may_change = ("map_run", "text_encoder")  # they may move: a resume checks their content
 
     def __post_init__(self) -> None:
+        if isinstance(self.data, tuple | list):
+            folders = tuple(dict.fromkeys(map(Path, self.data)))
+            self.data = folders if len(folders) > 1 else next(iter(folders), None)
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise InputError(f"{name} is {getattr(self, name)!r}. Choose from: {', '.join(filter(None, choices))}.")
-        for name in ("lr", "sigma", "fps", "timesteps"):
+        if self.lr is not None and not 0 <= self.lr < math.inf:
+            raise InputError(f"lr is {self.lr}. Give a number above 0.")
+        if self.time_width is not None and self.time_width % 2:
+            raise InputError(f"time_width is {self.time_width}. Give an even number: half are sines and half cosines.")
+        for name in ("sigma", "fps", "timesteps", "text_tokens", "time_width"):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise InputError(f"{name} is {value}. Give a number above 0.")
         for name in ("mix_ratio", "drop_text", "drop_map"):
@@ -89,8 +107,13 @@ class Motion(Recipe):
                 raise InputError(f"{name} is {value}. Give a chance from 0 to 1.")
         if self.stage == "map" and (self.map_run or self.mix_ratio):
             raise InputError("--map-run and --mix-ratio are for the second stage. Add --stage motion.")
-        if self.stage == "motion" and self.scene_features:
-            raise InputError("Only the map model reads scene features. Leave --scene-features out of --stage motion.")
+        if self.stage == "map" and self.time_width:
+            raise InputError("--time-width is for the second stage. Leave it out of --stage map.")
+        if self.stage == "motion" and (self.scene_features or self.scene_network):
+            flag = "--scene-features" if self.scene_features else "--scene-network"
+            raise InputError(f"Only the map model reads scene features. Leave {flag} out of --stage motion.")
+        if self.scene_network and self.size != "full":
+            raise InputError("The scene network needs all 8192 points. Use --size full, or leave --scene-network out.")
         if self.mix_ratio and not self.map_run:
             raise InputError(
                 f"mix_ratio is {self.mix_ratio}, but there are no predicted maps to mix in. "
@@ -98,25 +121,34 @@ class Motion(Recipe):
             )
         self.text_encoder = _located(self.text_encoder)
 
+    @property
+    def folders(self) -> tuple[Path, ...]:
+        if self.data is None:
+            return ()
+        return self.data if isinstance(self.data, tuple) else (self.data,)
+
     def config_defaults(self) -> Mapping[str, Any]:
-        return _SHARED | _CONFIGS[self.size, self.stage] | {"run_dir": f"runs/motion-{self.stage}"}
+        defaults = _SHARED | _CONFIGS[self.size, self.stage] | {"run_dir": f"runs/motion-{self.stage}"}
+        return defaults | _UNCHANGED if self.lr == 0 else defaults
 
     def _resolved(self) -> "Motion":
         """A copy in which no setting is left to a default that depends on another, or on the data."""
         from lockstep.recipes.motion.layouts import ContactMotion, open_layout
 
-        layout, tiny = open_layout(self.data, self.up, self.fps), self.size == "tiny"
-        rotate = isinstance(layout, ContactMotion) if self.rotate is None else self.rotate
-        representation = self.representation or ("h3d" if layout.has_vectors else "local" if tiny else "pos")
+        layouts, tiny = [open_layout(data, self.up, self.fps) for data in self.folders or [None]], self.size == "tiny"
+        rotate = any(isinstance(layout, ContactMotion) for layout in layouts) if self.rotate is None else self.rotate
+        has_vectors = all(layout.has_vectors for layout in layouts)
+        representation = self.representation or ("h3d" if has_vectors else "local" if tiny else "pos")
         if rotate and representation == "h3d":
             raise InputError("An h3d motion always starts facing +Z, so it cannot turn. Add --representation pos.")
         return dataclasses.replace(
             self,
-            lr=self.lr or (2e-3 if tiny else 1e-4),
-            mix_ratio=(0.5 if self.map_run else 0.0) if self.mix_ratio is None else self.mix_ratio,
+            lr=(2e-3 if tiny else 1e-4) if self.lr is None else self.lr,
+            mix_ratio=(0.5 if self.map_run and self.lr != 0 else 0.0) if self.mix_ratio is None else self.mix_ratio,
             timesteps=self.timesteps or _TIMESTEPS[self.size, self.stage],
             representation=representation,
             rotate=rotate,
+            scene_features=self.scene_features or bool(self.scene_network),
         )
 
     def build(self, config: Config) -> "Trainer":
@@ -143,6 +175,9 @@ class Motion(Recipe):
         guidance: float | None = None,
         weights: Literal["ema", "last", "best"] | None = None,
         text_encoder: str | None = None,
+        step: int | None = None,
+        map_step: int | None = None,
+        plant_feet: bool = False,
     ) -> list[Path]:
         """Make a map and then a motion for a caption. A run of the map stage makes the map alone.
 
@@ -161,6 +196,9 @@ class Motion(Recipe):
             guidance: Above 1, the motion follows the text more closely. Unset, 1 at full size and 1.5 at tiny.
             weights: Unset, ema if the run has it, else last.
             text_encoder: Where the run's text encoder is now, if it has moved.
+            step: Use the weights of this step's checkpoint. Unset, the newest.
+            map_step: The same for the map run.
+            plant_feet: Hold each foot still while it is on the floor, and bend the legs to fit.
         """
         _need_extra()
         from lockstep.recipes.motion.pipeline import Pipeline
@@ -168,7 +206,8 @@ class Motion(Recipe):
 
         request = Request(text, scene, up, centre, frames, samples, seed)
         encoder = text_encoder and _located(text_encoder)
-        return sample(Pipeline(run, map_run, weights, sampler, ddim_steps, guidance, encoder), request, Path(out))
+        pipeline = Pipeline(run, map_run, weights, sampler, ddim_steps, guidance, encoder, step, map_step, plant_feet)
+        return sample(pipeline, request, Path(out))
 
     def evaluate(
         self,
@@ -184,14 +223,18 @@ class Motion(Recipe):
         guidance: float | None = None,
         weights: Literal["ema", "last", "best"] | None = None,
         text_encoder: str | None = None,
+        step: int | None = None,
+        map_step: int | None = None,
+        plant_feet: bool = False,
+        out: Path | None = None,
     ) -> dict[str, Any]:
         """Sample for the captions of a split, and measure the samples beside the real clips.
 
         Args:
-            data: The data folder. Unset, the one that the run was trained on.
+            data: A data folder, or afford-motion's custom set. Unset, all that the run was trained on.
             map_run: The run of the map stage. Unset, the one that this run was trained with.
             split: The name of a split file. Unset, the first of test, val and train that the data has.
-            clips: The most clips to use, evenly spaced through the split.
+            clips: The most clips to use from each folder, evenly spaced through the split.
             samples: How many to make for each clip. APD needs two or more.
             seed: Decides the noise.
             sampler: ddpm takes every timestep, as published. ddim takes fewer.
@@ -199,14 +242,18 @@ class Motion(Recipe):
             guidance: Above 1, the motion follows the text more closely. Unset, 1 at full size and 1.5 at tiny.
             weights: Unset, ema if the run has it, else last.
             text_encoder: Where the run's text encoder is now, if it has moved.
+            step: Use the weights of this step's checkpoint. Unset, the newest.
+            map_step: The same for the map run.
+            plant_feet: Hold each foot still while it is on the floor, and bend the legs to fit.
+            out: A folder for the samples, in the files that afford-motion's evaluation reads.
         """
         _need_extra()
         from lockstep.recipes.motion.evaluation import evaluate
         from lockstep.recipes.motion.pipeline import Pipeline
 
         encoder = text_encoder and _located(text_encoder)
-        pipeline = Pipeline(run, map_run, weights, sampler, ddim_steps, guidance, encoder)
-        return evaluate(pipeline, data or self.data, split, clips, samples, seed)
+        pipeline = Pipeline(run, map_run, weights, sampler, ddim_steps, guidance, encoder, step, map_step, plant_feet)
+        return evaluate(pipeline, [data] if data else self.folders, split, clips, samples, seed, out and Path(out))
 
 
 def _located(encoder: str) -> str:

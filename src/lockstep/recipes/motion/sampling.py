@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from lockstep import InputError
-from lockstep.recipes.motion import drawing, lengths, metrics, points, representations, scenes, text
+from lockstep.recipes.motion import drawing, lengths, metrics, points, scenes, text
 from lockstep.recipes.motion.pipeline import Pipeline, check_features, inference
 from lockstep.recipes.motion.sizes import FRAMES, SIZES
 from lockstep.recipes.motion.textfiles import tidy
@@ -48,7 +48,7 @@ def sample(pipeline: Pipeline, request: Request, out: Path) -> list[Path]:
         cloud = _floor(pipeline)
     else:
         cloud = window.points[points.spread(window.points, size.points)]
-    probe, vector = text.encode(pipeline.text_encoder, [text.PROBE, caption])
+    probe, vector = text.encode(pipeline.text_encoder, [text.PROBE, caption], blueprint.text_tokens)
     pipeline.check_encoder(probe)
     frames = request.frames or lengths.estimate(blueprint.length_model, vector, *blueprint.frames)
 
@@ -86,7 +86,10 @@ def _window(pipeline: Pipeline, request: Request) -> scenes.Window:
     check_features(pipeline.first.blueprint, window.points.shape[1] - 3, str(path))
     x, y, z = window.to_scene(np.zeros(3))
     print(f"{path}: {window.up.upper()} is up; using {blueprint.side:g} m of it about ({x:.2f}, {y:.2f}, {z:.2f})")
-    if blueprint.floor_only:
+    if window.warning:
+        print(window.warning)
+    on_floors = any(run.flat_scenes for run in (blueprint, pipeline.first.blueprint))
+    if blueprint.floor_only or (on_floors and not points.are_flat(window.points[None])):
         print("These runs learnt on an empty floor, so the motion will not heed what stands in the scene.")
     return window
 
@@ -116,13 +119,25 @@ def _write(
         drawing.write_map(png, xyz, affordance, None, caption, window.up)
         print(png)
         return [npz, png]
-    joints = representations.decode(results["motion"], blueprint.representation)
+    joints = pipeline.joints(results["motion"], blueprint.fps)
     np.save(npy, window.to_scene(joints))
     drawing.write_map(png, xyz, affordance, window.to_scene(joints), caption, window.up)
-    drawing.write_gif(gif, joints, None if request.scene is None else window.points, caption, blueprint.fps)
+    drawing.write_gif(gif, joints, _to_draw(window, pipeline.first.blueprint.colours), caption, blueprint.fps)
     measured = metrics.of_motion(joints, blueprint.fps, np.array(blueprint.bones))
     print(
         f"{gif}: {len(joints)} frames at {blueprint.fps:g} a second, {window.up.upper()} up, "
         f"speed {measured['speed']:.2f} m/s, lift {measured['lift']:.2f} m, bone error {measured['bone_error']:.1%}"
     )
+    if request.scene is not None:
+        scores = metrics.in_scene(joints, window.points[:, :3])
+        print(
+            f"  contact {scores['contact']:.1%} and non-collision {scores['non_collision']:.2%}, from the joints alone"
+        )
     return paths
+
+
+def _to_draw(window: scenes.Window, colours: list[float]) -> np.ndarray | None:
+    if window.detail is None:
+        return None
+    (black, white), (xyz, features) = colours, np.hsplit(window.detail, [3])
+    return np.hstack([xyz, (features - black) / (white - black)])

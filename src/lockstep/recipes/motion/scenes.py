@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 
 from lockstep import InputError
+from lockstep.recipes.motion.floors import LEVEL, Floor, find_floor
 from lockstep.recipes.motion.layouts import UNREADABLE
 from lockstep.recipes.motion.points import SCENE_POINTS
 from lockstep.recipes.motion.skeleton import from_y_up, to_y_up
 
 _SURFACE_POINTS = 400_000
 _FEWEST_POINTS = 16
+_SMALLEST = 0.5  # metres
+_STEEP = 10  # degrees
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,8 @@ class Window:
     points: np.ndarray
     origin: np.ndarray
     up: str
+    detail: np.ndarray | None = None  # more of the same points, to draw
+    warning: str | None = None
 
     def to_scene(self, xyz: np.ndarray) -> np.ndarray:
         return from_y_up(xyz + self.origin, self.up).astype(np.float32)
@@ -133,7 +138,12 @@ def cut(points: np.ndarray, path: Path, up: str | None, side: float, centre: tup
             f"The scene {path} measures {' x '.join(f'{length:.0f}' for length in extent)}. "
             "Scale it to metres. If it is in metres already, crop it or choose a spot with --centre."
         )
-    up = up or find_up(points, path)
+    if extent.max() < _SMALLEST and up is None:
+        raise InputError(
+            f"The scene {path} measures {' x '.join(f'{length:.2f}' for length in extent)} m, so nobody could stand in "
+            "it. Scale it to metres, or add a floor. To use it as it is, add --up y or --up z."
+        )
+    is_guess, up = up is None, up or find_up(points, path)
     xyz = to_y_up(points[:, :3], up)
     ground = xyz[:, [0, 2]]
     middle = (
@@ -148,8 +158,32 @@ def cut(points: np.ndarray, path: Path, up: str | None, side: float, centre: tup
             f"Only {len(inside)} points of {path} lie within {side / 2:g} m of the centre. "
             f"Give --centre a spot between {low[0]:.1f} {low[1]:.1f} and {high[0]:.1f} {high[1]:.1f}."
         )
-    if len(inside) > SCENE_POINTS:
-        inside = np.sort(np.random.default_rng(0).choice(inside, SCENE_POINTS, replace=False))
+    inside, detail = _at_most(inside, SCENE_POINTS), _at_most(inside, _SURFACE_POINTS)
     origin = (xyz[inside].min(0) + xyz[inside].max(0)) / 2
-    origin[1] = np.percentile(xyz[inside, 1], 2)
-    return Window(np.concatenate([xyz[inside] - origin, points[inside, 3:]], 1).astype(np.float32), origin, up)
+    origin[1] = np.percentile(xyz[inside, 1], 2)  # as in the training scenes
+    floor = find_floor(xyz[inside])
+    if floor and floor.tilt > _STEEP and is_guess:
+        raise InputError(
+            f"The scene {path} has no level floor: with {up.upper()} up, its widest surface slopes by {floor.tilt:.0f} "
+            f"degrees, as in a camera's coordinates. Level the scan. To use it as it is, add --up {up}."
+        )
+    if floor and floor.tilt <= LEVEL and floor.height > origin[1] + 0.15:  # many stray points lie under the floor
+        origin[1] = floor.height
+    used, drawn = (
+        np.concatenate([xyz[rows] - origin, points[rows, 3:]], 1).astype(np.float32) for rows in (inside, detail)
+    )
+    return Window(used, origin, up, drawn, _warning(floor, path, up))
+
+
+def _at_most(rows: np.ndarray, count: int) -> np.ndarray:
+    return np.sort(np.random.default_rng(0).choice(rows, count, replace=False)) if len(rows) > count else rows
+
+
+def _warning(floor: Floor | None, path: Path, up: str) -> str | None:
+    if floor and floor.tilt <= LEVEL:
+        return None
+    slope = f" (its widest surface slopes by {floor.tilt:.0f} degrees)" if floor else ""
+    return (
+        f"Warning: with {up.upper()} up, this part of {path} has no level floor{slope}, so the person may "
+        "stand on nothing. Check --up and --centre, or level the scan."
+    )

@@ -17,13 +17,15 @@ PROBE = "a person walks forward"
 _BATCH = 64
 
 
-def encode(encoder: str, captions: Sequence[str]) -> np.ndarray:
+def encode(encoder: str, captions: Sequence[str], most_tokens: int | None = None) -> np.ndarray:
     """(captions, width): CLIP's projected vector, or the mean of another encoder's last layer.
 
     It runs on the CPU, each batch on one thread, so the bits do not depend on the launch.
     """
     tokenizer, model = _load(encoder)
     limit = 34 if "clip" in model.config.model_type else min(128, tokenizer.model_max_length)
+    if most_tokens:
+        limit = most_tokens + tokenizer.num_special_tokens_to_add()
     limit = min(limit, getattr(model.config, "max_position_embeddings", None) or limit)
     tokens = tokenizer(list(captions), truncation=True, max_length=limit)["input_ids"]
     tokens = [ids or [tokenizer.eos_token_id or 0] for ids in tokens]
@@ -45,10 +47,10 @@ def encode(encoder: str, captions: Sequence[str]) -> np.ndarray:
 class CaptionVectors:
     """The cached vectors of a split's captions. Clip i has rows `order[first[i] : first[i] + count[i]]` of `table`."""
 
-    def __init__(self, encoder: str, captions: Sequence[Sequence[str]]) -> None:
+    def __init__(self, encoder: str, captions: Sequence[Sequence[str]], most_tokens: int | None = None) -> None:
         unique = [PROBE, *sorted({text for texts in captions for text in texts} - {PROBE})]
-        path = cache_path("captions", encoder, _version(encoder), unique).with_suffix(".npy")
-        build_once(path, lambda temporary: np.save(temporary, encode(encoder, unique)))
+        path = cache_path("captions", encoder, _version(encoder), most_tokens, unique).with_suffix(".npy")
+        build_once(path, lambda temporary: np.save(temporary, encode(encoder, unique, most_tokens)))
         row = {text: number for number, text in enumerate(unique)}
         self.key = path.stem
         self.table: np.ndarray = np.load(path, mmap_mode="r")
@@ -60,12 +62,21 @@ class CaptionVectors:
         """The vector of each clip's first caption."""
         return self.table[self.order[self.first[clips]]]
 
-    def mean_and_std(self) -> tuple[np.ndarray, np.ndarray]:
-        """An encoder's vectors all point much the same way. Taking that off leaves what tells captions apart."""
-        mean = self.table.mean(0, dtype=np.float64)
-        spread = np.sqrt(np.mean([np.square(vector - mean).mean() for vector in self.table]))
-        # A quarter of unit scale, so that the text does not drown the other tokens as its wide layer learns.
-        return mean, np.full_like(mean, 4 * max(spread, 0.1 * np.sqrt(np.square(mean).mean()), 1e-6))
+
+def mean_and_std(tables: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """An encoder's vectors all point much the same way. Taking that off leaves what tells captions apart."""
+    vectors = np.concatenate(tables)
+    mean = vectors.mean(0, dtype=np.float64)
+    spread = np.sqrt(np.mean([np.square(vector - mean).mean() for vector in vectors]))
+    # A quarter of unit scale, so that the text does not drown the other tokens as its wide layer learns.
+    return mean, np.full_like(mean, 4 * max(spread, 0.1 * np.sqrt(np.square(mean).mean()), 1e-6))
+
+
+def is_clip(encoder: str) -> bool:
+    """For an encoder that is known to load."""
+    import transformers
+
+    return "clip" in transformers.AutoConfig.from_pretrained(encoder, trust_remote_code=False).model_type
 
 
 def _version(encoder: str) -> str:

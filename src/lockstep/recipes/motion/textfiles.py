@@ -8,7 +8,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import chardetng_py
@@ -27,6 +27,7 @@ class Caption:
     text: str
     start: float = 0.0
     end: float = 0.0
+    tokens: str = field(default="", compare=False)  # lemma/TAG, with spaces between
 
 
 def tidy(text: str) -> str:
@@ -79,52 +80,60 @@ def parse_caption(line: str) -> Caption:
 
 def _split_caption(line: str) -> Caption:
     fields = line.split("#")
-    times = [_seconds(field) for field in fields[-2:]]
+    times = [_seconds(part) for part in fields[-2:]]
     if len(fields) >= 4 and times[0] is not None and times[1] is not None:
-        return Caption(_without_tokens("#".join(fields[:-2])), times[0], times[1])
+        return _with_tokens("#".join(fields[:-2]), times[0], times[1])
     # With no tokens, whole numbers may well be words, as in "from mark #1 #2".
-    if len(fields) == 3 and all(re.fullmatch(r"\d+[.,]\d+", field.strip()) for field in fields[1:]):
+    if len(fields) == 3 and all(re.fullmatch(r"\d+[.,]\d+", part.strip()) for part in fields[1:]):
         return Caption(tidy(fields[0]), times[0] or 0.0, times[1] or 0.0)
-    if any(re.search(_TAG + r"\s*$", field) for field in fields[1:-1]):
+    if any(re.search(_TAG + r"\s*$", part) for part in fields[1:-1]):
         raise ValueError("it should end in #from#to, both in seconds")
-    return Caption(_without_tokens(line) if re.search(f"#.*{_TAG}\\s*$", line) else tidy(line))
+    return _with_tokens(line) if re.search(f"#.*{_TAG}\\s*$", line) else Caption(tidy(line))
 
 
-def _seconds(field: str) -> float | None:
+def _seconds(text: str) -> float | None:
     try:
-        value = float(tidy(field).replace(",", ".") or 0)
+        value = float(tidy(text).replace(",", ".") or 0)
     except ValueError:
         return None
     return 0.0 if math.isnan(value) else value if 0 <= value < math.inf else None
 
 
-def _without_tokens(text: str) -> str:
+def _with_tokens(text: str, start: float = 0.0, end: float = 0.0) -> Caption:
     # A # in the caption may come again among its tokens, as in "#/SYM" or "table/NOUN #1/NUM".
     for at in reversed([match.start() for match in re.finditer("#", text)]):
         if not re.match(f"#*{_TAG}", text[at + 1 :]) and not re.search(f"{_TAG} $", text[:at]):
-            return tidy(text[:at])
-    return tidy(text)
+            return Caption(tidy(text[:at]), start, end, tidy(text[at + 1 :]))
+    return Caption(tidy(text), start, end)
 
 
 def read_annotations(path: Path, clips: int = 0) -> list[list[str]]:
-    """The captions in each row of anno.csv. A row with none has one empty caption.
+    """The captions in each row of anno.csv. A row with none has one empty caption."""
+    return [split_cell(row.get("utterance", "")) for row in read_rows(path, clips)]
+
+
+def split_cell(cell: str) -> list[str]:
+    return [text for part in cell.split("$$") if (text := tidy(part))] or [""]
+
+
+def read_rows(path: Path, clips: int = 0) -> list[dict[str, str]]:
+    """The cells of each row of anno.csv, by column.
 
     A row with nothing in it is a gap, unless it takes such rows to make one for each of the `clips`.
     """
     lines = [line.rstrip(" ") + "\n" for line in _read_or_refuse(path).split("\n")]
     start, delimiter, header = _find_header(lines, path)
-    column = header.index("utterance")
     reader = csv.reader(lines[start + 1 :], delimiter=delimiter, skipinitialspace=True, strict=True)
-    rows: list[list[str]] = []
+    rows: list[dict[str, str]] = []
     read = 0
     try:
         for row in reader:
             cells = [tidy(cell) for cell in row]
             if not any(cells):
-                rows.append([])
+                rows.append({})
             elif [cell.lower() for cell in cells] != header:
                 _check_row(cells, header)
-                rows.append([text for part in cells[column].split("$$") if (text := tidy(part))] or [""])
+                rows.append(dict(zip(header, cells, strict=False)))
             read = reader.line_num
     except csv.Error as error:
         raise InputError(
@@ -132,7 +141,7 @@ def read_annotations(path: Path, clips: int = 0) -> list[list[str]]:
             f"Keep one row for each clip, and put quotes around a caption that holds {delimiter!r}."
         ) from None
     if sum(map(bool, rows)) < clips <= len(rows) and not any(rows[clips:]):
-        return [row or [""] for row in rows[:clips]]
+        return rows[:clips]
     return [row for row in rows if row]
 
 

@@ -1,21 +1,23 @@
 """The trainer of either stage."""
 
+import os
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.data import ConcatDataset
 
 import lockstep
 from lockstep import InputError
-from lockstep.recipes.motion import batches, lengths, representations
+from lockstep.recipes.motion import batches, lengths, points, released, representations, statistics, text
 from lockstep.recipes.motion.blueprint import Blueprint
 from lockstep.recipes.motion.caching import digest
 from lockstep.recipes.motion.clips import Clips, Source
-from lockstep.recipes.motion.layouts import UNREADABLE, HumanML3D, Layout
+from lockstep.recipes.motion.layouts import HumanML3D, Layout
 from lockstep.recipes.motion.models import step
 from lockstep.recipes.motion.pipeline import Trained, check_features, check_pair
 from lockstep.recipes.motion.predicted import predicted_maps
@@ -35,21 +37,34 @@ class Parts:
     blueprint: Blueprint
     model: Callable[[], nn.Module]
     optimizer: Callable[[nn.Module], torch.optim.Optimizer]
-    train: lockstep.Tensors
-    val: lockstep.Tensors | None
+    train: Any  # a lockstep.Tensors for one data folder
+    val: Any
     notes: list[str]
+
+
+class Split(NamedTuple):
+    """One split of one data folder."""
+
+    source: Source
+    clips: Clips
+    captions: CaptionVectors
 
 
 def build(recipe: "Motion", config: lockstep.Config) -> lockstep.Trainer:
     if recipe.schedule == "linear" and config.steps is None and config.epochs is None:
         raise InputError("The linear schedule needs the run's length. Give --steps, or use --schedule constant.")
+    recipe, config = _with_checkpoint(recipe, config)
     made = parts(recipe, config)
+
+    def scheduler(optimizer: torch.optim.Optimizer) -> Any:
+        return _scheduler(optimizer, recipe, config, len(made.train))
+
     trainer = lockstep.Trainer(
         config,
         recipe=recipe,
         model=made.model,
         optimizer=made.optimizer,
-        scheduler=lambda optimizer: _scheduler(optimizer, recipe, config, len(made.train)),
+        scheduler=None if recipe.lr == 0 else scheduler,
         step=step,
         train=made.train,
         val=made.val,
@@ -60,73 +75,146 @@ def build(recipe: "Motion", config: lockstep.Config) -> lockstep.Trainer:
     return trainer
 
 
+def _with_checkpoint(recipe: "Motion", config: lockstep.Config) -> tuple["Motion", lockstep.Config]:
+    """The trainer loads only weights that have the model's own names, so the recipe takes over afford-motion's."""
+    source = config.init_from and os.path.abspath(config.init_from)
+    if source and recipe.weights:
+        raise InputError("Both --weights and --init-from name weights to start from. Give one of them.")
+    earlier = _earlier(config)
+    is_known = recipe.mean_std or (earlier and earlier.settings.get("weights") == source)
+    if source and (is_known or released.is_checkpoint(Path(source))):
+        recipe, config = replace(recipe, weights=Path(source)), replace(config, init_from=None)
+    if recipe.weights:
+        return released.settings_for(recipe), config
+    if recipe.mean_std:
+        raise InputError(
+            "--mean-std is for one of afford-motion's checkpoints. Give one to --init-from, or leave it out."
+        )
+    if recipe.lr == 0 and not (source or earlier):
+        raise InputError("lr is 0, so the run would keep random weights. Give a number above 0, or add --init-from.")
+    return recipe, config
+
+
 def parts(recipe: "Motion", config: lockstep.Config) -> Parts:
     settings: Any = recipe._resolved()
     map_run = Trained.open(settings.map_run) if settings.map_run else None
-    source = Source.open(
-        settings.data, SIZES[settings.size], settings.representation, settings.sigma, settings.up, settings.fps
-    )
+    sources = [
+        Source.open(folder, SIZES[settings.size], settings.representation, settings.sigma, settings.up, settings.fps)
+        for folder in settings.folders
+    ]
     if map_run:
-        check_pair(map_run, vars(settings) | {"floor_only": not source.layout.has_scenes})
+        check_pair(map_run, vars(settings) | {"floor_only": not any(source.layout.has_scenes for source in sources)})
     mixed = map_run if settings.mix_ratio else None
-    if earlier := _earlier(config):
-        _check_same_maps(earlier, mixed, config)
-    # HUMANISE comes with no val.txt.
-    splits = ["train", *[split for split in ("val", "test") if source.has(split)][:1]]
-    loaded = [source.load(split) for split in splits]
-    if settings.scene_features and not loaded[0].scene_features:
-        raise InputError(f"The points in {source.layout.root} have only xyz. Leave --scene-features out.")
-    captions = [CaptionVectors(settings.text_encoder, clips.captions) for clips in loaded]
+    earlier = Blueprint(**run.info) if (run := _earlier(config)) else None
     if earlier:
-        earlier.check_encoder(settings.text_encoder, captions[0].table[0], Path(config.run_dir))
+        _check_same_maps(earlier, mixed, config)
+    train, val = _load(settings, sources)
+    probe = train[0].captions.table[0]
+    if earlier:
+        earlier.check_encoder(settings.text_encoder, probe, Path(config.run_dir))
     if map_run:
-        map_run.blueprint.check_encoder(settings.text_encoder, captions[0].table[0], map_run.run.path)
-    blueprint = _blueprint(settings, source, loaded[0], captions[0], mixed)
-    text_statistics, statistics = captions[0].mean_and_std(), _statistics(blueprint, source, loaded[0])
+        map_run.blueprint.check_encoder(settings.text_encoder, probe, map_run.run.path)
+    blueprint = _blueprint(settings, train, mixed)
+    checkpoint = released.Checkpoint(settings, blueprint, sources[0].layout) if settings.weights else None
+    given = _given_statistics(blueprint, sources[0].layout)
+    text_statistics = text.mean_and_std([split.captions.table for split in train])
 
-    def dataset(clips: Clips, vectors: CaptionVectors) -> lockstep.Tensors:
-        check_features(blueprint, clips.scene_features, f"the {clips.split} split")
+    def dataset(split: Split) -> lockstep.Tensors:
+        source, clips, captions = split
+        check_features(blueprint, clips.scene_features, f"the {clips.split} split of {source.layout.root}")
         # The encoder's vectors are left out: they round differently on another kind of CPU.
-        scale = [values.tolist() for values in _given_statistics(blueprint, source)]
+        content: list[object] = [clips.fingerprint, [values.tolist() for values in given], blueprint.map_weights]
+        if blueprint.text_tokens:
+            content.append(blueprint.text_tokens)
         return batches.dataset(
             clips,
-            vectors,
+            captions,
             stage=blueprint.stage,
             frame_multiple=source.layout.frame_multiple,
             scene_features=blueprint.scene_features,
+            scene_network=blueprint.has_scene_network,
             augment=clips.split == "train",
             rotate=blueprint.rotate and clips.split == "train",
-            predicted=predicted_maps(mixed, clips, vectors, config) if mixed else None,
+            predicted=predicted_maps(mixed, clips, captions, config) if mixed else None,
             mix_ratio=settings.mix_ratio,
-            fingerprint=digest(clips.fingerprint, scale, blueprint.map_weights),
+            fingerprint=digest(*content),
         )
 
     def model() -> nn.Module:
-        made = blueprint.model()
-        made.text_scale.set(*text_statistics)
-        made.scale.set(*statistics)
+        made: Any = blueprint.model()
+        if checkpoint:
+            checkpoint.load_into(made)
+        else:
+            made.text_scale.set(*text_statistics)
+            made.scale.set(*given or _statistics(blueprint, train))
+        if settings.scene_network:
+            released.load_scene_network(made.scene_network, settings.scene_network)
+        if settings.lr == 0:
+            for layer in made.modules():
+                if isinstance(layer, nn.BatchNorm1d):
+                    layer.momentum = 0.0  # else the running statistics would still change
         return made
 
     def optimizer(model: nn.Module) -> torch.optim.Optimizer:
         betas = (0.9, 0.99 if settings.size == "tiny" else 0.999)
-        return torch.optim.AdamW(model.parameters(), settings.lr, betas, weight_decay=0, fused=True)
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        return torch.optim.AdamW(trained, settings.lr, betas, weight_decay=0, fused=True)
 
-    train, *val = map(dataset, loaded, captions)
-    notes = [clips.report() for clips in loaded]
-    if splits[-1] == "test":
-        notes.append("There is no val.txt, so validation uses test.txt.")
+    notes = _reports(train, val) + (checkpoint.notes() if checkpoint else [])
     if mixed and (mixed.run.summary or {}).get("status") != "finished":
         notes.append(f"{mixed.run.path} has not finished. If it trains on, this run cannot resume with it.")
-    return Parts(blueprint, model, optimizer, train, val[0] if val else None, notes)
+    training, validation = ([dataset(split) for split in splits] for splits in (train, val))
+    return Parts(blueprint, model, optimizer, _joined(training), _joined(validation) if val else None, notes)
 
 
-def _earlier(config: lockstep.Config) -> Blueprint | None:
-    """That of the run which this launch resumes."""
+def _load(settings: "Motion", sources: list[Source]) -> tuple[list[Split], list[Split]]:
+    """The training splits and the validation splits. A run that changes no weights needs none of the latter."""
+    train = [(source, source.load("train")) for source in sources]
+    val = []
+    for source in sources:
+        # HUMANISE comes with no val.txt.
+        if settings.lr != 0 and (name := next(filter(source.has, ("val", "test")), None)):
+            val.append((source, source.load(name)))
+    for source, clips in train:
+        if settings.scene_network and clips.scene_features != 3:
+            raise InputError(
+                f"The scene network reads xyz and colours, but the points in {source.layout.root} have "
+                f"{3 + clips.scene_features} columns. Give data whose scenes have those 6."
+            )
+        if settings.scene_features and not clips.scene_features:
+            raise InputError(f"The points in {source.layout.root} have only xyz. Leave --scene-features out.")
+    splits = [
+        Split(source, clips, CaptionVectors(settings.text_encoder, clips.captions, settings.text_tokens))
+        for source, clips in train + val
+    ]
+    return splits[: len(train)], splits[len(train) :]
+
+
+def _joined(datasets: list[lockstep.Tensors]) -> Any:
+    if len(datasets) == 1:
+        return datasets[0]
+    joined: Any = ConcatDataset(datasets)
+    joined.fingerprint = digest(*(dataset.fingerprint for dataset in datasets))
+    return joined
+
+
+def _reports(train: list[Split], val: list[Split]) -> list[str]:
+    notes = []
+    for source, clips, _ in train + val:
+        folder = f"{source.layout.root.name}, " if len(train) > 1 else ""
+        notes.append(folder + clips.report())
+        if clips.split == "test":
+            notes.append("There is no val.txt, so validation uses test.txt.")
+    return notes
+
+
+def _earlier(config: lockstep.Config) -> lockstep.Run | None:
+    """The run that this launch resumes."""
     try:
         run = lockstep.Run(config.run_dir)
     except InputError:
         return None
-    return Blueprint(**run.info) if run.recipe == "motion" and run.checkpoints() and not config.fresh else None
+    return run if run.recipe == "motion" and run.checkpoints() and not config.fresh else None
 
 
 def _check_same_maps(earlier: Blueprint, mixed: Trained | None, config: lockstep.Config) -> None:
@@ -144,33 +232,33 @@ def _check_same_maps(earlier: Blueprint, mixed: Trained | None, config: lockstep
         )
 
 
-def _blueprint(
-    settings: "Motion", source: Source, clips: Clips, captions: CaptionVectors, mixed: Trained | None
-) -> Blueprint:
-    some = slice(None, None, len(clips) // 2000 + 1)
-    scenes = clips.floor["points"][None] if clips.floor else clips.arrays["points"][:: len(clips) // 64 + 1]
+def _blueprint(settings: "Motion", train: list[Split], mixed: Trained | None) -> Blueprint:
+    """Where the sets differ, the first gives the axes and the frame rate, and the first with scenes their form."""
+    first, frames = train[0], np.concatenate([split.clips.lengths for split in train])
+    furnished = next((split for split in train if split.source.layout.has_scenes), first)
+    has_scenes = furnished.source.layout.has_scenes
+    some = slice(None, None, len(frames) // 2000 + 1)
     values: dict[str, Any] = vars(settings)
     values = values | {
-        "up": source.layout.up,
-        "fps": source.layout.fps,
-        "text_width": captions.table.shape[1],
-        "text_probe": captions.table[0, :8].tolist(),
-        "scene_features": clips.scene_features if settings.scene_features else 0,
-        "colours": _colours(scenes[..., 3:]),
-        "floor_only": not source.layout.has_scenes,
-        "side": _side(source.layout, scenes),
-        "bones": clips.moments["bones"][0].tolist(),
-        "frames": [int(min(length, FRAMES)) for length in (clips.lengths.min(), clips.lengths.max())],
-        "length_model": lengths.fit(captions.of_clips(some), clips.lengths[some]),
+        "up": first.source.layout.up,
+        "fps": first.source.layout.fps,
+        "text_width": first.captions.table.shape[1],
+        "text_probe": first.captions.table[0, :8].tolist(),
+        "scene_features": furnished.clips.scene_features if settings.scene_features else 0,
+        "has_scene_network": bool(settings.scene_network),
+        "colours": furnished.clips.colours(),
+        "floor_only": not has_scenes,
+        "flat_scenes": has_scenes and all(points.are_flat(split.clips.some_scenes()) for split in train),
+        "side": _side(furnished.source.layout, furnished.clips.some_scenes()),
+        "bones": _pooled(train, "bones")[0].tolist(),
+        "frames": [int(min(length, FRAMES)) for length in (frames.min(), frames.max())],
+        "length_model": lengths.fit(
+            np.concatenate([split.captions.of_clips(some) for split in train]),
+            np.concatenate([split.clips.lengths[some] for split in train]),
+        ),
         "map_weights": mixed and mixed.weights_digest,
     }
     return Blueprint(**{field.name: values[field.name] for field in fields(Blueprint)})
-
-
-def _colours(features: np.ndarray) -> list[float]:
-    if not features.size or features.min() < 0:
-        return [-1.0, 1.0]
-    return [0.0, next((white for white in (1.0, 255.0) if features.max() <= white), 65535.0)]
 
 
 def _side(layout: Layout, scenes: np.ndarray) -> float:
@@ -180,29 +268,24 @@ def _side(layout: Layout, scenes: np.ndarray) -> float:
     return layout.side
 
 
-def _statistics(blueprint: Blueprint, source: Source, clips: Clips) -> tuple[np.ndarray, ...]:
+def _pooled(train: list[Split], name: str) -> np.ndarray:
+    """One of `Clips.moments` over all sets. Maps have equally many rows, and a motion has one for each frame."""
+    rows = [len(split.clips) if name == "affordance" else split.clips.lengths.sum() for split in train]
+    return np.sum(
+        [split.clips.moments[name] * (count / sum(rows)) for split, count in zip(train, rows, strict=True)], 0
+    )
+
+
+def _statistics(blueprint: Blueprint, train: list[Split]) -> tuple[np.ndarray, ...]:
     if blueprint.stage == "map":
-        return representations.mean_and_std(clips.moments["affordance"])
-    return _given_statistics(blueprint, source) or representations.mean_and_std(
-        clips.moments["motion"], blueprint.representation, blueprint.rotate
-    )
+        return representations.mean_and_std(_pooled(train, "affordance"))
+    return representations.mean_and_std(_pooled(train, "motion"), blueprint.representation, blueprint.rotate)
 
 
-def _given_statistics(blueprint: Blueprint, source: Source) -> tuple[np.ndarray, ...]:
+def _given_statistics(blueprint: Blueprint, layout: Layout) -> tuple[np.ndarray, ...]:
     """HumanML3D's own Mean.npy and Std.npy, where they apply and are there."""
-    paths = [source.layout.root / name for name in ("Mean.npy", "Std.npy")]
-    if (blueprint.stage, blueprint.representation) != ("motion", "h3d") or not all(path.exists() for path in paths):
-        return ()
-    try:
-        mean, std = (np.asarray(np.load(path, allow_pickle=False), np.float32).reshape(263) for path in paths)
-        if np.isfinite([mean, std]).all() and (std > 0).all():
-            return mean, std
-    except (*UNREADABLE, TypeError):
-        pass
-    raise InputError(
-        f"{paths[0]} and Std.npy must each hold 263 finite numbers, those of Std above 0. "
-        "Move them away, and they are computed from the training clips."
-    )
+    applies = (blueprint.stage, blueprint.representation) == ("motion", "h3d")
+    return statistics.of_humanml3d(layout.root) if applies else ()
 
 
 def _scheduler(optimizer: torch.optim.Optimizer, recipe: "Motion", config: lockstep.Config, examples: int) -> Any:

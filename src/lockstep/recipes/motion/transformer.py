@@ -21,12 +21,20 @@ class Conditions(NamedTuple):
 class MotionTransformer(nn.Module):
     positions: Tensor
 
-    def __init__(self, size: Size, timesteps: int, text_width: int, motion_width: int, drop_by: str) -> None:
+    def __init__(
+        self,
+        size: Size,
+        timesteps: int,
+        text_width: int,
+        motion_width: int,
+        drop_by: str,
+        time_width: int | None = None,
+    ) -> None:
         super().__init__()
         width = size.width
         self.frames_per_token, self.drop_by = size.frames_per_token, drop_by
         self.map_encoder = PointTransformer(size)
-        self.time_in = TimeEmbedding(timesteps, width)
+        self.time_in = TimeEmbedding(timesteps, width, time_width)
         self.text_in = nn.Linear(text_width, width)
         self.map_in = nn.Linear(size.level_widths[-1], width)
         self.motion_in = nn.Linear(motion_width * size.frames_per_token, width)
