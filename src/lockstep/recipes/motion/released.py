@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,10 +17,8 @@ from lockstep.recipes.motion.blueprint import Blueprint
 from lockstep.recipes.motion.layouts import Layout
 from lockstep.recipes.motion.representations import WIDTHS
 from lockstep.recipes.motion.scene_network import FEATURES
+from lockstep.recipes.motion.settings import Settings
 from lockstep.recipes.motion.skeleton import MAP_JOINTS
-
-if TYPE_CHECKING:
-    from lockstep.recipes.motion.recipe import Motion
 
 Weights = dict[str, Tensor]
 Rules = list[tuple[str, str | Callable[[re.Match[str]], str]]]
@@ -95,7 +93,7 @@ def is_checkpoint(path: Path) -> bool:
         return False
 
 
-def settings_for(recipe: "Motion") -> "Motion":
+def settings_for(recipe: Settings) -> Settings:
     """What a recipe with `weights` has left unset is as in the published run of that shape."""
     assert recipe.weights
     path, weights = recipe.weights, _read(recipe.weights)
@@ -124,7 +122,7 @@ def settings_for(recipe: "Motion") -> "Motion":
 class Checkpoint:
     """`settings.weights` with the mean and std that it was trained with, for a model that has Y up."""
 
-    def __init__(self, settings: "Motion", blueprint: Blueprint, layout: Layout) -> None:
+    def __init__(self, settings: Settings, blueprint: Blueprint, layout: Layout) -> None:
         assert settings.weights
         self.path, self._blueprint, theirs = settings.weights, blueprint, _read(settings.weights)
         if not text.is_clip(settings.text_encoder):
@@ -159,7 +157,7 @@ class Checkpoint:
             notes.append("Warning: the published model of this shape has --drop-by mask, which guidance depends on.")
         return notes
 
-    def _statistics(self, settings: "Motion", layout: Layout) -> tuple[Path, np.ndarray, np.ndarray]:
+    def _statistics(self, settings: Settings, layout: Layout) -> tuple[Path, np.ndarray, np.ndarray]:
         width = _MAP if settings.stage == "map" else WIDTHS[self._blueprint.representation]
         if settings.mean_std:
             return settings.mean_std, *statistics.read(settings.mean_std, width)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -21,11 +21,9 @@ from lockstep.recipes.motion.layouts import HumanML3D, Layout
 from lockstep.recipes.motion.models import step
 from lockstep.recipes.motion.pipeline import Trained, check_features, check_pair
 from lockstep.recipes.motion.predicted import predicted_maps
+from lockstep.recipes.motion.settings import Settings
 from lockstep.recipes.motion.sizes import FRAMES, SIZES
 from lockstep.recipes.motion.text import CaptionVectors
-
-if TYPE_CHECKING:
-    from lockstep.recipes.motion.recipe import Motion
 
 _TINY_WARM_UP = 100
 
@@ -50,7 +48,7 @@ class Split(NamedTuple):
     captions: CaptionVectors
 
 
-def build(recipe: "Motion", config: lockstep.Config) -> lockstep.Trainer:
+def build(recipe: Settings, config: lockstep.Config) -> lockstep.Trainer:
     if recipe.schedule == "linear" and config.steps is None and config.epochs is None:
         raise InputError("The linear schedule needs the run's length. Give --steps, or use --schedule constant.")
     recipe, config = _with_checkpoint(recipe, config)
@@ -75,7 +73,7 @@ def build(recipe: "Motion", config: lockstep.Config) -> lockstep.Trainer:
     return trainer
 
 
-def _with_checkpoint(recipe: "Motion", config: lockstep.Config) -> tuple["Motion", lockstep.Config]:
+def _with_checkpoint(recipe: Settings, config: lockstep.Config) -> tuple[Settings, lockstep.Config]:
     """The trainer loads only weights that have the model's own names, so the recipe takes over afford-motion's."""
     source = config.init_from and os.path.abspath(config.init_from)
     if source and recipe.weights:
@@ -95,7 +93,7 @@ def _with_checkpoint(recipe: "Motion", config: lockstep.Config) -> tuple["Motion
     return recipe, config
 
 
-def parts(recipe: "Motion", config: lockstep.Config) -> Parts:
+def parts(recipe: Settings, config: lockstep.Config) -> Parts:
     settings: Any = recipe._resolved()
     map_run = Trained.open(settings.map_run) if settings.map_run else None
     sources = [
@@ -167,7 +165,7 @@ def parts(recipe: "Motion", config: lockstep.Config) -> Parts:
     return Parts(blueprint, model, optimizer, _joined(training), _joined(validation) if val else None, notes)
 
 
-def _load(settings: "Motion", sources: list[Source]) -> tuple[list[Split], list[Split]]:
+def _load(settings: Settings, sources: list[Source]) -> tuple[list[Split], list[Split]]:
     """The training splits and the validation splits. A run that changes no weights needs none of the latter."""
     train = [(source, source.load("train")) for source in sources]
     val = []
@@ -232,7 +230,7 @@ def _check_same_maps(earlier: Blueprint, mixed: Trained | None, config: lockstep
         )
 
 
-def _blueprint(settings: "Motion", train: list[Split], mixed: Trained | None) -> Blueprint:
+def _blueprint(settings: Settings, train: list[Split], mixed: Trained | None) -> Blueprint:
     """Where the sets differ, the first gives the axes and the frame rate, and the first with scenes their form."""
     first, frames = train[0], np.concatenate([split.clips.lengths for split in train])
     furnished = next((split for split in train if split.source.layout.has_scenes), first)
@@ -288,7 +286,7 @@ def _given_statistics(blueprint: Blueprint, layout: Layout) -> tuple[np.ndarray,
     return statistics.of_humanml3d(layout.root) if applies else ()
 
 
-def _scheduler(optimizer: torch.optim.Optimizer, recipe: "Motion", config: lockstep.Config, examples: int) -> Any:
+def _scheduler(optimizer: torch.optim.Optimizer, recipe: Settings, config: lockstep.Config, examples: int) -> Any:
     per_epoch = max(1, examples // config.batch_size if config.drop_last else -(-examples // config.batch_size))
     total = config.steps or (config.epochs or 0) * per_epoch
     warm_up = _TINY_WARM_UP if recipe.size == "tiny" else 1
