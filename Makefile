@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench
+.PHONY: run test lint bench gpu-check
 
 run: .venv/installed
 	$(BIN)/lockstep train digits --nproc 2
@@ -21,6 +21,10 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)
+
+# It installs nothing, so that it works without a network: it uses .venv if there is one, and else $(PYTHON) as it is.
+gpu-check:
+	PYTHONPATH=$(CURDIR)/src $(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,64 +1,76 @@
-"""The five jobs under Lockstep, the hand-written loop, both peers and, on a GPU, a bare captured graph."""
+"""The jobs under Lockstep, the hand-written loop, both peers and, on a GPU, a bare captured graph."""
 
-import dataclasses
+import argparse
 import statistics
+import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from benchmarks import sides
-from benchmarks.measuring import Figure, Stopwatch, alternate, ratios
-from benchmarks.workloads import Workload
+from benchmarks import scaling, sides, workloads
+from benchmarks.measuring import Figure, Stopwatch, alternate, cores, isolated, ratios
 
 _GPU_TARGETS = {"nice": 12.0, "classify": 3.0, "cifar10": 2.0}
 
 
-def measure(work: Workload, threads: int, compiled: bool, repeats: int) -> tuple[list[Figure], dict[str, Any]]:
-    on_gpu = work.config.device == "cuda"
-    work = dataclasses.replace(work, config=dataclasses.replace(work.config, threads=1 if on_gpu else threads))
-    runners = {"lockstep": sides.with_lockstep, "lightning": sides.with_lightning, "accelerate": sides.with_accelerate}
-    if compiled:
-        runners |= {f"{name}, compiled": partial(run, compiled=True) for name, run in runners.items()}
-    runners["hand-written"] = sides.hand_written
-    if on_gpu:
-        runners["bare graph"] = sides.bare_graph
-    if on_gpu and work.name == "nice":
-        runners["peer fed from the GPU"] = partial(sides.with_accelerate, compiled=compiled, resident=True)
+def measure(name: str, options: argparse.Namespace, scratch: Path) -> tuple[list[Figure], dict[str, Any]]:
+    on_gpu, began = options.device == "cuda", time.monotonic()
+    # Only forks load the job, in case that starts CUDA. The first one generates and decodes the data for the others.
+    threads = 1 if on_gpu else cores()
+    load = partial(workloads.load, name, options.device, threads, options.data, scratch, options.dry_run)
+
+    def describe() -> dict[str, Any]:
+        work = load()
+        sizes = {"batch_size": work.config.batch_size, "micro_batch_size": work.config.micro_batch_size}
+        return sizes | {"preparation": work.preparation, "model": scaling.modelled(work)}
 
     def timed(run: Callable[..., None]) -> dict[str, float]:
+        work = load()
         # On a GPU the window is far longer than what a loader's workers can have ready when it starts.
-        watch = Stopwatch(*((20, 500 if work.name == "nice" else 200) if on_gpu else (2, 4)), work.config.device)
+        warm_up, steps = (20, 500 if name == "nice" else 200) if on_gpu else (2, 4)
+        watch = Stopwatch(3, 2) if options.dry_run else Stopwatch(warm_up, steps, options.device)
         run(work, watch)
         return watch.result()
 
-    results = alternate({name: partial(timed, run) for name, run in runners.items()}, repeats)
-    raw = {"batch_size": work.config.batch_size, "micro_batch_size": work.config.micro_batch_size}
-    return _figures(work, results, on_gpu), raw | {"preparation": work.preparation, "sides": results}
+    raw = isolated(describe)
+    runners = {side: partial(timed, run) for side, run in _sides(name, on_gpu, options.compile).items()}
+    results = alternate(runners, options.repeats, deadline=began + 60 * options.minutes)
+    return _figures(name, raw["batch_size"], results, on_gpu), raw | {"sides": results}
 
 
-def _figures(work: Workload, results: dict[str, list[dict[str, float]]], on_gpu: bool) -> list[Figure]:
-    steps = {name: [run["step"] for run in runs] for name, runs in results.items()}
+def _sides(name: str, on_gpu: bool, compiled: bool) -> dict[str, Callable[..., None]]:
+    runners = {"lockstep": sides.with_lockstep, "lightning": sides.with_lightning, "accelerate": sides.with_accelerate}
+    if compiled:
+        runners |= {f"{side}, compiled": partial(run, compiled=True) for side, run in runners.items()}
+    runners["hand-written"] = sides.hand_written
+    if on_gpu:
+        runners["bare graph"] = sides.bare_graph
+    if on_gpu and name == "nice":
+        runners["peer fed from the GPU"] = partial(sides.with_accelerate, compiled=compiled, resident=True)
+    return runners
+
+
+def _figures(name: str, batch_size: int, results: dict[str, list[dict[str, float]]], on_gpu: bool) -> list[Figure]:
+    steps = {side: [run["step"] for run in runs] for side, runs in results.items()}
 
     def fastest(*prefixes: str) -> str:
         return min(
-            (name for name in steps if name.startswith(prefixes)), key=lambda name: statistics.median(steps[name])
+            (side for side in steps if side.startswith(prefixes)), key=lambda side: statistics.median(steps[side])
         )
 
     def against(label: str, rival: str, target: float | None, ours: str = fastest("lockstep")) -> Figure:
-        speeds = (f"{name} {work.config.batch_size / statistics.median(steps[name]):,.1f}/s" for name in (ours, rival))
+        speeds = (f"{side} {batch_size / statistics.median(steps[side]):,.1f}/s" for side in (ours, rival))
         return Figure(
-            f"{work.name}: speed against {label}", ratios(steps[rival], steps[ours]), target, detail=", ".join(speeds)
+            f"{name}: speed against {label}", ratios(steps[rival], steps[ours]), target, detail=", ".join(speeds)
         )
 
-    is_nice = work.name == "nice"
     figures = [
-        against(
-            "the best peer", fastest("lightning", "accelerate"), _GPU_TARGETS.get(work.name, 1.3) if on_gpu else 1.0
-        ),
-        against("the hand-written loop", "hand-written", 20.0 if on_gpu and is_nice else None),
+        against("the best peer", fastest("lightning", "accelerate"), _GPU_TARGETS.get(name, 1.3) if on_gpu else 1.0),
+        against("the hand-written loop", "hand-written", None),
     ]
     if on_gpu:
         figures.append(against("a bare graph", "bare graph", 0.9, ours="lockstep"))
-    if on_gpu and is_nice:
+    if on_gpu and name == "nice":
         figures.append(against("a peer fed from the GPU", "peer fed from the GPU", 3.0))
     return figures

@@ -2,15 +2,19 @@
 
 import contextlib
 import io
+import math
 import multiprocessing
+import os
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+
+DRY_RUN = "DRY RUN on the null CUDA runtime: no kernel runs, so nothing here measures a GPU or compares its bits."
 
 _task: Callable[[], Any]
 
@@ -28,12 +32,32 @@ def _run_quietly() -> Any:
         return _task()
 
 
-def alternate(sides: dict[str, Callable[[], Any]], repeats: int) -> dict[str, list[Any]]:
-    """Each side's results. The order turns each round, so that drift and a warm cache favour nobody."""
-    names, results = list(sides), {name: [] for name in sides}
-    for number in range(repeats):
-        for name in names[number % len(names) :] + names[: number % len(names)]:
-            results[name].append(isolated(sides[name]))
+def gpu_computes() -> bool:
+    """False on a runtime whose kernels do nothing."""
+    return isolated(lambda: torch.ones(3, device="cuda").sum().item() == 3)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def in_turns(names: list[str], rounds: int, deadline: float = math.inf) -> Iterator[str]:
+    """Each name once a round. The order turns each round, so that drift and a warm cache favour nobody.
+
+    A round is left out if it would end after the deadline, going by how long the last one took.
+    """
+    for number in range(rounds):
+        began, first = time.monotonic(), number % len(names)
+        yield from names[first:] + names[:first]
+        if time.monotonic() + (time.monotonic() - began) > deadline:
+            return
+
+
+def alternate(sides: dict[str, Callable[[], Any]], repeats: int, deadline: float = math.inf) -> dict[str, list[Any]]:
+    """Each side's result in each round."""
+    results = {name: [] for name in sides}
+    for name in in_turns(list(sides), repeats, deadline):
+        results[name].append(isolated(sides[name]))
     return results
 
 
@@ -81,10 +105,22 @@ class Figure:
         return statistics.median(self.values)
 
     @property
-    def met(self) -> bool | None:
-        if self.at_least is not None:
-            return self.median >= self.at_least
-        return None if self.at_most is None else self.median <= self.at_most
+    def target(self) -> float | None:
+        return self.at_most if self.at_least is None else self.at_least
+
+    @property
+    def is_level(self) -> bool:
+        """The rounds disagree on which side is faster."""
+        return self.unit == "x" and min(self.values) < 1 < max(self.values)
+
+    @property
+    def verdict(self) -> str | None:
+        if self.target is None:
+            return None
+        if self.is_level and self.target == 1:
+            return "level"
+        met = self.median <= self.target if self.at_least is None else self.median >= self.target
+        return "met" if met else "MISSED"
 
 
 def ratios(above: Sequence[float], below: Sequence[float]) -> list[float]:

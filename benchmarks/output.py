@@ -10,10 +10,14 @@ from benchmarks.measuring import Figure
 
 
 def line(figure: Figure) -> str:
-    spread = f" ({min(figure.values):.2f} to {max(figure.values):.2f})" if len(figure.values) > 1 else ""
-    bound = f"at least {figure.at_least:g}" if figure.at_least is not None else f"at most {figure.at_most or 0:g}"
-    verdict = "" if figure.met is None else f"  [{bound}: {'met' if figure.met else 'MISSED'}]"
-    return f"{figure.name}: {figure.median:.2f}{figure.unit}{spread}{verdict}  {figure.detail}".rstrip()
+    value = f"{figure.median:.2f}{figure.unit}"
+    if len(figure.values) > 1:
+        value += f" ({min(figure.values):.2f} to {max(figure.values):.2f})"
+    if figure.is_level:
+        value = f"level, {value}"
+    if figure.verdict:
+        value += f"  [{'at most' if figure.at_least is None else 'at least'} {figure.target:g}: {figure.verdict}]"
+    return f"{figure.name}: {value}  {figure.detail}".rstrip()
 
 
 def side_lines(raw: dict[str, Any]) -> list[str]:
@@ -31,29 +35,34 @@ def side_lines(raw: dict[str, Any]) -> list[str]:
 
 def write(folder: Path, machine: dict[str, Any], figures: list[Figure], raw: dict[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    rows = [dataclasses.asdict(figure) | {"median": figure.median, "met": figure.met} for figure in figures]
+    rows = [dataclasses.asdict(figure) | {"median": figure.median, "verdict": figure.verdict} for figure in figures]
     (folder / "results.json").write_text(
         json.dumps({"machine": machine, "figures": rows, "jobs": raw}, indent=1) + "\n"
     )
     if shown := [figure for figure in figures if figure.unit == "x"]:
         _chart(folder / "results.png", machine, shown)
+    else:
+        (folder / "results.png").unlink(missing_ok=True)  # an earlier command's
 
 
 def _chart(path: Path, machine: dict[str, Any], figures: list[Figure]) -> None:
     from matplotlib.figure import Figure as Canvas
 
-    canvas = Canvas(figsize=(10, 1.2 + 0.3 * len(figures)), layout="constrained")
+    canvas = Canvas(figsize=(12, 1.2 + 0.3 * len(figures)), layout="constrained")
     axes = canvas.subplots()
     for row, figure in enumerate(figures):
         spread = [[figure.median - min(figure.values)], [max(figure.values) - figure.median]]
         axes.barh(
-            row, figure.median, xerr=spread, color={True: "#3b7dd8", False: "#d8743b", None: "#a9b2bd"}[figure.met]
+            row,
+            figure.median,
+            xerr=spread,
+            color={"met": "#3b7dd8", "MISSED": "#d8743b"}.get(figure.verdict, "#a9b2bd"),
         )
-        if target := figure.at_least or figure.at_most:
-            axes.plot(target, row, ">" if figure.at_least else "<", color="black")
+        if figure.target:
+            axes.plot(figure.target, row, ">" if figure.at_least else "<", color="black")
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.set_yticks(range(len(figures)), [figure.name for figure in figures])
     axes.invert_yaxis()
     axes.set_xlabel("median and range; arrows are targets (blue met, orange missed)")
-    canvas.suptitle(f"{machine['device']}, torch {machine['torch']}")
+    canvas.suptitle(f"{machine['device']}, torch {machine['torch']}{', dry run' if machine['dry_run'] else ''}")
     canvas.savefig(path, dpi=100)

@@ -1,7 +1,6 @@
 """What Lockstep itself costs on a CPU: a tiny step, two ranks, a checkpoint, start-up and memory."""
 
 import itertools
-import os
 import resource
 import statistics
 import subprocess
@@ -14,23 +13,29 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import lockstep
 from benchmarks.measuring import Figure, Stopwatch, alternate, ratios
-from lockstep.cluster import world
 from lockstep.recipes.vision import flow
+
+
+def from_all_ranks(value: Any) -> list[Any]:
+    if not dist.is_initialized():
+        return [value]
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
 
 
 @contextmanager
 def scratch_trainer(job: dict[str, Any], **settings: Any) -> Iterator[lockstep.Trainer]:
     with tempfile.TemporaryDirectory() as folder:
-        yield lockstep.Trainer(
-            lockstep.Config(run_dir=world.current().broadcast(folder), device="cpu", **settings), **job
-        )
-        world.current().barrier()
+        yield lockstep.Trainer(lockstep.Config(run_dir=from_all_ranks(folder)[0], device="cpu", **settings), **job)
+        from_all_ranks(None)  # the leader's folder must outlast every rank's use of it
 
 
 def step_seconds(job: dict[str, Any], watch: Stopwatch, **settings: Any) -> float:
@@ -69,7 +74,7 @@ def tiny(repeats: int) -> list[Figure]:
         return watch.result()["step"]
 
     sides = {"lockstep": lambda: step_seconds(job, Stopwatch(300, 2000), batch_size=32), "bare loop": bare}
-    return [_ratio("tiny model: step time against a bare loop", alternate(sides, 4 * repeats), 1.2)]
+    return [_ratio("tiny model: step time against a bare loop", alternate(sides, 4 * repeats), 1.1)]
 
 
 def flow_job(width: int = 1000) -> dict[str, Any]:
@@ -81,16 +86,13 @@ def flow_job(width: int = 1000) -> dict[str, Any]:
     }
 
 
-def two_ranks(repeats: int) -> list[Figure]:
-    """The micro-batch is small, so that communication is a large part of the step."""
+def against_stock_ddp(warm_up: int, steps: int) -> dict[str, Callable[[], float]]:
+    """For each side, what two ranks run. The micro-batch is small, so that communication is much of the step."""
     job, micro = flow_job(), 64
 
     def stock() -> float:
-        model, watch = (
-            nn.parallel.DistributedDataParallel(job["model"](), gradient_as_bucket_view=True),
-            Stopwatch(4, 20),
-        )
-        optimizer = job["optimizer"](model)
+        model = nn.parallel.DistributedDataParallel(job["model"](), gradient_as_bucket_view=True)
+        optimizer, watch = job["optimizer"](model), Stopwatch(warm_up, steps)
         for x in job["train"].tensors[0].split(micro)[: watch.total]:
             optimizer.zero_grad()
             (-model(x)).mean().backward()
@@ -99,10 +101,14 @@ def two_ranks(repeats: int) -> list[Figure]:
         return watch.result()["step"]
 
     def ours() -> float:
-        return step_seconds(job, Stopwatch(4, 20), batch_size=2 * micro, micro_batch_size=micro)
+        return step_seconds(job, Stopwatch(warm_up, steps), batch_size=2 * micro, micro_batch_size=micro)
 
-    sides = {"lockstep": partial(lockstep.launch, ours, 2), "stock DDP": partial(lockstep.launch, stock, 2)}
-    return [_ratio("2 ranks, 19 M parameters: step time against stock DDP", alternate(sides, repeats), 1.1)]
+    return {"lockstep": ours, "stock DDP": stock}
+
+
+def two_ranks(repeats: int) -> list[Figure]:
+    sides = {name: partial(lockstep.launch, side, 2) for name, side in against_stock_ddp(4, 20).items()}
+    return [_ratio("2 ranks, 19 M parameters: step time against stock DDP", alternate(sides, repeats), 1.0)]
 
 
 def checkpoint(repeats: int) -> list[Figure]:
@@ -181,10 +187,6 @@ def memory(repeats: int) -> list[Figure]:
         Figure("memory added from 4 to 40 micro-batches", copies, at_most=4.0, unit=" gradients", detail=sizes),
         Figure("memory added from 3,000 to 30,000 steps", drift, at_most=2.0, unit=" MiB", detail=lengths),
     ]
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0))
 
 
 PARTS = {"tiny": tiny, "two-ranks": two_ranks, "checkpoint": checkpoint, "startup": startup, "memory": memory}

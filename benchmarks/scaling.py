@@ -5,6 +5,7 @@ import socket
 import statistics
 import struct
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from multiprocessing import get_context
@@ -16,13 +17,12 @@ from torch.utils.data import default_collate
 from torch.utils.flop_counter import FlopCounterMode
 
 import lockstep
-from benchmarks.measuring import Figure, Stopwatch, alternate, isolated, ratios
-from benchmarks.overheads import flow_job, scratch_trainer, step_seconds
+from benchmarks.measuring import Figure, alternate, isolated, ratios
+from benchmarks.overheads import against_stock_ddp, flow_job, from_all_ranks, scratch_trainer
 from benchmarks.workloads import Workload
-from lockstep.cluster import world
 
 _BYTES_ACKED = 120  # the field's place in Linux's struct tcp_info
-_WIDTH, _LINK_MBIT = 500, 500
+_LINK_MBIT = 500
 _USUAL_MICRO_BATCH = {"nice": 1024, "cifar10": 64, "classify": 16}
 
 
@@ -44,15 +44,16 @@ def traffic(repeats: int) -> list[Figure]:
         job, marks = flow_job(250), []
         with scratch_trainer(job, steps=6, batch_size=count, micro_batch_size=1, trackers=()) as trainer:
             for _ in trainer.steps():
-                world.current().barrier()
+                torch.distributed.barrier()
                 marks.append(_bytes_sent())
             size, ranks = sum(parameter.nbytes for parameter in trainer.model.parameters()), trainer.world_size
-        return max(world.current().all_gather((marks[5] - marks[1]) / 4)) / (2 * size * (ranks - 1) / ranks)
+        return max(from_all_ranks((marks[5] - marks[1]) / 4)) / (2 * size * (ranks - 1) / ranks)
 
     return [
         Figure(
             f"{ranks} ranks, {count} micro-batches: busiest rank's bytes against a ring",
             [isolated(partial(lockstep.launch, partial(busiest, count), ranks))],
+            at_most=1.1,
         )
         for ranks, count in ((2, 8), (3, 3), (3, 8), (4, 8), (8, 8))
     ]
@@ -62,40 +63,18 @@ def slow_link(repeats: int) -> list[Figure]:
     """Needs root and iproute2. The two hosts are network namespaces, and a token bucket slows the cable."""
     from support.two_hosts import two_hosts
 
-    job = flow_job(_WIDTH)
-
-    def across(strategy: str) -> float:
+    def across(side: Callable[[], float]) -> float:
         results = get_context("fork").SimpleQueue()
 
         def rank(number: int) -> None:
             os.environ.update(
                 RANK=str(number), WORLD_SIZE="2", LOCAL_RANK="0", MASTER_ADDR=hosts[0].address, MASTER_PORT="29500"
             )
-            settings = {
-                "strategy": strategy,
-                "batch_size": 1024,
-                "micro_batch_size": 512,
-                "find_unused_parameters": False,
-            }
-            results.put(lockstep.launch(lambda: step_seconds(job, Stopwatch(3, 6), **settings)))
+            results.put(lockstep.launch(side))
 
         with tempfile.TemporaryDirectory() as folder, two_hosts(Path(folder)) as hosts:
             for host in hosts:
-                host.run(
-                    "tc",
-                    "qdisc",
-                    "add",
-                    "dev",
-                    "cable",
-                    "root",
-                    "tbf",
-                    "rate",
-                    f"{_LINK_MBIT}mbit",
-                    "burst",
-                    "256kb",
-                    "latency",
-                    "100ms",
-                )
+                host.run(*f"tc qdisc add dev cable root tbf rate {_LINK_MBIT}mbit burst 256kb latency 100ms".split())
             ranks = [
                 get_context("fork").Process(target=host.function(partial(rank, n), folder))
                 for n, host in enumerate(hosts)
@@ -105,14 +84,14 @@ def slow_link(repeats: int) -> list[Figure]:
             for process in ranks:
                 process.join()
         if any(process.exitcode for process in ranks):
-            raise RuntimeError(f"A rank failed under {strategy}.")
+            raise RuntimeError("A rank failed.")
         return results.get()
 
-    results = alternate({strategy: partial(across, strategy) for strategy in ("exact", "ddp")}, repeats)
-    wire = sum(parameter.nbytes for parameter in job["model"]().parameters()) * 8 / (_LINK_MBIT * 1e6)
+    results = alternate({name: partial(across, side) for name, side in against_stock_ddp(3, 6).items()}, repeats)
+    wire = sum(parameter.nbytes for parameter in flow_job()["model"]().parameters()) * 8 / (_LINK_MBIT * 1e6)
     detail = ", ".join(f"{name} {statistics.median(values):.3f} s" for name, values in results.items())
-    name = f"{_LINK_MBIT} Mbit/s link: step time of exact against ddp"
-    return [Figure(name, ratios(*results.values()), detail=f"{detail}, the wire alone {wire:.3f} s")]
+    name = f"{_LINK_MBIT} Mbit/s link, 19 M parameters: step time against stock DDP"
+    return [Figure(name, ratios(*results.values()), at_most=1.0, detail=f"{detail}, the wire alone {wire:.3f} s")]
 
 
 def efficiency(flops: float, size: float, gpus: int, teraflops: float, gigabits: float) -> float:

@@ -14,12 +14,11 @@ import lightning
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler, RandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, Subset
 
 import lockstep
-from benchmarks.measuring import Stopwatch
+from benchmarks.measuring import Stopwatch, cores
 from benchmarks.workloads import Workload
-from lockstep.pytree import map_tensors
 
 
 def with_lockstep(work: Workload, watch: Stopwatch, compiled: bool = False) -> None:
@@ -39,7 +38,9 @@ def hand_written(work: Workload, watch: Stopwatch) -> None:
     device = work.config.device
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("nccl" if device == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
-    model = nn.parallel.DistributedDataParallel(_model(work, tuned=False).to(device))
+    # DDP reads sizes back from the GPU as it starts and as it orders its buckets. In a dry run they would be zeros.
+    spared = {"init_sync": False, "find_unused_parameters": True} if work.dry_run else {}
+    model = nn.parallel.DistributedDataParallel(_model(work, tuned=False).to(device), **spared)
     optimizer = work.given.optimizer(model)
     for group in optimizer.param_groups:
         group["fused"] = None
@@ -58,7 +59,8 @@ def hand_written(work: Workload, watch: Stopwatch) -> None:
         optimizer.zero_grad()
         total = 0.0
         for batch in itertools.islice(batches, work.accumulate):
-            loss = _loss(work, model, map_tensors(lambda tensor: tensor.to(device), batch)) / work.accumulate
+            moved = batch.to(device) if torch.is_tensor(batch) else [tensor.to(device) for tensor in batch]
+            loss = _loss(work, model, moved) / work.accumulate
             loss.backward()
             total += loss.item()
         optimizer.step()
@@ -123,6 +125,8 @@ def with_accelerate(work: Workload, watch: Stopwatch, compiled: bool = False, re
 def bare_graph(work: Workload, watch: Stopwatch) -> None:
     """The ceiling: data on the GPU and the whole step in one CUDA graph, with no metrics, checks or checkpoints."""
     model, data = _model(work).cuda(), work.given.train
+    examples = torch.as_tensor(data.indices if isinstance(data, Subset) else range(len(data)), device="cuda")
+    data = data.dataset if isinstance(data, Subset) else data
     optimizer, tensors = work.given.optimizer(model), [tensor.cuda() for tensor in data.tensors]
     for group in optimizer.param_groups:
         if "capturable" in group:
@@ -130,8 +134,10 @@ def bare_graph(work: Workload, watch: Stopwatch) -> None:
 
     def step() -> torch.Tensor:
         optimizer.zero_grad()
-        for rows in torch.randint(len(data), (work.accumulate, work.config.micro_batch_size), device="cuda"):
-            batch = data.transform(*(tensor[rows] for tensor in tensors))
+        drawn = torch.randint(len(examples), (work.accumulate, work.config.micro_batch_size), device="cuda")
+        for rows in examples[drawn]:
+            columns = [tensor[rows] for tensor in tensors]
+            batch = data.transform(*columns) if data.transform else columns
             with torch.autocast("cuda", torch.bfloat16, cache_enabled=False):
                 loss = _loss(work, model, batch)
             (loss / work.accumulate).backward()
@@ -164,7 +170,7 @@ def _loss(work: Workload, model: nn.Module, batch: Any) -> torch.Tensor:
 def _tuned_loader(work: Workload, watch: Stopwatch) -> DataLoader:
     """One long epoch, so that workers start once. On a CPU, workers would take the cores from the step."""
     on_gpu = work.config.device == "cuda"
-    workers = max(1, min(16, len(os.sched_getaffinity(0)) - 2)) if on_gpu else 0
+    workers = max(1, min(16, cores() - 2)) if on_gpu else 0
     sampler = RandomSampler(work.per_sample, num_samples=watch.total * work.config.batch_size)
     options = {"num_workers": workers, "pin_memory": on_gpu, "prefetch_factor": 4 if workers else None}
     return DataLoader(work.per_sample, work.config.micro_batch_size, sampler=sampler, **options)

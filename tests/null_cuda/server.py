@@ -35,8 +35,10 @@ class Outcome:
 
 
 class Server:
-    def __init__(self, imports=("torch._dynamo", "lockstep.trainer")):
-        environment = Machine().environment() | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    def __init__(self, imports=("torch._dynamo", "lockstep.trainer"), first_on_path=None):
+        """`first_on_path` is a folder, such as another commit's `src`, that comes before this process's import path."""
+        path = [str(first_on_path), *sys.path] if first_on_path else sys.path
+        environment = Machine().environment() | {"PYTHONPATH": os.pathsep.join(path)}
         command = [sys.executable, "-c", f"from {__name__} import serve; serve({imports!r})"]
         self._process = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
