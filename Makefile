@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint bench gpu-check
+.PHONY: run test lint docs bench gpu-check
 
 run: .venv/installed
 	$(BIN)/lockstep train digits --nproc 2
@@ -18,6 +18,9 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: .venv/installed
+	$(BIN)/python docs/config_table.py
 
 bench: .venv/installed-bench
 	$(BIN)/python -m benchmarks $(ARGS)

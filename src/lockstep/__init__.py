@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from lockstep.data.tensors import Tensors
     from lockstep.errors import InputError
     from lockstep.loop.progress import Progress
+    from lockstep.phase import Phase
     from lockstep.recipe import Recipe
     from lockstep.run.reader import Run
     from lockstep.trainer import Trainer
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Config",
     "InputError",
+    "Phase",
     "Progress",
     "Recipe",
     "Run",
@@ -33,6 +35,7 @@ __all__ = [
 _HOMES = {
     "Config": "config",
     "InputError": "errors",
+    "Phase": "phase",
     "Progress": "loop.progress",
     "Recipe": "recipe",
     "Run": "run.reader",

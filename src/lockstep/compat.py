@@ -42,6 +42,18 @@ def silence_optimizer(optimizer: Any) -> None:
     optimizer._warned_capturable_if_run_uncaptured = True
 
 
+def is_optimizer_machinery(attribute: str) -> bool:
+    known = ("defaults", "state", "param_groups", "step", "_opt_called", "_zero_grad_profile_name")
+    return attribute in known or attribute.startswith(("_optimizer_", "_warned_"))
+
+
+def step_unless(optimizer: Any, flag: torch.Tensor) -> None:
+    """A fused optimizer's step, which changes nothing if the flag is 1. This is how GradScaler tells it."""
+    optimizer.grad_scale, optimizer.found_inf = None, flag
+    optimizer.step()
+    del optimizer.grad_scale, optimizer.found_inf
+
+
 def end_loader_workers(iterator: Any) -> None:
     iterator._shutdown_workers()
     for worker in iterator._workers:
@@ -91,11 +103,11 @@ def child_schedulers(scheduler: Any) -> list[Any]:
     return list(getattr(scheduler, "_schedulers", ()))
 
 
-def buffer_slots(model: torch.nn.Module) -> list[tuple[dict[str, Any], str]]:
+def buffer_slots(model: torch.nn.Module, recurse: bool = True) -> list[tuple[dict[str, Any], str]]:
     """Where each persistent buffer is held: its module's table and its name there."""
     return [
         (module._buffers, name)
-        for module in model.modules()
+        for module in (model.modules() if recurse else [model])
         for name, buffer in module._buffers.items()
         if buffer is not None and name not in module._non_persistent_buffers_set
     ]

@@ -4,6 +4,7 @@ import dataclasses
 import math
 import numbers
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
@@ -64,6 +65,13 @@ class Config:
     init_from: str | Path | None = None
     """Start a new run from these weights: a safetensors file, a torch state dict or a run folder."""
 
+    branch_from: str | Path | None = None
+    """Start a new run from another's checkpoint, with these settings: RUN for its newest, or RUN@STEP."""
+    skip_steps: tuple[int, ...] = ()
+    """Steps that change nothing, but count. Ones that are not yet done may be added on a resume."""
+    on_nonfinite: Literal["stop", "skip"] = "stop"
+    """What a loss or a gradient that is NaN or infinite does: end the run, or skip that step."""
+
     eval_every: int | None = None
     """Steps between validations. Unset, each epoch ends with one."""
     best_metric: str = "loss"
@@ -77,12 +85,16 @@ class Config:
     """Steps between checkpoints, or a duration such as 10m."""
     keep_checkpoints: int = 3
     """How many of the newest checkpoints stay on disk."""
+    keep_every: int | None = None
+    """Also write a checkpoint at each multiple of this many steps, and never remove those."""
     log_every: int = 50
     """Steps that one training row of metrics.jsonl averages."""
     trackers: tuple[str, ...] = ("tensorboard",)
     """Where else metrics go: any of tensorboard, wandb and mlflow, or none."""
     hang_timeout: float | str | None = "10m"
     """When no rank makes progress for this long, name the one that is behind and exit."""
+    audit_every: int | None = None
+    """Steps between checks that the ranks give equal bits for one micro-batch. Unset, it costs under 1%; 0 is off."""
     profile: bool = False
     """Trace a few steps with the torch profiler, and print where a step's time goes."""
 
@@ -129,7 +141,8 @@ class Config:
         """The fields as plain values, as config.yaml holds them. `fresh` is an action, so it is left out."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "fresh"}
         values |= {name: str(value) for name, value in values.items() if isinstance(value, Path)}
-        return values | {"trackers": list(self.trackers), "micro_batch_size": self.micro_batch_size or self.batch_size}
+        values |= {name: list(value) for name, value in values.items() if isinstance(value, tuple)}
+        return values | {"micro_batch_size": self.micro_batch_size or self.batch_size}
 
 
 def flag(name: str) -> str:
@@ -138,13 +151,16 @@ def flag(name: str) -> str:
 
 
 _LEAST = {"seed": 0, "workers": 0, "batch_size": 1, "keep_checkpoints": 1, "log_every": 1, "threads": 1}
-_OPTIONAL_COUNTS = ("epochs", "steps", "micro_batch_size", "eval_every", "patience")
+_MOST = {"threads": 4096, "workers": 4096}
+_OPTIONAL_COUNTS = ("epochs", "steps", "micro_batch_size", "eval_every", "patience", "keep_every")
 
 
 def _whole(name: str, value: Any, least: int) -> int:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
     if not is_number or value != int(value) or value < least:
         raise InputError(f"{name} is {value!r}. Give a whole number of {least} or more.")
+    if value > (most := _MOST.get(name, math.inf if name == "seed" else 2**62)):
+        raise InputError(f"{name} is {value}. Give at most {most}.")
     return int(value)
 
 
@@ -169,6 +185,12 @@ def _normalised(config: Config) -> dict[str, Any]:
     values["device"] = str(config.device)  # it may be a torch.device
     if config.init_from is not None:
         values["init_from"] = _path("init_from", config.init_from)
+    if config.branch_from is not None:
+        values["branch_from"] = str(_path("branch_from", config.branch_from))
+    if config.audit_every is not None:
+        values["audit_every"] = _whole("audit_every", config.audit_every, 0)
+    steps = config.skip_steps if isinstance(config.skip_steps, Iterable) else [config.skip_steps]
+    values["skip_steps"] = tuple(sorted({_whole("A step in skip_steps", step, 1) for step in steps}))
     if config.clip_grad_norm is not None:
         values["clip_grad_norm"] = _between("clip_grad_norm", config.clip_grad_norm, math.inf, 1.0)
     if config.ema is not None:

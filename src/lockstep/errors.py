@@ -17,6 +17,9 @@ class ExplainedError(Exception):
         super().__init__(message)
         _hook.hold_for(self)
 
+    def __str__(self) -> str:
+        return "\n".join([super().__str__(), *getattr(self, "__notes__", ())])  # as a traceback would show them
+
 
 class InputError(ExplainedError, ValueError):
     """Something that the user can put right. The message gives the cause and the fix.

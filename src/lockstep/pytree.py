@@ -2,49 +2,57 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+import operator
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
+_LEAVES = (torch.Tensor, str, bytes, int, float, PackedSequence)  # a PackedSequence keeps one field on the CPU
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """The same structure with `function` applied to each leaf, in a fixed order."""
-    if isinstance(value, torch.Tensor | PackedSequence):  # a PackedSequence keeps one field on the CPU
+    """`value` with `function` applied to each leaf, in a fixed order. Each container keeps its class and attributes."""
+    if (children := _children(value)) is None:
         return function(value)
-    if isinstance(value, tuple | list):
-        items = [map_leaves(function, item) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, Mapping):
-        mapped = copy.copy(value) if isinstance(value, MutableMapping) else {}
-        for key, item in value.items():
-            mapped[key] = map_leaves(function, item)
-        return mapped
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        clone = copy.copy(value)
-        for field in dataclasses.fields(value):
-            object.__setattr__(clone, field.name, map_leaves(function, getattr(value, field.name)))
-        return clone
-    return function(value)
+    old = [child for _, child in children]
+    new = [map_leaves(function, child) for child in old]
+    if all(map(operator.is_, old, new)):
+        return value
+    kind = type(value)
+    if kind in (list, tuple) or hasattr(kind, "n_fields"):  # the last is what torch.max returns
+        return kind(new)
+    if hasattr(kind, "_fields") and not hasattr(value, "__dict__"):
+        return tuple.__new__(kind, new)
+    if kind in (dict, MappingProxyType):
+        return kind(dict(zip(value, new, strict=True)))
+    # Any other class knows how to copy itself. It takes the new children for copies that have been made already.
+    copied = copy.deepcopy(value, dict(zip(map(id, old), new, strict=True)))
+    for name, attribute in getattr(value, "__dict__", {}).items():
+        vars(copied).setdefault(name, attribute)  # its __getstate__ may leave some out
+    return copied
 
 
-def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    return map_leaves(lambda leaf: function(leaf) if isinstance(leaf, torch.Tensor) else leaf, value)
+def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    return map_leaves(lambda leaf: same_class(function(leaf), leaf) if isinstance(leaf, torch.Tensor) else leaf, value)
+
+
+def same_class(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
+    """Most ops drop a subclass, such as torchvision's BoundingBoxes, or at least its attributes."""
+    kind = type(old)
+    if new is old or kind in _PLAIN or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return new
+    new = new.as_subclass(kind)
+    vars(new).update(vars(old))
+    return new
 
 
 def leaves(value: Any, path: tuple[Any, ...] = ()) -> list[tuple[tuple[Any, ...], Any]]:
     """Each leaf with its path, in the order that `map_leaves` visits them."""
-    children: Any
-    if isinstance(value, torch.Tensor | PackedSequence):
-        return [(path, value)]
-    if isinstance(value, tuple | list):
-        children = enumerate(value)
-    elif isinstance(value, Mapping):
-        children = value.items()
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        children = ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
-    else:
+    if (children := _children(value)) is None:
         return [(path, value)]
     return [leaf for key, child in children for leaf in leaves(child, (*path, key))]
 
@@ -52,10 +60,23 @@ def leaves(value: Any, path: tuple[Any, ...] = ()) -> list[tuple[tuple[Any, ...]
 def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
-    return [leaf for _, leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
+    return [tensor for _, child in _children(value) or () for tensor in tensors_in(child)]
 
 
 def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """A tensor's values as flat uint8, in row-major order. It shares memory with a contiguous tensor."""
     flat = tensor.detach().resolve_conj().contiguous().view(-1)
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # a lone element may have any stride
+
+
+def _children(value: Any) -> list[tuple[Any, Any]] | None:
+    if isinstance(value, _LEAVES):
+        return None
+    if isinstance(value, tuple | list):
+        return list(enumerate(value))
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        # A field with init=False may be one that the step fills in.
+        return [(f.name, getattr(value, f.name)) for f in dataclasses.fields(value) if hasattr(value, f.name)]
+    return None

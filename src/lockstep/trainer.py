@@ -1,8 +1,9 @@
 """The Trainer: what a script can ask for. The loop itself is in loop/loop.py."""
 
+import copy
 import inspect
 import weakref
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
@@ -13,15 +14,19 @@ from torch import nn
 from lockstep.cluster import open_loops, redirect
 from lockstep.compute import models
 from lockstep.config import Config
+from lockstep.data.conventions import Conventions
 from lockstep.data.feeds import check_dataset
 from lockstep.errors import InputError, check_call, suggest
 from lockstep.loop import build, loop
+from lockstep.loop.arguments import Arguments, named_sets
 from lockstep.loop.console import describe_values
 from lockstep.loop.evaluation import Evaluator
 from lockstep.loop.progress import Progress
-from lockstep.loop.replica import Arguments, Replica
+from lockstep.loop.replica import Replica
 from lockstep.loop.runtime import Runtime
+from lockstep.loop.stopping import ReadError
 from lockstep.parallel import sharing
+from lockstep.phase import Phase
 from lockstep.run.reader import WEIGHT_FILES, Run
 from lockstep.run.weights import read
 
@@ -44,10 +49,15 @@ class Trainer:
         model: Builds the model. It is called after seeding.
         step: `step(model, batch)` returns a dict with a `"loss"`. Each value is one number an example, a scalar mean,
             or a `Weighted`. A third parameter named `step_number` gets the finished steps as a device tensor.
-        optimizer: Builds the optimizer from the model.
+        optimizer: Builds the optimizer from the model, or a list of optimizers that share out its parameters.
         train: A map-style dataset. Without one, the trainer only evaluates and predicts, and has no run folder.
-        val: A map-style dataset, scored each epoch or every `eval_every` steps, and at the end.
-        scheduler: Builds a learning-rate scheduler from the optimizer.
+        val: A map-style dataset, scored each epoch or every `eval_every` steps, and at the end. Or a dict of them.
+        scheduler: Builds a learning-rate scheduler from the optimizer. It is called once for each.
+        phases: Several losses, each a `Phase` with its own step and optimizer, in place of those arguments.
+        batch_loss: `batch_loss(model, outputs)` computes the loss on the whole batch. The step then returns the
+            outputs, as tensors with one row an example.
+        val_step: Takes the place of the step in validation and in `evaluate`. It needs no loss.
+        validate: `validate(trainer)` returns more scores at each validation, such as ones that are not means.
         collate: Turns a list of samples into a micro-batch.
         state: Other objects to keep in checkpoints, by name. Each needs `state_dict` and `load_state_dict`.
         info: Plain data to keep in the run folder, such as class names. `Run.info` gives it back.
@@ -59,11 +69,15 @@ class Trainer:
         config: Config,
         *,
         model: Callable[[], nn.Module],
-        step: Callable[..., Mapping[str, Any]],
-        optimizer: Callable[[Any], torch.optim.Optimizer] | None = None,
+        step: Callable[..., Any] | None = None,
+        optimizer: Callable[[Any], Any] | None = None,
         train: Any = None,
         val: Any = None,
         scheduler: Callable[[Any], Any] | None = None,
+        phases: Mapping[str, Phase] | None = None,
+        batch_loss: Callable[..., Mapping[str, Any]] | None = None,
+        val_step: Callable[..., Mapping[str, Any]] | None = None,
+        validate: Callable[["Trainer"], Mapping[str, Any]] | None = None,
         collate: Callable[[list[Any]], Any] | None = None,
         state: Mapping[str, Any] | None = None,
         info: Mapping[str, Any] | None = None,
@@ -72,16 +86,18 @@ class Trainer:
         if not isinstance(config, Config):
             raise InputError(f"config is a {type(config).__name__}. Give a lockstep.Config, as in Config(**values).")
         open_loops.close_abandoned()
-        config, replay = (config, []) if train is None else redirect.for_replay(config)
+        config, replay = (config, None) if train is None else redirect.for_replay(config)
         runtime = self._runtime = Runtime(config)
         given = self._given = Arguments(
-            model, step, optimizer, scheduler, train, val, collate, dict(state or {}), dict(info or {}), recipe
-        )
+            model=model, step=step, optimizer=optimizer, scheduler=scheduler, phases=phases, batch_loss=batch_loss,
+            train=train, val=val, val_step=val_step, validate=validate, collate=collate, state=dict(state or {}),
+            info=dict(info or {}), recipe=recipe,
+        )  # fmt: skip
         # A run's own config names the weights that it started from, which are not the ones to evaluate.
         init_from = None if (Path(config.run_dir) / "run.json").exists() else config.init_from
-        with runtime.deterministic():
-            self._training = None if train is None else build.build(runtime, given, replay)
-            self._replica = self._training.replica if self._training else Replica(runtime, given, False, init_from)
+        with runtime.watchdog.counting_any_work(), runtime.deterministic():
+            training = self._training = None if train is None else build.build(runtime, given, self._as_owner(), replay)
+            self._replica = training.replica if training else Replica(runtime, given, Conventions(), init_from, False)
         self._last_loop: Callable[[], Generator[Progress, None, None] | None] = lambda: None
         self._may_be_untrained = self._training is None
 
@@ -112,11 +128,10 @@ class Trainer:
 
         All ranks must call this. `weights` defaults to the moving average if there is one, else the last weights.
         """
-        dataset = self._given.val if dataset is None else dataset
-        if dataset is None:
+        if not (sets := named_sets(self._given.val if dataset is None else dataset)):
             raise InputError("There is nothing to evaluate. Pass a dataset, or give the Trainer a val dataset.")
-        with self._evaluating(dataset, weights) as evaluator:
-            return evaluator.evaluate(dataset, self.step)
+        with self._evaluating(sets.values(), weights) as evaluator:
+            return evaluator.evaluate(sets, self.step)
 
     def predict(self, dataset: Any, fn: Callable[[Any, Any], Any], *, weights: Which | None = None) -> Any:
         """`fn(model, batch)` for a whole dataset, joined in dataset order, on the CPU of every rank.
@@ -125,7 +140,7 @@ class Trainer:
         those. Tensors whose shapes differ between micro-batches come back as a list with one for each example.
         """
         check_call(fn, "predict's fn", ("model", "batch"), "lambda model, batch: model(batch[0])")
-        with self._evaluating(dataset, weights) as evaluator:
+        with self._evaluating([dataset], weights) as evaluator:
             return evaluator.predict(dataset, self.step, fn)
 
     def log(self, values: Mapping[str, Any] | None = None, /, *, split: str = "train", **more: Any) -> None:
@@ -166,8 +181,10 @@ class Trainer:
         return self._replica.model
 
     @property
-    def optimizer(self) -> torch.optim.Optimizer:
-        return self._needs_training().state.update.optimizer
+    def optimizer(self) -> Any:
+        """In the shape that it was given in: one optimizer, a list, or a dict by phase."""
+        built = {phase.name: phase.as_given for phase in self._needs_training().state.phases}
+        return built.get("", built)
 
     @property
     def device(self) -> torch.device:
@@ -199,6 +216,10 @@ class Trainer:
         """None when `time_limit` is the only limit."""
         return self._needs_training().total_steps
 
+    def _as_owner(self) -> Callable[[], "Trainer | None"]:
+        """A loop may outlive the script's last reference. Without `validate`, no cycle keeps the GPU's memory."""
+        return (lambda: self) if self._given.validate else lambda: None
+
     def _needs_training(self) -> build.Training:
         if self._training is None:
             raise InputError("This Trainer has no train dataset, so it can only evaluate and predict. Pass train=.")
@@ -217,8 +238,9 @@ class Trainer:
         return has_ended
 
     @contextmanager
-    def _evaluating(self, dataset: Any, weights: Which | None) -> Iterator[Evaluator]:
-        check_dataset(dataset, "evaluation")
+    def _evaluating(self, datasets: Iterable[Any], weights: Which | None) -> Iterator[Evaluator]:
+        for dataset in datasets:
+            check_dataset(dataset, "evaluation")
         if weights is not None and weights not in WEIGHT_FILES:
             raise InputError(f"There are no {weights!r} weights. {suggest(weights, WEIGHT_FILES)}")
         if weights == "ema" and self._training and not self.config.ema:
@@ -230,12 +252,13 @@ class Trainer:
                 self._warn_of_unused_weights()
             if weights == "best" or (weights is not None and self._training is None):
                 using: Any = self._using_file(weights)
-            elif self._training is not None and weights != "last":
-                using = self._training.state.update.using_average()
             else:
-                using = nullcontext()
+                using = self._training.state.scoring(weights != "last") if self._training else nullcontext()
             with using:
-                yield Evaluator(self._runtime, self._replica)
+                try:
+                    yield Evaluator(self._runtime, self._replica)
+                except ReadError as failure:
+                    failure.raise_own(self._runtime.world)
             self._runtime.announce()
 
     @contextmanager
@@ -245,7 +268,8 @@ class Trainer:
             self._training.checkpointer.wait()
         world = self._runtime.world
         stored = sharing.from_leader(world, lambda: models.fitted(model, Run(run_dir).weights(which), run_dir))
-        kept = {key: value.detach().clone() for key, value in models.entries(model).items() if key in stored}
+        live = {key: value for key, value in models.entries(model).items() if key in stored}
+        kept = {key: own.detach().clone() if torch.is_tensor(own) else copy.deepcopy(own) for key, own in live.items()}
         models.load(model, stored)
         try:
             yield

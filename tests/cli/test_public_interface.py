@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import re
+import runpy
 
 import pytest
 from support.cli import REPOSITORY, flags_of
@@ -16,6 +17,7 @@ REFERENCE = (REPOSITORY / "docs/reference.md").read_text()
 
 MEMBERS = {
     "Config": (
+        "audit_every branch_from keep_every on_nonfinite skip_steps "
         "backend batch_size best_metric best_mode checkpoint_every clip_grad_norm compile device "
         "drop_last ema epochs eval_every find_unused_parameters fresh grad_compression graphs "
         "hang_timeout init_from keep_checkpoints log_every micro_batch_size patience precision profile "
@@ -23,6 +25,7 @@ MEMBERS = {
         "tf32 to_dict trackers workers"
     ),
     "InputError": "",
+    "Phase": "every optimizer scheduler step",
     "Progress": "epoch epoch_end loss step val",
     "Recipe": "build config_defaults data defaults lr may_change train",
     "Run": "checkpoints launches losses metrics summary timing weights",
@@ -36,7 +39,9 @@ MEMBERS = {
     "launch": "",
 }
 PARAMETERS = {
-    "Trainer": "config model step optimizer train val scheduler collate state info recipe",
+    "Trainer": (
+        "config model step optimizer train val scheduler phases batch_loss val_step validate collate state info recipe"
+    ),
     "Trainer.evaluate": "dataset weights",
     "Trainer.predict": "dataset fn weights",
     "Trainer.log": "values split more",
@@ -44,7 +49,7 @@ PARAMETERS = {
     "Tensors": "tensors transform on_device fingerprint",
     "Weighted": "total count",
     "Run": "path",
-    "Run.weights": "which",
+    "Run.weights": "which step",
     "launch": "main nproc max_restarts",
 }
 FLAGS = {
@@ -119,6 +124,10 @@ def test_the_reference_covers_each_name_with_its_members_and_parameters(name):
     section = REFERENCE.partition(f"\n## {name}\n")[2].partition("\n## ")[0]
     words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", section))))
     assert {name, *MEMBERS[name].split(), *PARAMETERS.get(name, "").split()} <= words
+
+
+def test_the_reference_s_table_of_config_is_the_code_s():
+    assert runpy.run_path(str(REPOSITORY / "docs/config_table.py"))["updated"](REFERENCE) == REFERENCE, "run make docs"
 
 
 def test_the_reference_covers_each_flag():

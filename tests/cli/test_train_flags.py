@@ -74,6 +74,12 @@ def test_every_config_field_is_a_flag_in_both_spellings(job, separator):
         "sync_batchnorm": True,
         "find_unused_parameters": False,
         "grad_compression": "fp16",
+        "tf32": True,
+        "branch_from": None,
+        "skip_steps": 4,
+        "on_nonfinite": "skip",
+        "keep_every": 6,
+        "audit_every": 0,
     }
     assert wanted.keys() == {field.name for field in dataclasses.fields(Config)}
     line = " ".join(f"--{name.replace('_', separator)} {value}" for name, value in wanted.items())

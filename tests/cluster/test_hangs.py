@@ -51,12 +51,11 @@ def test_a_rank_that_sleeps_for_ever_is_named_with_its_line(start, tmp_path, npr
 
 def test_a_rank_that_waits_in_ddp_s_backward_pass_is_not_blamed_for_another_s_loader(start, monkeypatch):
     def read(samples, index):
-        if index == 6:  # the second step's second rank
+        if index == 6 and torch.utils.data.get_worker_info():  # the second step's second rank
             sleep_for_ever()
         return torch.zeros(4)
 
     monkeypatch.setattr(troubled.Samples, "__getitem__", read)
-    monkeypatch.setattr(troubled.Samples, "fingerprint", "unread", raising=False)
     job = start(fit(2, strategy="ddp", workers=1, hang_timeout=3, shuffle=False, batch_size=4, micro_batch_size=2))
     assert job.wait() == 1 and "Rank 1 on" in job.output and "waiting for a loader worker" in job.output
     assert "trainer.stop()" not in job.output

@@ -26,12 +26,6 @@ def sparse_network():
     return nn.Sequential(nn.Embedding(3, 3, sparse=True))
 
 
-def timm_schedule(optimizer):
-    from timm.scheduler import CosineLRScheduler
-
-    return CosineLRScheduler(optimizer, 2)
-
-
 RAGGED = [(torch.zeros(1, 6, 6 + index), 0) for index in range(12)]
 NEW_RUN = [
     ({"step": returning(lambda out: {"cost": out.sum(1)})}, r"keys \['cost'\].*\"loss\""),
@@ -47,7 +41,6 @@ NEW_RUN = [
     ({"train": DataLoader(toys.Pictures())}, "Pass its dataset"),
     ({"train": type("Bare", (torch.utils.data.Dataset,), {"__len__": lambda self: 9})()}, "no __getitem__"),
     ({"best_metric": None}, "best_metric is None"),
-    ({"scheduler": timm_schedule}, r"CosineLRScheduler.step is called with \(\)"),
     ({"train": Endless()}, "iterable dataset"),
     ({"train": (torch.zeros(9), torch.zeros(9))}, r"Tensors\(x, y\)"),
     ({"train": RAGGED}, "collate="),
@@ -67,8 +60,8 @@ NEW_RUN = [
     ({"lr": 0.1}, "Give it to the optimizer"),
     ({"model": sparse_network}, "sparse gradients"),
     ({"optimizer": torch.optim.Adam}, "function that takes the model"),
-    ({"optimizer": lambda model: torch.optim.LBFGS(model.parameters())}, "LBFGS needs a closure"),
-    ({"optimizer": lambda model: [toys.plain_sgd(model)] * 2}, "Several optimizers"),
+    ({"optimizer": lambda model: torch.optim.LBFGS(model.parameters()), "precision": "fp16"}, "LBFGS needs a closure"),
+    ({"optimizer": lambda model: [toys.plain_sgd(model)] * 2}, "0.weight is in two optimizers"),
     ({"optimizer": lambda model: toys.plain_sgd(toys.network())}, "not in the model"),
     ({"val": None, "patience": 2}, "val dataset"),
     ({"state": {"counter": 3}}, "state_dict and load_state_dict"),

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lockstep import Config, InputError
-from lockstep.compute.best import Best, higher_is_better
+from lockstep.compute.best import Best, Goal, direction
 from lockstep.durations import describe, to_seconds
 from lockstep.loop.clock import Clock
 from lockstep.loop.other_nodes import Holding, ahead_of_leader
@@ -64,17 +64,30 @@ def test_a_config_survives_its_own_plain_form():
     assert Config(**config.to_dict()) == config
 
 
+LOWER = (
+    "loss top5_error bits_per_dim dice_loss valLoss rmse WER brier_score fid_score neg_log_likelihood in/critic/loss"
+)
+HIGHER = (
+    "accuracy log_likelihood distill_accuracy terrain_iou gloss_bleu mIoU mAP map_50 rougeL top1 acc1 F1 auroc score "
+    "neg_mean_squared_error lossy/accuracy"
+)
+
+
 @pytest.mark.parametrize(
     ("name", "higher"),
-    [("loss", False), ("top5_error", False), ("bits_per_dim", False), ("accuracy", True), ("log_likelihood", True)],
+    [
+        (name, higher)
+        for names, higher in ((LOWER, False), (HIGHER, True), ("gloss terrain distinct_2", None))
+        for name in names.split()
+    ],
 )
 def test_the_better_direction_follows_the_name(name, higher):
-    assert higher_is_better(Config(best_metric=name)) is higher
+    assert direction(name) is higher
 
 
 def test_an_unknown_direction_is_asked_for():
     with pytest.raises(InputError, match="best_mode"):
-        higher_is_better(Config(best_metric="wobble"))
+        Goal("wobble", direction("wobble")).is_higher_better()
 
 
 def test_a_tie_or_a_nan_is_no_new_best():

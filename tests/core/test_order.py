@@ -70,7 +70,7 @@ def test_the_sum_has_the_same_brackets_on_any_number_of_ranks(count, ranks):
 def test_a_stack_that_merges_siblings_gives_each_rank_its_subtrees(count, ranks):
     for rank in range(ranks):
         stack = {}
-        for number, place in zip(share(count, ranks, rank), tree.own_places(count, ranks, rank), strict=True):
+        for number, place in zip(share(count, ranks, rank), tree.own_positions(count, ranks, rank), strict=True):
             stack[place.level] = (stack[place.level], number) if place.adds else number
             for level in range(place.level, place.level - place.merges, -1):
                 stack[level - 1] = (stack[level - 1], stack.pop(level))

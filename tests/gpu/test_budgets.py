@@ -36,20 +36,20 @@ class Cost:
     pinned_mib: int
 
 
-# They hold for torch 2.11 to 2.14. In the motion stages each step is a whole epoch, as the real set has few clips.
+# In the motion stages each step is a whole epoch, as the real set has few clips.
 # fmt: off
 BUDGETS = {
     #                    fallbacks     launches           syncs             MiB
     #                                steady    mean    steady   mean      GPU   pinned
-    "digits":            Cost(   0,       82,    105,        0,   0.5,     150,       1),
-    "nice":              Cost(   0,       18,     57,        0,   0.5,    1600,     250),
-    "cifar10":           Cost(   0,       57,    280,        0,   0.5,    3500,      30),
-    "finetune":          Cost(   0,       28,    290,        0,   2.5,    7200,     700),
-    "classify":          Cost(   0,       43,    400,        0,   1.0,    1300,     240),
-    "motion map":        Cost(   0,      845,    960,        1,   3.0,    7600,     120),
-    "motion motion":     Cost(   0,     3144,   3700,        1,   3.0,   10800,     280),
-    "masked DistilBERT": Cost(   2,      486,    710,        2,   5.0,    1200,     330),
-    "exact, 3 ranks":    Cost(   0,       51,     83,        0,   1.0,     150,       1),
+    "digits":            Cost(   0,       20,     30,        0,   0.5,     150,       1),
+    "nice":              Cost(   0,       10,     30,        0,   0.5,    1500,     250),
+    "cifar10":           Cost(   0,       10,     45,        0,   0.5,    3500,      30),
+    "finetune":          Cost(   0,       10,    120,        0,   2.5,    7200,     700),
+    "classify":          Cost(   0,       10,     70,        0,   1.0,    1300,     240),
+    "motion map":        Cost(   0,       24,    130,        0,   2.0,    7600,     120),
+    "motion motion":     Cost(   0,       24,    330,        0,   2.0,   10800,     280),
+    "masked DistilBERT": Cost(   0,       10,     45,        0,   1.0,    1300,     330),
+    "exact, 3 ranks":    Cost(   0,       15,     30,        0,   1.0,     150,       1),
     "ddp, 3 ranks":      Cost(   0,      147,    196,        0,   1.0,      80,       1),
     "fsdp, 3 ranks":     Cost(   0,      182,    232,        0,   1.0,      80,       1),
 }

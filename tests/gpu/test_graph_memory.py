@@ -114,7 +114,7 @@ def test_the_smoothed_loss_that_a_graph_can_hold_is_torch_s():
 
     logits, labels, weight = torch.randn(5, 3, 4), torch.randint(-1, 3, (5, 4)), torch.tensor([1.0, 2, 5])
     expected = F.cross_entropy(logits, labels, weight, ignore_index=-1, label_smoothing=0.2)
-    with avoiding_syncs():
+    with avoiding_syncs(torch.no_grad()):
         torch.testing.assert_close(
             F.cross_entropy(logits, labels, weight, ignore_index=-1, label_smoothing=0.2), expected
         )

@@ -27,6 +27,7 @@ class Machine:
             if name != "CUDA_VISIBLE_DEVICES" and not name.startswith("NULL_CUDA_")
         }
         # Choices made by timing kernels that do nothing must stay out of the caches that a real GPU would read.
+        environment.pop("PYTORCH_NVML_BASED_CUDA_CHECK", None)  # importing the benchmarks sets it
         environment["TRITON_CACHE_DIR"] = str(built.with_name("triton"))
         environment["TORCHINDUCTOR_CACHE_DIR"] = str(built.with_name("inductor"))
         for name, first in (("LD_PRELOAD", built), ("LD_LIBRARY_PATH", built.parent)):

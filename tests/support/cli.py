@@ -132,8 +132,9 @@ def assert_refused(result, *words):
     """Status 2, and one short message that has the words."""
     assert result.status == 2, result.out + result.err
     assert "Traceback" not in result.err
-    message = result.err.strip().splitlines()[-1]
-    assert message.startswith("error: ")
+    *_, found, message = f"\n{result.err.strip()}".rpartition("\nerror: ")
+    assert found and message.count("\n") < 4  # commands to run may follow, each on its own line
+    message = f"error: {message}"
     for word in words:
         assert word in message
 

@@ -25,14 +25,14 @@ class Points(torch.utils.data.Dataset):
 
     def __init__(self, count, changed=None):
         self.x = torch.randn(count, 4, generator=torch.Generator().manual_seed(count))
-        if changed is not None:
-            self.x[changed, 0] += 1e-3
+        self.changed = changed
 
     def __len__(self):
         return len(self.x)
 
     def __getitem__(self, index):
-        return self.x[index], (self.x[index].sum() > 0).long()
+        x = self.x[index] + torch.tensor([1e-3 * (index == self.changed), 0, 0, 0])
+        return x, (x.sum() > 0).long()
 
 
 def network():

@@ -1,6 +1,7 @@
 """Small jobs with everything that makes exactness hard: dropout, BatchNorm and random augmentation."""
 
 import hashlib
+import inspect
 import random
 
 import numpy as np
@@ -48,9 +49,11 @@ def trainer(run_dir, **options):
         "train": Pictures(),
         "val": Pictures(23, seed=1),
     }
-    for name in (*arguments, "scheduler", "collate", "state", "info"):
+    for name in inspect.signature(lockstep.Trainer).parameters:
         if name in options:
             arguments[name] = options.pop(name)
+    if "phases" in arguments:
+        del arguments["step"], arguments["optimizer"]
     length = {} if "epochs" in options else {"steps": 20}
     defaults = {"batch_size": 6, "micro_batch_size": 2, "log_every": 5, "trackers": (), "device": "cpu", **length}
     return lockstep.Trainer(lockstep.Config(run_dir=run_dir, **defaults | options), **arguments)

@@ -1,23 +1,33 @@
-"""Decide whether ranks can be forked, which saves each of them the import of torch."""
+"""Forking: whether ranks can be, which saves each the import of torch, and doing work aside in a fork."""
 
 import contextlib
 import ctypes
+import fcntl
 import gc
+import math
+import multiprocessing
 import os
 import pickle
+import signal
+import stat
 import sys
+import time
+import warnings
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 import torch
 
-from lockstep.cluster import numerics
+from lockstep.cluster import numerics, processes, signals
 from lockstep.errors import InputError
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
 _OMP_PAUSE_HARD = 2
+_IDLE_SECONDS = 5.0
+
+T = TypeVar("T")
 
 
 def prepare() -> str:
@@ -48,6 +58,81 @@ def garbage_frozen() -> Iterator[None]:
     finally:
         if ours:
             gc.unfreeze()
+
+
+class AsideError(Exception):
+    """The forked process has given no result."""
+
+
+def aside(
+    work: Callable[[Callable[[], None]], T], moved: Callable[[], None], timeout: float | None, may_block: bool
+) -> T:
+    """The result of `work(beat)` in a forked process, so that nothing which it changes is changed in this one.
+
+    Each `beat()` there calls `moved` here. It is given up after half the `timeout` without one. If it `may_block`, as
+    on a thread that the fork has left behind, it is also given up once it has done nothing at all for a few seconds.
+    """
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    ours, theirs = multiprocessing.Pipe(duplex=False)
+    with ours, theirs:
+        try:
+            with garbage_frozen(), warnings.catch_warnings(action="ignore"):
+                parent, child = os.getpid(), os.fork()
+                if not child:
+                    _work_aside(work, theirs, parent)
+        except OSError:
+            raise AsideError from None
+        theirs.close()
+        try:
+            limit, activity = (timeout or math.inf) / 2, None
+            last_beat = last_activity = time.monotonic()
+            while time.monotonic() - last_beat < limit and time.monotonic() - last_activity < _IDLE_SECONDS:
+                if ours.poll(0.2):
+                    if message := ours.recv_bytes():
+                        return pickle.loads(message)
+                    moved()
+                    last_beat = last_activity = time.monotonic()
+                elif activity != (activity := processes.activity(child)) or not may_block:
+                    last_activity = time.monotonic()
+        except (EOFError, OSError):
+            pass
+        finally:
+            os.kill(child, signal.SIGKILL)
+            os.waitpid(child, 0)
+            moved()
+    raise AsideError
+
+
+def _work_aside(work: Callable[[Callable[[], None]], Any], pipe: Any, parent: int) -> NoReturn:
+    try:
+        signals.die_with_parent(parent)
+        signal.set_wakeup_fd(-1)
+        sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115
+        for descriptor in (1, 2):
+            os.dup2(sys.stdout.fileno(), descriptor)
+        reopen_files()
+        torch.set_num_threads(1)  # OpenMP's threads have not come along
+        pipe.send_bytes(pickle.dumps(work(lambda: pipe.send_bytes(b""))))
+    finally:
+        os._exit(0)
+
+
+def reopen_files() -> None:
+    """After a fork, give this process a position of its own in each file that is open for reading.
+
+    Otherwise a seek here would move it for the parent and all siblings, which would then read the wrong samples.
+    """
+    for link in Path("/proc/self/fd").glob("*"):
+        with contextlib.suppress(OSError):
+            descriptor = int(link.name)
+            is_file = descriptor > 2 and stat.S_ISREG(os.fstat(descriptor).st_mode)
+            if is_file and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
+                own = os.open(link, os.O_RDONLY)
+                os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
+                os.dup2(own, descriptor, inheritable=os.get_inheritable(descriptor))
+                os.close(own)
 
 
 class Portable:

@@ -23,7 +23,7 @@ class Notices:
 
     def collect(self, alone: bool = False) -> list[str]:
         """The lines that are new. All ranks must call this, unless it is `alone`, as after a failure."""
-        own, new = [line for line, collected in self._lines.items() if not collected], []
+        own, new = [line for line, collected in list(self._lines.items()) if not collected], []
         for rank, lines in enumerate([own] if alone else self._world.all_gather(own)):
             for line in lines:
                 if not self._lines.get(line):

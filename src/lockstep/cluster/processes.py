@@ -3,16 +3,29 @@
 import contextlib
 import ctypes
 import os
+import resource
 import signal
 import socket
 import struct
 import sys
+import time
 from pathlib import Path
+
+from lockstep.errors import InputError
 
 
 def allowed_cores() -> int:
     """How many cores this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def allow_open_files(least: int = 64) -> None:
+    """Ranks, stores and loader workers need descriptors. Too few show as retries and hangs, not as errors."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= hard < least:
+        raise InputError(f"This process may open only {hard} files. Raise the limit, as with `ulimit -n 4096`.")
+    if 0 <= soft < least:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if 0 <= hard < 4096 else 4096, hard))
 
 
 def is_interactive() -> bool:
@@ -33,6 +46,25 @@ def identity(pid: int) -> str:
         return f"{pid} {started} {boot} {os.readlink(f'/proc/{pid}/ns/pid')} {socket.gethostname()}"
     except OSError:
         return ""
+
+
+def activity(pid: int) -> object:
+    """A value that changes whenever the process runs, however briefly."""
+    try:
+        return Path(f"/proc/{pid}/schedstat").read_bytes()
+    except OSError:
+        return stat_fields(pid)[11:13]  # its CPU time, in coarse ticks
+
+
+def work_done() -> tuple[float, float]:
+    """This process's CPU time in units of 50 ms, and what it has read and written in units of 64 KiB.
+
+    The watch for hangs uses less than one unit of each between two looks, and a download or a computation uses more.
+    """
+    transferred = 0
+    with contextlib.suppress(OSError):
+        transferred = sum(int(line.split()[1]) for line in Path("/proc/self/io").read_text().splitlines()[:2])
+    return time.process_time() / 0.05, transferred / 2**16
 
 
 def kill(process: str) -> bool:

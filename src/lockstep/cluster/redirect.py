@@ -4,7 +4,7 @@ import dataclasses
 import json
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lockstep.config import Config
 
@@ -12,10 +12,15 @@ VARIABLE = "LOCKSTEP_REPLAY"
 _NEVER = "36500d"
 
 
-def for_replay(config: Config) -> tuple[Config, list[int]]:
-    """The config to train with, and the steps to save at. There are none unless this is a replay."""
+class Replay(NamedTuple):
+    save_at: list[int]
+    launch: dict[str, Any] | None  # the row of launches.jsonl that first ran these steps
+
+
+def for_replay(config: Config) -> tuple[Config, Replay | None]:
+    """The config to train with, and what to replay, if this is a replay."""
     if not os.environ.get(VARIABLE):
-        return config, []
+        return config, None
     request = json.loads(os.environ[VARIABLE])
     save_at = sorted(request["save_at"])
     config = dataclasses.replace(
@@ -26,10 +31,12 @@ def for_replay(config: Config) -> tuple[Config, list[int]]:
         patience=None,
         trackers=(),
         profile=False,
+        keep_every=None,
+        audit_every=0,
         checkpoint_every=save_at[-1],
         keep_checkpoints=len(save_at) + 1,
     )
-    return config, save_at
+    return dataclasses.replace(config, **request.get("settings", {})), Replay(save_at, request.get("launch"))
 
 
 def unless_replayed(result: Any) -> Any:

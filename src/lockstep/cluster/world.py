@@ -4,7 +4,6 @@ import atexit
 import os
 import socket
 import sys
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
@@ -120,13 +119,13 @@ class World:
         return link
 
     def _link(self, kind: str, wanted: str) -> Link:
-        device, uuid = torch.device("cpu"), None
-        with warnings.catch_warnings(record=True) as complaints:
-            warnings.simplefilter("always")
-            available = kind != "cpu" and torch.cuda.is_available()
-        fault = None
-        if kind != "cpu" and not available and torch.cuda.device_count():
-            fault = str(complaints[0].message).partition(". ")[0] if complaints else "CUDA does not start"
+        device, uuid, fault = torch.device("cpu"), None, None
+        available = kind != "cpu" and torch.cuda.device_count() > 0
+        try:
+            if available:
+                torch.cuda.init()
+        except RuntimeError as error:
+            available, fault = False, str(error).partition(". ")[0]
         if available:
             index = devices.gpu_index(self.local_rank, torch.cuda.device_count())
             device = torch.device("cuda", index if self.size > 1 else torch.cuda.current_device())

@@ -1,34 +1,64 @@
-"""The best validation so far, and early stopping. Pure."""
+"""Which validation value counts, which way is better, and the best so far. Pure."""
 
 import math
 import re
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
-from lockstep.config import Config
 from lockstep.errors import InputError, suggest
 
-_LOWER = r"loss|err|nll|neg|perplex|ppl|mse|mae|bits|bpd|dist|\b(wer|cer|fid|kl|l1|l2)\b"
-_HIGHER = r"acc|top|auc|precision|recall|iou|dice|bleu|rouge|score|likelihood|psnr|ssim|correct|reward|\b(f1|r2|map)\b"
+# A word may have a short qualifier joined to it, as in mIoU, valloss and rougeL.
+_WORD = r"(?:val|valid|test|train|avg|mean|total|log|ms|sacre|top\d*|[mrnws])?(?:{})(?:e?s|\d+|l|lsum)?"
+_LOWER = "loss|err|error|nll|perplexity|ppl|mse|mae|mape|msle|bit|bpd|bpb|bpc|dist|distance|wer|cer|eer|fid|kl|l1|l2"
+_LOWER += "|brier|divergence|lpips|hausdorff"
+_HIGHER = "acc|accuracy|auc|auroc|auprc|rocauc|prauc|precision|recall|iou|dice|bleu|rouge|likelihood|loglikelihood|psnr"
+_HIGHER += "|ssim|correct|reward|f1|r2|ap|ndcg|mrr|fscore|f1score|bertscore|pearson|spearman|correlation|jaccard"
+_WEAK = "score|top"
 
 
-def higher_is_better(config: Config) -> bool:
-    if config.best_mode != "auto":
-        return config.best_mode == "max"
-    words = config.best_metric.lower().replace("_", " ")
-    for pattern, higher in ((_LOWER, False), (_HIGHER, True)):
-        if re.search(pattern, words):
-            return higher
-    raise InputError(
-        f"Lockstep cannot tell whether a higher {config.best_metric!r} is better. Set best_mode to min or max."
+def direction(name: str) -> bool | None:
+    """Whether higher is better, judging by whole words. The last one that tells decides, as in dice_loss."""
+    words = [word.lower() for word in re.split(r"[\W_]+", name.rpartition("/")[2])]
+    if not any(re.fullmatch(_WORD.format(f"{_LOWER}|{_HIGHER}"), word) for word in words):
+        words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z]+\d*", name)]
+    for candidates in ((_LOWER, False), (_HIGHER, True)), ((_WEAK, True),):
+        for word in reversed(words):
+            for pattern, higher in candidates:
+                if re.fullmatch(_WORD.format(pattern), word):
+                    return higher != bool({"neg", "negative"} & set(words))
+    return None
+
+
+def first_release_direction(name: str) -> bool:
+    """How the first release guessed, by parts of words. A run that it began has kept its best weights by this."""
+    return not re.search(
+        r"loss|err|nll|neg|perplex|ppl|mse|mae|bits|bpd|dist|\b(wer|cer|fid|kl|l1|l2)\b", name.lower().replace("_", " ")
     )
 
 
-def check_metric(config: Config, names: list[str]) -> None:
-    if config.best_metric not in names:
-        raise InputError(
-            f"best_metric is {config.best_metric!r}, but the step returns no such value. "
-            + suggest(config.best_metric, names)
-        )
+@dataclass(frozen=True)
+class Goal:
+    """`Config.best_metric`, and what it means for one run."""
+
+    metric: str
+    higher: bool | None  # None if it cannot be told
+    prefixes: Sequence[str] = ("",)  # where an unprefixed name is looked for: the first set, the first phase
+
+    def is_higher_better(self) -> bool:
+        if self.higher is None:
+            raise InputError(
+                f"Lockstep cannot tell whether a higher {self.metric!r} is better. Set best_mode to min or max."
+            )
+        return self.higher
+
+    def find(self, names: Collection[str], metric: str | None = None) -> str | None:
+        return next((name for prefix in self.prefixes if (name := prefix + (metric or self.metric)) in names), None)
+
+    def require(self, names: Collection[str], metric: str | None = None) -> str:
+        if (name := self.find(names, metric)) is None:
+            what = f"ReduceLROnPlateau watches {metric!r}" if metric else f"best_metric is {self.metric!r}"
+            raise InputError(f"{what}, but validation gives no such value. {suggest(metric or self.metric, names)}")
+        return name
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,7 @@ class _Pack:
         self.live = live
         self.start, self.start_views = _flat_copy(live)
         self.result, self.result_views = _flat_copy(live)
+        self.override: torch.Tensor | None = None
         self.averaged = self.start.is_floating_point()
 
 
@@ -96,7 +97,7 @@ class Buffers:
             if pack.averaged and role is not Role.ONLY:
                 compat.copy_each(pack.result_views, pack.live)
                 change = (pack.result - _finite(pack.start)).to(torch.promote_types(pack.start.dtype, torch.float32))
-                changes.append(torch.where(pack.result == pack.start, 0.0, change * examples))
+                changes.append((change * examples).masked_fill_(pack.result == pack.start, 0))
             elif role is not Role.LATER:
                 compat.copy_each(pack.result_views, pack.live)
         return torch.cat([*changes, changes[0].new_full((1,), examples)]) if changes else None
@@ -107,11 +108,28 @@ class Buffers:
             if not (pack.averaged and averaging) and pack.result.numel():
                 dist.broadcast(pack.result.view(torch.uint8), 0, group=group)
 
-    def commit(self, change: torch.Tensor, averaging: bool) -> None:
+    def allow_override(self) -> None:
+        """For a loop in which `override` is called in every step."""
+        for pack in self._packs:
+            pack.override = pack.start.clone()
+
+    def override(self) -> None:
+        """What has been written to the buffers inside this `restored` stands, whatever the micro-batches do."""
+        self.rebind()
+        for pack in self._packs:
+            torch.cat([tensor.detach().reshape(-1) for tensor in pack.live], out=pack.override)
+
+    def commit(self, change: torch.Tensor, averaging: bool, unless: torch.Tensor | None = None) -> None:
         """Set the step's result, given the sum of all its micro-batches' changes."""
+        for pack in self._packs:
+            if (pack.averaged and averaging) or unless is not None:
+                compat.copy_each(pack.start_views, pack.live)  # an idle rank has taken no copy
         if averaging and self._averaged:
             for pack, part in zip(self._averaged, change[:-1].split(self._sizes), strict=True):
-                compat.copy_each(pack.start_views, pack.live)  # an idle rank has taken no copy
                 pack.result.copy_(torch.where(part == 0, pack.start, _finite(pack.start) + part / change[-1]))
         for pack in self._packs:
+            if pack.override is not None:
+                pack.result.copy_(torch.where(pack.override != pack.start, pack.override, pack.result))
+            if unless is not None:
+                pack.result.copy_(torch.where(unless, pack.start, pack.result))
             compat.copy_each(pack.live, pack.result_views)

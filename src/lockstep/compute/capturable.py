@@ -5,7 +5,7 @@ The other route has other kernels, so it is taken on a GPU with or without graph
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -16,8 +16,8 @@ _cross_entropy_loss: Any = torch._C._nn.cross_entropy_loss
 
 
 @contextmanager
-def avoiding_syncs() -> Iterator[None]:
-    with ExitStack() as stack:
+def avoiding_syncs(autocast: AbstractContextManager[Any]) -> Iterator[None]:
+    with autocast, ExitStack() as stack:
         stack.enter_context(patch.object(torch._C._nn, "cross_entropy_loss", _cross_entropy))
         # Outside a capture, transformers looks whether an attention mask hides anything.
         checks = sys.modules.get("transformers.utils.import_utils")

@@ -199,13 +199,15 @@ class Replayer:
         return graph
 
     def _replays_as(self, expected: Any, graph: _Graph, seed: int) -> bool:
-        replayed = _trial(graph, lambda: self._replay(graph, seed))
-        if _same(expected, replayed):
+        def gives(result: Any) -> bool:
+            with _restoring(graph.state()):
+                return _same(result, (self._replay(graph, seed), graph.state()))
+
+        if gives(expected):
             return True
         # Two replays run no Python, so only a kernel can make them differ. torch cannot flag an extension's.
-        with _restoring(graph.state()):
-            if _same(replayed, (self._replay(graph, seed), graph.state())):
-                return False
+        if gives(_trial(graph, lambda: self._replay(graph, seed))):
+            return False
         if not torch.is_deterministic_algorithms_warn_only_enabled():  # else it has been said
             self._owner.notices.leave_promise(f"the {self._name} has a kernel that gives other bits each time")
         raise _UnfitError("it is not deterministic, so its replays cannot be checked")
@@ -265,10 +267,15 @@ def _same(first: Any, second: Any) -> bool:
         if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
             if (a.shape, a.dtype) != (b.shape, b.dtype):
                 return False
-            differs.append((pytree.raw_bytes(a) != pytree.raw_bytes(b)).any())
+            differs.append((_bits(a) != _bits(b)).any())
         elif type(a) is not type(b) or a != b:
             return False
     return not (differs and torch.stack([flag.to(differs[0].device) for flag in differs]).any())
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """In words where it can be, as the comparison takes a byte for each element."""
+    return pytree.raw_bytes(tensor).view(torch.int32 if tensor.element_size() >= 4 else torch.uint8)
 
 
 def _first_line(error: Exception) -> str:

@@ -33,28 +33,35 @@ class Metrics(NamedTuple):
     row: torch.Tensor  # float64: a total and a count for each name
     losses: torch.Tensor | None  # one for each example, if the step gave them
 
+    @classmethod
+    def empty(cls, device: torch.device) -> "Metrics":
+        """Those of a micro-batch with no examples."""
+        return cls(("loss",), torch.zeros(2, dtype=torch.float64, device=device), None)
 
-def measure(output: Any, size: int, device: torch.device) -> tuple[torch.Tensor, Metrics]:
+
+def measure(output: Any, size: int, device: torch.device, source: str = "The step") -> tuple[torch.Tensor, Metrics]:
     """The sum to back-propagate, and the numbers to report, for a micro-batch of `size` examples."""
-    if not isinstance(output, Mapping) or "loss" not in output:
+    if not isinstance(output, Mapping) or not output or ("loss" not in output and source != "val_step"):
         got = f"the keys {list(output)}" if isinstance(output, Mapping) else f"a {type(output).__name__}"
-        raise InputError(f'The step returned {got}. It must return a dict with a "loss", as in {{"loss": losses}}.')
-    names = ("loss", *(name for name in output if name != "loss"))
-    pairs = [_total_and_count(name, output[name], size, device) for name in names]
-    loss = output["loss"]
+        raise InputError(f'{source} returned {got}. It must return a dict with a "loss", as in {{"loss": losses}}.')
+    names = ("loss", *(name for name in output if name != "loss")) if "loss" in output else tuple(output)
+    examples = _sum("count", size, device)
+    pairs = [_total_and_count(name, output[name], size, examples) for name in names]
+    loss = output.get("loss")
     each = loss.detach() if isinstance(loss, torch.Tensor) and loss.dim() else None
     if each is not None and each.is_cuda:
         each = each.double()  # as the row is, so that one kernel copies both out of a graph
     return pairs[0][0], Metrics(names, torch.stack([part.detach() for pair in pairs for part in pair]), each)
 
 
-def _total_and_count(name: Any, value: Any, size: int, device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+def _total_and_count(name: Any, value: Any, size: int, count: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    device = count.device
     if not isinstance(name, str) or name in RESERVED:
         raise InputError(f"The step returned a value named {name!r}. Use a text name other than {', '.join(RESERVED)}.")
     if isinstance(value, Weighted):
         total, count = _sum(name, value.total, device), _sum(name, value.count, device).detach()
         return torch.where(count != 0, total, 0.0), count
-    total, count = _sum(name, value, device), _sum(name, size, device)
+    total = _sum(name, value, device)
     if not isinstance(value, torch.Tensor) or value.dim() == 0 or value.shape == (1,):
         return total * size, count
     if value.shape[0] != size or value.numel() != size:

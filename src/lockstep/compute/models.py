@@ -32,9 +32,9 @@ def build(factory: Callable[[], nn.Module], seed: int, device: torch.device) -> 
         if any(stride == 0 and size > 1 for size, stride in zip(table[name].shape, table[name].stride(), strict=True)):
             table[name] = table[name].contiguous()  # nothing can be copied into what expand() gave
     # from_pretrained gives a model in eval mode. One in train mode keeps the parts that its maker set to eval.
-    in_eval_mode = [module for module in model.modules() if model.training and not module.training]
+    resting = [module for module in model.modules() if model.training and not module.training]
     model.train()  # a model's own may freeze its BatchNorm layers
-    for module in in_eval_mode:
+    for module in resting:
         module.training = False
     return model
 
@@ -71,11 +71,16 @@ def left_in_eval_mode(model: nn.Module) -> list[str]:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
+    with in_eval_mode(model), torch.no_grad():
+        yield
+
+
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
-        with torch.no_grad():
-            yield
+        yield
     finally:
         model.train(modes[0][1])  # a model's own train() may do more than set the flags
         for module, training in modes:
@@ -91,11 +96,11 @@ def modes(model: nn.Module) -> dict[str, list[str]]:
 
 
 def set_modes(model: nn.Module, saved: Mapping[str, list[str]]) -> None:
-    frozen, in_eval_mode = set(saved["frozen"]), set(saved["eval"])
+    frozen, evaluated = set(saved["frozen"]), set(saved["eval"])
     for parameter, name in names(model).items():
         parameter.requires_grad_(name not in frozen)
     for name, module in model.named_modules():
-        module.training = bare(f"{name}.") not in in_eval_mode
+        module.training = bare(f"{name}.") not in evaluated
 
 
 def bare(key: str) -> str:
@@ -136,10 +141,11 @@ def load(model: nn.Module, weights: Mapping[str, Any]) -> None:
     model.load_state_dict(state, strict=False)  # its own state_dict may leave out frozen parts
 
 
-def fitted(model: nn.Module, weights: Mapping[str, torch.Tensor], source: object) -> dict[str, torch.Tensor]:
+def fitted(model: nn.Module, weights: Mapping[str, Any], source: object) -> dict[str, Any]:
     """Weights from elsewhere under this model's names, or an error that says why they do not fit."""
     wanted = {key: value for key, value in entries(model).items() if isinstance(value, torch.Tensor)}
-    given = {bare(key): value for key, value in weights.items()}
+    extra = {bare(key): value for key, value in weights.items() if not isinstance(value, torch.Tensor)}
+    given = {bare(key): value for key, value in weights.items() if isinstance(value, torch.Tensor)}
     if not given.keys() & wanted.keys():
         given = {key.removeprefix("module."): value for key, value in given.items()}  # saved through DDP
     covered = {id(wanted[key]) for key in given if key in wanted}  # a file may hold a tied weight only once
@@ -155,7 +161,7 @@ def fitted(model: nn.Module, weights: Mapping[str, torch.Tensor], source: object
             "To use only some of them, load them inside the model function with strict=False."
         )
     by_tensor = {id(wanted[key]): value for key, value in given.items()}
-    return {key: by_tensor[id(value)] for key, value in wanted.items() if id(value) in by_tensor}
+    return extra | {key: by_tensor[id(value)] for key, value in wanted.items() if id(value) in by_tensor}
 
 
 def _optional(key: str) -> bool:

@@ -1,8 +1,7 @@
-"""Checking the user's optimizer, choosing its GPU kernels, and keying its state by parameter name."""
+"""Building and checking the user's optimizers, and choosing their GPU kernels."""
 
-import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,14 +10,17 @@ from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from lockstep import compat
 from lockstep.errors import InputError, check_call
-from lockstep.run import codec
-from lockstep.run.codec import PerParameter
 
 # Keys of a parameter group that are not hyperparameters. A checkpoint leaves them out, so it can change device.
 _MACHINERY = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
+_SHARDS_ITSELF = (
+    "The optimizer talks to the other ranks itself, as ZeroRedundancyOptimizer does. Return the plain optimizer, and "
+    "set shard_optimizer=True to spread its state over the ranks."
+)
 
 
-def build(factory: Callable[[nn.Module], Optimizer] | None, model: nn.Module) -> Optimizer:
+def build(factory: Callable[[nn.Module], Any] | None, model: nn.Module) -> Any:
+    """What the user's function returns: an optimizer, or a list or tuple of them."""
     example = "optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=1e-3)"
     if not callable(factory) or (isinstance(factory, type) and issubclass(factory, Optimizer)):
         raise InputError(f"optimizer must be a function that takes the model, as in {example}.")
@@ -26,25 +28,37 @@ def build(factory: Callable[[nn.Module], Optimizer] | None, model: nn.Module) ->
         raise InputError("The model has no trainable parameters. Leave requires_grad on for at least one.")
     check_call(factory, "optimizer", ("model",), example)
     try:
-        optimizer: Any = factory(model)  # type: ignore[call-arg]
-    except TypeError as error:
+        built: Any = factory(model)  # type: ignore[call-arg]
+    except (TypeError, ValueError) as error:
+        if "process group has not been initialized" in str(error):
+            raise InputError(_SHARDS_ITSELF) from None
         if not re.search(f"'{type(model).__name__}' object is not iterable|can only optimize Tensors", str(error)):
             raise
         raise InputError(f"The optimizer function is given the model, not its parameters. Write {example}.") from None
-    if isinstance(optimizer, list | tuple | dict):
-        raise InputError("Several optimizers are not supported. Use one, with a parameter group for each part.")
-    if not isinstance(optimizer, Optimizer):
-        raise InputError(f"The optimizer function returned a {type(optimizer).__name__}. Write it as in {example}.")
-    _refuse_unsupported(optimizer, model)
-    compat.silence_optimizer(optimizer)
-    return optimizer
+    names, owned = {parameter: name for name, parameter in model.named_parameters()}, set()
+    for optimizer in as_list(built) or [built]:
+        if not isinstance(optimizer, Optimizer):
+            raise InputError(
+                f"The optimizer function returned a {type(optimizer).__name__}. Return an optimizer or a list of "
+                f"them, as in {example}. For optimizers with losses of their own, use phases=."
+            )
+        _refuse_unsupported(optimizer, model)
+        if shared := [names[parameter] for parameter in parameters_of(optimizer) if parameter in owned]:
+            raise InputError(
+                f"The parameter {shared[0]} is in two optimizers, so it would be stepped twice. Leave it out of one."
+            )
+        owned.update(parameters_of(optimizer))
+        compat.silence_optimizer(optimizer)
+    return built
+
+
+def as_list(built: Any) -> list[Optimizer]:
+    return list(built) if isinstance(built, list | tuple) else [built]
 
 
 def _refuse_unsupported(optimizer: Optimizer, model: nn.Module) -> None:
-    kind = type(optimizer).__name__
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    if closure is not None and closure.default is inspect.Parameter.empty:
-        raise InputError(f"{kind} needs a closure, which is not supported. Use an optimizer such as SGD or AdamW.")
+    if any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__):
+        raise InputError(_SHARDS_ITSELF)
     if isinstance(optimizer, torch.optim.SparseAdam):
         raise InputError("SparseAdam needs sparse gradients, which are not supported. Use Adam.")
     for name, module in model.named_modules():
@@ -69,6 +83,12 @@ def keeps_own_state(optimizer: Optimizer) -> bool:
 
 def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def trained_by(optimizers: list[Optimizer] | None, parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
+    """Those of the parameters that need a gradient. Given optimizers, only theirs."""
+    held = optimizers and {parameter for optimizer in optimizers for parameter in parameters_of(optimizer)}
+    return [parameter for parameter in parameters if parameter.requires_grad and (not held or parameter in held)]
 
 
 def hyperparameters(optimizer: Optimizer) -> list[dict[str, Any]]:
@@ -108,53 +128,3 @@ def prepare_fused_sgd(optimizer: Optimizer) -> None:
             for parameter in group["params"]:
                 if parameter.grad is not None and optimizer.state[parameter].get("momentum_buffer") is None:
                     optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
-
-
-def state_by_name(optimizer: Optimizer, names: dict[nn.Parameter, str]) -> dict[str, Any]:
-    if keeps_own_state(optimizer):
-        return {"own": codec.storable(optimizer.state_dict())}
-
-    def slots(parameter: nn.Parameter) -> dict[str, Any]:
-        return {
-            slot: PerParameter(names[parameter], value) if _is_like(value, parameter) else value
-            for slot, value in optimizer.state[parameter].items()
-        }
-
-    return {
-        "groups": codec.storable(hyperparameters(optimizer)),
-        "members": [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups],
-        "state": {names[p]: slots(p) for p in parameters_of(optimizer) if optimizer.state.get(p)},
-        "other": {key: value for key, value in optimizer.state.items() if isinstance(key, str)},
-    }
-
-
-def load_state_by_name(optimizer: Optimizer, names: dict[nn.Parameter, str], saved: dict[str, Any]) -> None:
-    if "own" in saved:
-        optimizer.load_state_dict(codec.merged(optimizer.state_dict(), saved["own"]))
-        return
-    by_name = {name: parameter for parameter, name in names.items()}
-    for members in saved["members"][len(optimizer.param_groups) :]:  # groups that were added during the run
-        optimizer.add_param_group({"params": [by_name[name] for name in members]})
-    current, parameters = optimizer.state_dict(), parameters_of(optimizer)
-    for group, values in zip(current["param_groups"], saved["groups"], strict=True):
-        group.update(codec.merged(group, values))
-    current["state"] = {n: saved["state"][names[p]] for n, p in enumerate(parameters) if names[p] in saved["state"]}
-    optimizer.load_state_dict(current | {"state": current["state"] | saved["other"]})
-    for parameter in parameters:
-        # load_state_dict casts all but "step" to the parameter's type and device, and keeps the file's layout.
-        for slot, value in saved["state"].get(names[parameter], {}).items():
-            if slot != "step" and isinstance(value, torch.Tensor):
-                optimizer.state[parameter][slot] = _placed(value, parameter, optimizer)
-    compat.silence_optimizer(optimizer)
-
-
-def _is_like(value: Any, parameter: nn.Parameter) -> bool:
-    return isinstance(value, torch.Tensor) and value.dim() > 0 and value.shape == parameter.shape
-
-
-def _placed(value: torch.Tensor, parameter: nn.Parameter, optimizer: Optimizer) -> torch.Tensor:
-    if _is_like(value, parameter):
-        return torch.empty_like(parameter, dtype=value.dtype, requires_grad=False).copy_(value)
-    # NAdam keeps a scalar on the host unless it is capturable.
-    on_host = isinstance(optimizer, torch.optim.NAdam) and value.dim() == 0
-    return value.clone() if on_host and not optimizer.param_groups[0]["capturable"] else value.to(parameter.device)

@@ -1,6 +1,7 @@
 """The user's learning-rate scheduler: when it advances, what it is fed, and how it is saved."""
 
 import hashlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lockstep import compat
-from lockstep.compute.best import higher_is_better
-from lockstep.config import Config
+from lockstep.compute.best import Goal
 from lockstep.errors import InputError, check_call
 from lockstep.run import codec
 
@@ -20,52 +20,48 @@ _BOOKKEEPING = ("_step_count", "_last_lr", "_get_lr_called_within_step", "_is_in
 
 
 class Schedule:
-    def __init__(self, factory: Callable[[Optimizer], Any] | None, optimizer: Optimizer, config: Config) -> None:
-        self._config = config
+    """torch's schedulers count for themselves, timm's are told the count, and some of each watch a score."""
+
+    def __init__(self, factory: Callable[[Optimizer], Any] | None, optimizer: Optimizer, by_epoch: bool, goal: Goal):
+        self.optimizer, self.by_epoch, self._goal = optimizer, by_epoch, goal
         if factory is not None:
             check_call(factory, "scheduler", ("optimizer",), "scheduler=lambda optimizer: StepLR(optimizer, 30)")
         self.scheduler: Any = factory(optimizer) if factory else None
         needed = ("step", "state_dict", "load_state_dict")
         if self.scheduler is not None and not all(hasattr(self.scheduler, name) for name in needed):
             raise InputError(f"The scheduler function returned a {type(self.scheduler).__name__}, not a scheduler.")
-        self.watches = self._watched_metric() if isinstance(self.scheduler, ReduceLROnPlateau) else None
-        if self.scheduler is not None and self.watches is None:
-            example = "torch.optim.lr_scheduler, whose schedulers count for themselves"
-            check_call(self.scheduler.step, f"{type(self.scheduler).__name__}.step", (), example)
-        self.by_epoch = config.scheduler_interval == "epoch"
+        parameters = inspect.signature(self.scheduler.step).parameters if self.scheduler is not None else {}
+        required = [
+            name for name, p in parameters.items() if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD
+        ]
+        self._takes_count = bool(required) and not required[0].startswith(("metric", "loss", "val", "score"))
+        self._inner: Any = getattr(self.scheduler, "lr_scheduler", None)  # timm wraps torch's ReduceLROnPlateau
+        plateau = self._inner if isinstance(self._inner, ReduceLROnPlateau) else self.scheduler
+        watches = isinstance(plateau, ReduceLROnPlateau) or len(required) > self._takes_count
+        self.watches = self._watched_metric(getattr(plateau, "mode", "min")) if watches else None
 
-    def _watched_metric(self) -> str:
-        if (self.scheduler.mode == "max") == higher_is_better(self._config):
-            return self._config.best_metric
-        if self.scheduler.mode == "min":
+    def _watched_metric(self, mode: str) -> str:
+        if (mode == "max") == self._goal.is_higher_better():
+            return self._goal.metric
+        if mode == "min":
             return "loss"
         raise InputError(
-            f"ReduceLROnPlateau has mode='max', but it watches best_metric, which is {self._config.best_metric!r}. "
+            f"ReduceLROnPlateau has mode='max', but it watches best_metric, which is {self._goal.metric!r}. "
             "Set best_metric to the value that should rise."
         )
 
-    def advance(self, epoch_end: bool, validation: dict[str, float] | None) -> None:
-        if self.scheduler is None or (self.by_epoch and not epoch_end):
+    def advance(self, steps: int, epochs: int, ends_epoch: bool, scores: dict[str, float] | None) -> None:
+        """After so many steps, the last of which was in this epoch."""
+        if self.scheduler is None or (self.by_epoch and not ends_epoch):
             return
-        if self.watches is None:
-            self.scheduler.step()
-        elif validation is not None:
-            self.scheduler.step(validation[self.watches])
-
-    def check_length(self, steps: int | None, steps_per_epoch: int) -> str | None:
-        """Refuse a run that outlasts OneCycleLR. Returns a warning if the interval looks like a slip."""
-        total = getattr(self.scheduler, "total_steps", None)
-        if not isinstance(total, int) or steps is None:
-            return None
-        calls, kind = steps // steps_per_epoch if self.by_epoch else steps, type(self.scheduler).__name__
-        if calls > total:
-            raise InputError(
-                f"{kind} ends after {total} {self._config.scheduler_interval}s, but the run has {calls}. Make them "
-                "equal. To train a finished run further, start a new one from its weights with --init-from."
-            )
-        if calls < total == steps:
-            return f"{kind} is as long as the run's steps, but advances once an epoch. Set scheduler_interval to step."
-        return None
+        count = [epochs if self.by_epoch else steps] if self._takes_count else []
+        if self.watches is not None:
+            if scores is not None:
+                self.scheduler.step(*count, scores[self._goal.require(scores, self.watches)])
+        elif getattr(self.scheduler, "t_in_epochs", True):
+            self.scheduler.step(*count)
+        else:
+            self.scheduler.step_update(steps)
 
     def describe(self, steps: int | None, steps_per_epoch: int) -> Any:
         """The schedule before any step, to be compared on a resume. It includes whatever length it was built for."""
@@ -75,11 +71,17 @@ class Schedule:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {} if self.scheduler is None else codec.storable(self.scheduler.state_dict())
+        if self.scheduler is None:
+            return {}
+        inner = {"$inner": self._inner.state_dict()} if isinstance(self._inner, ReduceLROnPlateau) else {}
+        return codec.storable(self.scheduler.state_dict() | inner if inner else self.scheduler.state_dict())
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self.scheduler is not None:
+            inner = state.pop("$inner", None)  # timm's own state leaves out the count of bad epochs
             self.scheduler.load_state_dict(codec.merged(self.scheduler.state_dict(), state))
+            if inner is not None:
+                self._inner.load_state_dict(inner)
 
 
 def _describe(scheduler: Any, run: range) -> dict[str, Any]:
@@ -94,11 +96,11 @@ def _describe(scheduler: Any, run: range) -> dict[str, Any]:
 
 def _factors(rule: Callable[[int], float], run: range) -> list[str | None]:
     """A lambda's state does not show the length that it closes over, but its values do."""
-    whole = hashlib.sha256(repr([_probe(rule, at) for at in run]).encode()).hexdigest()
-    return [*(_probe(rule, at) for at in _PROBES), whole]
+    whole = hashlib.sha256(repr([probe(rule, at) for at in run]).encode()).hexdigest()
+    return [*(probe(rule, at) for at in _PROBES), whole]
 
 
-def _probe(rule: Callable[[int], float], at: int) -> str | None:
+def probe(rule: Callable[[int], float], at: int) -> str | None:
     try:
         return f"{float(rule(at)):.10g}"
     except Exception:  # it may be defined for the run's own steps only

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -41,31 +42,36 @@ class Caller(nn.Module):
 
 
 class StepFunction:
-    def __init__(self, step: Callable[..., Any], config: Config, device: torch.device) -> None:
-        self.device, self._precision = device, resolve_precision(config.precision, device)
-        self._extra = {"step_number": torch.zeros((), dtype=torch.int64, device=device)} if _wants_number(step) else {}
-        self._step, self._context = step, avoiding_syncs if device.type == "cuda" else nullcontext
+    def __init__(self, step: Callable[..., Any], config: Config, device: torch.device, name: str = "step") -> None:
+        self.name, self.device, self._precision = name, device, resolve_precision(config.precision, device)
+        self._number = torch.zeros((), dtype=torch.int64, device=device) if _wants_number(step, name) else None
         if config.compile:
             # Dynamic shapes would make the kernels depend on which shapes a rank happened to see first.
             compat.allow_recompiles(_COMPILED_SHAPES)
-            self._step = torch.compile(step, dynamic=False)
+            step = torch.compile(step, dynamic=False)
+        self.function = step if self._number is None else partial(step, step_number=self._number)
+        """`function(model, batch)`. Call it inside `running`."""
 
     def set_step(self, step: int) -> None:
-        if self._extra:
-            self._extra["step_number"].fill_(step)
+        if self._number is not None:
+            self._number.fill_(step)
+
+    def running(self) -> AbstractContextManager[Any]:
+        context = autocast(self._precision, self.device)
+        return avoiding_syncs(context) if self.device.type == "cuda" else context
 
     def __call__(self, model: nn.Module, batch: Any) -> Any:
-        with autocast(self._precision, self.device), self._context():
-            return self._step(model, batch, **self._extra)
+        with self.running():
+            return self.function(model, batch)
 
 
-def _wants_number(step: Callable[..., Any]) -> bool:
+def _wants_number(step: Callable[..., Any], name: str) -> bool:
     if not callable(step):
-        raise InputError(f"step is a {type(step).__name__}. Give a function: step(model, batch) -> dict.")
+        raise InputError(f"{name} is a {type(step).__name__}. Give a function: step(model, batch) -> dict.")
     signature = inspect.signature(step)
     extra = {"step_number": 0} if "step_number" in signature.parameters else {}
     try:
         signature.bind("model", "batch", **extra)
     except TypeError:
-        raise InputError(f"step takes {signature}. It must take (model, batch), and may take step_number.") from None
+        raise InputError(f"{name} takes {signature}. It must take (model, batch), and may take step_number.") from None
     return bool(extra)

@@ -1,20 +1,23 @@
-"""One update: divide the summed gradient by the count, clip, step, and move the weight average."""
+"""One update: divide the summed gradient by the count, clip, step the optimizers, and move the weight average."""
 
-from collections.abc import Hashable, Iterator, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from lockstep import compat
-from lockstep.compute import models, optimizers
+from lockstep.compute import optimizers as optim
 from lockstep.compute.buffers import Buffers
+from lockstep.compute.closures import ClosureNeed
 from lockstep.compute.graph_replay import Replayer
+from lockstep.compute.scoring_weights import MovingAverage
+from lockstep.compute.step_function import resolve_precision
 from lockstep.config import Config
 from lockstep.pytree import tensors_in
-from lockstep.run.codec import PerParameter
 
 
 class Total(NamedTuple):
@@ -27,6 +30,38 @@ class Total(NamedTuple):
     buffers: Buffers
     buffer_change: torch.Tensor
     averaging: bool  # whether there were several micro-batches
+    vector: torch.Tensor | None = None  # all the gradients, if they are views of one
+
+    def probe(self) -> Any:
+        """A number that is finite if the gradients are: a float on the host, and a tensor on a GPU."""
+        on_host = is_host(self.loss.device)
+        if self.vector is None:  # no maximum, as a shard may be empty
+            probe = compat.whole(nn.utils.get_total_norm([grad for grad in self.grads if grad is not None]))
+        elif on_host and math.isfinite(quick := self.vector.sum().item()):  # far quicker, but it may overflow
+            return quick
+        else:
+            probe = torch.linalg.vector_norm(self.vector, math.inf)
+        return probe.item() if on_host else probe.to(self.loss.device)
+
+
+class Stats(NamedTuple):
+    """What an update reports. On a GPU these travel as one tensor, which is read later."""
+
+    total: float
+    count: float  # type: ignore[assignment]
+    probe: float  # see Total.probe. An overflow in fp16 does not count
+    gradient_norm: float = math.nan  # where it is computed
+
+    @classmethod
+    def of(cls, values: "Stats | torch.Tensor") -> "Stats":
+        return values if isinstance(values, Stats) else cls(*values.tolist())
+
+    @property
+    def nonfinite(self) -> bool:
+        return not math.isfinite(self.total + self.count + self.probe)
+
+
+SKIPPED = Stats(math.nan, 1.0, math.nan)
 
 
 def is_host(device: torch.device) -> bool:
@@ -35,145 +70,162 @@ def is_host(device: torch.device) -> bool:
 
 
 class Update:
-    def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, config: Config, device: torch.device, fp16: bool
-    ) -> None:
-        self.optimizer, self._config, self._device, self._fp16 = optimizer, config, device, fp16
-        self.names = models.names(model)
-        self._on_host = is_host(device)
-        self._capturable = optimizers.tune(optimizer, self._on_host)
-        self._rates: dict[int, tuple[float, torch.Tensor]] = {}
-        self._loss_scale = torch.full((), 2.0**16 if fp16 else 1.0, dtype=torch.float32, device=device)
+    def __init__(self, optimizers: list[Optimizer], average: MovingAverage, config: Config, device: torch.device):
+        self.optimizers, self._average, self._config, self._device = optimizers, average, config, device
+        self._on_host, self.fp16 = is_host(device), resolve_precision(config.precision, device) == "fp16"
+        self._capturable = all([optim.tune(optimizer, self._on_host) for optimizer in optimizers])  # noqa: C419
+        self._copies_gradients = not all(map(optim.is_torch_own, optimizers))  # it may keep one, and we use it again
+        self._skips = config.on_nonfinite == "skip"
+        self.closure = ClosureNeed(optimizers, self.fp16)
+        self._device_rates: dict[int, tuple[float, torch.Tensor]] = {}
+        self._loss_scale = torch.full((), 2.0**16 if self.fp16 else 1.0, dtype=torch.float32, device=device)
         self._good_steps = torch.zeros((), dtype=torch.int32, device=device)
         # Sums are back-propagated times this, so that gradients have the size that a mean would give them.
         self.backward_scale = self._loss_scale.double() / config.batch_size
-        self.average: dict[nn.Parameter, torch.Tensor] = {}
-        self._averaged_groups = 0
-        self.rate = 0.0  # that of the last step
-        self._average_new_groups()
+        self._averaged: list[nn.Parameter] = []
+        self._groups: list[dict[str, Any]] = []
+        self.follow_groups()
 
-    def __call__(self, total: Total, seed: int, replayer: Replayer) -> torch.Tensor:
-        """Returns the loss's total and count."""
-        self._average_new_groups()
-        self.rate = float(self.optimizer.param_groups[0].get("lr") or 0)
-        if replayer.active and not (self._capturable and (self._skips_on_device() or not self._fp16)):
-            replayer.give_up(f"{type(self.optimizer).__name__} needs the host{' under fp16' if self._fp16 else ''}")
+    def rates(self) -> dict[str, float]:
+        """Each parameter group's learning rate, by its name in the logs."""
+        return {f"lr/{n}" if n else "lr": float(group.get("lr") or 0) for n, group in enumerate(self.follow_groups())}
+
+    def follow_groups(self) -> list[dict[str, Any]]:
+        """All the optimizers' parameter groups. A script may add one during the run."""
+        groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        if len(groups) != len(self._groups):
+            self._averaged += self._average.take_in([parameter for group in groups for parameter in group["params"]])
+        self._groups = groups
+        return groups
+
+    def __call__(
+        self, total: Total, probe: float | None, seed: int, replayer: Replayer, again: Callable[[], Total]
+    ) -> Stats | torch.Tensor:
+        """`probe` is `total.probe()`, if that is known. `again` runs the whole batch once more, for a closure."""
+        if replayer.active and (
+            self.closure.is_possible
+            or not (self._capturable and (self._skips_on_device() or not (self.fp16 or self._skips)))
+        ):
+            replayer.give_up(f"{' or '.join(type(own).__name__ for own in self.optimizers)} needs the host")
+        apply = partial(self._apply, total, probe, again)
+        if not self._capturable:
+            return replayer.run(apply, (), seed)
         key = self._graph_key(total) if replayer.active else None
         # A graph would keep a float for ever, so the optimizer sees a device tensor and the scheduler a float.
-        rates = [(group, group["lr"]) for group in self.optimizer.param_groups if self._capturable]
-        for number, (group, rate) in enumerate(rates):
-            group["lr"] = self._mirror(number, float(rate))
+        rates = [group["lr"] for group in self._groups]
+        for number, group in enumerate(self._groups):
+            group["lr"] = self._device_rate(number, float(group["lr"]))
         try:
-            return replayer.run(partial(self._apply, total), (), seed, key, partial(self._changed, total))
+            return replayer.run(apply, (), seed, key, partial(self._changed, total))
         finally:
-            for group, rate in rates:
+            for group, rate in zip(self._groups, rates, strict=True):
                 group["lr"] = rate
 
-    def _apply(self, total: Total, no_inputs: tuple[()]) -> torch.Tensor:
-        total.buffers.commit(total.buffer_change, total.averaging)
-        grads = self._set_gradients(total)
-        self._normalise([compat.local(grad) for grad in grads], total.loss[1])
-        clip = self._config.clip_grad_norm
-        if clip or self._fp16:
-            norm = compat.whole(nn.utils.get_total_norm(grads)).to(self._device)
-        if clip:
-            compat.scale_each([compat.local(grad) for grad in grads], (clip / (norm + 1e-6)).clamp(max=1.0))
-        optimizers.prepare_fused_sgd(self.optimizer)
-        if self._fp16:
-            self._step_unless((~norm.isfinite()).float())
+    def _apply(self, total: Total, probe: Any, again: Callable[[], Total], no_inputs: object) -> Stats | torch.Tensor:
+        loss, count = total.loss.tolist() if self._on_host else total.loss
+        if self.fp16:
+            probe = loss
+        elif probe is None and (self._skips or not self._config.clip_grad_norm):  # else the clipping's norm will do
+            probe = total.probe()
+        skip = None  # a flag on the device, where that decides
+        if self._skips and self._skips_on_device():
+            skip = ~(loss + count + probe).isfinite()
+        elif self._skips and not math.isfinite(loss + count + probe):
+            return SKIPPED
+        total.buffers.commit(total.buffer_change, total.averaging, unless=skip)
+        norm = self._set_gradients(total, count)
+        if self.fp16:
+            self._step_unless_overflowed(~norm.isfinite(), skip, again)
         else:
-            self.optimizer.step()
-        if self._config.ema:
-            targets = [compat.local(average) for average in self.average.values()]
-            sources = [compat.local(p.detach()).to(average.dtype) for p, average in self.average.items()]
-            compat.lerp_each(targets, sources, 1 - self._config.ema)
-        return total.loss.clone()
+            self._step(skip, again)
+        self._average.move(self._averaged, unless=skip)
+        if norm is not None and not self._on_host:
+            norm = norm.to(loss)
+        values = [loss, count, norm if probe is None else probe, *([] if norm is None else [norm])]
+        return Stats(*map(float, values)) if self._on_host else torch.stack([value.to(loss) for value in values])
 
-    def _set_gradients(self, total: Total) -> list[torch.Tensor]:
-        copy = not optimizers.is_torch_own(self.optimizer)  # it may keep a gradient, whose memory is used again
+    def _evaluate(self, again: Callable[[], Total]) -> torch.Tensor:
+        """An optimizer's closure: the gradient and the loss at the weights as they are now."""
+        with torch.enable_grad():
+            total = again()
+        self._set_gradients(total, total.loss[1].item() if self._on_host else total.loss[1])
+        return torch.where(total.loss[1] != 0, total.loss[0] / total.loss[1], 0.0)
+
+    def _set_gradients(self, total: Total, count: Any) -> Any:
+        """Put the clipped gradient of the mean into `.grad`. Returns its norm before clipping, if that is needed."""
         grads = []
         for parameter, grad, used in zip(total.parameters, total.grads, total.used, strict=True):
             if used:
-                grads.append(grad.to(parameter.dtype, copy=True) if copy or grad.dtype != parameter.dtype else grad)
+                copy = self._copies_gradients or grad.dtype != parameter.dtype
+                grads.append(grad.to(parameter.dtype, copy=True) if copy else grad)
             parameter.grad = grads[-1] if used else None
-        return grads
+        if self.fp16 or not self._on_host:
+            count = total.loss[1]
+            self._scale(grads, (count * self.backward_scale).reciprocal().nan_to_num(0, 0, 0).to(count.dtype))
+        elif count != self._config.batch_size:
+            self._scale(grads, self._config.batch_size / count if count else 0.0)
+        clip = self._config.clip_grad_norm
+        if not (clip or self.fp16):
+            return None
+        norm = compat.whole(nn.utils.get_total_norm(grads)).to(self._device)
+        if clip:
+            self._scale(grads, (clip / (norm + 1e-6)).clamp(max=1.0))
+        return norm
 
-    def _average_new_groups(self) -> None:
-        groups = self.optimizer.param_groups
-        for group in groups[self._averaged_groups :] if self._config.ema else ():
-            # In 16 bits, a thousandth of a difference would round to nothing.
-            for p in group["params"]:
-                self.average[p] = p.detach().to(torch.promote_types(p.dtype, torch.float32), copy=True)
-        self._averaged_groups = len(groups)
+    def _scale(self, grads: list[torch.Tensor], factor: float | torch.Tensor) -> None:
+        compat.scale_each([compat.local(grad) for grad in grads], factor)
 
-    def _normalise(self, grads: list[torch.Tensor], count: torch.Tensor) -> None:
-        if self._on_host and not self._fp16:
-            total = count.item()
-            if total != self._config.batch_size:
-                compat.scale_each(grads, self._config.batch_size / total if total else 0.0)
-        else:
-            factor = torch.where(count != 0, 1 / (count * self.backward_scale), 0.0)
-            compat.scale_each(grads, factor.to(count.dtype))
+    def _step(self, unless: torch.Tensor | None, again: Callable[[], Total]) -> None:
+        if unless is not None and not self._skips_on_device():
+            if unless.item():
+                return
+            unless = None
+        for optimizer in self.optimizers:
+            optim.prepare_fused_sgd(optimizer)
+        if self.closure.is_possible:
+            self.closure.step(partial(self._evaluate, again))
+            return
+        for optimizer in self.optimizers:
+            if unless is None:
+                optimizer.step()
+            else:
+                compat.step_unless(optimizer, unless.float())
 
-    def _step_unless(self, overflowed: torch.Tensor) -> None:
-        optimizer: Any = self.optimizer
-        if self._skips_on_device():
-            optimizer.grad_scale, optimizer.found_inf = None, overflowed
-            optimizer.step()
-            del optimizer.grad_scale, optimizer.found_inf
-        elif not overflowed.item():
-            optimizer.step()
-        compat.update_loss_scale(self._loss_scale, self._good_steps, overflowed)
+    def _step_unless_overflowed(self, overflowed: torch.Tensor, skip: Any, again: Callable[[], Total]) -> None:
+        self._step(overflowed if skip is None else overflowed | skip, again)
+        scale, good_steps = self._loss_scale.clone(), self._good_steps.clone()
+        compat.update_loss_scale(self._loss_scale, self._good_steps, overflowed.float())
+        if skip is not None:
+            self._loss_scale.copy_(torch.where(skip, scale, self._loss_scale))
+            self._good_steps.copy_(torch.where(skip, good_steps, self._good_steps))
         self.backward_scale.copy_(self._loss_scale.double() / self._config.batch_size)
 
     def _skips_on_device(self) -> bool:
-        return self._capturable and all(group.get("fused") for group in self.optimizer.param_groups)
+        return self._capturable and all(group.get("fused") for group in self._groups)
 
-    def _mirror(self, number: int, rate: float) -> torch.Tensor:
-        if number not in self._rates:
-            self._rates[number] = rate, torch.full((), rate, dtype=torch.float32, device=self._device)
-        elif self._rates[number][0] != rate:
-            self._rates[number] = rate, self._rates[number][1].fill_(rate)
-        return self._rates[number][1]
+    def _device_rate(self, number: int, rate: float) -> torch.Tensor:
+        if number not in self._device_rates:
+            self._device_rates[number] = rate, torch.full((), rate, dtype=torch.float32, device=self._device)
+        elif self._device_rates[number][0] != rate:
+            self._device_rates[number] = rate, self._device_rates[number][1].fill_(rate)
+        return self._device_rates[number][1]
 
     def _graph_key(self, total: Total) -> Hashable:
         """All that a graph of the update would freeze. So, unlike the step's, it never has to be checked again."""
-        settings = [{**group, "lr": None} for group in optimizers.hyperparameters(self.optimizer)]
+        settings = [{**group, "lr": None} for own in self.optimizers for group in optim.hyperparameters(own)]
         return repr(settings), total.used, total.averaging
 
     def _changed(self, total: Total) -> list[torch.Tensor]:
-        held = [(p, self.optimizer.state.get(p, {})) for p in total.parameters]
+        held = [(p, [own.state.get(p, {}) for own in self.optimizers]) for p in total.parameters]
+        averages = [self._average.tensors[parameter] for parameter in self._averaged]
         scales = [self._loss_scale, self._good_steps, self.backward_scale]
-        return tensors_in([held, total.grads, total.buffers.tensors(), list(self.average.values()), scales])
+        return tensors_in([held, total.grads, total.buffers.tensors(), averages, scales])
 
-    def averaged(self, entries: dict[str, Any]) -> dict[str, Any]:
-        """The model's entries, with the moving average in place of each trained parameter."""
-        return {k: self.average.get(v, v).to(v.dtype) if isinstance(v, nn.Parameter) else v for k, v in entries.items()}
+    def loss_scale(self) -> list[float] | None:
+        return [self._loss_scale.item(), self._good_steps.item()] if self.fp16 else None
 
-    @contextmanager
-    def using_average(self) -> Iterator[None]:
-        """Put the average into the model for a while. By copying, as graphs hold the parameters' addresses."""
-        live = [compat.local(parameter.detach()) for parameter in self.average]
-        kept = [tensor.clone() for tensor in live]
-        compat.copy_each(live, [compat.local(average) for average in self.average.values()])
-        try:
-            yield
-        finally:
-            compat.copy_each(live, kept)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {
-            "optimizer": optimizers.state_by_name(self.optimizer, self.names),
-            "average": {self.names[p]: PerParameter(self.names[p], value) for p, value in self.average.items()},
-            "loss_scale": [self._loss_scale.item(), self._good_steps.item()] if self._fp16 else None,
-        }
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        optimizers.load_state_by_name(self.optimizer, self.names, state["optimizer"])
-        self._average_new_groups()
-        for parameter, average in self.average.items():
-            average.copy_(state["average"].get(self.names[parameter], parameter.detach()))
-        if self._fp16:
-            self._loss_scale.fill_(state["loss_scale"][0])
-            self._good_steps.fill_(state["loss_scale"][1])
+    def load_loss_scale(self, saved: list[float] | None) -> None:
+        if self.fp16 and saved:
+            self._loss_scale.fill_(saved[0])
+            self._good_steps.fill_(saved[1])
             self.backward_scale.copy_(self._loss_scale.double() / self._config.batch_size)

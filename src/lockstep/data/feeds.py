@@ -1,41 +1,31 @@
 """Choosing how a dataset reaches the device, and doing so for datasets of tensors."""
 
+import random
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, NamedTuple, Protocol
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from lockstep import compat
-from lockstep.data.loader import Collate, LoaderFeed
+from lockstep.cluster.health.watchdog import Watchdog
+from lockstep.data.conventions import Conventions
+from lockstep.data.generators import KeptGenerators
+from lockstep.data.inputs import Feed, Input, Stream
+from lockstep.data.loader import LoaderFeed
+from lockstep.data.look import Looker
 from lockstep.data.order import MicroBatch
+from lockstep.data.samples import Collate
 from lockstep.data.tensors import Tensors
-from lockstep.data.upload import Uploader
+from lockstep.data.unwrapping import is_plain, take, unwrap
 from lockstep.errors import InputError
-
-Stream = Generator[tuple[MicroBatch, Any], None, None]
 
 # The share of a GPU's free memory that one dataset may take when the user has not chosen.
 _ROOM = 0.3
-
-
-class Feed(Protocol):
-    def stream(self, work: Iterable[MicroBatch]) -> Stream:
-        """Each micro-batch with its raw input, on the device. It may read ahead."""
-
-    def transform(self, raw: Any) -> Any:
-        """What the step gets. This runs after seeding, and inside a CUDA graph."""
-
-
-class Input(NamedTuple):
-    """A micro-batch that has been read."""
-
-    micro: MicroBatch
-    raw: Any
-    feed: Feed
 
 
 def check_dataset(dataset: Any, name: str) -> None:
@@ -50,26 +40,12 @@ def check_dataset(dataset: Any, name: str) -> None:
             f"{name} is a {type(dataset).__name__}, not a dataset. Give an object with __len__ and __getitem__, "
             "such as lockstep.Tensors(x, y)."
         )
-    if getattr(type(dataset), "__getitem__", None) is Dataset.__getitem__:
+    if getattr(type(dataset), "__getitem__", None) is Dataset.__getitem__ and not hasattr(dataset, "__getitems__"):
         raise InputError(f"The {name} dataset has no __getitem__. Give it one that returns the sample at an index.")
     if isinstance(dataset, tuple) and dataset and all(isinstance(part, torch.Tensor | np.ndarray) for part in dataset):
         raise InputError(f"{name} is a tuple of tensors. Wrap them: lockstep.Tensors(x, y).")
     if len(dataset) == 0:
         raise InputError(f"The {name} dataset is empty. Check its path, and any filter or split that made it.")
-
-
-def unwrap(dataset: Any) -> tuple[Any, np.ndarray | None]:
-    """The dataset under any Subsets, and the rows of it that they keep."""
-    rows = None
-    while type(dataset) is Subset:
-        kept = np.asarray(dataset.indices, dtype=np.int64) % len(dataset.dataset)  # type: ignore[arg-type]
-        dataset, rows = dataset.dataset, kept if rows is None else kept[rows]
-    return dataset, rows
-
-
-def is_plain(dataset: Any) -> bool:
-    """Whether reading rows of `dataset.tensors` is all that `__getitem__` does."""
-    return getattr(type(dataset), "__getitem__", None) in (Tensors.__getitem__, TensorDataset.__getitem__)
 
 
 class _Contents:
@@ -87,59 +63,71 @@ class _Contents:
 class Feeds:
     """A feed for each dataset. The `kept` ones go to the device once, and again only if the script has changed them."""
 
-    def __init__(self, kept: Sequence[Any], device: torch.device, workers: int, collate: Collate | None) -> None:
-        self._options = device, workers, collate
+    def __init__(
+        self, kept: Sequence[Any], device: torch.device, workers: int, collate: Collate | None,
+        conventions: Conventions, watchdog: Watchdog,
+    ) -> None:  # fmt: skip
+        self._device, self._workers, self._collate, self.conventions = device, workers, collate, conventions
+        self.looker = Looker(collate, workers, conventions, watchdog)
         self._kept: dict[int, tuple[_Contents, Feed] | None] = dict.fromkeys(map(id, kept))
 
     def __getitem__(self, dataset: Any) -> Feed:
         contents, known = _Contents(dataset), self._kept.get(id(dataset))
         if known is None or not contents.equals(known[0]):
-            known = contents, make_feed(dataset, *self._options)
+            known = contents, self._make(dataset)
         if id(dataset) in self._kept:
             self._kept[id(dataset)] = known
         return known[1]
 
+    def _make(self, dataset: Any) -> Feed:
+        (base, rows), device = unwrap(dataset), self._device
+        if not is_plain(base) or self._collate is not None:
+            reader = partial(self.looker.reader, dataset, self.looker.needs_whole_batches(dataset))
+            return LoaderFeed(reader, device, self._workers)
+        finish = base._batch if isinstance(base, Tensors) else list
+        if self.conventions.seeding > 1 and (generators := KeptGenerators(getattr(base, "transform", None))):
+            finish = partial(_seeding, generators, finish)
+        hold = getattr(base, "on_device", None)
+        if hold is None:
+            hold = device.type == "cpu" or _size(base.tensors, rows) <= _ROOM * torch.cuda.mem_get_info(device)[0]
+        return (HeldFeed if hold else StreamedFeed)(base.tensors, rows, finish, device)
 
-def make_feed(dataset: Any, device: torch.device, workers: int, collate: Collate | None) -> Feed:
-    base, rows = unwrap(dataset)
-    if not is_plain(base) or collate is not None:
-        return LoaderFeed(dataset, device, workers, collate)
-    finish = base._batch if isinstance(base, Tensors) else list
-    hold = getattr(base, "on_device", None)
-    if hold is None:
-        hold = device.type == "cpu" or _size(base.tensors, rows) <= _ROOM * torch.cuda.mem_get_info(device)[0]
-    kind = HeldFeed if hold else StreamedFeed
-    return kind(base.tensors, rows, finish, device)
+
+def _seeding(generators: KeptGenerators, transform: Callable[[Any], Any], rows: Any) -> Any:
+    with generators.preserved():
+        generators.reseed(random.getrandbits(63))  # a draw on the host, so no graph will freeze theirs
+        return transform(rows)
 
 
 def _size(tensors: Sequence[torch.Tensor], rows: np.ndarray | None) -> float:
     return sum(tensor.nbytes for tensor in tensors) * (1 if rows is None else len(rows) / len(tensors[0]))
 
 
-class HeldFeed:
+class HeldFeed(Feed):
     """All rows are on the device, so a micro-batch's raw input is only its indices."""
 
     def __init__(
         self, tensors: Sequence[torch.Tensor], rows: np.ndarray | None, finish: Callable[..., Any], device: torch.device
     ) -> None:
+        super().__init__(device)
         if rows is not None and device.type != "cpu":
             tensors, rows = [_upload_rows(tensor, rows, device) for tensor in tensors], None
         self._tensors = [tensor.detach().to(device) for tensor in tensors]
-        self._rows, self._finish, self._upload = rows, finish, Uploader(device)
+        self._rows, self._finish = rows, finish
 
     def stream(self, work: Iterable[MicroBatch]) -> Stream:
         order, indices = None, torch.empty(0)
         for micro in work:
             if micro.order is not order:
                 order = micro.order
-                indices = self._upload(torch.from_numpy(order if self._rows is None else self._rows[order]))
-            yield micro, indices[micro.start : micro.stop]
+                indices = self.upload(torch.from_numpy(order if self._rows is None else self._rows[order]))
+            yield Input(micro, indices[micro.start : micro.stop], micro.size, self)
 
     def transform(self, raw: torch.Tensor) -> Any:
         return self._finish([take(tensor, raw) for tensor in self._tensors])
 
 
-class StreamedFeed:
+class StreamedFeed(Feed):
     """The rows stay on the host or on disk. A thread gathers the next few micro-batches."""
 
     AHEAD = 3
@@ -147,8 +135,9 @@ class StreamedFeed:
     def __init__(
         self, tensors: Sequence[torch.Tensor], rows: np.ndarray | None, finish: Callable[..., Any], device: torch.device
     ) -> None:
+        super().__init__(device)
         self._tensors = [tensor.detach().cpu() for tensor in tensors]
-        self._rows, self._finish, self._upload = rows, finish, Uploader(device)
+        self._rows, self._finish = rows, finish
 
     def stream(self, work: Iterable[MicroBatch]) -> Stream:
         waiting: deque[tuple[MicroBatch, Future[list[torch.Tensor]]]] = deque()
@@ -157,27 +146,16 @@ class StreamedFeed:
                 waiting.append((micro, pool.submit(self._gather, micro.indices)))
                 if len(waiting) > self.AHEAD:
                     ready, rows = waiting.popleft()
-                    yield ready, self._upload(rows.result())
+                    yield Input(ready, rows.result(), ready.size, self)
             for ready, rows in waiting:
-                yield ready, self._upload(rows.result())
+                yield Input(ready, rows.result(), ready.size, self)
 
     def transform(self, raw: list[torch.Tensor]) -> Any:
         return self._finish(raw)
 
     def _gather(self, indices: np.ndarray) -> list[torch.Tensor]:
         rows = torch.from_numpy(indices if self._rows is None else self._rows[indices])
-        return [self._upload.pin(take(tensor, rows)) for tensor in self._tensors]
-
-
-_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
-
-
-def take(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    """A contiguous copy of some rows."""
-    if tensor.dtype in _SIGNED:  # torch cannot index the wide unsigned types
-        return take(tensor.view(_SIGNED[tensor.dtype]), rows).view(tensor.dtype)
-    # index_select would first copy the whole of a tensor that is not contiguous.
-    return tensor.index_select(0, rows) if tensor.is_contiguous() else tensor[rows].contiguous()
+        return [self.upload.pin(take(tensor, rows)) for tensor in self._tensors]
 
 
 def _upload_rows(tensor: torch.Tensor, rows: np.ndarray, device: torch.device) -> torch.Tensor:

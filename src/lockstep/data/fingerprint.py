@@ -3,39 +3,85 @@
 import hashlib
 import inspect
 import numbers
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import ConcatDataset
 
-from lockstep.data.feeds import is_plain, take, unwrap
-from lockstep.data.loader import one_thread
-from lockstep.data.seeds import derive, preserved, reseed
+from lockstep.data.unwrapping import is_plain, take, unwrap
 from lockstep.pytree import leaves, raw_bytes
 
-_SAMPLES = 16
 _BYTES = 2**27  # a tensor up to this size is hashed whole; a larger one by evenly spaced rows
+_ROWS = 20_000  # the same for a list of samples
 
 
-def describe(dataset: Any) -> dict[str, Any] | None:
-    if dataset is None:
-        return None
+def describe(dataset: Any, samples: Iterable[Any]) -> dict[str, Any]:
+    """`samples` are read only if the dataset offers nothing better."""
     base, rows = unwrap(dataset)
     digest = hashlib.sha256(b"" if rows is None else rows.tobytes())
     if (own := _own_fingerprint(base)) is not None:
         digest.update(str(own).encode(errors="backslashreplace"))
-    elif is_plain(base):
-        for tensor in base.tensors:
-            stride = 1 + tensor.nbytes // _BYTES
-            spaced = torch.arange(0, len(tensor), stride, device=tensor.device)
-            _add(digest, tensor if stride == 1 else take(tensor, spaced))
     else:
-        with preserved(), one_thread():
-            for index in sorted(set(np.linspace(0, len(dataset) - 1, _SAMPLES).astype(int).tolist())):
-                reseed(derive("fingerprint", index))
-                for _, leaf in leaves(dataset[index]):
-                    _add(digest, leaf)
-    return {"length": len(dataset), "fingerprint": digest.hexdigest()}
+        _add_all(digest, map(_spaced, base.tensors) if is_plain(base) else samples)
+    description = {"length": len(dataset), "fingerprint": digest.hexdigest()}
+    if own is None and (content := list(_content(base))):
+        description["content"] = of_values(content)
+    return description
+
+
+def reads_samples(dataset: Any) -> bool:
+    return _own_fingerprint(unwrap(dataset)[0]) is None
+
+
+def of_values(values: Iterable[Any]) -> str:
+    _add_all(digest := hashlib.sha256(), values)
+    return digest.hexdigest()
+
+
+def of_arrays(dataset: Any) -> dict[str, str]:
+    """A hash of each attribute that has a row of numbers for each sample."""
+    base, hashes = unwrap(dataset)[0], {}
+    for name, value in getattr(base, "__dict__", {}).items() if reads_samples(base) else ():
+        if isinstance(value, list) and value and isinstance(value[0], numbers.Real) and len(value) == len(base):
+            hashes[name] = of_values(value[:: 1 + len(value) // _ROWS])
+        elif isinstance(value, torch.Tensor | np.ndarray) and value.shape[:1] == (len(base),):
+            if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+                hashes[name] = of_values([value[:: 1 + value.nbytes // _BYTES]])
+            elif isinstance(value, torch.Tensor) and value.layout == torch.strided:
+                hashes[name] = of_values([_spaced(value)])
+    return hashes
+
+
+def _spaced(tensor: torch.Tensor) -> torch.Tensor:
+    stride = 1 + tensor.nbytes // _BYTES
+    return tensor if stride == 1 else take(tensor, torch.arange(0, len(tensor), stride, device=tensor.device))
+
+
+def _content(dataset: Any) -> Iterator[Any]:
+    """All that a dataset stores, where it is known how: in a list, or in a Hugging Face table."""
+    if type(dataset) in (list, tuple):
+        size = sum(getattr(leaf, "nbytes", 64) for _, leaf in leaves(dataset[0])) * len(dataset)
+        rows = dataset[:: 1 + max(len(dataset) // _ROWS, size // _BYTES)]
+        # Not text, which may be a path that moves.
+        yield from (leaf for _, leaf in leaves(rows) if isinstance(leaf, torch.Tensor | np.ndarray | numbers.Number))
+    elif isinstance(dataset, ConcatDataset):
+        for part in dataset.datasets:
+            yield from _content(unwrap(part)[0])
+    elif any(kind.__module__ == "datasets.arrow_dataset" for kind in type(dataset).__mro__):
+        # Not its `_fingerprint`, which changes when the files are copied, and is random after some transforms.
+        stride = 1 + max(len(dataset) // (10 * _ROWS), dataset.data.nbytes // (_BYTES // 16))
+        table = dataset.with_format("arrow")[::stride]
+        for column in table.columns:
+            if "path: string" not in str(column.type):  # pictures and sounds may be stored as paths
+                yield from (str(column.slice(at, 1000).to_pylist()) for at in range(0, len(column), 1000))
+
+
+def _add_all(digest: Any, values: Iterable[Any]) -> None:
+    for value in values:
+        for _, leaf in leaves(value):
+            _add(digest, leaf)
 
 
 def _own_fingerprint(dataset: Any) -> Any:

@@ -4,44 +4,42 @@ import signal
 import sys
 import warnings
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset
 
-from lockstep import compat
-from lockstep.cluster.forking import garbage_frozen
+from lockstep import compat, pytree
+from lockstep.cluster import forking
 from lockstep.cluster.signals import STOP_SIGNALS, die_with_parent
+from lockstep.data.inputs import BadSampleError, Feed, Input, Stream
 from lockstep.data.order import MicroBatch
-from lockstep.data.seeds import derive, reseed
-from lockstep.data.upload import Uploader
+from lockstep.data.samples import Collated, Request, SampleReader
 from lockstep.errors import InputError
-from lockstep.pytree import map_tensors
-
-Collate = Callable[[list[Any]], Any]
-Request = tuple[list[int], int, int]  # indices, the samples' seed, the micro-batch's seed
 
 
-class LoaderFeed:
-    def __init__(self, dataset: Any, device: torch.device, workers: int, collate: Collate | None) -> None:
-        self._reader = _Reader(dataset, collate or _collate)
-        self._workers, self._pin, self._upload = workers, device.type == "cuda", Uploader(device)
+class LoaderFeed(Feed):
+    def __init__(self, make_reader: Callable[[], SampleReader], device: torch.device, workers: int) -> None:
+        super().__init__(device)
+        self._make_reader, self._workers, self._pin = make_reader, workers, device.type == "cuda"
 
-    def transform(self, raw: Any) -> Any:
-        return raw
-
-    def stream(self, work: Iterable[MicroBatch]) -> Generator[tuple[MicroBatch, Any], None, None]:
+    def stream(self, work: Iterable[MicroBatch]) -> Stream:
+        reader = self._make_reader()  # anew, as the script may have given the dataset other transforms
         if self._workers:
-            yield from self._from_workers(work)
+            yield from self._from_workers(reader, work)
             return
         for micro in work:
-            with one_thread():
-                batch = self._reader[_request(micro)]
-            yield micro, self._upload(batch)
+            try:
+                batch, size = reader[_request(micro)]
+                item = Input(micro, batch, size, self)
+            except Exception as error:
+                item = Input(
+                    micro, None, 0, self, BadSampleError(str(error)) if isinstance(error, InputError) else error
+                )
+            yield item
 
-    def _from_workers(self, work: Iterable[MicroBatch]) -> Iterator[tuple[MicroBatch, Any]]:
+    def _from_workers(self, reader: SampleReader, work: Iterable[MicroBatch]) -> Iterator[Input]:
         asked: deque[MicroBatch] = deque()
 
         def requests() -> Iterator[Request]:
@@ -52,22 +50,29 @@ class LoaderFeed:
         # A signal to the whole job reaches the workers too. They inherit this mask, and so outlive it until the save.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
         try:
-            with warnings.catch_warnings(), garbage_frozen():
+            with warnings.catch_warnings(), forking.garbage_frozen():
                 warnings.filterwarnings("ignore", "This DataLoader will create")
-                batches = iter(self._loader(requests()))
+                parcels = iter(self._loader(reader, requests()))
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         try:
-            for batch in batches:
-                yield asked.popleft(), self._upload(batch)
-        except _BadSampleError as error:
-            raise InputError(str(error).rpartition("_BadSampleError: ")[2].strip()) from None
+            while asked:
+                try:
+                    content = next(parcels).content
+                except Exception as error:
+                    content = error
+                if isinstance(content, Exception):
+                    while asked:  # the workers may be gone, and the run ends with this step anyway
+                        yield Input(asked.popleft(), None, 0, self, content)
+                    yield from (Input(micro, None, 0, self, content) for micro in work)
+                else:
+                    yield Input(asked.popleft(), content.batch, content.size, self)
         finally:
-            compat.end_loader_workers(batches)
+            compat.end_loader_workers(parcels)
 
-    def _loader(self, requests: Iterator[Request]) -> DataLoader[Any]:
+    def _loader(self, reader: SampleReader, requests: Iterator[Request]) -> DataLoader[Any]:
         return DataLoader(
-            self._reader,
+            _InWorker(reader),
             batch_size=None,
             sampler=requests,
             collate_fn=_unchanged,
@@ -79,57 +84,33 @@ class LoaderFeed:
         )
 
 
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """Workers compute on one thread, and the thread count changes sums."""
-    threads = torch.get_num_threads()
-    if threads > 1:
-        torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        if threads > 1:
-            torch.set_num_threads(threads)
+class _Parcel:
+    """Keeps a batch from torch's own pinning, which rebuilds containers as other types."""
+
+    def __init__(self, content: Collated | BadSampleError) -> None:
+        self.content = content
+
+    def pin_memory(self) -> "_Parcel":
+        return _Parcel(pytree.map_tensors(lambda t: t.pin_memory() if t.layout == torch.strided else t, self.content))
 
 
-class _BadSampleError(Exception):
-    """An InputError on its way out of a worker, where torch would wrap its message in a traceback."""
+class _InWorker(Dataset[Any]):
+    def __init__(self, reader: SampleReader) -> None:
+        self._reader = reader
 
-
-class _Reader(Dataset[Any]):
-    def __init__(self, dataset: Any, collate: Collate) -> None:
-        self._dataset, self._collate = dataset, collate
-
-    def __getitem__(self, request: Request) -> Any:
-        indices, sample_seed, seed = request
-        samples = []
+    def __getitem__(self, request: Request) -> _Parcel:
         try:
-            for index in indices:
-                reseed(derive(sample_seed, index))
-                samples.append(self._dataset[index])
-            reseed(derive(seed, "collate"))
-            # torch stacks into another layout in a worker than in this process, and layout changes sums.
-            return map_tensors(lambda t: t.contiguous() if t.layout == torch.strided else t, self._collate(samples))
+            collated = self._reader[request]
         except InputError as error:
-            if torch.utils.data.get_worker_info() is None:
-                raise
-            raise _BadSampleError(str(error)) from None
-
-
-def _collate(samples: list[Any]) -> Any:
-    try:
-        return default_collate(samples)
-    except (TypeError, RuntimeError) as error:
-        if not any(sign in str(error) for sign in ("equal size", "not resizable", "default_collate")):
-            raise
-        raise InputError(
-            f"The samples of a micro-batch cannot be stacked: {error}\n"
-            "Return tensors of one shape from the dataset, or pass Trainer a collate= function that pads them."
-        ) from None
+            return _Parcel(BadSampleError(str(error)))  # torch would wrap its message in a traceback
+        for tensor in pytree.tensors_in(collated):
+            if tensor.layout == torch.strided:
+                tensor.untyped_storage().share_memory_()  # a failure on the queue's own thread would be a hang
+        return _Parcel(collated)
 
 
 def _request(micro: MicroBatch) -> Request:
-    return micro.indices.tolist(), micro.sample_seed, micro.seed
+    return Request(micro.indices.tolist(), micro.sample_seed, micro.seed)
 
 
 def _unchanged(batch: Any) -> Any:
@@ -138,3 +119,6 @@ def _unchanged(batch: Any) -> Any:
 
 def _start_worker(number: int) -> None:
     die_with_parent()
+    forking.reopen_files()
+    if (info := torch.utils.data.get_worker_info()) is not None:
+        object.__setattr__(info, "dataset", info.dataset._reader._dataset)  # type: ignore[attr-defined]

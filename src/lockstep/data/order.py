@@ -39,6 +39,14 @@ class Batch(NamedTuple):
     micro_batches: list[MicroBatch]
 
 
+class Place(NamedTuple):
+    """Where a run stands in its data."""
+
+    step: int = 0  # the steps that are finished
+    epoch: int = 0  # the epochs that are
+    start: int = 0  # the samples of the next epoch that have been read
+
+
 @dataclass(frozen=True)
 class Order:
     """The training order: a step's number gives its batch."""
@@ -49,25 +57,41 @@ class Order:
     seed: int = 0
     drop_last: bool = True
     shuffle: bool = True
+    origin: Place = Place()  # noqa: RUF009 - not the start only in a branch whose batches have another size
 
     @property
     def steps_per_epoch(self) -> int:
-        return self.length // self.batch_size if self.drop_last else -(-self.length // self.batch_size)
+        return self._steps_in(self.length)
+
+    def steps_until(self, epochs: int) -> int:
+        """The step that ends so many epochs."""
+        step, epoch, start = self.origin
+        return step + self._steps_in(self.length - start) + (epochs - epoch - 1) * self.steps_per_epoch
+
+    def place(self, step: int) -> Place:
+        done, rest = step - self.origin.step, self._steps_in(self.length - self.origin.start)
+        if done < rest:
+            return Place(step, self.origin.epoch, self.origin.start + done * self.batch_size)
+        epochs, position = divmod(done - rest, self.steps_per_epoch)
+        return Place(step, self.origin.epoch + 1 + epochs, position * self.batch_size)
 
     def epoch_after(self, steps: int) -> tuple[int, bool]:
         """The epoch of the last of so many steps, and whether that step has ended it."""
-        return -(-steps // self.steps_per_epoch), steps % self.steps_per_epoch == 0
+        _, epoch, start = self.place(steps)
+        return (epoch + 1, False) if start else (epoch, True)
 
     def batch(self, step: int) -> Batch:
-        epoch, position = divmod(step, self.steps_per_epoch)
+        _, epoch, first = self.place(step)
         order, sample_seed = _epoch(self.length, self.seed, epoch, self.shuffle)
-        first, size = position * self.batch_size, self.micro_batch_size
-        end = min(first + self.batch_size, self.length)
+        end, size = min(first + self.batch_size, self.length), self.micro_batch_size
         micro_batches = [
             MicroBatch(n, order, start, min(start + size, end), derive(self.seed, "train", step, n), sample_seed)
             for n, start in enumerate(range(first, end, size))
         ]
-        return Batch(step, epoch + 1, position + 1 == self.steps_per_epoch, end - first, micro_batches)
+        return Batch(step, epoch + 1, not self._steps_in(self.length - end), end - first, micro_batches)
+
+    def _steps_in(self, samples: int) -> int:
+        return max(0, samples // self.batch_size if self.drop_last else -(-samples // self.batch_size))
 
 
 @lru_cache(maxsize=2)  # a loader reads ahead into the next epoch
@@ -78,12 +102,13 @@ def _epoch(length: int, seed: int, epoch: int, shuffle: bool) -> tuple[np.ndarra
     return order, derive(seed, "sample", epoch)
 
 
-def evaluation_share(length: int, size: int, seed: int, ranks: int, rank: int) -> list[MicroBatch]:
+def evaluation_share(length: int, size: int, seed: int, ranks: int, rank: int, group: int = 1) -> list[MicroBatch]:
     """A rank's part of one pass in dataset order. Every pass draws the same numbers, so scores can be compared."""
     order, sample_seed = np.arange(length), derive(seed, "eval-sample")
     return [
         MicroBatch(n, order, n * size, min((n + 1) * size, length), derive(seed, "eval", n), sample_seed)
-        for n in share(-(-length // size), ranks, rank)
+        for first in share(-(-length // (size * group)), ranks, rank)  # a group stays on one rank
+        for n in range(first * group, min((first + 1) * group, -(-length // size)))
     ]
 
 

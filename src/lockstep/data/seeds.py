@@ -4,6 +4,7 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,19 +32,32 @@ def reseed_device(seed: int, device: torch.device) -> None:
     generator.manual_seed(seed)
 
 
-def host_state() -> tuple[object, ...]:
+def host_state() -> object:
     """A value that changes when anything draws from a generator on the host."""
-    _, words, position, *_ = np.random.get_state()
-    return torch.get_rng_state().numpy().tobytes(), np.asarray(words).tobytes(), position, random.getstate()
+    return state(CPU)
+
+
+def state(device: torch.device) -> list[Any]:
+    """That of all the generators that `reseed` seeds, as plain values."""
+    _, words, *rest = np.random.get_state()
+    on_device = torch.cuda.get_rng_state(device).numpy().tobytes() if device.type == "cuda" else None
+    return [torch.get_rng_state().numpy().tobytes(), np.asarray(words).tobytes(), rest, random.getstate(), on_device]
+
+
+def set_state(saved: list[Any], device: torch.device) -> None:
+    own, words, rest, python, on_device = saved
+    torch.set_rng_state(torch.frombuffer(bytearray(own), dtype=torch.uint8))
+    np.random.set_state(("MT19937", np.frombuffer(words, np.uint32), *rest))  # type: ignore[arg-type]
+    random.setstate(python)
+    if on_device is not None and device.type == "cuda":
+        torch.cuda.set_rng_state(torch.frombuffer(bytearray(on_device), dtype=torch.uint8), device)
 
 
 @contextmanager
 def preserved(device: torch.device = CPU) -> Iterator[None]:
     """Leave the caller's random streams as they were."""
-    numpy_state, python_state = np.random.get_state(), random.getstate()
+    before = state(device)
     try:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            yield
+        yield
     finally:
-        np.random.set_state(numpy_state)
-        random.setstate(python_state)
+        set_state(before, device)

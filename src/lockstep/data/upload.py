@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from lockstep.pytree import map_leaves
+from lockstep.pytree import map_leaves, same_class
 
 
 class Uploader:
@@ -21,7 +21,7 @@ class Uploader:
             return tensor.pin_memory()
 
     def __call__(self, batch: Any) -> Any:
-        if self._stream is None:
+        if self._stream is None or (isinstance(batch, torch.Tensor) and batch.is_cuda):
             return batch
         batch = map_leaves(self._move, batch)
         torch.cuda.current_stream(self._device).wait_stream(self._stream)
@@ -33,4 +33,4 @@ class Uploader:
         with torch.cuda.stream(self._stream):
             moved = leaf.pin_memory().to(self._device, non_blocking=True)
         moved.record_stream(torch.cuda.current_stream(self._device))
-        return moved
+        return same_class(moved, leaf)

@@ -1,30 +1,38 @@
 """Building a run's parts from a Trainer's arguments, and checking them on the way. Nothing here writes a file."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+from torch import nn
 
+from lockstep import pytree
 from lockstep.cluster.processes import allowed_cores
-from lockstep.compute import cuda_graphs, models, optimizers
-from lockstep.compute.best import higher_is_better
-from lockstep.compute.metrics import measure
-from lockstep.compute.micro_batch import backward
+from lockstep.cluster.redirect import Replay
+from lockstep.compute import cuda_graphs, models, optimizers, schedule_checks
+from lockstep.compute.attributes import Attributes
+from lockstep.compute.best import Goal, direction, first_release_direction
+from lockstep.compute.optimizer_state import OptimizerState, inner_optimizers
 from lockstep.compute.schedule import Schedule
-from lockstep.compute.step_function import resolve_precision
+from lockstep.compute.scoring_weights import MovingAverage, OptimizerModes
 from lockstep.compute.update import Update
 from lockstep.config import Config
-from lockstep.data.order import Order
+from lockstep.data.conventions import Conventions
+from lockstep.data.order import Order, Place
 from lockstep.errors import InputError
-from lockstep.loop import resume
+from lockstep.loop import branching, resume
+from lockstep.loop.arguments import Arguments, prefix
 from lockstep.loop.checkpointer import Checkpointer
 from lockstep.loop.determinism_checks import DeterminismChecks
-from lockstep.loop.replica import Arguments, Replica
+from lockstep.loop.replica import Replica
 from lockstep.loop.reporter import Reporter
 from lockstep.loop.run_record import RunRecord
 from lockstep.loop.runtime import Runtime
-from lockstep.loop.state import TrainState
+from lockstep.loop.state import PhaseState, TrainState
 from lockstep.loop.stopping import Votes
 from lockstep.run import codec, trackers
+from lockstep.run.recipe_record import name_of
 from lockstep.text import counted
 
 
@@ -34,9 +42,11 @@ class Training:
 
     runtime: Runtime
     given: Arguments
+    owner: Callable[[], Any]  # gives the Trainer, for the user's `validate`
     replica: Replica
     order: Order
     total_steps: int | None
+    goal: Goal
     state: TrainState
     identity: resume.Identity
     record: RunRecord
@@ -51,48 +61,89 @@ class Training:
         return self.replay[-1] if self.replay else self.total_steps
 
 
-def build(runtime: Runtime, given: Arguments, replay: list[int]) -> Training:
-    config, world = runtime.config, runtime.world
-    order = _order(config, len(given.train))
-    total_steps = config.epochs * order.steps_per_epoch if config.epochs else config.steps
+def build(runtime: Runtime, given: Arguments, owner: Callable[[], Any], replay: Replay | None) -> Training:
+    config, world, device = runtime.config, runtime.world, runtime.device
     world.on_leader(lambda: trackers.check_installed(config.trackers))
     record = RunRecord(runtime, given)
     with record.newest_checkpoint() as checkpoint:
-        if checkpoint is None:
+        world.on_leader(lambda: branching.check_folder(config, checkpoint))
+        is_new_branch = checkpoint is None and config.branch_from is not None
+        parent = world.on_leader(lambda: branching.find_parent(config)) if is_new_branch else None
+        source = parent.manifest if parent else checkpoint
+        if source is None:
             _check_new_run(config, world.size)
-        replica = Replica(runtime, given, checkpoint is not None, config.init_from)
-        optimizer = optimizers.build(given.optimizer, replica.model)
-        schedule = Schedule(given.scheduler, optimizer, config)
-        identity = resume.Identity(runtime, given, replica, optimizer, schedule, order, total_steps)
-        _check(runtime, given, optimizer, schedule)
-        if warning := schedule.check_length(total_steps, order.steps_per_epoch):
-            runtime.notices.warn(warning)
-        if runtime.device.type == "cuda":
-            cuda_graphs.make_workspaces(runtime.device)
-        if optimizers.is_torch_own(optimizer):  # others may reshape a weight with view(), which needs its layout
-            _try_channels_last(runtime, replica, given, order)
-        fp16 = resolve_precision(config.precision, runtime.device) == "fp16"
-        update = Update(replica.model, optimizer, config, runtime.device, fp16)
-        state = TrainState(replica.model, update, schedule, given.state, runtime.clock)
-        checkpointer = Checkpointer(runtime, world.broadcast(record.folder.path))
-        checks = DeterminismChecks(runtime, replica.model)
-        if checkpoint is not None:
-            resume.restore(runtime, state, checkpoint, checkpointer, identity, record.folder.shown)
-    if parts := models.left_in_eval_mode(replica.model):
-        runtime.notices.warn(f"{parts[0]} is in eval mode, so it trains with no dropout. Call .train() on it.")
-    _say_what_is_idle(runtime, order)
-    reporter, votes = Reporter(runtime, state, total_steps), Votes(runtime)
+        conventions, length = Conventions.of(source or (replay.launch if replay else None)), len(given.train)
+        origin = (
+            branching.origin(config, length, parent.manifest) if parent else Place(*(source or {}).get("origin", ()))
+        )
+        order = _order(config, length, origin)
+        total_steps = order.steps_until(config.epochs) if config.epochs else config.steps
+        replica = Replica(runtime, given, conventions, config.init_from, resuming=source is not None)
+        goal = _goal(config, given, source)
+        built = {name: optimizers.build(phase.optimizer, replica.model) for name, phase in given.all_phases.items()}
+        if device.type == "cuda":
+            cuda_graphs.make_workspaces(device)
+            # Other optimizers may reshape a weight with view(), which needs its first layout.
+            if all(optimizers.is_torch_own(own) for some in built.values() for own in optimizers.as_list(some)):
+                _tune_for_gpu(runtime, replica, given, order)
+        state = _state(runtime, given, replica.model, built, goal)
+        identity = resume.Identity(runtime, given, replica, state, order, total_steps)
+        _check(runtime, given, state, goal)
+        _check_schedules(runtime, given, state, order, total_steps, is_new=source is None)
+        checkpointer = Checkpointer(runtime, record.folder)
+        if parent is not None:
+            branching.start(runtime, state, parent, checkpointer, identity, order)
+        elif checkpoint is not None:
+            resume.restore(runtime, state, checkpoint, checkpointer, identity, goal)
+    _check_skip_steps(runtime, state, None if replay else total_steps)
+    count = -(-min(config.batch_size, length) // order.micro_batch_size)
+    _say_what_is_idle(runtime, count)
     return Training(
-        runtime, given, replica, order, total_steps, state, identity, record, checkpointer, reporter, checks, votes,
-        replay,
-    )  # fmt: skip
+        runtime=runtime,
+        given=given,
+        owner=owner,
+        replica=replica,
+        order=order,
+        total_steps=total_steps,
+        goal=goal,
+        state=state,
+        identity=identity,
+        record=record,
+        checkpointer=checkpointer,
+        reporter=Reporter(runtime, state, total_steps),
+        checks=DeterminismChecks(runtime, given, replica, state, count),
+        votes=Votes(runtime),
+        replay=replay.save_at if replay else [],
+    )
 
 
-def _order(config: Config, length: int) -> Order:
+def _goal(config: Config, given: Arguments, checkpoint: dict[str, Any] | None) -> Goal:
+    higher = direction(config.best_metric) if config.best_mode == "auto" else config.best_mode == "max"
+    if higher is None and checkpoint is not None and "conventions" not in checkpoint:
+        higher = first_release_direction(config.best_metric)
+    first_set, first_phase = (prefix(next(iter(named), "")) for named in (given.val_sets, given.all_phases))
+    return Goal(config.best_metric, higher, ("", first_set, first_phase, first_set + first_phase))
+
+
+def _state(runtime: Runtime, given: Arguments, model: nn.Module, built: dict[str, Any], goal: Goal) -> TrainState:
+    config, names, phases = runtime.config, models.names(model), []
+    average = MovingAverage(config.ema, names)
+    for name, phase in given.all_phases.items():
+        own = optimizers.as_list(built[name])
+        schedules = [
+            Schedule(phase.scheduler, optimizer, config.scheduler_interval == "epoch", goal) for optimizer in own
+        ]
+        update, states = Update(own, average, config, runtime.device), [OptimizerState(one, names) for one in own]
+        phases.append(PhaseState(name, phase.every, built[name], update, states, schedules))
+    modes = OptimizerModes([optimizer for phase in phases for optimizer in phase.update.optimizers], names)
+    return TrainState(model, names, Attributes(model), phases, average, modes, given.state, runtime.clock)
+
+
+def _order(config: Config, length: int, origin: Place) -> Order:
     if config.epochs is None and config.steps is None and config.time_limit is None:
         raise InputError("The run has no end. Set epochs, steps or time_limit.")
     micro = config.micro_batch_size or config.batch_size
-    order = Order(length, config.batch_size, micro, config.seed, config.drop_last, config.shuffle)
+    order = Order(length, config.batch_size, micro, config.seed, config.drop_last, config.shuffle, origin)
     if order.steps_per_epoch == 0:
         raise InputError(
             f"batch_size {config.batch_size} is larger than the {length} training samples, so no batch is ever full. "
@@ -112,38 +163,83 @@ def _check_new_run(config: Config, ranks: int) -> None:
         )
 
 
-def _check(runtime: Runtime, given: Arguments, optimizer: torch.optim.Optimizer, schedule: Schedule) -> None:
-    config = runtime.config
-    if given.val is not None:
-        higher_is_better(config)
-    elif config.patience or schedule.watches:
+def _check(runtime: Runtime, given: Arguments, state: TrainState, goal: Goal) -> None:
+    config, notices = runtime.config, runtime.notices
+    if given.is_validated:
+        goal.is_higher_better()
+    elif config.patience or any(schedule.watches for schedule in state.schedules):
         needs = "Early stopping (patience)" if config.patience else "ReduceLROnPlateau"
-        raise InputError(f"{needs} watches a validation value. Give the Trainer a val dataset.")
-    unshardable = isinstance(optimizer, torch.optim.Adafactor | torch.optim.Muon)
-    if config.strategy == "fsdp" and (unshardable or optimizers.keeps_own_state(optimizer)):
-        raise InputError(f"fsdp cannot shard the state of {type(optimizer).__name__}. Use AdamW, or another strategy.")
-    for name, holder in given.state.items():
-        if not (hasattr(holder, "state_dict") and hasattr(holder, "load_state_dict")):
-            raise InputError(f"state[{name!r}] is a {type(holder).__name__}. Give it state_dict and load_state_dict.")
-        codec.encode(holder.state_dict(), {}, f"state[{name!r}]")
+        raise InputError(f"{needs} watches a validation value. Give the Trainer a val dataset, or validate=.")
+    if config.strategy == "fsdp":
+        _check_fsdp(given, state)
     if config.strategy != "exact":
-        runtime.notices.leave_promise(f"the {config.strategy} strategy sums in its own order")
+        notices.leave_promise(f"the {config.strategy} strategy sums in its own order")
+    for name, holder in given.state.items():
+        codec.encode(holder.state_dict(), {}, f"state[{name!r}]")
+    if parts := models.left_in_eval_mode(state.model):
+        notices.warn(f"{parts[0]} is in eval mode, so it trains with no dropout. Call .train() on it.")
+    if state.modes.optimizers and any(getattr(own, "track_running_stats", 0) for own in state.model.modules()):
+        notices.warn(
+            f"{type(state.modes.optimizers[0]).__name__} validates other weights than it trains, but BatchNorm keeps "
+            "the statistics of the trained ones. Its manual advises refreshing them before the weights are used."
+        )
 
 
-def _try_channels_last(runtime: Runtime, replica: Replica, given: Arguments, order: Order) -> None:
+def _check_skip_steps(runtime: Runtime, state: TrainState, total_steps: int | None) -> None:
+    listed = runtime.config.skip_steps
+    if done := [step for step in listed if step <= state.step and step not in state.skipped]:
+        raise InputError(
+            f"skip_steps has step {done[0]}, but that is already done: the run stands at step {state.step}. "
+            f"Leave it out, or go back before it: {runtime.advice.branch(before=done[0])}"
+        )
+    if total_steps is not None and listed and listed[-1] > total_steps:
+        raise InputError(f"skip_steps has step {listed[-1]}, but the run ends at step {total_steps}. Leave it out.")
+
+
+def _check_fsdp(given: Arguments, state: TrainState) -> None:
+    for name in ("phases", "batch_loss"):
+        if getattr(given, name) is not None:
+            raise InputError(
+                f"{name} does not work with fsdp. Use --strategy exact, with --shard-optimizer for memory."
+            )
+    for optimizer in state.phases[0].update.optimizers:
+        unshardable = isinstance(optimizer, torch.optim.Adafactor | torch.optim.Muon | torch.optim.LBFGS)
+        if unshardable or optimizers.keeps_own_state(optimizer) or inner_optimizers(optimizer):
+            raise InputError(
+                f"fsdp cannot shard the state of {type(optimizer).__name__}. Use AdamW, or --strategy exact, with "
+                "--shard-optimizer for memory."
+            )
+
+
+def _check_schedules(
+    runtime: Runtime, given: Arguments, state: TrainState, order: Order, steps: int | None, is_new: bool
+) -> None:
+    is_built_in = given.recipe is not None and ":" not in name_of(given.recipe)  # whose user has chosen no schedule
+    for phase in state.phases:
+        for schedule in phase.schedules:
+            own_steps = steps and steps // (1 if schedule.by_epoch else phase.every)
+            warning = schedule_checks.check(schedule, own_steps, order.steps_per_epoch, is_new)
+            if warning and not is_built_in:
+                runtime.notices.warn(warning)
+
+
+def _tune_for_gpu(runtime: Runtime, replica: Replica, given: Arguments, order: Order) -> None:
+    """Give the convolutions the layout that is fastest, if the step can take it."""
+
     def probe() -> None:
-        feed = replica.feeds[given.train]
-        for micro, raw in feed.stream(order.batch(0).micro_batches[:1]):
-            loss, _ = measure(replica.step(replica.model, feed.transform(raw)), micro.size, runtime.device)
-            backward(loss, torch.ones_like(loss))
+        for item in replica.feeds[given.train].stream(order.batch(order.origin.step).micro_batches[:1]):
+            for step in replica.steps.values() if item.size else ():
+                output = step(replica.model, item.feed.transform(item.feed.upload(item.copy().raw)))
+                if needing := [tensor.sum() for tensor in pytree.tensors_in(output) if tensor.requires_grad]:
+                    torch.autograd.backward(needing)
 
-    wanted = runtime.config.channels_last and runtime.device.type == "cuda" and runtime.config.strategy != "fsdp"
+    wanted = runtime.config.channels_last and runtime.config.strategy != "fsdp"
     if wanted and not models.try_channels_last(replica.model, probe):
         runtime.notices.say("The step fails on channels-last tensors. With reshape() for view() it would be faster.")
 
 
-def _say_what_is_idle(runtime: Runtime, order: Order) -> None:
-    config, world, count = runtime.config, runtime.world, len(order.batch(0).micro_batches)
+def _say_what_is_idle(runtime: Runtime, count: int) -> None:
+    config, world = runtime.config, runtime.world
     if world.size > count:
         runtime.notices.warn(
             f"a step has {counted(count, 'micro-batch')}, so {world.size - count} of the {world.size} "

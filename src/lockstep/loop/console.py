@@ -5,10 +5,12 @@ import sys
 import time
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from lockstep.durations import describe
+from lockstep.errors import RunError
+from lockstep.run import logs
+from lockstep.run.folder import Folder
 
 _LINE_SECONDS = 10.0
 
@@ -20,7 +22,7 @@ def describe_values(values: Mapping[str, Any]) -> str:
 class Console:
     def __init__(self, is_leader: bool) -> None:
         self._is_leader = is_leader
-        self._log: Path | None = None
+        self._folder: Folder | None = None
         self._unlogged: list[str] = []
         self._bar: Any = None
         self._last_line = -_LINE_SECONDS
@@ -37,14 +39,14 @@ class Console:
 
     def log(self, text: str) -> None:
         """Write to train.log alone. Lines wait until the folder is the run's."""
-        self._unlogged.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}\n")
-        if self._log is not None:
+        self._unlogged.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}")
+        if self._folder is not None and self._folder.is_owned:
             lines, self._unlogged = self._unlogged, []
-            with suppress(OSError), self._log.open("a", encoding="utf-8", errors="backslashreplace") as log:
-                log.writelines(lines)
+            with suppress(RunError):
+                logs.append(self._folder.path / "train.log", lines)
 
-    def log_to(self, path: Path) -> None:
-        self._log = path
+    def log_to(self, folder: Folder) -> None:
+        self._folder = folder
 
     def progress(
         self, step: int, total: int | None, share: float, loss: float, rate: float, left: float | None

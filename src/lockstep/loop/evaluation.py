@@ -1,9 +1,11 @@
 """Passes over a dataset that change nothing: exact means, and outputs in dataset order."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import Any
+from signal import Signals
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,15 +16,20 @@ from lockstep.cluster.signals import Caught
 from lockstep.compute import determinism, metrics, models
 from lockstep.compute.buffers import Buffers
 from lockstep.compute.graph_replay import Graphs, Replayer
-from lockstep.compute.micro_batch import Runner, Slot
+from lockstep.compute.metrics import Metrics
+from lockstep.compute.micro_batch import LaterPhaseRunner, Runner, Slot
+from lockstep.compute.rows import RowsRunner, check_alike, join_rows
 from lockstep.compute.step_function import autocast
 from lockstep.data import seeds
-from lockstep.data.feeds import Input
+from lockstep.data.inputs import Input
 from lockstep.data.order import evaluation_share
 from lockstep.errors import InputError
+from lockstep.loop.arguments import prefix
 from lockstep.loop.replica import Replica
 from lockstep.loop.runtime import Runtime
-from lockstep.loop.stopping import SignalledError
+from lockstep.loop.stopping import ReadError, SignalledError
+
+T = TypeVar("T")
 
 
 class Evaluator:
@@ -34,25 +41,54 @@ class Evaluator:
         self._runtime, self._replica, self._buffers = runtime, replica, buffers or Buffers(replica.model)
         graphs = graphs or Graphs(None, runtime.device, runtime.notices)
         self._replayer = Replayer("validation step", graphs, training=False)
-        self._runner = Runner(replica.model, replica.step, self._buffers, None, self._replayer)
+        self._batch_loss = None if replica.val_step else replica.batch_loss
+        self._runners: dict[str, Runner] = {}
+        for name, step in ({"": replica.val_step} if replica.val_step else replica.steps).items():
+            if self._batch_loss:
+                self._runners[name] = RowsRunner(replica.model, step, self._buffers, self._replayer)
+            else:
+                kind = LaterPhaseRunner if self._runners else Runner
+                replayer = (
+                    Replayer(f"{name} phase's validation step", graphs, training=False) if name else self._replayer
+                )
+                self._runners[name] = kind(replica.model, step, self._buffers, None, replayer)
 
     def evaluate(
-        self, dataset: Any, step: int, caught: Caught | None = None, sample: bool = False, check_graphs: bool = False
+        self,
+        sets: dict[str, Any],
+        step: int,
+        caught: Caught | None = None,
+        sample: bool = False,
+        check_graphs: bool = False,
     ) -> dict[str, float]:
-        """The means and the `count`. With `sample`, each rank runs only its first micro-batch."""
-        results, signal = [], None
-        self._replica.step.set_step(step)
-        with self._reading(dataset, 1 if sample else None) as (inputs, slot):
-            for item in inputs:
-                if caught is not None and (signal := caught.signal):
-                    break
-                results.append(self._runner.run(item, slot).metrics)
-                self._runtime.watchdog.beat(step, self._runtime.clock.busy)
-            self._replayer.check(now=check_graphs)
-        gathered = self._runtime.world.all_gather((metrics.read(results), signal))
-        if signal := next((signal for _, signal in gathered if signal), None):
-            raise SignalledError(signal)
-        return metrics.means(metrics.add_up(sums for own, _ in gathered for sums in own)) | {"count": len(dataset)}
+        """The means and the `count` of each named set. With `sample`, each rank runs only its first micro-batch."""
+        scores: dict[str, float] = {}
+        for own in (*self._runners.values(), self._batch_loss):
+            if own is not None:
+                own.set_step(step)
+        for name, dataset in sets.items():
+            results: list[tuple[str, Metrics]] = []
+            count, signal, error = 0, None, None
+            with self._reading(dataset, grouped=bool(self._batch_loss), sample=sample) as (groups, slot):
+                for group in groups:
+                    signal, error = (
+                        caught.signal if caught else None,
+                        next(filter(None, (item.error for item in group)), None),
+                    )
+                    if signal or error:
+                        break
+                    results += self._score([item for item in group if item.size], slot)
+                    count += sum(item.size for item in group)
+                    self._runtime.watchdog.beat(step, self._runtime.clock.busy)
+                for runner in self._runners.values():
+                    runner.check_graphs(now=check_graphs)
+            read = zip(results, metrics.read([values for _, values in results]), strict=True)
+            parts = [{prefix(phase) + key: pair for key, pair in sums.items()} for (phase, _), sums in read]
+            gathered = self._gather((parts, count), error, signal)
+            means = metrics.means(metrics.add_up(sums for theirs, _ in gathered for sums in theirs))
+            means["count"] = sum(count for _, count in gathered)
+            scores |= {prefix(name) + key: value for key, value in means.items()}
+        return scores
 
     def predict(self, dataset: Any, step: int, function: Callable[[nn.Module, Any], Any]) -> Any:
         def run(item: Input, raw: Any) -> Any:
@@ -61,31 +97,64 @@ class Evaluator:
                 output = slot.wrapper(function, batch) if slot.wrapper else function(self._replica.model, batch)
                 return pytree.map_tensors(lambda tensor: tensor.to("cpu", copy=True), output)
 
-        own = []
-        with self._reading(dataset) as (inputs, slot):
-            for item in inputs:
-                own.append((item.micro.size, self._replayer.run(partial(run, item), item.raw, item.micro.seed)))
+        outputs, sizes, error = [], [], None
+        with self._reading(dataset) as (groups, slot):
+            for (item,) in groups:
+                if error := item.error:
+                    break
+                if item.size:
+                    outputs.append(self._replayer.run(partial(run, item), item.feed.upload(item.raw), item.micro.seed))
+                    sizes.append(item.size)
                 self._runtime.watchdog.beat(step, self._runtime.clock.busy)
-        everyone = [part for parts in self._runtime.world.all_gather(own) for part in parts]
-        return join([output for _, output in everyone], [size for size, _ in everyone])
+        # Joined before they are sent, as each tensor costs far more to send than each byte does.
+        everyone = self._gather((join(outputs, sizes), sum(sizes)) if outputs else None, error, None)
+        if not (parts := [part for part in everyone if part is not None]):
+            raise InputError("collate has left out every sample, so there is nothing to predict.")
+        return join(*zip(*parts, strict=True))
+
+    def _score(self, group: list[Input], slot: Slot) -> Iterator[tuple[str, Metrics]]:
+        if self._batch_loss is None:
+            for name, runner in self._runners.items():
+                for item in runner.prepare([item.copy() for item in group] if len(self._runners) > 1 else group):
+                    yield name, runner.run(item, slot).metrics
+        elif group:
+            check_alike(outputs := [self._runners[""].run(item, slot) for item in group])
+            seeds.reseed(seeds.derive(group[0].micro.seed, "batch_loss"), self._runtime.device)
+            with self._buffers.restored():
+                output = self._batch_loss(self._replica.model, join_rows(outputs))
+            yield "", metrics.measure(output, sum(item.size for item in group), self._runtime.device, "batch_loss")[1]
+
+    def _gather(self, own: T, error: Exception | None, signal: Signals | None) -> list[T]:
+        everyone = self._runtime.world.all_gather((own, bool(error), signal))
+        if any(failed for _, failed, _ in everyone):
+            raise ReadError(error, "validation")
+        if signal := next((signal for _, _, signal in everyone if signal), None):
+            raise SignalledError(signal)
+        return [theirs for theirs, _, _ in everyone]
 
     @contextmanager
-    def _reading(self, dataset: Any, most: int | None = None) -> Iterator[tuple[Iterator[Input], Slot]]:
+    def _reading(
+        self, dataset: Any, grouped: bool = False, sample: bool = False
+    ) -> Iterator[tuple[Iterator[list[Input]], Slot]]:
+        """This rank's micro-batches, one at a time, or if they are `grouped`, a whole batch at a time."""
         config, world = self._runtime.config, self._runtime.world
         size, feed, slot = config.micro_batch_size or config.batch_size, self._replica.feeds[dataset], Slot()
-        work = evaluation_share(len(dataset), size, config.seed, world.size, world.rank)[:most]
+        group = config.batch_size // size if grouped else 1
+        work = evaluation_share(len(dataset), size, config.seed, world.size, world.rank, group)
         with (
             determinism.kept(),
             seeds.preserved(self._runtime.device),
             models.evaluating(self._replica.model),
             self._replica.strategy.inference() as slot.wrapper,
-            closing(feed.stream(work)) as stream,
+            closing(feed.stream(work[:group] if sample else work)) as stream,
         ):
             try:
-                yield (Input(micro, raw, feed) for micro, raw in stream), slot
+                yield iter(lambda: list(itertools.islice(stream, group)), []), slot
             except RuntimeError as error:
                 if "does not require grad" in str(error):
-                    error.add_note("Evaluation runs without gradients. For them, use torch.enable_grad() in the step.")
+                    error.add_note(
+                        "Evaluation runs without gradients. Use torch.enable_grad() in the step, or give a val_step."
+                    )
                 raise
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from lockstep.config import Config
 from lockstep.errors import InputError
+from lockstep.loop.advice import Advice
 from lockstep.text import listed
 
 FIXED = (
@@ -16,7 +17,7 @@ FIXED = (
     *("ema", "init_from", "best_metric", "best_mode", "precision", "compile", "channels_last", "threads"),
 )
 # These may differ between the ranks of one job, because only the leader's count, or because they change no bit.
-PER_RANK = ("run_dir", "workers", "trackers", "init_from", "hang_timeout")
+PER_RANK = ("run_dir", "workers", "trackers", "init_from", "branch_from", "hang_timeout")
 
 
 def fixed_settings(config: Config) -> dict[str, Any]:
@@ -41,8 +42,8 @@ def differences(old: Any, new: Any, path: str = "", shared: bool = False) -> Ite
         yield path, old, new
 
 
-def changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
-    """One phrase for each thing that differs, from the most telling topic that has any."""
+def changes(old: dict[str, Any], new: dict[str, Any], first_topic: bool = True) -> list[str]:
+    """One phrase for each thing that differs. With `first_topic`, only from the most telling topic that has any."""
     same_torch = old["torch"] == new["torch"]
 
     def compare(topic: str, label: str = "") -> list[str]:
@@ -55,8 +56,8 @@ def changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
         ]
 
     def data(split: str) -> list[str]:
-        before, now = old["data"][split], new["data"][split]
-        if before == now:
+        before, now = old["data"].get(split), new["data"].get(split)
+        if not any(differences(before, now, shared=True)):  # an earlier release took fewer hashes
             return []
         sizes = [described["length"] if described else 0 for described in (before, now)]
         if sizes[0] != sizes[1]:
@@ -64,11 +65,14 @@ def changes(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
         return [f"the {split} data has other content"]
 
     layers = ["the model has other layers or layer settings"] if same_torch and old["layers"] != new["layers"] else []
-    return (
-        compare("recipe", "the recipe") or compare("settings") or data("train") + data("val")
-        or compare("weights", "the model's") or layers or compare("optimizer", "the optimizer's")
-        or compare("state", "state") or compare("scheduler", "the scheduler's")
-    )  # fmt: skip
+    sets = [change for split in old["data"] | new["data"] for change in data(split)]
+    steps = [facts.get("step", "one loss") for facts in (old, new)]
+    step = [f"the step had {steps[0]} and now has {steps[1]}"] if steps[0] != steps[1] else []
+    topics = [
+        *(compare("recipe", "the recipe"), compare("settings"), sets, step, compare("weights", "the model's"), layers),
+        *(compare("optimizer", "the optimizer's"), compare("state", "state"), compare("scheduler", "the scheduler's")),
+    ]
+    return next(filter(None, topics), []) if first_topic else [change for topic in topics for change in topic]
 
 
 def with_old_paths(old: dict[str, Any], new: dict[str, Any], old_home: str, new_home: str) -> dict[str, Any]:
@@ -84,24 +88,46 @@ def with_old_paths(old: dict[str, Any], new: dict[str, Any], old_home: str, new_
     return new | {"settings": new["settings"] | kept}
 
 
-def check_resume(old: dict[str, Any], new: dict[str, Any], step: int, run_dir: Path) -> None:
+def check_resume(old: dict[str, Any], new: dict[str, Any], step: int, run_dir: Path, advice: Advice) -> None:
     found = changes(old, new)
     if not found and new["length"] is not None and new["length"] < step:
         raise InputError(
             f"The run in {run_dir} has done {step} steps, and cannot be cut back to {new['length']}. Put epochs or "
-            "steps back, or start a new run with another --run-dir, or with --fresh, which moves this one aside."
+            f"steps back, or end earlier in a new run: {advice.branch(before=new['length'] + 1)}"
         )
     if not found:
         return
     if old["length"] != new["length"] and not changes(old | {"scheduler": new["scheduler"]}, new):
         raise InputError(
             f"The run in {run_dir} cannot change its length, because its learning-rate schedule depends on it "
-            f"({found[0]}). Start a new run from its weights: --init-from {run_dir} with another --run-dir."
+            f"({found[0]}). To go on under the new schedule: {advice.branch()}\n"
+            f"Or start a new run from its weights alone: --init-from {run_dir} with another --run-dir."
         )
-    raise InputError(
-        f"The run in {run_dir} cannot resume: {listed(found, 4, '; ')}. Put that back to resume, "
-        "or start a new run with another --run-dir, or with --fresh, which moves this one aside."
-    )
+    other = "or start a new run with another --run-dir, or with --fresh, which moves this one aside."
+    if obstacles(old, new):
+        other += f" To start it from this run's weights, add --init-from {run_dir}."
+    else:
+        other += f"\nTo go on from step {step} with the change: {advice.branch()}"
+    raise InputError(f"The run in {run_dir} cannot resume: {listed(found, 4, '; ')}. Put that back to resume, {other}")
+
+
+def optimizers_of(facts: dict[str, Any]) -> dict[str, Any]:
+    return {"optimizer": facts["optimizer"]} if "class" in facts["optimizer"] else facts["optimizer"]
+
+
+def obstacles(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    """What even a branch cannot change: the model, and the optimizers that their state belongs to."""
+
+    def essentials(facts: dict[str, Any]) -> dict[str, Any]:
+        kinds = {
+            name: f"{own['class']} with groups of {[group['parameters'] for group in own['group']]} parameters"
+            for name, own in optimizers_of(facts).items()
+        }
+        return {"model's": {name: shape.removesuffix(" frozen") for name, shape in facts["weights"].items()}} | kinds
+
+    found = differences(essentials(old), essentials(new))
+    layers = ["the model has other layers"] if old["torch"] == new["torch"] and old["layers"] != new["layers"] else []
+    return [f"the {name} was {show(was)} and is now {show(now)}" for name, was, now in found] or layers
 
 
 def check_ranks(values: Sequence[Any], hosts: Sequence[str], what: str) -> None:

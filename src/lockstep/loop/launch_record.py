@@ -16,7 +16,7 @@ import torch
 from lockstep.cluster import numerics
 from lockstep.cluster.world import World
 from lockstep.data.tensors import Tensors
-from lockstep.loop import identity
+from lockstep.loop import advice, identity
 from lockstep.run import files
 from lockstep.version import __version__
 
@@ -89,12 +89,10 @@ def code_hashes(objects: Iterable[Any]) -> dict[str, str]:
 
 
 def describe(world: World, device: torch.device, step: int) -> dict[str, Any]:
-    program = sys.argv[0] if sys.argv else ""
-    is_ours = os.path.basename(program) == "lockstep" or program.endswith(os.path.join("lockstep", "__main__.py"))
     return {
         "time": round(time.time(), 3),
         "step": step,
-        "command": ["lockstep" if is_ours else program, *sys.argv[1:]],
+        "command": advice.command(),
         "launcher": world.launcher,
         "keepers": list(world.placement.keepers),
         "world_size": world.size,

@@ -1,31 +1,43 @@
 """The training loop. `train_step` is what happens to a batch, and `train` is what happens between two of them."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
+from functools import partial
 
-from lockstep.data.seeds import derive
+from lockstep.compute.update import Total
+from lockstep.data.inputs import Input
+from lockstep.data.order import Batch
 from lockstep.loop.build import Training
-from lockstep.loop.pipeline import Pipeline
+from lockstep.loop.pipeline import ActivePhase, Pipeline
 from lockstep.loop.progress import Progress
 from lockstep.loop.session import Session
 from lockstep.loop.state import TrainState
-from lockstep.loop.stopping import Ending, SignalledError
+from lockstep.loop.stopping import Ending, ReadError, SignalledError
 from lockstep.loop.validation import Validator
 
 
 def train_step(state: TrainState, pipeline: Pipeline, session: Session) -> None:
-    batch, inputs = pipeline.read(state.step)  # the whole step's micro-batches, and the data of this rank's
-    reducer = pipeline.reducer
-    reducer.begin(batch)
-    for item in inputs:
-        slot = reducer.slot(item.micro)  # its place in the fixed sum
-        metrics, used = pipeline.runner.run(item, slot)  # seed, transform, forward, backward, add to the slot
-        reducer.add(used)
-        session.record(item, metrics)
-    total = reducer.finish(session.vote(reducer.used))  # the sum over all ranks
-    state.loss = pipeline.update(total, derive(session.config.seed, "update", state.step))  # divide, clip, step
+    batch, inputs = pipeline.read(state.step)  # all the step's micro-batches, and the data of this rank's
+    for phase in pipeline.phases_due(batch):  # a plain run has one, and a skipped step none
+        total = sum_gradients(phase, batch, inputs, session)
+        again = partial(sum_gradients, phase, batch, inputs, session, record=False)  # for an optimizer's closure
+        pipeline.update(phase, batch, total, again)  # divide by the count, clip, step, average
     state.step += 1
     state.validation_pending = True
-    session.end_step(batch)
+    session.end_step(batch, pipeline.report)
+
+
+def sum_gradients(
+    phase: ActivePhase, batch: Batch, inputs: Iterable[Input], session: Session, record: bool = True
+) -> Total:
+    runner, reducer = phase.runner, phase.reducer
+    reducer.begin(batch)
+    for item in runner.prepare(inputs, batch):  # with a batch_loss, this makes a first pass
+        slot = reducer.slot(item.micro)  # the micro-batch's place in the fixed sum
+        metrics, used = runner.run(item, slot)  # seed, transform, forward, backward, add to the slot
+        reducer.add(used)
+        session.record(phase, item, runner.reported(item, metrics) if record else None)
+    used = session.vote(reducer.used)  # one small message between the hosts
+    return runner.complete(reducer.finish(used))  # the sum over all ranks
 
 
 def train(training: Training, has_body: bool) -> Generator[Progress, None, None]:
@@ -34,20 +46,25 @@ def train(training: Training, has_body: bool) -> Generator[Progress, None, None]
     with session.running(), Pipeline(training, has_body) as pipeline:
         validator = Validator(training, pipeline.evaluator, has_body)
         try:
-            ending = session.ending_at_start()
+            ending = session.ending_at_start(pipeline)
             while ending is None:
-                if not state.validation_pending:  # else a signal has cut the last launch short at this point
+                if not state.validation_pending:  # else the last launch was cut short at this point
                     train_step(state, pipeline, session)
                 session.check_and_open(validator)
                 epoch, ends_epoch = training.order.epoch_after(state.step)
-                scores = validator.run_if_due(ends_epoch)
-                state.schedule.advance(ends_epoch, scores)
+                scores = None
+                if validator.is_due(ends_epoch):
+                    state.best, state.validation = validator.run()
+                    _, scores = state.validation
+                state.advance_schedules(epoch, ends_epoch, scores)
                 state.validation_pending = False
                 if has_body:
                     with session.paused():
-                        yield Progress(state.step, epoch, ends_epoch, scores, state.loss)
+                        yield Progress(state.step, epoch, ends_epoch, scores, state.stats)
                     pipeline.follow_changes(ends_epoch)
-                ending = session.decide(pipeline)  # report or save if that is due
+                ending = session.decide(pipeline)  # audit, report or save, if that is due
         except SignalledError as signalled:
             ending = Ending.by_signal(signalled.signal)
+        except ReadError as failure:
+            session.save_and_raise(failure, pipeline)
         session.finish(ending, pipeline, validator)

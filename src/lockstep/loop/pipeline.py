@@ -1,132 +1,195 @@
 """What one training loop holds between the data and the update: loader workers, sums and CUDA graphs."""
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import torch
 
-from lockstep.compute import cuda_graphs, determinism, models
+from lockstep.compute import cuda_graphs, determinism, models, optimizers
 from lockstep.compute.buffers import Buffers
 from lockstep.compute.graph_replay import Graphs, Replayer
 from lockstep.compute.heap import reusing_memory
-from lockstep.compute.micro_batch import Runner
-from lockstep.compute.update import Total
-from lockstep.data.feeds import Feed, Input, Stream
-from lockstep.data.order import Batch, MicroBatch
-from lockstep.errors import InputError
+from lockstep.compute.micro_batch import LaterPhaseRunner, Runner
+from lockstep.compute.update import Stats, Total, is_host
+from lockstep.data.inputs import Input
+from lockstep.data.order import Batch
+from lockstep.data.seeds import derive, reseed
+from lockstep.loop.arguments import prefix
 from lockstep.loop.build import Training
 from lockstep.loop.evaluation import Evaluator
+from lockstep.loop.metric_buffer import StepReport
+from lockstep.loop.reading import Repeatable, TrainingData
+from lockstep.loop.state import PhaseState
+from lockstep.parallel.batch_loss import BatchLossRunner
+from lockstep.parallel.reducer import Reducer
+from lockstep.run import codec
 
 _LARGE = 500_000_000  # trained parameters
 
 
+class ActivePhase(NamedTuple):
+    state: PhaseState
+    prefix: str
+    runner: Runner
+    reducer: Reducer
+    updates: Replayer
+
+
 class Pipeline:
     def __init__(self, training: Training, has_body: bool) -> None:
-        runtime, replica, update = training.runtime, training.replica, training.state.update
-        self._training, self._clock, self._has_body = training, runtime.clock, has_body
-        self._model, self._strategy, self._names = replica.model, replica.strategy, update.names
-        models.check_parameters(self._model, self._names)
+        runtime, state = training.runtime, training.state
+        self._training, self._runtime, self._state, self._clock = training, runtime, state, runtime.clock
+        models.check_parameters(state.model, state.names)
         config, device = runtime.config, runtime.device
         wanted = config.strategy == "exact" and (not has_body if config.graphs is None else config.graphs)
-        recorder = cuda_graphs.recorder_for(device, self._model) if wanted else None
-        if recorder and config.graphs is None and sum(p.numel() for p in self._names if p.requires_grad) > _LARGE:
+        recorder = cuda_graphs.recorder_for(device, state.model) if wanted else None
+        if recorder and config.graphs is None and sum(p.numel() for p in state.names if p.requires_grad) > _LARGE:
             runtime.notices.say("The model is large, so it runs without CUDA graphs, which would mostly cost memory.")
             recorder = None
         self._graphs = Graphs(recorder, device, runtime.notices)
         self._throttle = cuda_graphs.Throttle() if device.type == "cuda" else None
-        self._buffers = Buffers(self._model)
-        self._trainable = [parameter.requires_grad for parameter in self._names]
-        self._model.zero_grad()
-        self.reducer = self._strategy.reducer(list(itertools.compress(self._names, self._trainable)), self._buffers)
-        replayer = Replayer("step", self._graphs)
-        self.runner = Runner(self._model, replica.step, self._buffers, update.backward_scale, replayer)
-        self._updates = Replayer("update", self._graphs, repeatable=False)
-        self.evaluator = Evaluator(runtime, replica, self._buffers, self._graphs)
-        self._feed = self._train_feed()
-        self._stream: Stream | None = None
+        self._buffers = Buffers(state.model)
+        self._data = TrainingData(training, has_body)
+        self._trained = self._trained_now()
+        self._phases = [self._activate(phase) for phase in state.phases]
+        self.evaluator = Evaluator(runtime, training.replica, self._buffers, self._graphs)
+        self.report = StepReport({}, {}, [])
         self._cleanup = ExitStack()
 
     def __enter__(self) -> "Pipeline":
         if self._throttle is None:
             self._cleanup.enter_context(reusing_memory())
+        self._cleanup.enter_context(self._state.modes.using(training=True))
         self._clock.lap("setup")
         return self
 
     def __exit__(self, *error: object) -> None:
         with self._cleanup:
-            self._close_stream()
-            self._graphs.drop()  # before the process group goes
-            self.reducer.close()
-            self._model.zero_grad()
+            self._data.close()
+            self._release()
 
-    def read(self, step: int) -> tuple[Batch, Iterator[Input]]:
-        """A step's batch, and this rank's part of it as it arrives."""
-        if self._stream is None:
-            self._stream = self._feed.stream(self._work(step))
+    def read(self, step: int) -> tuple[Batch, Iterable[Input]]:
+        """A step's batch, and this rank's part of it."""
         batch = self._training.order.batch(step)
-        self.runner.step.set_step(step)
-        self._training.checks.before_step()
+        self.report = StepReport({}, {}, [])
+        for phase in self._phases:
+            phase.runner.set_step(step)
+            self.report.rates.update({phase.prefix + name: rate for name, rate in phase.state.update.rates().items()})
         self._clock.lap("other")
-        return batch, self._take(self._stream, len(self._strategy.share(batch)))
+        if self._data.is_skipped(batch):
+            return batch, ()
+        inputs = self._training.checks.before_step(self._data.read(batch), self._data.feed)
+        return batch, Repeatable(inputs) if self._goes_on_after_an_update() else inputs
 
-    def update(self, total: Total, seed: int) -> torch.Tensor:
+    def phases_due(self, batch: Batch) -> Iterator[ActivePhase]:
+        """If a later phase is to be skipped, this undoes the earlier ones, so that the whole step is."""
+        due = [phase for phase in self._phases if (batch.step + 1) % phase.state.every == 0]
+        if self._data.is_skipped(batch):
+            due = []
+        undo = self._snapshot() if len(due) > 1 and self._runtime.config.on_nonfinite == "skip" else None
+        for phase in due:
+            yield phase
+            if undo is not None and Stats.of(self.report.stats[phase.prefix]).nonfinite:
+                undo()
+                break
+        else:
+            if due:
+                return
+        reseed(self._seed(self._phases[0], batch), self._runtime.device)  # for the draws of a loop's body
+
+    def update(self, phase: ActivePhase, batch: Batch, total: Total, again: Callable[[], Total]) -> None:
+        update, seed, calls = phase.state.update, self._seed(phase, batch), itertools.count()
+
+        def closure() -> Total:
+            total = again()
+            reseed(derive(seed, next(calls)), self._runtime.device)  # or they would follow this rank's micro-batches
+            return total
+
         self._clock.lap("communication")
-        loss = self._training.state.update(total, seed, self._updates)
+        probe = total.probe() if is_host(self._runtime.device) and not update.fp16 else None
+        if not math.isfinite(probe or 0) and self._runtime.config.on_nonfinite == "stop":
+            self.report.suspects.extend(self._training.checks.find_nonfinite(phase.state, self._data.read_again(batch)))
+        self.report.stats[phase.prefix] = update(total, probe, seed, phase.updates, closure)
         self._clock.lap("update")
-        self._graphs.may_record = True
-        if self._throttle is not None:
+        if self._throttle is not None and phase is self._phases[0]:
             self._throttle.end_step()
-        self.runner.replayer.check()
-        self._clock.waited += self._clock.lap("compute")
-        return loss
+        if self._graphs.recorder is not None:
+            self._graphs.may_record |= phase is self._phases[-1]
+            phase.runner.check_graphs()
+        if self._throttle is not None:
+            self._clock.waited += self._clock.lap("compute")
 
     def check_graphs(self) -> None:
         """Before a save: no checkpoint may hold steps from a graph that has gone out of date."""
-        self.runner.replayer.check(now=True)
+        for phase in self._phases:
+            phase.runner.check_graphs(now=True)
 
     def follow_changes(self, ends_epoch: bool) -> None:
         """The body of a `steps()` loop may freeze parameters, assign buffers, and change the dataset between epochs."""
-        determinism.use_threads(self._training.runtime.config.threads)
+        determinism.use_threads(self._runtime.config.threads)
         self._buffers.rebind()
-        if (trainable := [parameter.requires_grad for parameter in self._names]) != self._trainable:
-            self._graphs.drop()
-            self.reducer.close()
-            self._model.zero_grad()
-            self._trainable = trainable
-            self.reducer = self._strategy.reducer(list(itertools.compress(self._names, trainable)), self._buffers)
+        if (trained := self._trained_now()) != self._trained:
+            self._release()
+            self._trained = trained
+            self._phases = [self._activate(phase) for phase in self._state.phases]
         if ends_epoch:
-            models.check_parameters(self._model, self._names)
-            self._close_stream()  # new loader workers will see the dataset as it is now
-            if (feed := self._train_feed()) is not self._feed:
-                self._feed = feed
+            models.check_parameters(self._state.model, self._state.names)
+            if self._data.end_epoch():
                 self._graphs.drop()
 
-    def _train_feed(self) -> Feed:
-        train, length = self._training.given.train, self._training.order.length
-        if len(train) != length:
-            raise InputError(
-                f"The train dataset had {length} samples and now has {len(train)}. The order of a run "
-                "follows from one length, so keep it: repeat samples, or give some a weight of 0 with Weighted."
-            )
-        return self._training.replica.feeds[train]
+    def _trained_now(self) -> list[int]:
+        groups = (
+            len(own.param_groups) for phase in self._state.phases if phase.name for own in phase.update.optimizers
+        )
+        return [*(parameter.requires_grad for parameter in self._state.names), *groups]
 
-    def _work(self, first: int) -> Iterator[MicroBatch]:
-        """This rank's micro-batches from a step on, for a feed to read ahead in."""
-        end = self._training.end
-        for step in itertools.count(first) if end is None else range(first, end):
-            batch = self._training.order.batch(step)
-            yield from self._strategy.share(batch)
-            if batch.ends_epoch and self._has_body:
-                return
+    def _activate(self, phase: PhaseState) -> ActivePhase:
+        replica, model, scale = self._training.replica, self._state.model, phase.update.backward_scale
+        step, label = replica.steps[phase.name], f"{phase.name} phase's " if phase.name else ""
+        parameters = optimizers.trained_by(phase.update.optimizers if phase.name else None, self._state.names)
+        runner: Runner
+        if replica.batch_loss is not None:
+            world, link = self._runtime.world, self._runtime.link
+            runner = BatchLossRunner(model, step, replica.batch_loss, self._buffers, scale, self._graphs, world, link)
+        else:
+            kind = Runner if phase is self._state.phases[0] else LaterPhaseRunner
+            replayer, only = Replayer(f"{label}step", self._graphs), parameters if phase.name else None
+            runner = kind(model, step, self._buffers, scale, replayer, only)
+        model.zero_grad()
+        reducer = replica.strategy.reducer(parameters, self._buffers)
+        updates = Replayer(f"{label}update", self._graphs, repeatable=False)
+        return ActivePhase(phase, prefix(phase.name), runner, reducer, updates)
 
-    def _take(self, stream: Stream, count: int) -> Iterator[Input]:
-        for micro, raw in itertools.islice(stream, count):
-            self._clock.lap("communication" if micro.filler else "data")  # a filler is no sign of a slow rank
-            self._training.runtime.world.waits.take()
-            yield Input(micro, raw, self._feed)
+    def _release(self) -> None:
+        self._graphs.drop()  # before the process group goes
+        for phase in self._phases:
+            phase.reducer.close()
+        self._state.model.zero_grad()
 
-    def _close_stream(self) -> None:
-        if self._stream is not None:
-            self._stream.close()
-        self._stream = None
+    def _goes_on_after_an_update(self) -> bool:
+        return len(self._phases) > 1 or self._phases[0].state.update.closure.is_possible
+
+    def _seed(self, phase: ActivePhase, batch: Batch) -> int:
+        return derive(
+            self._runtime.config.seed, "update", batch.step, *[phase.state.name][: phase is not self._phases[0]]
+        )
+
+    def _snapshot(self) -> Callable[[], None]:
+        """A function that puts the weights and the optimizers back as they are now."""
+        state, tensors = self._state, dict[str, torch.Tensor]()
+        live: list[Any] = [*state.names, *self._buffers.tensors(), *state.average.tensors.values()]
+        values = [tensor.detach().clone() for tensor in live]
+        saved = codec.encode([phase.state_dict() for phase in state.phases], tensors)
+        tensors = {key: tensor.detach().clone() for key, tensor in tensors.items()}
+
+        def undo() -> None:
+            self._graphs.drop()  # the optimizers get new tensors
+            for tensor, value in zip(live, values, strict=True):
+                tensor.detach().copy_(value)
+            for phase, own in zip(state.phases, codec.decode(saved, lambda entry: tensors[entry["key"]]), strict=True):
+                phase.load_state_dict(own)
+
+        return undo

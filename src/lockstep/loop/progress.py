@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from lockstep.compute.update import Stats
+
 
 @dataclass(frozen=True)
 class Progress:
@@ -20,6 +22,6 @@ class Progress:
 
     @property
     def loss(self) -> float:
-        """The step's loss over the whole batch. On a GPU, reading it waits for the step to finish."""
-        total, count = self._loss.tolist()
+        """The whole batch's loss, or NaN for a skipped step. On a GPU, reading it waits for the step to finish."""
+        total, count, *_ = Stats.of(self._loss)
         return total / count if count else 0.0

@@ -1,18 +1,16 @@
 """This rank's copy of the model, with all that running it needs, for training and evaluation alike."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 from lockstep.compute import models
 from lockstep.compute.step_function import StepFunction
-from lockstep.data.feeds import Feeds, check_dataset
-from lockstep.errors import check_call
+from lockstep.data.conventions import Conventions
+from lockstep.data.feeds import Feeds
 from lockstep.loop import identity
+from lockstep.loop.arguments import Arguments
 from lockstep.loop.runtime import Runtime
 from lockstep.parallel import sharing
 from lockstep.parallel.exact import Exact
@@ -20,34 +18,20 @@ from lockstep.parallel.reducer import Strategy
 from lockstep.run import weight_sources
 
 
-@dataclass(frozen=True)
-class Arguments:
-    """What a Trainer was given."""
-
-    model: Callable[[], nn.Module]
-    step: Callable[..., Any]
-    optimizer: Any
-    scheduler: Any
-    train: Any
-    val: Any
-    collate: Any
-    state: dict[str, Any]
-    info: dict[str, Any]
-    recipe: Any
-
-    def __post_init__(self) -> None:
-        for name, dataset in (("train", self.train), ("val", self.val)):
-            if dataset is not None:
-                check_dataset(dataset, name)
-        if self.collate is not None:
-            check_call(self.collate, "collate", ("samples",), "collate=lambda samples: pad_sequence(samples)")
-
-
 class Replica:
-    def __init__(self, runtime: Runtime, given: Arguments, resuming: bool, init_from: str | Path | None) -> None:
+    def __init__(
+        self, runtime: Runtime, given: Arguments, conventions: Conventions, init_from: str | Path | None, resuming: bool
+    ) -> None:
         config, device = runtime.config, runtime.device
-        self.step = StepFunction(given.step, config, device)
-        self.feeds = Feeds([given.train, given.val], device, config.workers, given.collate)
+        self.steps = {
+            name: StepFunction(phase.step, config, device, f"The {name} phase's step" if name else "step")
+            for name, phase in given.all_phases.items()
+            if phase.step is not None
+        }
+        self.val_step = given.val_step and StepFunction(given.val_step, config, device, "val_step")
+        self.batch_loss = given.batch_loss and StepFunction(given.batch_loss, config, device, "batch_loss")
+        datasets = [given.train, *given.val_sets.values()]
+        self.feeds = Feeds(datasets, device, config.workers, given.collate, conventions, runtime.watchdog)
         self.model = models.build(given.model, config.seed, device)
         self.description = models.describe(self.model)
         # Without a source, all take the leader's weights, in case the model function has ignored the seed.

@@ -1,35 +1,40 @@
 """Everything that a run reports, on its way to the log files, the console and the trackers."""
 
+import itertools
+import math
 import numbers
 import resource
 import sys
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from lockstep import compat
 from lockstep.compute import metrics
 from lockstep.data.order import Batch
 from lockstep.durations import to_seconds
-from lockstep.errors import InputError, suggest
-from lockstep.loop.metric_buffer import MetricBuffer
+from lockstep.errors import InputError, RunError, suggest
+from lockstep.loop.arguments import prefix
+from lockstep.loop.metric_buffer import Fault, MetricBuffer, StepReport
 from lockstep.loop.runtime import Runtime
 from lockstep.loop.state import TrainState
 from lockstep.run import files, logs
+from lockstep.run.folder import Folder
 from lockstep.run.trackers import Trackers
 
 SPLITS = ("train", "val", "test")
 _STEP_PHASES = ("data", "compute", "communication", "update", "other")
 _MOST_WAITING = 256  # steps
+_MOST_SKIPPED = 20  # in a row
 
 
 class _Step(NamedTuple):
     number: int
     epoch: int
-    lr: float
+    rates: dict[str, float]
     timing: dict[str, Any] | None = None  # if a row is due
 
 
@@ -39,12 +44,13 @@ class Reporter:
     def __init__(self, runtime: Runtime, state: TrainState, total_steps: int | None) -> None:
         self._config, self._clock, self._console = runtime.config, runtime.clock, runtime.console
         self._device, self._state, self._total_steps = runtime.device, state, total_steps
+        self._runtime, self._loss = runtime, f"{prefix(state.phases[0].name)}loss"
         self.metrics = MetricBuffer(runtime.world)
         self._steps: list[_Step] = []
         self._rows: list[dict[str, Any]] = []
         self._after_run: list[dict[str, Any]] = []
         self._pictures: list[tuple[str, int, Any]] = []
-        self._run_dir: Path | None = None
+        self._folder: Folder | None = None
         self._start_trackers: Callable[[int], Trackers] | None = None
         self._trackers: Trackers | None = None
         self._examples = 0
@@ -55,10 +61,11 @@ class Reporter:
         self._marks = [(self._state.step, self._clock.used, self._examples)]
         self._timed = self._examples, dict(self._clock.seconds)
 
-    def open(self, run_dir: Path, run_id: str, step: int, described: dict[str, Any]) -> None:
-        self._run_dir, names, say = run_dir, self._config.trackers, self._console.say
+    def open(self, folder: Folder, run_id: str, step: int, described: dict[str, Any]) -> None:
+        self._folder, run_dir = folder, folder.path
+        names, say = self._config.trackers, self._console.say
         self._start_trackers = partial(Trackers, names, run_dir, run_id, config=described, say=say)
-        self._console.log_to(run_dir / "train.log")
+        self._console.log_to(folder)
         # The folder was cut back to its checkpoint, but the script that logged these goes on and will not repeat them.
         self._rows, self._after_run = [*self._after_run, *self._rows], []
         self._trackers = self._start_trackers(step)
@@ -69,10 +76,11 @@ class Reporter:
         if trackers is not None:
             trackers.close()
 
-    def end_step(self, batch: Batch, lr: float) -> None:
+    def end_step(self, batch: Batch, report: StepReport) -> None:
         self._examples += batch.examples
-        step = batch.step + 1
-        self._steps.append(_Step(step, batch.epoch, lr, None if step % self._config.log_every else self._timing(step)))
+        self.metrics.end_step(batch, report)
+        timing = None if (step := batch.step + 1) % self._config.log_every else self._timing(step)
+        self._steps.append(_Step(step, batch.epoch, report.rates, timing))
 
     @property
     def full(self) -> bool:
@@ -80,25 +88,60 @@ class Reporter:
         return len(self._steps) >= _MOST_WAITING
 
     def flush(self) -> None:
-        """Write what the steps since the last call gave. Raises on every rank if a loss was not finite."""
-        if not self._steps:
-            self._write()
-            return
-        sums, error = self.metrics.collect()
-        steps, self._steps = [step for step in self._steps if step.number in sums], []
-        rows, timings = [], []
+        """Write what the steps since the last call gave. Raises on every rank if one of them ends the run."""
+        steps, self._steps, state = self._steps, [], self._state
+        collected = self.metrics.collect() if steps else {}
+        rows, timings, losses, error = [], [], {}, None
         for step in steps:
-            self._state.window = metrics.add_up([self._state.window, sums[step.number]])
-            self._state.last_logged = step[:3]
+            sums, fault = collected[step.number]
+            if error := fault and self._error_for(fault):
+                break
+            if step.number in self._config.skip_steps or (fault and self._config.on_nonfinite == "skip"):
+                state.skipped.append(step.number)
+                sums = {}
+            losses[step.number] = metrics.means(sums).get(self._loss, math.nan)
+            state.window, state.last_logged = metrics.add_up([state.window, sums]), step[:3]
             if step.timing is not None:
                 rows.append(self._training_row(*step[:3]))
                 timings.append(step.timing)
-                self._state.window = {}
+                state.window = {}
         self._rows[:0] = rows
-        self._write([f"{step.number},{metrics.means(sums[step.number])['loss']!r}" for step in steps], timings)
-        if error is not None:
+        self._write([f"{step},{loss!r}" for step, loss in losses.items()], timings)
+        if error:
             raise error
-        self._show(steps[-1].number, metrics.means(metrics.add_up(sums.values()))["loss"])
+        if steps:
+            shown = [loss for loss in losses.values() if not math.isnan(loss)]
+            self._show(steps[-1].number, sum(shown) / len(shown) if shown else math.nan)
+
+    def _error_for(self, fault: Fault) -> RunError | None:
+        advice, skipped = self._runtime.advice, self._state.skipped
+        if self._config.on_nonfinite == "skip":
+            in_a_row = next(count for count in itertools.count(1) if fault.step - count not in skipped[-count:])
+            if in_a_row < _MOST_SKIPPED and not in_a_row == fault.step == self._total_steps:
+                if in_a_row == 1:
+                    self._console.say(f"Skipped step {fault.step}. {fault.text}")
+                return None
+            start = fault.step - in_a_row + 1
+            return RunError(
+                f"All {in_a_row} steps from step {start} on were not finite, so the run does nothing but skip. "
+                f"{fault.text}\n"
+                f"To go back before that with other settings, such as a lower rate: {advice.branch(before=start)}"
+            )
+        text = fault.text
+        if fault.in_gradient:
+            spoilt = [name for p, name in self._state.names.items() if not compat.whole(p.detach().isfinite().all())]
+            # An optimizer may clean its gradients up, and a parameter that it does not hold may have any.
+            if not spoilt:
+                self._runtime.notices.warn("a gradient was not finite, but the optimizer has kept the weights finite.")
+                return None
+            text += f" So {spoilt[0]} is NaN after step {fault.step}, or infinite."
+        return RunError(
+            f"{text} No checkpoint holds this step.\n"
+            f"To look at it: {advice.replay(fault.step)}\n"
+            f"To go on without it: {advice.skipping(fault.step)}\n"
+            "To go on with a lower rate, clip_grad_norm or repaired data, change that in: "
+            f"{advice.branch(before=fault.step)}"
+        )
 
     def end_window(self) -> None:
         """The row for the last few steps of a run. The window stays open, as the run may be extended."""
@@ -125,19 +168,20 @@ class Reporter:
             self._write()
             self.close()
 
-    def _training_row(self, step: int, epoch: int, lr: float) -> dict[str, Any]:
-        row = {"step": step, "split": "train", "epoch": epoch, "lr": lr}
-        return files.finite(row | metrics.means(self._state.window))
+    def _training_row(self, step: int, epoch: int, rates: dict[str, float]) -> dict[str, Any]:
+        row = {"step": step, "split": "train", "epoch": epoch, "lr": next(iter(rates.values()))} | rates
+        return files.finite(row | {self._loss: math.nan} | metrics.means(self._state.window))
 
     def _write(self, losses: list[str] | None = None, timings: list[dict[str, Any]] | None = None) -> None:
         rows, pictures = sorted(self._rows, key=lambda row: row["step"]), self._pictures
         self._rows, self._pictures = [], []
-        if self._run_dir is None:
+        if self._folder is None or not (losses or rows or timings or pictures):
             return
-        logs.append(self._run_dir / logs.LOSSES, losses or [])
-        logs.append_rows(self._run_dir / logs.METRICS, rows)
-        logs.append_rows(self._run_dir / logs.TIMING, timings or [])
-        written = [(step, logs.write_picture(self._run_dir, name, step, image)) for name, step, image in pictures]
+        self._folder.check_owned()
+        logs.append(self._folder.path / logs.LOSSES, losses or [])
+        logs.append_rows(self._folder.path / logs.METRICS, rows)
+        logs.append_rows(self._folder.path / logs.TIMING, timings or [])
+        written = [(step, logs.write_picture(self._folder.path, name, step, image)) for name, step, image in pictures]
         if self._trackers is not None:
             for row in sorted([*rows, *(timings or [])], key=lambda row: row["step"]):
                 self._trackers.scalars(row["step"], row.get("split", "timing"), row)

@@ -1,56 +1,77 @@
 """Going on from a checkpoint: describing this launch, comparing it with the run, and loading the state."""
 
+import platform
 from pathlib import Path
 from typing import Any
 
-from torch.optim import Optimizer
-
 from lockstep.compute import optimizers
-from lockstep.compute.schedule import Schedule
-from lockstep.data import fingerprint
+from lockstep.compute.best import Best, Goal, first_release_direction
 from lockstep.data.order import Order
+from lockstep.data.unwrapping import unwrap
 from lockstep.loop import identity, launch_record
+from lockstep.loop.arguments import Arguments
 from lockstep.loop.checkpointer import Checkpointer
-from lockstep.loop.replica import Arguments, Replica
+from lockstep.loop.code_changes import function_hashes
+from lockstep.loop.replica import Replica
 from lockstep.loop.runtime import Runtime
 from lockstep.loop.state import TrainState
 from lockstep.run import codec
 from lockstep.run.recipe_record import name_of, settings_of
+from lockstep.text import listed
 from lockstep.version import __version__
 
 
 class Identity:
-    """What a resume must have in common with its run. Every checkpoint holds it."""
+    """What a resume must have in common with its run, and what it should. Every checkpoint holds it."""
 
     def __init__(
-        self, runtime: Runtime, given: Arguments, replica: Replica, optimizer: Optimizer, schedule: Schedule,
-        order: Order, total_steps: int | None,
-    ) -> None:  # fmt: skip
+        self, runtime: Runtime, given: Arguments, replica: Replica, state: TrainState, order: Order, steps: int | None
+    ) -> None:
         world, recipe = runtime.world, given.recipe
-        self._runtime, self.steps_per_epoch, self.cwd = runtime, order.steps_per_epoch, world.broadcast(str(Path.cwd()))
+        self._runtime, self._state, self._order, self._conventions = runtime, state, order, replica.feeds.conventions
+        self.cwd = world.broadcast(str(Path.cwd()))
         self.machine: dict[str, Any] = {}  # of the last launch
+        self.branch: dict[str, Any] | None = None  # its parent, the step of the fork, and what has changed
+        self.arrays: dict[str, str] = {}
         own = settings_of(recipe) if recipe else {}
         settings = identity.fixed_settings(runtime.config) | {
             name: codec.plain(value) for name, value in own.items() if name not in ("data", *recipe.may_change)
         }
-        data = {"train": fingerprint.describe(given.train), "val": fingerprint.describe(given.val)}
+        datasets = {"train": given.train} | {f"val {name}".strip(): own for name, own in given.val_sets.items()}
+        data = {"val": None} | {split: self._look_at(replica, split, dataset) for split, dataset in datasets.items()}
         shared = {name: value for name, value in settings.items() if name not in identity.PER_RANK}
         everyone = world.all_gather({"data": data, "settings": shared, "weights": replica.description["weights"]})
         identity.check_ranks(everyone, world.hosts, "data, settings or weights")
-        groups = [
-            codec.plain(values) | {"parameters": len(group["params"])}
-            for values, group in zip(optimizers.hyperparameters(optimizer), optimizer.param_groups, strict=True)
-        ]
         self.facts: dict[str, Any] = replica.description | {
             "recipe": name_of(recipe).rpartition(":")[2] if recipe else None,
             "settings": settings,
             "data": data,
             "state": sorted(given.state),
-            "length": total_steps,
+            "length": steps,
             "torch": launch_record.versions(runtime.device)["torch"],
-            "optimizer": {"class": type(optimizer).__name__, "group": groups},
-            "scheduler": schedule.describe(total_steps, order.steps_per_epoch),
+            "optimizer": self._each("optimizer", [_describe(own) for p in state.phases for own in p.update.optimizers]),
+            "scheduler": self.schedules(steps),
         }
+        if given.phases or given.batch_loss:
+            self.facts["step"] = (
+                listed([f"{p.name} every {p.every}" for p in state.phases], 99) if given.phases else "a batch_loss"
+            )
+        base = unwrap(given.train)[0]
+        roots = [*(phase.step for phase in given.all_phases.values()), given.batch_loss, given.collate, base]
+        self.code = function_hashes([*roots, getattr(base, "transform", None), *state.model.modules()])
+
+    def schedules(self, steps: int | None) -> Any:
+        """The schedules before any step, over a run of this length."""
+        return self._each(
+            "scheduler",
+            [
+                schedule.describe(
+                    steps and steps // (1 if schedule.by_epoch else phase.every), self._order.steps_per_epoch
+                )
+                for phase in self._state.phases
+                for schedule in phase.schedules
+            ],
+        )
 
     def check_machine(self) -> None:
         """At a loop's start, say what would keep a rank from giving the bits of the others, or of the last launch."""
@@ -66,21 +87,72 @@ class Identity:
 
     def header(self) -> dict[str, Any]:
         """Its entries in a checkpoint's manifest."""
-        config, machine = self._runtime.config.to_dict(), self.machine
-        return {"lockstep": __version__, "config": config, "identity": self.facts, "cwd": self.cwd, "machine": machine}
+        return {
+            "lockstep": __version__,
+            "config": self._runtime.config.to_dict(),
+            "identity": self.facts,
+            "conventions": self._conventions._asdict(),
+            "origin": list(self._order.origin),
+            "branch": self.branch,
+            "cwd": self.cwd,
+            "machine": self.machine,
+            "arrays": self.arrays,
+            "code": {"python": platform.python_version_tuple()[1], "functions": self.code},
+        }
+
+    def as_compared_with(self, manifest: dict[str, Any]) -> dict[str, Any]:
+        """`facts`, without the differences from that checkpoint's that follow from a move or from the run's length."""
+        before = manifest["identity"]
+        facts = identity.with_old_paths(before, self.facts, manifest.get("cwd", self.cwd), self.cwd)
+        return facts | {"scheduler": self.schedules(before["length"])}
+
+    def _look_at(self, replica: Replica, split: str, dataset: Any) -> dict[str, Any]:
+        look = replica.feeds.looker.look(dataset)
+        self.arrays |= {f"{split} dataset's {name}": value for name, value in look.arrays.items()}
+        if not look.repeatable:
+            self._runtime.notices.leave_promise(
+                f"a sample of the {split} dataset differs when it is read twice under one seed, so the dataset or "
+                "collate keeps state, or has a generator that Lockstep cannot reach, such as a new default_rng() for "
+                "each sample. Draw from the global generators, or from one that is an attribute"
+            )
+        return look.description
+
+    def _each(self, what: str, described: list[Any]) -> Any:
+        """One description as it is, and several by their names."""
+        keys = [phase.key(what, number) for phase in self._state.phases for number in range(len(phase.optimizers))]
+        return described[0] if keys == [what] else dict(zip(keys, described, strict=True))
+
+
+def _describe(optimizer: Any) -> dict[str, Any]:
+    groups = zip(optimizers.hyperparameters(optimizer), optimizer.param_groups, strict=True)
+    described = [codec.plain(values) | {"parameters": len(group["params"])} for values, group in groups]
+    return {"class": type(optimizer).__name__, "group": described}
 
 
 def restore(
-    runtime: Runtime, state: TrainState, manifest: dict[str, Any], checkpointer: Checkpointer, now: Identity, run: Path
+    runtime: Runtime, state: TrainState, manifest: dict[str, Any], checkpointer: Checkpointer, now: Identity, goal: Goal
 ) -> None:
-    before, config = manifest["identity"], runtime.config
-    schedule = state.schedule.describe(before["length"], now.steps_per_epoch)  # over the same steps
-    facts = identity.with_old_paths(before, now.facts, manifest.get("cwd", now.cwd), now.cwd)
-    identity.check_resume(before, facts | {"scheduler": schedule}, manifest["step"], run)
-    state.load_state_dict(checkpointer.restore(manifest, state.model), manifest["step"])
-    now.machine = manifest["machine"]
+    config, notices, step = runtime.config, runtime.notices, manifest["step"]
+    identity.check_resume(
+        manifest["identity"], now.as_compared_with(manifest), step, Path(config.run_dir), runtime.advice
+    )
+    state.load_state_dict(checkpointer.restore(manifest, state.model), step)
+    now.machine, now.branch = manifest["machine"], manifest.get("branch")
+    if changed := [name for name, value in manifest.get("arrays", {}).items() if now.arrays.get(name, value) != value]:
+        notices.leave_promise(f"the {changed[0]} has other content than in the last launch")
+    code = manifest.get("code", {})
+    functions = code["functions"] if code.get("python") == platform.python_version_tuple()[1] else {}
+    if edited := [name for name, value in functions.items() if now.code.get(name, value) != value]:
+        notices.warn(
+            f"the code of {listed(sorted(edited), 4)} has changed, and the run's {step} steps were trained with the "
+            "old code. To train with the new code from the start, use --fresh (fresh=True) or another run_dir."
+        )
+    guessed = "conventions" not in manifest and config.best_mode == "auto" and state.best.step is not None
+    if guessed and goal.higher != first_release_direction(goal.metric):
+        state.best = Best()
+        notices.warn(f"an earlier Lockstep kept the worst {goal.metric} as the best. The search starts again here.")
     if manifest["config"]["eval_every"] != config.eval_every:
-        if state.schedule.watches and not state.schedule.by_epoch:
-            runtime.notices.leave_promise("eval_every changed, and the schedule follows it")
+        if any(schedule.watches and not schedule.by_epoch for schedule in state.schedules):
+            notices.leave_promise("eval_every changed, and the schedule follows it")
         elif config.patience:
-            runtime.notices.warn("eval_every has changed, and patience counts validations.")
+            notices.warn("eval_every has changed, and patience counts validations.")

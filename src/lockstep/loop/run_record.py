@@ -9,11 +9,11 @@ from typing import Any
 from torch import nn
 
 from lockstep.cluster import failures
-from lockstep.data.feeds import unwrap
+from lockstep.data.unwrapping import unwrap
 from lockstep.durations import describe
 from lockstep.errors import ExplainedError, InputError
 from lockstep.loop import identity, launch_record, other_nodes
-from lockstep.loop.replica import Arguments
+from lockstep.loop.arguments import Arguments
 from lockstep.loop.resume import Identity
 from lockstep.loop.runtime import Runtime
 from lockstep.loop.stopping import Ending
@@ -68,20 +68,23 @@ class RunRecord:
     def begin(self, step: int, now: Identity, model: nn.Module) -> str:
         """Record a launch that has started at this step. Returns the run's id."""
         given, config, job = self._given, self._runtime.config.to_dict(), identity.digest(now.facts)
-        if self.folder.is_run and (self.fresh or (step == 0 and self.folder.holds_work_of_other(job))):
+        if self.folder.is_run and (self.fresh or (not self._checkpoints and self.folder.holds_work_of_other(job))):
             self.folder.move_aside()
         elif self.folder.is_run and step == 0:
             self._say(f"The run in {self.folder.shown} had saved no checkpoint yet, so it starts from step 0.")
-        sources = [given.step, given.model, model, given.optimizer, given.train, given.collate, given.recipe]
+        sources: list[Any] = [part for phase in given.all_phases.values() for part in (phase.step, phase.optimizer)]
+        sources += [given.model, model, given.batch_loss, given.train, given.collate, given.recipe]
         described = {"config": config, "settings": self.settings}
         self._launch = launch_record.describe(self._world, self._runtime.device, step) | described | {
             "code": launch_record.code_hashes([*sources, getattr(unwrap(given.train)[0], "transform", None)]),
             "data": now.facts["data"],
             "machine": now.machine,
+            "conventions": now.header()["conventions"],
             "outside_promise": list(self._runtime.notices.outside_promise),
         }  # fmt: skip
         recipe = name_of(given.recipe) if given.recipe else None
         header = {"recipe": recipe, **described, "job": job, "info": codec.plain(given.info)}
+        header["branch"] = now.branch
         run_id = self.folder.begin(header, self._launch)
         failures.attach(self.folder.path)
         return run_id

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from lockstep.cluster import numerics, world
+from lockstep.cluster import numerics, processes, world
 from lockstep.cluster.health.watchdog import Watchdog
 from lockstep.cluster.notices import Notices
 from lockstep.compute import determinism
@@ -12,6 +12,7 @@ from lockstep.config import Config
 from lockstep.durations import to_seconds
 from lockstep.errors import InputError
 from lockstep.loop import identity
+from lockstep.loop.advice import Advice
 from lockstep.loop.clock import Clock
 from lockstep.loop.console import Console
 from lockstep.run.reader import Run
@@ -19,7 +20,9 @@ from lockstep.run.reader import Run
 
 class Runtime:
     def __init__(self, config: Config) -> None:
+        processes.allow_open_files()
         self.config, self.world = config, world.current()
+        self.advice = Advice(config)
         self.clock, self.console, self.notices = Clock(), Console(self.world.is_leader), Notices(self.world)
         timeout = None if config.hang_timeout is None else to_seconds(config.hang_timeout)
         self.watchdog = Watchdog(self.world.monitor, timeout, self.console.say)

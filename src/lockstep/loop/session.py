@@ -1,23 +1,27 @@
 """The effects of one training loop: recording, voting, saving and finishing."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import NoReturn
 
-import torch
-
-from lockstep.cluster import open_loops, signals, slurm
+from lockstep.cluster import failures, open_loops, signals, slurm
 from lockstep.compute import models, optimizers
 from lockstep.compute.metrics import Metrics
 from lockstep.compute.step_function import resolve_precision
-from lockstep.data.feeds import Input
+from lockstep.compute.update import SKIPPED, Stats
+from lockstep.data import seeds
+from lockstep.data.inputs import Input
 from lockstep.data.order import Batch
 from lockstep.errors import InputError, Interrupted, RunError
 from lockstep.loop import launch_record, stopping
+from lockstep.loop.arguments import prefix
 from lockstep.loop.build import Training
-from lockstep.loop.pipeline import Pipeline
+from lockstep.loop.determinism_checks import FaultyDeviceError
+from lockstep.loop.explanations import explain
+from lockstep.loop.metric_buffer import StepReport
+from lockstep.loop.pipeline import ActivePhase, Pipeline
 from lockstep.loop.profiling import Profile
-from lockstep.loop.stopping import Ballot, Ending, SignalledError
+from lockstep.loop.stopping import Ballot, Ending, ReadError, SignalledError
 from lockstep.loop.validation import Validator
 from lockstep.run import codec, files
 from lockstep.text import counted
@@ -32,7 +36,9 @@ class Session:
         self._record, self._reporter, self._votes = training.record, training.reporter, training.votes
         self._profile = Profile(self._runtime, self._record.folder.path)
         self._has_body, self._first_step = has_body, self._state.step
-        self._opened = self._left_by_break = False
+        self._opened = self._checked = self._left_by_break = False
+        self._report_of_step = StepReport({}, {}, [])
+        self._intervals = [n for n in (self.config.checkpoint_every, self.config.keep_every) if isinstance(n, int)]
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -66,85 +72,116 @@ class Session:
         finally:
             self._world.monitor.outside = False
 
-    def record(self, item: Input, metrics: Metrics) -> None:
+    def record(self, phase: ActivePhase, item: Input, metrics: Metrics | None) -> None:
         if item.micro.filler:
             return
-        self._reporter.metrics.add(self._state.step + 1, item.micro, metrics)
+        if metrics is not None:
+            self._reporter.metrics.add(self._state.step + 1, phase.prefix, item.micro, metrics)
         self._clock.lap("compute")
         self._clock.waited += self._world.waits.take()
         self._runtime.watchdog.beat(self._state.step, self._clock.busy)
 
     def vote(self, used: bytes) -> bytes:
         """Which parameters any rank has used. The same message carries the ranks' ballots, for `decide`."""
-        return self._votes.cast(self._training.checkpointer.failed, used)
+        return self._votes.cast(used)
 
-    def end_step(self, batch: Batch) -> None:
+    def end_step(self, batch: Batch, report: StepReport) -> None:
         state = self._state
+        state.stats = next(iter(report.stats.values()), SKIPPED)
+        self._report_of_step = report
         self._runtime.watchdog.reached(state.step)
-        self._reporter.end_step(batch, state.update.rate)
-        self._training.checks.after_step()
+        self._reporter.end_step(batch, report)
+        self._training.checks.of_state.after_step()
         self._profile.after_step(state.step)
 
     def check_and_open(self, validator: Validator) -> None:
         """After a launch's first step, look for slips that would otherwise show late or never. Then take the folder."""
         state = self._state
-        if not self._opened:
-            if state.step == 1 and all(p.grad is None for p in optimizers.parameters_of(state.update.optimizer)):
-                raise InputError(
-                    "The step gave no gradient to any parameter of the optimizer. "
-                    "Have it call its `model` argument, not another model of the script."
-                )
-            self._training.checks.compare_ranks()
-            codec.encode(state.update.state_dict(), {})  # a state that cannot be saved
-            validator.check_metric(self._reporter.metrics.names)
+        if not self._checked:
+            self._checked = True
+            self._check_first_step()
+            validator.check_metric(self._reporter.metrics.returned())
             self._open()
-            self._training.checkpointer.prepare(state.model, state.update.state_dict())
-        if state.loss.is_cpu and not math.isfinite(sum(state.loss.tolist())):
-            self._reporter.flush()  # raises; a GPU is not waited for, so there the next report does
+            self._training.checkpointer.prepare(state)
+            if state.validation_pending and state.step == self._first_step:
+                seeds.reseed(seeds.derive(self.config.seed, "update", state.step - 1), self._runtime.device)
+                if state.random is not None:
+                    seeds.set_state(state.random, self._runtime.device)
+                state.random = None
+        # A GPU is not waited for, so there the next report notices.
+        if any(isinstance(stats, Stats) and stats.nonfinite for stats in self._report_of_step.stats.values()):
+            self._reporter.flush()
 
-    def ending_at_start(self) -> Ending | None:
+    def ending_at_start(self, pipeline: Pipeline) -> Ending | None:
         """Why a resumed run has nothing left to do, if so."""
+        if self._training.checkpointer.step != self._state.step:
+            self._open()  # a new branch saves at once, and from then on does not need its parent
+            self._save(pipeline)
+            self._training.checkpointer.wait()
         if self._state.validation_pending or self._state.step == 0:
             return None
-        return self._ending(self._votes.count(self._training.checkpointer.failed)._replace(job_ending=False))
+        return self._ending(self._votes.count()._replace(job_ending=False))
 
     def decide(self, pipeline: Pipeline) -> Ending | None:
-        """Report or save if that is due. Returns why the run ends here, if it does."""
-        step, every, validation = self._state.step, self.config.checkpoint_every, self._state.validation
+        """Audit, report or save if that is due. Returns why the run ends here, if it does."""
+        step, validation, checks = self._state.step, self._state.validation, self._training.checks
+        self._votes.write_failed, self._votes.wants_audit = self._training.checkpointer.failed, checks.wants_audit
         # The step's own vote stands, unless much may have happened since.
-        again = self._has_body or (validation is not None and validation[0] == step)
-        vote = self._votes.count(self._training.checkpointer.failed, again)
+        vote = self._votes.count(again=self._has_body or (validation is not None and validation[0] == step))
         if vote.write_failed:
             self._training.checkpointer.wait()
+        checks.audit_if_due(vote.audit)
         ending = self._ending(vote)
-        if not ending and (vote.save or step in self._training.replay or (isinstance(every, int) and not step % every)):
+        if not ending and (vote.save or step in self._training.replay or any(not step % n for n in self._intervals)):
             self._save(pipeline)
         elif vote.report or self._reporter.full:
             self._report()
         return ending
 
+    def save_and_raise(self, failure: ReadError, pipeline: Pipeline) -> NoReturn:
+        """The step or the validation that could not be read has changed nothing, so what came before it is saved."""
+        step = self._state.step
+        if self._opened:
+            self._save(pipeline)
+            self._training.checkpointer.wait()
+        if failure.own is not None:
+            saved = f"Step {step} is saved. " if self._opened else ""
+            if failure.activity == "step":
+                fix = f"Repair the data, or go on without that step: {self._runtime.advice.skipping(step + 1)}"
+                failure.own.add_note(f"That was for step {step + 1}. {saved}{fix}")
+            else:
+                failure.own.add_note(
+                    f"That was for the validation after step {step}. {saved}Repair the data to resume."
+                )
+        failure.raise_own(self._world)
+
     def finish(self, ending: Ending, pipeline: Pipeline, validator: Validator) -> None:
         """Save, validate unless a signal is waiting, and write the run's files."""
         state, record, replay = self._state, self._record, self._training.replay
-        if not self._opened:
-            self._open()
+        self._open()
         self._save(pipeline)
         best, validation = state.best, state.validation
         if ending.signal is None:
             self._reporter.end_window()
             try:
-                best, validation = (best, validation) if replay else validator.run_closing()
+                # This one stays out of the state, so that a run which is extended equals an unbroken one.
+                if self._training.given.is_validated and not replay and (not validation or validation[0] != state.step):
+                    best, validation = validator.run()
             except SignalledError as signalled:
                 ending = Ending.by_signal(signalled.signal)
+            except ReadError as failure:
+                self._training.checkpointer.wait()
+                failure.raise_own(self._world)
         if self.config.ema:
             validator.save_weights("ema.safetensors")
-        self._report()
         with self._runtime.watchdog.patient("saving"):
             weights_sha256 = self._training.checkpointer.publish()
+        self._report()
 
         scores = {"val": files.finite(validation[1])} if validation else {}
         if record.summary.get("step") == state.step and "test" in record.summary["metrics"]:
             scores["test"] = record.summary["metrics"]["test"]
+        metric = self._training.goal.find(validation[1]) if validation else self.config.best_metric
         record.summary = self._world.broadcast(
             {
                 "status": ending.status,
@@ -154,9 +191,9 @@ class Session:
                 "seconds": round(self._clock.used, 3),
                 "weights_sha256": weights_sha256,
                 "metrics": scores,
-                "best": best.step
-                and files.finite({"step": best.step, "metric": self.config.best_metric, "value": best.value}),
+                "best": best.step and files.finite({"step": best.step, "metric": metric, "value": best.value}),
             }
+            | ({"skipped_steps": list(state.skipped)} if state.skipped else {})
         )
         self._world.on_leader(lambda: self._conclude(ending))
         record.in_use = False
@@ -191,11 +228,14 @@ class Session:
         except BaseException as error:
             if not self._record.in_use:  # it has finished, and now leaves with its exit status
                 raise
-            explained = _explained(error, self.config.micro_batch_size or self.config.batch_size)
+            explained = explain(error, self.config, self._runtime.advice)
             self._fail(explained or error)
             if explained is None:
                 raise
-            raise explained from None
+            try:
+                raise explained from None
+            finally:
+                del explained  # or its traceback would keep it alive
         finally:
             self._profile.close()
             with self._runtime.watchdog.patient("saving"):
@@ -203,8 +243,28 @@ class Session:
                 self._reporter.close()
             self._record.folder.unlock()
 
+    def _check_first_step(self) -> None:
+        state = self._state
+        for phase in state.phases if state.step == 1 else ():
+            stats = Stats.of(self._report_of_step.stats.get(prefix(phase.name), SKIPPED))
+            held = [parameter for own in phase.update.optimizers for parameter in optimizers.parameters_of(own)]
+            if (
+                not stats.nonfinite
+                and stats.count != 0
+                and any(p.requires_grad for p in held)
+                and all(p.grad is None for p in held)
+            ):
+                raise InputError(
+                    "The step gave no gradient to any parameter of the optimizer. "
+                    "Have it call its `model` argument, not another model of the script."
+                )
+        self._training.checks.of_state.compare_ranks()
+        codec.encode([phase.state_dict() for phase in state.phases], {})  # a state that cannot be saved
+
     def _open(self) -> None:
         self._runtime.announce()
+        if self._opened:
+            return
         self._opened = True
         with self._runtime.watchdog.patient("saving"):
             self._world.on_leader(self._open_folder)
@@ -214,7 +274,7 @@ class Session:
         run_id = self._record.begin(self._first_step, self._training.identity, self._state.model)
         self._training.checkpointer.open()
         described = self.config.to_dict() | self._record.settings
-        self._reporter.open(self._record.folder.path, run_id, self._first_step, described)
+        self._reporter.open(self._record.folder, run_id, self._first_step, described)
 
     def _report(self) -> None:
         self._runtime.announce()
@@ -223,10 +283,13 @@ class Session:
 
     def _save(self, pipeline: Pipeline) -> None:
         pipeline.check_graphs()
-        models.check_parameters(self._state.model, self._state.update.names)
-        self._training.checks.compare_ranks()
+        models.check_parameters(self._state.model, self._state.names)
+        self._training.checks.of_state.compare_ranks()
         self._report()
-        self._training.checkpointer.save(self._state, self._training.identity.header())
+        checks = self._training.checks
+        with self._state.modes.using(training=False):
+            header, trusted = self._training.identity.header(), checks.passed if checks.audits else None
+            self._training.checkpointer.save(self._state, header, trusted)
         self._votes.timers.saved()
 
     def _ending(self, vote: Ballot) -> Ending | None:
@@ -245,23 +308,12 @@ class Session:
         if not self._world.is_leader or (not self._opened and (isinstance(error, InputError) or self._record.fresh)):
             return
         self._runtime.announce(alone=True)
+        if not self._record.folder.is_owned:
+            return failures.attach(None)
+        if isinstance(error, FaultyDeviceError):
+            self._training.checkpointer.distrust_after(self._training.checks.passed)
         with suppress(OSError, RunError):
             if not self._opened:
                 self._open_folder()
             self._record.update()
         self._record.fail(error, self._state.step)
-
-
-def _explained(error: BaseException, micro_batch_size: int) -> RunError | None:
-    """A clearer error in place of one of torch's."""
-    if isinstance(error, ValueError) and "Expected more than 1 value per channel" in str(error):
-        fix = "Raise --micro-batch-size" if micro_batch_size == 1 else "It is an epoch's last, so use --drop-last"
-        return RunError(f"BatchNorm cannot train on a micro-batch of one example. {fix}.\n{error}")
-    if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "DefaultCPUAllocator" not in str(error):
-        return None
-    smaller = next((size for size in range(micro_batch_size // 2, 0, -1) if micro_batch_size % size == 0), None)
-    lower = f"Lower --micro-batch-size from {micro_batch_size} to {smaller}; the batch stays the same. "
-    return RunError(
-        f"Out of memory. {lower if smaller else ''}--precision bf16 and --strategy fsdp also need less. A run that has "
-        f"a checkpoint keeps its micro-batch size and precision, so add --fresh there.\n{str(error).strip()[:400]}"
-    )

@@ -1,5 +1,7 @@
 """Exactly what a checkpoint holds. The place in the data and all random streams follow from `step`."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import astuple, dataclass, field
 from typing import Any
 
@@ -7,51 +9,134 @@ import torch
 from torch import nn
 
 from lockstep.compute import models
+from lockstep.compute.attributes import Attributes
 from lockstep.compute.best import Best
 from lockstep.compute.metrics import Sums
+from lockstep.compute.optimizer_state import OptimizerState
 from lockstep.compute.schedule import Schedule
-from lockstep.compute.update import Update
+from lockstep.compute.scoring_weights import MovingAverage, OptimizerModes
+from lockstep.compute.update import Stats, Update
+from lockstep.data import seeds
+from lockstep.loop.arguments import prefix
 from lockstep.loop.clock import Clock
+
+
+@dataclass
+class PhaseState:
+    """One loss's optimizers and schedules. A plain run has a single phase, whose name is empty."""
+
+    name: str
+    every: int
+    as_given: Any  # the optimizer, or the list of them
+    update: Update
+    optimizers: list[OptimizerState]
+    schedules: list[Schedule]
+
+    def key(self, what: str, number: int = 0) -> str:
+        """Where a checkpoint has that part of this phase."""
+        return prefix(self.name) + (f"{what}/{number}" if number else what)
+
+    def state_dict(self) -> dict[str, Any]:
+        saved = {self.key("loss_scale"): self.update.loss_scale(), self.key("closure"): self.update.closure.needed}
+        return saved | {self.key("optimizer", n): own.state_dict() for n, own in enumerate(self.optimizers)}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for number, optimizer in enumerate(self.optimizers):
+            optimizer.load_state_dict(saved[self.key("optimizer", number)])
+        self.update.load_loss_scale(saved[self.key("loss_scale")])
+        self.update.closure.needed = saved.get(self.key("closure"), False)
+        self.update.follow_groups()
 
 
 @dataclass
 class TrainState:
     model: nn.Module
-    update: Update  # the optimizer, the moving average and the loss scale
-    schedule: Schedule
+    names: dict[nn.Parameter, str]  # the parameters as they were built
+    attributes: Attributes
+    phases: list[PhaseState]
+    average: MovingAverage
+    modes: OptimizerModes
     user: dict[str, Any]  # the Trainer's `state`
     clock: Clock
     step: int = 0
-    loss: torch.Tensor = field(default_factory=lambda: torch.zeros(2))  # the last step's total and count
+    stats: Stats | torch.Tensor = Stats(0, 0, 0, 1)  # of the last step's first phase  # noqa: RUF009
+    skipped: list[int] = field(default_factory=list)
     validation_pending: bool = False  # the step is done, but not yet what follows it
+    random: Any = None  # then, after a resume, the generators as that step left them
     validation: tuple[int, dict[str, float]] | None = None  # the last one, with its step
     best: Best = field(default_factory=Best)  # of the scheduled validations: an extension repeats no closing one
     window: Sums = field(default_factory=dict)  # the step's values since the last training row
-    last_logged: tuple[int, int, float] | None = None  # the step, epoch and rate at the end of that window
+    last_logged: tuple[int, int, dict[str, float]] | None = None  # the step, epoch and rates at that window's end
+
+    @property
+    def schedules(self) -> list[Schedule]:
+        return [schedule for phase in self.phases for schedule in phase.schedules]
+
+    def advance_schedules(self, epoch: int, ends_epoch: bool, scores: dict[str, float] | None) -> None:
+        for phase in self.phases:
+            for schedule in phase.schedules:
+                if schedule.by_epoch or schedule.watches or self.step % phase.every == 0:
+                    schedule.advance(self.step // phase.every, epoch, ends_epoch, scores)
+
+    @contextmanager
+    def scoring(self, averaged: bool = True) -> Iterator[None]:
+        """Give the model the weights that validation sees, or without `averaged`, the last ones as published."""
+        with ExitStack() as stack:
+            stack.enter_context(self.modes.using(training=False))
+            stack.enter_context(self.average.in_model(averaged))
+            yield
 
     def state_dict(self) -> dict[str, Any]:
         """All but the model's weights."""
-        return self.update.state_dict() | {
-            "scheduler": self.schedule.state_dict(),
-            "logbook": {"window": self.window, "last": self.last_logged},
+        saved: dict[str, Any] = {}
+        for phase in self.phases:
+            saved |= phase.state_dict()
+            saved |= {phase.key("scheduler", n): schedule.state_dict() for n, schedule in enumerate(phase.schedules)}
+        return saved | {
+            "average": self.average.state_dict(),
+            "training_weights": self.modes.state_dict(),
             "modes": models.modes(self.model),
+            "attributes": self.attributes.state_dict(),
             "user": {name: holder.state_dict() for name, holder in self.user.items()},
+            "loss": list(Stats.of(self.stats)[:2]),
+            "skipped": self.skipped,
             "unfinished": self.validation_pending,
-            "best": astuple(self.best),
+            "random": self.random or seeds.state(self.device) if self.validation_pending else None,
             "validation": self.validation,
-            "loss": self.loss.tolist(),
+            "best": astuple(self.best),
+            "logbook": {"window": self.window, "last": self.last_logged},
             "seconds": dict(self.clock.seconds),
         }
 
     def load_state_dict(self, saved: dict[str, Any], step: int) -> None:
+        """A checkpoint of the first release lacks what `get` reads."""
+        self.load_training(saved, step)
+        for phase in self.phases:
+            for number, schedule in enumerate(phase.schedules):
+                schedule.load_state_dict(saved[phase.key("scheduler", number)])
+        self.load_scores(saved)
+
+    def load_scores(self, saved: dict[str, Any]) -> None:
+        self.window, last = saved["logbook"]["window"], saved["logbook"]["last"]
+        self.last_logged = last and (*last[:2], last[2] if isinstance(last[2], dict) else {"lr": last[2]})
+        self.best, self.validation = Best(*saved["best"]), saved["validation"]
+        self.clock.resume(saved["seconds"])
+
+    def load_training(self, saved: dict[str, Any], step: int) -> None:
+        """The part that a branch takes over, whatever it has changed."""
         if "modes" in saved:
             models.set_modes(self.model, saved["modes"])
-        self.schedule.load_state_dict(saved["scheduler"])
-        self.update.load_state_dict(saved)
+        self.attributes.load_state_dict(saved.get("attributes", {}))
+        for phase in self.phases:
+            phase.load_state_dict(saved)
+        self.average.load_state_dict(saved["average"])
+        self.modes.load_state_dict(saved.get("training_weights", {}))
         for name, holder in self.user.items():
-            holder.load_state_dict(saved["user"][name])
-        self.step, self.validation_pending = step, saved["unfinished"]
-        self.window, self.last_logged = saved["logbook"]["window"], saved["logbook"]["last"]
-        self.best, self.validation = Best(*saved["best"]), saved["validation"]
-        self.loss = torch.tensor(saved["loss"], dtype=torch.float64)
-        self.clock.resume(saved["seconds"])
+            if name in saved["user"]:
+                holder.load_state_dict(saved["user"][name])
+        self.step, self.stats, self.skipped = step, Stats._make([*saved["loss"], 0, 1]), saved.get("skipped", [])
+        self.validation_pending, self.random = saved["unfinished"], saved.get("random")
+
+    @property
+    def device(self) -> torch.device:
+        return self.phases[0].update.backward_scale.device

@@ -8,11 +8,14 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from signal import SIGUSR1, Signals
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 from lockstep.cluster import signals, slurm
+from lockstep.cluster.world import World
 from lockstep.config import Config
+from lockstep.data.inputs import BadSampleError
 from lockstep.durations import to_seconds
+from lockstep.errors import InputError, RunError
 from lockstep.loop.runtime import Runtime
 
 _REPORT_SECONDS = 0.5
@@ -22,6 +25,8 @@ class Ballot(NamedTuple):
     signal: Signals | None = None
     stop: bool = False  # stop() or a break
     write_failed: bool = False
+    read_failed: bool = False
+    audit: bool = False
     out_of_time: bool = False
     job_ending: bool = False
     save: bool = False
@@ -53,6 +58,22 @@ class SignalledError(Exception):
 
     def __init__(self, signal: Signals) -> None:
         self.signal = signal
+
+
+class ReadError(Exception):
+    """A rank could not read its data, so all have abandoned the step or the validation. The state is still whole."""
+
+    def __init__(self, own: Exception | None, activity: str) -> None:
+        self.own, self.activity = own, activity
+
+    def raise_own(self, world: World) -> NoReturn:
+        """On the rank that has the fault. The others lose contact with it, as after any other exception."""
+        if self.own is None:
+            world.barrier()
+            raise RunError("Another rank could not read its data.")
+        if isinstance(self.own, BadSampleError):
+            raise InputError("\n".join([str(self.own), *getattr(self.own, "__notes__", ())])) from None
+        raise self.own from self.own.__cause__
 
 
 def ending(vote: Ballot, step: int, total_steps: int | None, out_of_patience: bool) -> Ending | None:
@@ -87,7 +108,7 @@ class Timers:
     def saved(self) -> None:
         self._saved = self._now()
 
-    def ballot(self, used: float, signal: Signals | None = None, stop: bool = False, failed: bool = False) -> Ballot:
+    def ballot(self, used: float, own: Ballot = Ballot()) -> Ballot:  # noqa: B008
         now = self._now()
         report = now - self._reported >= _REPORT_SECONDS
         if report:
@@ -95,14 +116,15 @@ class Timers:
         out_of_time = self._limit is not None and used >= self._limit
         job_ending = self._leave is not None and now >= self._leave
         save = self._save_seconds is not None and now - self._saved >= self._save_seconds
-        return Ballot(signal, stop, failed, out_of_time, job_ending, save, report)
+        return Ballot(*own[:5], out_of_time, job_ending, save, report)
 
 
 class Votes:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime, self._world = runtime, runtime.world
         self.caught, self.timers = signals.Caught(), Timers(runtime.config, None)
-        self.stop_asked = False
+        self.stop_asked = self.write_failed = self.wants_audit = False
+        self.read_error: Exception | None = None
         self._cast: bytes | None = None  # the merged ballots of this step, until they are counted
 
     @contextmanager
@@ -113,24 +135,25 @@ class Votes:
             with signals.catching() as self.caught:
                 yield
         finally:
-            self.stop_asked, self._cast = False, None
+            self.stop_asked, self._cast, self.read_error = False, None, None
 
-    def cast(self, write_failed: bool, more: bytes) -> bytes:
+    def cast(self, more: bytes) -> bytes:
         """Merge the ballots, and in the same message some more flags, which are returned."""
-        if self._world.size == 1:
-            return more
-        own = self._ballot(write_failed).encode()
-        merged = self._world.highest(own + more)
-        self._cast = bytes(map(max, self._cast or own, merged))
-        return merged[len(own) :]
+        if self._world.size > 1:
+            own = self._ballot().encode()
+            merged = self._world.highest(own + more)
+            self._cast, more = bytes(map(max, self._cast or own, merged)), merged[len(own) :]
+        if self.read_error or (self._cast and Ballot.decode(self._cast).read_failed):
+            raise ReadError(self.read_error, "step")
+        return more
 
-    def count(self, write_failed: bool, again: bool = True) -> Ballot:
+    def count(self, again: bool = True) -> Ballot:
         """What has been cast in this step, and with `again`, what the ranks have learnt since."""
         if self._world.size == 1:
-            return self._ballot(write_failed)
+            return self._ballot()
         votes, self._cast = self._cast, None
         while again or votes is None:
-            merged = self._world.highest(self._ballot(write_failed)._replace(stepping=True).encode())
+            merged = self._world.highest(self._ballot()._replace(stepping=True).encode())
             again = self._is_split(merged)  # the others now close their loops, and vote to stop
             votes = bytes(map(max, votes or merged, merged))
         return Ballot.decode(votes)
@@ -139,10 +162,9 @@ class Votes:
         """For a rank whose loop is paused. A `break` does not close a generator that something else still holds."""
         return self._is_split(self._world.highest(Ballot(elsewhere=True).encode()))
 
-    def _ballot(self, write_failed: bool) -> Ballot:
-        if self._world.is_leader:
-            return self.timers.ballot(self._runtime.clock.used, self.caught.signal, self.stop_asked, write_failed)
-        return Ballot(self.caught.signal, self.stop_asked)
+    def _ballot(self) -> Ballot:
+        own = Ballot(self.caught.signal, self.stop_asked, self.write_failed, bool(self.read_error), self.wants_audit)
+        return self.timers.ballot(self._runtime.clock.used, own) if self._world.is_leader else own
 
     def _is_split(self, votes: bytes) -> bool:
         vote = Ballot.decode(votes)

@@ -3,6 +3,7 @@
 import queue
 import threading
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 import torch
@@ -13,7 +14,9 @@ Tensors = dict[str, torch.Tensor]
 class Writer:
     """Runs jobs in order on one thread. After a job fails, the rest are dropped and `wait` raises its error."""
 
-    def __init__(self) -> None:
+    def __init__(self, check: Callable[[], None]) -> None:
+        """`check` is called before each job."""
+        self._check = check
         self._jobs: queue.Queue[Callable[[], None] | None] = queue.Queue()
         self._error: Exception | None = None
         self._thread = threading.Thread(target=self._work, name="lockstep-writer", daemon=True)
@@ -39,6 +42,7 @@ class Writer:
         while (job := self._jobs.get()) is not None:
             try:
                 if self._error is None:
+                    self._check()
                     job()
             except Exception as error:
                 self._error = error
@@ -77,7 +81,7 @@ class WeightCopies:
 
     def __init__(self) -> None:
         self._free = [HostCopy()]
-        self._waiting: dict[str, tuple[HostCopy, Tensors]] = {}
+        self._waiting: dict[str, tuple[HostCopy, Callable[[], None]]] = {}
         self._lock = threading.Lock()
 
     def reserve(self, tensors: Mapping[str, torch.Tensor]) -> None:
@@ -85,20 +89,20 @@ class WeightCopies:
             for host in self._free:
                 host.reserve(tensors)
 
-    def put(self, name: str, tensors: Mapping[str, torch.Tensor]) -> None:
+    def put(self, name: str, tensors: Mapping[str, torch.Tensor], write: Callable[[Tensors], None]) -> None:
         """Copy weights for this file. They replace any that still wait for it, so a slow disk holds nothing up."""
         with self._lock:
             host = self._waiting.pop(name)[0] if name in self._waiting else (self._free or [HostCopy()]).pop()
-            self._waiting[name] = host, host(tensors)
+            self._waiting[name] = host, partial(write, host(tensors))
 
-    def write(self, name: str, write: Callable[[Tensors], None]) -> None:
+    def write(self, name: str) -> None:
         """For the writer's thread. There is nothing to do if an earlier job has taken these weights."""
         with self._lock:
-            host, tensors = self._waiting.pop(name, (None, {}))
-        if host is not None:
-            write(tensors)
+            waiting = self._waiting.pop(name, None)
+        if waiting is not None:
+            waiting[1]()
             with self._lock:
-                self._free.append(host)
+                self._free.append(waiting[0])
 
 
 def _host_like(tensor: torch.Tensor) -> torch.Tensor:

@@ -27,7 +27,12 @@ class Ddp(InRounds):
     def reducer(self, parameters: list[nn.Parameter], buffers: Buffers) -> Reducer:
         config, group = self._config, self.link.group
         options = {"find_unused_parameters": config.find_unused_parameters, "gradient_as_bucket_view": True}
-        ddp = compat.wrap_in_ddp(Caller(self.model), process_group=group, **options)
+        # DDP sums the gradients of whatever is trainable when it is made.
+        others = {parameter for parameter in self.model.parameters() if parameter.requires_grad} - set(parameters)
+        with ExitStack() as thawing:
+            for parameter in others:
+                thawing.callback(parameter.requires_grad_(False).requires_grad_, True)
+            ddp = compat.wrap_in_ddp(Caller(self.model), process_group=group, **options)
         if config.grad_compression != "none":
             hook = default_hooks.fp16_compress_hook if config.grad_compression == "fp16" else _bf16_hook
             ddp.register_comm_hook(group, hook)

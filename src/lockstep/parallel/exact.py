@@ -31,20 +31,22 @@ class FixedSum:
         self._parameters, self._buffers, self._world, self._link = parameters, buffers, world, link
         self._exchange = None if link.group is None else Exchange(link.group, link.backend)
         self._stack: list[Flat] = []
-        self._places: Iterator[tree.Place] = iter(())
-        self._place, self._count, self.used = tree.Place(0, adds=False), 0, b""
+        self._positions: Iterator[tree.Position] = iter(())
+        self._position, self._count, self.used = tree.Position(0, adds=False), 0, b""
 
     def begin(self, batch: Batch) -> None:
         self._count, self.used = len(batch.micro_batches), bytes(len(self._parameters))
-        self._places = iter(tree.own_places(self._count, self._world.size, self._world.rank))
+        self._positions = iter(tree.own_positions(self._count, self._world.size, self._world.rank))
 
     def slot(self, micro: MicroBatch) -> Slot:
-        place = self._place = next(self._places)
-        return _FlatSlot(self._parameters, self._level(place.level), place.adds, Role.of(micro.number, self._count))
+        position = self._position = next(self._positions)
+        return _FlatSlot(
+            self._parameters, self._level(position.level), position.adds, Role.of(micro.number, self._count)
+        )
 
     def add(self, used: bytes) -> None:
         self.used = (int.from_bytes(self.used) | int.from_bytes(used)).to_bytes(len(used))
-        for level in range(self._place.level, self._place.level - self._place.merges, -1):
+        for level in range(self._position.level, self._position.level - self._position.merges, -1):
             self._stack[level - 1].data.add_(self._stack[level].data)
 
     def finish(self, used: bytes) -> Total:
@@ -53,7 +55,16 @@ class FixedSum:
             with self._world.waits:
                 self._exchange(self._stack, self._count)
             self._buffers.share(self._link.group, averaging)
-        return Total(self._parameters, total.grads, used, total.loss, self._buffers, total.buffer_change, averaging)
+        return Total(
+            self._parameters,
+            total.grads,
+            used,
+            total.loss,
+            self._buffers,
+            total.buffer_change,
+            averaging,
+            total.all_grads,
+        )
 
     def close(self) -> None:
         self._stack.clear()

@@ -29,6 +29,7 @@ class Flat:
             padded(end + buffer_size + 2, ALIGN * ranks), dtype=sum_dtype(parameters), device=device
         )
         self.grads = [self._view(parameter, start) for parameter, start in zip(parameters, starts, strict=True)]
+        self.all_grads = self.data[:end]
         self.buffer_change = self.data[end : end + buffer_size]
         self.loss = self.data[end + buffer_size : end + buffer_size + 2]
         self.shards = self.data.chunk(ranks)

@@ -36,6 +36,9 @@ class Reducer(Protocol):
 class Strategy:
     """How the model is spread over the ranks. It is built before the optimizer is."""
 
+    needs_fillers = False
+    """Whether every rank must run equally many forward and backward passes, through the strategy's wrapper."""
+
     def __init__(self, model: nn.Module, world: World, link: Link) -> None:
         self.model, self.world, self.link = model, world, link
 

@@ -18,6 +18,8 @@ from lockstep.parallel.reducer import Strategy
 
 
 class InRounds(Strategy):
+    needs_fillers = True
+
     def share(self, batch: Batch) -> list[MicroBatch]:
         """A rank that is short of micro-batches makes up the number with fillers, whose loss is multiplied by zero."""
         own, rounds = super().share(batch), -(-len(batch.micro_batches) // self.world.size)
@@ -52,7 +54,7 @@ class RoundsReducer:
 
     def slot(self, micro: MicroBatch) -> Slot:
         self._rounds_left -= 1
-        role = Role.LATER if micro.filler else Role.of(micro.number, self._count)
+        role = Role.of(micro.number, self._count)
         return _Round(self, role, last=not self._rounds_left, filler=micro.filler)
 
     def add(self, used: bytes) -> None:
@@ -78,10 +80,11 @@ class _Round(Slot):
     def collecting(self) -> AbstractContextManager[Any]:
         return self._reducer.around(self._last, self._filler)
 
-    def backward(self, loss: torch.Tensor, scale: torch.Tensor) -> None:
+    def backward(self, loss: torch.Tensor, scale: torch.Tensor, only: list[nn.Parameter] | None) -> None:
         with self._reducer.world.waits:
             self._reducer.before_backward(loss)
-            backward(loss, scale * (0 if self._filler else self._reducer.gain))
+            gain = 0 if self._filler else self._reducer.gain
+            backward(loss, scale if gain == 1 else scale * gain, only)
         self._has_gradient = True
 
     def add(self, buffer_change: torch.Tensor | None, loss: torch.Tensor) -> bytes:

@@ -9,7 +9,7 @@ from lockstep.data.order import share
 T = TypeVar("T")
 
 
-class Place(NamedTuple):
+class Position(NamedTuple):
     """Where a micro-batch's gradient goes, on a stack of partial sums."""
 
     level: int
@@ -37,21 +37,21 @@ def pieces(count: int, ranks: int) -> list[list[range]]:
     return [subtrees(range(count), share(count, ranks, rank)) for rank in range(ranks)]
 
 
-def places(node: range, level: int) -> list[Place]:
+def positions(node: range, level: int) -> list[Position]:
     """One for each micro-batch of a subtree, whose sum ends up at `level`."""
     if len(node) == 1:
-        return [Place(level, adds=False)]
+        return [Position(level, adds=False)]
     left, right = halves(node)
     if len(right) == 1:
-        return [*places(left, level), Place(level, adds=True)]
-    *earlier, last = places(left, level) + places(right, level + 1)
+        return [*positions(left, level), Position(level, adds=True)]
+    *earlier, last = positions(left, level) + positions(right, level + 1)
     return [*earlier, last._replace(merges=last.merges + 1)]
 
 
 @lru_cache(maxsize=8)
-def own_places(count: int, ranks: int, rank: int) -> list[Place]:
+def own_positions(count: int, ranks: int, rank: int) -> list[Position]:
     """The same for all of a rank's micro-batches. Its n-th subtree ends up at level n."""
-    return [place for level, node in enumerate(pieces(count, ranks)[rank]) for place in places(node, level)]
+    return [place for level, node in enumerate(pieces(count, ranks)[rank]) for place in positions(node, level)]
 
 
 def fold(node: range, known: Mapping[range, T], add: Callable[[T, T], T]) -> T:

@@ -17,9 +17,9 @@ from typing import Any
 
 import yaml
 
-from lockstep.errors import InputError
+from lockstep.errors import InputError, RunError
 from lockstep.run import files, manifest, summary
-from lockstep.run.reader import pictures, read_header
+from lockstep.run.reader import read_header
 
 _OURS = ("config.yaml", "metrics.jsonl", "losses.csv", "summary.json", "model.safetensors", "best.safetensors")
 _OURS_TOO = ("ema.safetensors", "timing.jsonl", "launches.jsonl")
@@ -34,19 +34,49 @@ class Folder:
         self._say = say
         self._lock: int | None = None
         self._made: list[Path] = []
+        self._inode: int | None = None  # of the lock file, which is held open, so that no other file can have it
+        self._folder_inode = 0
+        self._earlier_launches: list[str] = []
 
     @property
     def is_run(self) -> bool:
-        return (self.path / "run.json").exists()
+        """Its checkpoints show that it is, even if run.json has been lost."""
+        return (self.path / "run.json").exists() or any(self.path.glob(f"checkpoints/step-*/{manifest.NAME}"))
+
+    @property
+    def is_owned(self) -> bool:
+        """False once the folder has been moved or removed under the job, as another may then have its name."""
+        try:
+            return self._inode is None or (self.path / ".lock").stat().st_ino == self._inode
+        except (FileNotFoundError, NotADirectoryError):
+            return self.path.exists() and self.path.stat().st_ino == self._folder_inode
+        except OSError:
+            return True  # a write will say what is wrong
+
+    def check_owned(self) -> None:
+        if not self.is_owned:
+            raise RunError(
+                f"{self.shown} has been moved or removed while this job was training there, so the job stops, and "
+                "writes nothing more. To resume, give --run-dir the folder's new place."
+            )
+
+    def header(self) -> dict[str, Any]:
+        """The content of run.json. Empty if there is none, or if it is damaged but checkpoints are there."""
+        try:
+            json.loads((self.path / "run.json").read_bytes())
+        except (FileNotFoundError, ValueError):
+            if manifest.checkpoints(self.path) or not self.is_run:
+                return {}
+        return read_header(self.shown if self.shown.absolute() == self.path else self.path)
 
     def check(self, fresh: bool) -> None:
         """Refuse a folder in which a run would overwrite someone else's files."""
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"run_dir {self.shown} is a file. Give a folder.")
         clashes = [name for name in (*_OURS, *_OURS_TOO) if (self.path / name).exists()]
-        clashes += [str(path.relative_to(self.path)) for _, path in pictures(self.path)[:1]]
+        clashes += [str(path.relative_to(self.path)) for _, path in files.pictures(self.path)[:1]]
         if self.is_run and not fresh:
-            read_header(self.shown)
+            self.header()
         elif not self.is_run and (clashes or manifest.checkpoints(self.path)):
             raise InputError(
                 f"{self.shown} holds {(clashes or ['checkpoints'])[0]} but no run.json, so it is not a Lockstep run, "
@@ -79,6 +109,8 @@ class Folder:
                 raise InputError(f"{self.shown} is in use by another job. Stop that job, or give another --run-dir.")
             time.sleep(0.05)
         self._lock = descriptor
+        if create:
+            self._inode, self._folder_inode = os.fstat(descriptor).st_ino, self.path.stat().st_ino
 
     def _try_lock(self, descriptor: int) -> bool:
         try:
@@ -112,7 +144,7 @@ class Folder:
         """Whether starting again here would wipe out logs and best weights that this job would not repeat."""
         has_work = len(files.complete_lines(self.path / "losses.csv")) > 1
         movable = not Path.cwd().is_relative_to(self.path.resolve())
-        return has_work and movable and read_header(self.path).get("job") != job
+        return has_work and movable and self.header().get("job") != job
 
     def move_aside(self) -> None:
         real = self.path.resolve()
@@ -131,10 +163,10 @@ class Folder:
     def _users_entries(self) -> list[str]:
         """What the folder held before it was a run, such as the data. An empty folder, made for outputs, ends in /."""
         try:
-            earlier = read_header(self.path).get("found", []) if self.is_run else None
+            earlier = self.header().get("found", []) if self.is_run else None
         except InputError:
             return []
-        ours = {"run.json", *_OURS, *_OURS_TOO, *_SHARED, *(["images"] if pictures(self.path) else [])}
+        ours = {"run.json", *_OURS, *_OURS_TOO, *_SHARED, *(["images"] if files.pictures(self.path) else [])}
         names = sorted({path.name for path in self.path.iterdir()} - ours)
         if earlier is None:
             return [f"{name}/" if _is_empty(self.path / name) else name for name in names]
@@ -146,7 +178,9 @@ class Folder:
         """Record a launch, and clear away what a killed one left. Returns the run's id."""
         self._made = []
         created = datetime.now(UTC).isoformat(timespec="seconds")
-        old = read_header(self.path) if self.is_run else {"id": uuid.uuid4().hex, "created": created}
+        if self.is_run and not self.header():
+            self._say(f"Warning: run.json in {self.shown} was missing or damaged, and has been written anew.")
+        old = self.header() or {"id": uuid.uuid4().hex, "created": created}
         own = {"format": manifest.FORMAT, "found": self._users_entries()}
         files.write_json(self.path / "run.json", old | own | header)
         recipe = {"recipe": header["recipe"]} if header["recipe"] else {}
@@ -161,6 +195,7 @@ class Folder:
         return old["id"]
 
     def record_launch(self, launch: dict[str, Any]) -> None:
+        self.check_owned()
         files.write_text(self.path / "launches.jsonl", "\n".join([*self._earlier_launches, json.dumps(launch), ""]))
 
 
@@ -182,4 +217,4 @@ def _leftovers(run_dir: Path) -> list[Path]:
     if begun := [path.stat().st_mtime for path in found if path.suffix == ".safetensors"]:
         random = named(run_dir, r"\.tmp[A-Za-z0-9]{6}")
         found += [path for path in random if path.is_file() and path.stat().st_mtime >= min(begun)]
-    return found + named(run_dir / "checkpoints", r"\.tmp-(old-)?step-\d+")
+    return found + named(run_dir / "checkpoints", r"\.tmp-((old-)?step-\d+|\d+-frozen-\w+\.safetensors)")

@@ -11,13 +11,18 @@ import torch
 
 from lockstep.errors import InputError
 from lockstep.run import files
-from lockstep.run.reader import pictures
 
 METRICS, LOSSES, TIMING = NAMES = ("metrics.jsonl", "losses.csv", "timing.jsonl")
 
 
 def sizes(run_dir: Path) -> dict[str, int]:
     return {name: (run_dir / name).stat().st_size for name in NAMES if (run_dir / name).exists()}
+
+
+def shortened(run_dir: Path, kept: dict[str, int]) -> list[str]:
+    """The logs that are shorter than they have been."""
+    now = sizes(run_dir)
+    return [name for name in (METRICS, LOSSES) if now.get(name, 0) < kept.get(name, 0)]
 
 
 def cut_back(run_dir: Path, step: int, kept: dict[str, int]) -> None:
@@ -33,7 +38,7 @@ def cut_back(run_dir: Path, step: int, kept: dict[str, int]) -> None:
             log.truncate(size)
     if not (run_dir / LOSSES).stat().st_size:
         append(run_dir / LOSSES, ["step,loss"])
-    for taken, picture in pictures(run_dir):
+    for taken, picture in files.pictures(run_dir):
         if taken > step:
             picture.unlink()
 

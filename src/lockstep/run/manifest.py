@@ -9,7 +9,7 @@ from typing import Any
 from lockstep.errors import InputError
 from lockstep.run import files
 
-FORMAT = 1
+FORMAT = 2
 NAME = "manifest.json"
 
 

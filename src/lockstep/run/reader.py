@@ -7,14 +7,12 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from lockstep.config import Config
 from lockstep.errors import InputError, suggest
 from lockstep.run import files, manifest, summary
-
-if TYPE_CHECKING:
-    import torch
+from lockstep.text import listed
 
 WEIGHT_FILES = {"best": "best.safetensors", "ema": "ema.safetensors", "last": "model.safetensors"}
 _HEADER_FIELDS = {"id": str, "recipe": str | None, "config": dict, "settings": dict, "info": dict}
@@ -42,9 +40,13 @@ def read_header(path: Path) -> dict[str, Any]:
         hint = (
             suggest(str(path), inside[:10]) if inside else "Give the folder that training wrote, such as runs/digits."
         )
+        if manifest.checkpoints(path):
+            hint = "Its checkpoints are there, so its training command will write that file again."
         raise InputError(f"{path} is not a Lockstep run: it has no run.json. {hint}") from None
     except (OSError, ValueError) as error:
-        raise InputError(f"{path / 'run.json'} cannot be read: {error}. Restore it from a copy.") from None
+        raise InputError(
+            f"{path / 'run.json'} cannot be read: {error}. Resume the run, which writes it again."
+        ) from None
     if not isinstance(header, dict) or "format" not in header:
         raise InputError(f"{path} is not a Lockstep run: its run.json is another program's. Give another folder.")
     manifest.check_format(header["format"], path)
@@ -52,12 +54,6 @@ def read_header(path: Path) -> dict[str, Any]:
         if re.fullmatch("[0-9a-f]+", _having(header, _HEADER_FIELDS)["id"]):  # trackers put it in paths and queries
             return header
     raise InputError(f"{path / 'run.json'} is not complete. Restore it from a copy.")
-
-
-def pictures(run_dir: Path) -> list[tuple[int, Path]]:
-    """What `log_image` wrote, with each one's step. Links are left out: they lead to someone else's files."""
-    found = ((re.fullmatch(r"step-(\d{8,})", path.stem), path) for path in run_dir.glob("images/*/step-*.png"))
-    return sorted((int(name[1]), path) for name, path in found if name and not path.is_symlink())
 
 
 class Run:
@@ -117,26 +113,43 @@ class Run:
         """The checkpoints' folders, oldest first."""
         return manifest.checkpoints(self.path)
 
-    def weights(self, which: Literal["best", "ema", "last"] | None = None) -> "dict[str, torch.Tensor]":
-        """A state dict on the CPU. Unset, `which` is the first of best, ema and last that the run has."""
-        from lockstep.run import weights
+    def weights(
+        self, which: Literal["best", "ema", "last"] | None = None, *, step: int | None = None
+    ) -> dict[str, Any]:
+        """A state dict on the CPU. Unset, `which` is the first of best, ema and last that the run has.
+
+        With `step`, they are from that step's checkpoint, and unset, the first of ema and last.
+        """
+        from lockstep.run import checkpoints, weights
 
         if which is not None and which not in WEIGHT_FILES:
             raise InputError(f"There are no {which!r} weights. {suggest(which, WEIGHT_FILES)}")
-        for name in [which] if which else WEIGHT_FILES:
-            if (path := self._weight_file(name)) is not None:
-                return weights.read(path)
-        why = {"best": "it has had no validation", "ema": "it has not ended, or ran without ema"}
+        for name in [which] if which else list(WEIGHT_FILES)[step is not None :]:
+            checkpoint = self._checkpoint(step, needed=name != "best")
+            if name == "ema" and checkpoint and (content := manifest.read(checkpoint))["state"]["average"]:
+                entries = weights.read_entries(checkpoint / WEIGHT_FILES["last"])
+                return entries | checkpoints.Stored(checkpoint, content).averaged()
+            if (path := (checkpoint or self.path) / WEIGHT_FILES[name]).is_file():
+                return weights.read_entries(path)
+        why = {"best": "it has had no validation", "ema": "it has written no checkpoint yet, or ran without ema"}
         cause = why.get(which or "", "it has written no checkpoint yet")
         raise InputError(f"{self.path} has no {which + ' ' if which else ''}weights: {cause}.")
 
-    def _weight_file(self, which: str) -> Path | None:
-        places = [self.path]
-        if which == "last" and (self.summary or {}).get("status") in (None, "failed"):
-            # The top-level file is from the last clean end, so a checkpoint may be newer.
-            whole = (folder for folder in reversed(self.checkpoints()) if manifest.damage(folder) is None)
-            places.insert(0, next(whole, self.path))
-        return next((path for place in places if (path := place / WEIGHT_FILES[which]).is_file()), None)
+    def _checkpoint(self, step: int | None, needed: bool) -> Path | None:
+        """The one to read weights from. The top-level files are from the last clean end, so one may be newer."""
+        if step is None:
+            is_current = not needed or (self.summary or {}).get("status") not in (None, "failed")
+            found = () if is_current else reversed(self.checkpoints())
+            return next((folder for folder in found if manifest.damage(folder) is None), None)
+        folder, kept = manifest.folder_for(self.path, step), [manifest.step_of(path) for path in self.checkpoints()]
+        if step not in kept:
+            raise InputError(
+                f"{self.path} has no checkpoint of step {step}. It has those of the steps: "
+                f"{listed(kept, 40) or 'none'}. With keep_every, a run keeps more of them."
+            )
+        if fault := manifest.damage(folder):
+            raise InputError(f"{folder} is damaged: {fault}. Choose another of the steps {listed(kept, 40)}.")
+        return folder
 
     def _rows(self, name: str) -> list[dict[str, Any]]:
         rows = []

@@ -1,16 +1,19 @@
 """Reading the weights that a new run starts from."""
 
-from collections.abc import Mapping
+import argparse
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from lockstep.errors import InputError
 from lockstep.run.reader import Run
-from lockstep.run.weights import Weights, read
+from lockstep.run.weights import read_entries
+from lockstep.text import listed
 
 
-def read_any(path: Path) -> Weights:
+def read_any(path: Path) -> dict[str, Any]:
     """Weights from a run folder (its last ones), a checkpoint, a safetensors file or a torch state dict."""
     if (path / "run.json").exists():
         return Run(path).weights("last")
@@ -19,16 +22,35 @@ def read_any(path: Path) -> Weights:
         raise InputError(f"{path} does not exist. Give a safetensors file, a torch state dict or a run folder.")
     with path.open("rb") as file:
         if file.read(9)[8:] == b"{":
-            return read(path)
+            return read_entries(path)
     try:
-        content = torch.load(path, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals([argparse.Namespace]):  # a script's flags, saved beside its weights
+            content = torch.load(path, map_location="cpu", weights_only=True)
     except Exception:
         raise InputError(
             f"{path} is damaged, or holds more than tensors, and Lockstep never runs pickled code. "
             "Save only the weights: torch.save(model.state_dict(), path)."
         ) from None
-    inner = ("state_dict", "model_state_dict", "model") if isinstance(content, Mapping) else ()
-    for found in (content, *(content.get(key) for key in inner)):
-        if isinstance(found, Mapping) and found and all(isinstance(value, torch.Tensor) for value in found.values()):
-            return dict(found)
+    found = dict(_state_dicts(content, ()))
+    usual = [place for place in ((), ("state_dict",), ("model_state_dict",), ("model",)) if place in found]
+    if usual or len(found) == 1:
+        return found[next(iter(usual or found))]
+    if found:
+        places = listed(["".join(f"[{key!r}]" for key in place) for place in found], 6)
+        raise InputError(
+            f"{path} holds several state dicts: {places}. Save the one that you mean in a file of its own."
+        )
     raise InputError(f"{path} holds no state dict. Save one with torch.save(model.state_dict(), path).")
+
+
+def _state_dicts(content: Any, place: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+    if isinstance(content, list | tuple):
+        content = dict(enumerate(content))
+    if not isinstance(content, Mapping) or "param_groups" in content:  # an optimizer's state has tensors too
+        return
+    if content and all(torch.is_tensor(value) or str(key).endswith("_extra_state") for key, value in content.items()):
+        if all(isinstance(key, str) for key in content):
+            yield place, dict(content)
+        return
+    for key, value in content.items():
+        yield from _state_dicts(value, (*place, key))

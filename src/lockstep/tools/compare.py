@@ -37,7 +37,11 @@ def in_scores(first: list[dict[str, Any]], second: list[dict[str, Any]], after: 
 
 
 def _scores(rows: list[dict[str, Any]]) -> dict[tuple[int, str], dict[str, Any]]:
-    return {(row["step"], row["split"]): row for row in reversed(rows) if row["split"] != "train" and "count" in row}
+    return {(row["step"], row["split"]): row for row in reversed(rows) if row["split"] != "train" and _is_score(row)}
+
+
+def _is_score(row: dict[str, Any]) -> bool:
+    return "epoch" in row or any(name.rpartition("/")[2] == "count" for name in row)
 
 
 def in_weights(first: Path, second: Path, step: int, what: str = "the weights") -> Iterator[Parting]:

@@ -39,10 +39,11 @@ class Monitor:
         self.thread = threading.main_thread().ident or 0
         self.step, self.beats, self.busy = 0, 0, 0.0
         self.moves, self.depth, self.patient = 0, 0, ""
-        self.waits, self.outside = Waits(), False
+        self.waits, self.outside, self.any_work = Waits(), False, False
 
         self._own = Report(placement.rank, socket.gethostname(), processes.identity(os.getpid()))
         self._seen, self._stalled, self._next_note = -1, 0.0, 0.0
+        self._work = processes.work_done()
         self._first: Failure | None = None
         self._reviver: processes.Reviver | None = None
         self._pace = diagnosis.Pace()
@@ -113,7 +114,10 @@ class Monitor:
         self._stalled = self._stalled + seconds if progress == self._seen else 0.0
         self._seen = progress
         look = stacks.look(self.thread, self.waits.depth > 0) if self._stalled else stacks.Whereabouts()
-        excused = look.excuse or (self.patient and not look.waiting)
+        before, self._work = self._work, processes.work_done()
+        busy = self.any_work and any(now - then > 1 for then, now in zip(before, self._work, strict=True))
+        patient = look.excuse or self.patient or ("at work" if busy else "")
+        excused = look.excuse or (patient and not look.waiting)
         self._own = replace(
             self._own,
             tick=self._own.tick + 1,
@@ -122,7 +126,7 @@ class Monitor:
             busy=self.busy,
             idle=self._own.idle + seconds if self._stalled and not excused else 0.0,
             watched=self.depth > 0,
-            patient=look.excuse or self.patient,
+            patient=patient,
             place=look.place,
             source=look.source,
             waiting=look.waiting,

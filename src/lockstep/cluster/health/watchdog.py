@@ -11,13 +11,13 @@ class Watchdog:
     """While entered, it ends a job in which no rank makes progress for `timeout` seconds, and names the one behind."""
 
     def __init__(self, monitor: Monitor, timeout: float | None, say: Callable[[str], object]) -> None:
-        self._monitor, self._timeout, self._say = monitor, timeout, say
+        self._monitor, self.timeout, self._say = monitor, timeout, say
         if not self._monitor.depth:
             self._monitor.timeout = timeout
 
     def __enter__(self) -> "Watchdog":
         monitor = self._monitor
-        monitor.timeout, monitor.say, monitor.thread = self._timeout, self._say, threading.get_ident()
+        monitor.timeout, monitor.say, monitor.thread = self.timeout, self._say, threading.get_ident()
         monitor.moves += 1
         monitor.depth += 1
         monitor.start()
@@ -32,6 +32,20 @@ class Watchdog:
         monitor = self._monitor
         monitor.step, monitor.busy = step, busy_seconds
         monitor.beats += 1
+
+    def move(self) -> None:
+        """Note any other progress."""
+        self._monitor.moves += 1
+
+    @contextmanager
+    def counting_any_work(self) -> Iterator[None]:
+        """For what has no micro-batches to count, such as building a model: computing or downloading is progress."""
+        outer, self._monitor.any_work = self._monitor.any_work, True
+        try:
+            with self:
+                yield
+        finally:
+            self._monitor.any_work = outer
 
     def reached(self, step: int) -> None:
         """Note the number of finished steps, so that a report names the right one."""

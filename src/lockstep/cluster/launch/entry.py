@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from lockstep.cluster import environment, failures, signals
+from lockstep.cluster import environment, failures, processes, signals
 from lockstep.cluster.environment import Placement
 from lockstep.cluster.failures import Failure
 from lockstep.cluster.redirect import unless_replayed
@@ -32,6 +32,7 @@ def launch(main: Callable[[], Any], nproc: int | None = None, *, max_restarts: i
     try:
         _check(main, nproc, max_restarts)
         placement = environment.here()
+        processes.allow_open_files()
         failures.follow_launcher(placement)  # before the slow import of torch
         if not placement.launched:
             count = _count(placement, nproc)

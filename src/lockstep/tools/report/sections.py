@@ -9,7 +9,7 @@ from typing import Any
 from PIL import Image
 
 from lockstep.durations import describe
-from lockstep.run import reader
+from lockstep.run import files
 from lockstep.tools.provenance import Launch, differing, facts, stretches
 from lockstep.tools.report.charts import number
 from lockstep.tools.report.curves import is_measurement
@@ -88,7 +88,7 @@ def time_spent(run: Snapshot) -> list[dict[str, Any]]:
 def pictures(run: Snapshot) -> dict[str, list[dict[str, Any]]]:
     """For each name, the first and last picture and a few between them."""
     found: dict[str, list[tuple[int, Path]]] = {}
-    for step, path in reader.pictures(run.run.path):
+    for step, path in files.pictures(run.run.path):
         found.setdefault(path.parent.name, []).append((step, path))
     result = {}
     for name, paths in sorted(found.items()):

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.errors import InputError
-from lockstep.run import checkpoints, manifest, weights
+from lockstep.run import checkpoints, frozen, manifest, weights
 from lockstep.run.checkpoints import BEST, MODEL
 from lockstep.run.reader import WEIGHT_FILES, Run
 from lockstep.tools import compare
@@ -58,7 +58,7 @@ def _misfit(folder: Path) -> str | None:
         return f"{manifest.NAME} is missing"
     if content["step"] != manifest.step_of(folder):
         return f"it holds step {content['step']}"
-    return _hash_fault(folder / MODEL, content["weights_sha256"], manifest.NAME)
+    return frozen.damage(folder, content) or _hash_fault(folder / MODEL, content["weights_sha256"], manifest.NAME)
 
 
 def _hash_fault(path: Path, expected: str, source: str) -> str | None:
@@ -109,22 +109,6 @@ def _derived(run: Run, summary: dict[str, Any], last: Mark | None, name: str) ->
             return Finding(Verdict.FAILED, name, "the last checkpoint has no best weights")
         names = compare.unequal(found, weights.read(last.folder / BEST))
     else:
-        names = _not_the_average(found, checkpoints.Stored(last.folder, last.content), last.content)
+        names = compare.unequal(found, checkpoints.Stored(last.folder, last.content).averaged())
     fault = f"it differs from the last checkpoint in {compare.listed(names)}" if names else None
     return _finding(name, fault, "it matches the last checkpoint")
-
-
-def _not_the_average(found: weights.Weights, stored: checkpoints.Stored, content: dict[str, Any]) -> list[str]:
-    """What differs from the weights that a validation at this checkpoint saw."""
-    average = {
-        name: stored.tensor(entry["key"]).to(stored.model[name].dtype)
-        for name, entry in content["state"]["average"].items()
-    }
-    expected = stored.model | average
-    # A tied parameter is in the weights under each of its names, but is averaged under only one.
-    by_content = {weights.sha256({"": stored.model[name]}): name for name in average}
-    for name in stored.model.keys() - average.keys():
-        twin = by_content.get(weights.sha256({"": stored.model[name]})) if average else None
-        if twin and name in found and compare.unequal({name: found[name]}, {name: expected[name]}):
-            expected[name] = average[twin]
-    return compare.unequal(found, expected)

@@ -1,6 +1,7 @@
 """Starting the command that replays part of a run in a scratch folder. cluster/redirect.py is the other end."""
 
 import json
+import math
 import os
 import pkgutil
 import shutil
@@ -13,13 +14,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from lockstep.cluster import redirect
 from lockstep.errors import InputError
 from lockstep.recipes import BUILT_IN
-from lockstep.run import files
+from lockstep.run import files, manifest
 from lockstep.run.reader import Run
 from lockstep.tools.provenance import Launch
 
@@ -102,12 +104,22 @@ class Replayer:
             folder, log = scratch / "run", scratch / "output.txt"
             self._fill(folder, checkpoint)
             command = self.command or self._recipe_command(scratch / "config.yaml", launch)
-            request = json.dumps({"run_dir": str(folder), "save_at": save_at})
+            request = json.dumps({"run_dir": str(folder), "save_at": save_at} | self._as_it_ran(launch))
             process = _start(command, os.environ | {redirect.VARIABLE: request}, log)
             try:
                 yield Replay(folder, process, log, self.on_progress)
             finally:
                 _end(process)
+
+    def _as_it_ran(self, launch: Launch) -> dict[str, Any]:
+        """Steps may have been skipped in any launch. Those that were not listed must turn out not finite again."""
+        configs = [row.get("config", {}) for row in self.run.launches()]
+        skipped = {step for step, loss in self.run.losses().items() if math.isnan(loss)}
+        settings = {
+            "skip_steps": sorted(skipped & {step for config in configs for step in config.get("skip_steps", ())}),
+            "on_nonfinite": "skip" if any(config.get("on_nonfinite") == "skip" for config in configs) else "stop",
+        }
+        return {"settings": settings, "launch": {name: launch[name] for name in ("conventions",) if name in launch}}
 
     def _fill(self, folder: Path, checkpoint: Path | None) -> None:
         if checkpoint is None:
@@ -115,6 +127,8 @@ class Replayer:
         try:
             shutil.copytree(checkpoint, folder / "checkpoints" / checkpoint.name, copy_function=shutil.copyfile)
             (folder / "checkpoints" / checkpoint.name).chmod(0o700)  # the run may be read-only
+            for name in manifest.read(checkpoint).get("frozen", ()):
+                shutil.copyfile(checkpoint.with_name(name), folder / "checkpoints" / name)
             shutil.copyfile(self.run.path / "run.json", folder / "run.json")
         except OSError as error:
             if checkpoint.exists():  # else a run in progress has pruned it, which the comparison reports

@@ -1,0 +1,121 @@
+"""Finding the random generators that a dataset, a transform or a sampler keeps for itself, and seeding them."""
+
+import functools
+import random
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from lockstep.data.seeds import derive
+
+_KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+_PLAIN = (str, bytes, int, float, type(None), torch.Tensor, np.ndarray, types.ModuleType)
+_MOST_OBJECTS, _MOST_ITEMS = 20_000, 1000  # a long list holds samples, not transforms
+
+
+class KeptGenerators:
+    def __init__(self, *owners: Any) -> None:
+        # The global ones are seeded anyway.
+        seen = {id(torch.default_generator), id(random.random.__self__), id(np.random.mtrand._rand)}  # type: ignore[attr-defined]
+        self._found: list[Any] = []
+        waiting = deque(owners)
+        while waiting and len(seen) < _MOST_OBJECTS:
+            if isinstance(thing := waiting.popleft(), _PLAIN) or id(thing) in seen:
+                continue
+            seen.add(id(thing))
+            if not isinstance(thing, _KINDS):
+                waiting.extend(_parts(thing))
+            elif not isinstance(thing, random.SystemRandom):
+                self._found.append(thing)
+
+    def __bool__(self) -> bool:
+        return bool(self._found)
+
+    def reseed(self, seed: int) -> None:
+        for number, generator in enumerate(self._found):
+            own = derive(seed, "kept", number)
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = type(generator.bit_generator)(own).state
+            elif isinstance(generator, torch.Generator):
+                generator.manual_seed(own)
+            else:
+                generator.seed(own & 0xFFFFFFFF)
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        """The script may draw from them too. A loader worker would leave them as they were, so this process does."""
+        states = [_state(generator) for generator in self._found]
+        try:
+            yield
+        finally:
+            for generator, state in zip(self._found, states, strict=True):
+                if isinstance(generator, np.random.Generator):
+                    generator.bit_generator.state = state
+                else:
+                    (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _parts(thing: Any) -> Iterable[Any]:
+    """What an object can reach when it is called or indexed."""
+    if isinstance(thing, dict | list | tuple):
+        items = thing.values() if isinstance(thing, dict) else thing
+        own = [] if type(thing) in (dict, list, tuple) else _attributes(thing)
+        return [*islice(items, _MOST_ITEMS), *own]
+    if isinstance(thing, functools.partial):
+        return thing.func, thing.args, thing.keywords
+    if isinstance(thing, types.MethodType | types.BuiltinMethodType):
+        return thing.__self__, getattr(thing, "__func__", None)
+    if isinstance(thing, types.FunctionType):
+        return [*_closure(thing), thing.__defaults__, *used_globals(thing)]
+    if isinstance(thing, type):
+        if thing.__module__.partition(".")[0] in ("builtins", "torch", "lockstep"):
+            return ()
+        return [*(value for name, value in vars(thing).items() if name != "__init__"), *thing.__bases__]
+    if isinstance(thing, staticmethod | classmethod):
+        return [thing.__func__]
+    return _attributes(thing)
+
+
+def _attributes(thing: Any) -> list[Any]:
+    """Its class and what it holds, without running any `__getattr__` of its own."""
+    slots = [member for member in vars(type(thing)).values() if isinstance(member, types.MemberDescriptorType)]
+    found: list[Any] = []
+    with suppress(AttributeError):
+        found += object.__getattribute__(thing, "__dict__").values()
+    for slot in slots:
+        with suppress(AttributeError):  # it is not set
+            found.append(slot.__get__(thing))
+    return [*found, type(thing)]
+
+
+def _closure(function: types.FunctionType) -> Iterator[Any]:
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # it is empty
+            yield cell.cell_contents
+
+
+def used_globals(function: types.FunctionType) -> list[Any]:
+    """The globals that a function names, apart from other modules' functions and classes."""
+
+    def names(code: types.CodeType) -> list[str]:
+        inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+        return [*code.co_names, *(name for nested in inner for name in names(nested))]
+
+    found = (function.__globals__.get(name) for name in names(function.__code__))
+    return [
+        value
+        for value in found
+        if not isinstance(value, type | types.FunctionType) or value.__module__ == function.__module__
+    ]

@@ -1,0 +1,51 @@
+"""What every way of reading data has in common."""
+
+import copy
+from collections.abc import Generator, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from lockstep import pytree
+from lockstep.data.order import MicroBatch
+from lockstep.data.upload import Uploader
+
+
+class BadSampleError(Exception):
+    """An InputError's text, on its way from where a sample was read to where the error can be raised."""
+
+
+class Input(NamedTuple):
+    """A micro-batch that has been read."""
+
+    micro: MicroBatch
+    raw: Any  # what the feed's `upload` takes
+    size: int  # the examples that have arrived, which may be fewer than were asked for, or none
+    feed: "Feed"
+    error: Exception | None = None  # why none has
+
+    def copy(self) -> "Input":
+        """For running it more than once: a step may change its batch in place."""
+        return self._replace(raw=pytree.map_leaves(_copy, self.raw))
+
+
+Stream = Generator[Input, None, None]
+
+
+class Feed:
+    """Brings one dataset's micro-batches to the device."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.upload = Uploader(device)
+
+    def stream(self, work: Iterable[MicroBatch]) -> Stream:
+        """An input for each micro-batch, in order. It may read ahead."""
+        raise NotImplementedError
+
+    def transform(self, raw: Any) -> Any:
+        """What the step gets, from what was uploaded. This runs after seeding, and inside a CUDA graph."""
+        return raw
+
+
+def _copy(leaf: Any) -> Any:
+    return pytree.same_class(leaf.clone(), leaf) if isinstance(leaf, torch.Tensor) else copy.copy(leaf)

@@ -1,0 +1,173 @@
+"""Starting a new run from another's checkpoint, with other settings. The parent is only read."""
+
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lockstep.compute import optimizers
+from lockstep.compute.best import Best
+from lockstep.config import Config
+from lockstep.data.order import Order, Place
+from lockstep.errors import InputError
+from lockstep.loop import identity
+from lockstep.loop.checkpointer import Checkpointer
+from lockstep.loop.resume import Identity
+from lockstep.loop.runtime import Runtime
+from lockstep.loop.state import TrainState
+from lockstep.run import frozen, manifest
+from lockstep.run.reader import Run
+from lockstep.text import listed
+
+_DECIDE_THE_ORDER = ("batch_size", "drop_last")
+
+
+class Parent(NamedTuple):
+    folder: Path
+    id: str
+    manifest: dict[str, Any]
+    scores: dict[int, dict[str, Any]]  # of its validations, by step
+
+
+def parse(branch_from: str | Path) -> tuple[Path, int | None]:
+    """`runs/a@4000`, `runs/a` or `runs/a/checkpoints/step-00004000` as a folder and a step."""
+    text = str(branch_from)
+    found = re.fullmatch(r"(.+)/checkpoints/step-(\d+)/?", text) or re.fullmatch(r"(.+)@(\d+)", text)
+    return (Path(found[1]), int(found[2])) if found and not Path(text, "run.json").exists() else (Path(text), None)
+
+
+def find_parent(config: Config) -> Parent:
+    """On the leader."""
+    assert config.branch_from is not None
+    folder, step = parse(config.branch_from)
+    run, kept = Run(folder), {manifest.step_of(path): path for path in manifest.checkpoints(folder)}
+    if not kept or (step is not None and step not in kept):
+        have = f"It has those of the steps {listed(list(kept), 40)}." if kept else "It has none yet."
+        what = "no checkpoint" if step is None else f"no checkpoint of step {step}"
+        raise InputError(f"{folder} has {what} to branch from. {have} With keep_every, a run keeps more of them.")
+    checkpoint = kept[max(kept) if step is None else step]
+    if fault := manifest.damage(checkpoint) or frozen.damage(checkpoint, manifest.read(checkpoint)):
+        raise InputError(
+            f"{checkpoint} is damaged: {fault}. Branch from another of the steps {listed(list(kept), 40)}."
+        )
+    scores = {row["step"]: row for row in run.metrics() if row["split"] == "val" and "epoch" in row}
+    return Parent(folder.absolute(), run.id, manifest.read(checkpoint), scores)
+
+
+def check_folder(config: Config, checkpoint: dict[str, Any] | None) -> None:
+    """Refuse a branch into its parent's folder, or into that of a run that has begun otherwise."""
+    if config.branch_from is None:
+        return
+    folder, step = parse(config.branch_from)
+    own = Path(config.run_dir)
+    if own.resolve().is_relative_to(folder.resolve() / "checkpoints") or own.resolve() == folder.resolve():
+        raise InputError(
+            f"A branch is a new run, and cannot be in its parent's folder, {folder}. Give another --run-dir."
+        )
+    if checkpoint is not None:
+        was = checkpoint.get("branch")
+        other = (folder / "run.json").exists() and was and Run(folder).id != was["parent_id"]
+        if not was or other or step not in (None, was["step"]):
+            began = f"branched from {was['parent']}@{was['step']}" if was else "is no branch"
+            raise InputError(
+                f"branch_from is {config.branch_from}, but the run in {own} {began}. "
+                "Leave branch_from out to resume that, or give another --run-dir."
+            )
+
+
+def origin(config: Config, length: int, parent: dict[str, Any]) -> Place:
+    """Where the new run's batches are counted from. With the parent's sizes it has just the parent's batches."""
+    settings, before = parent["identity"]["settings"], parent["identity"]["data"]["train"]["length"]
+    theirs = Place(*parent.get("origin", ()))
+    if before == length and all(settings[name] == getattr(config, name) for name in _DECIDE_THE_ORDER):
+        return theirs
+    batch = settings["batch_size"]
+    return Order(before, batch, batch, drop_last=settings["drop_last"], origin=theirs).place(parent["step"])
+
+
+def start(
+    runtime: Runtime, state: TrainState, parent: Parent, checkpointer: Checkpointer, now: Identity, order: Order
+) -> None:
+    before, step = parent.manifest["identity"], parent.manifest["step"]
+    facts = now.as_compared_with(parent.manifest)
+    if found := identity.obstacles(before, facts):
+        raise InputError(
+            f"A branch needs its parent's model and kind of optimizer, but {listed(found, 4, '; ')}. Put that back, "
+            f"or start from the weights alone: --init-from {parent.folder}."
+        )
+    if facts["length"] is not None and facts["length"] < step:
+        raise InputError(
+            f"The branch would start at step {step}, but ends at step {facts['length']}. "
+            "epochs and steps count from the parent's start, so raise them, or branch from an earlier step."
+        )
+    saved = checkpointer.restore(parent.manifest, state.model, parent.folder)
+    changes = identity.changes(before, facts, first_topic=False)
+    if before["weights"] != facts["weights"]:
+        saved.pop("modes", None)  # the new script freezes other parameters
+
+    def same(*topics: str, settings: tuple[str, ...]) -> bool:
+        return all(before[topic] == facts[topic] for topic in topics) and all(
+            before["settings"][name] == facts["settings"][name] for name in settings
+        )
+
+    if same("optimizer", "scheduler", settings=("scheduler_interval",)):
+        state.load_state_dict(saved, step)
+    else:
+        chosen = _advanced(state, parent, order, step - saved["unfinished"], before, facts)
+        state.load_training(saved, step)
+        state.load_scores(saved)
+        for group, values in zip(_groups(state), chosen, strict=False):
+            group.update(values)
+    state.clock.resume({})
+    sets = [{split: own for split, own in side["data"].items() if split != "train"} for side in (before, facts)]
+    if any(identity.differences(sets[0], sets[1], shared=True)) or not same(
+        settings=("best_metric", "best_mode", "ema")
+    ):
+        state.best, state.validation = Best(), None
+    else:
+        checkpointer.inherit_best(parent.folder, step)
+    now.branch = {"parent": str(parent.folder), "parent_id": parent.id, "step": step, "changes": changes}
+    now.machine = parent.manifest["machine"]
+    changed = f"Changed: {listed(changes, 8, '; ')}." if changes else "Nothing has changed."
+    runtime.notices.say(f"Branching from {parse(runtime.config.branch_from or '')[0]} at step {step}. {changed}")
+
+
+def _groups(state: TrainState) -> list[dict[str, Any]]:
+    return [group for phase in state.phases for group in phase.update.follow_groups()]
+
+
+def _advanced(
+    state: TrainState, parent: Parent, order: Order, steps: int, before: dict[str, Any], now: dict[str, Any]
+) -> list[dict[str, Any]]:
+    """Advance the new schedules by so many steps. Returns the values of each group that are the new script's to set.
+
+    The others stay the parent's, as an optimizer may keep running state in its groups.
+    """
+    as_built = [dict(group) for group in _groups(state)]
+    epochs = order.place(steps).epoch
+    for phase in state.phases:
+        for schedule in phase.schedules:
+            if schedule.watches:
+                rows = [parent.scores[step] for step in sorted(parent.scores) if step <= steps]
+                last_of_epoch = {row["epoch"]: row for row in rows if row["epoch"] <= epochs}
+                for row in last_of_epoch.values() if schedule.by_epoch else rows:
+                    schedule.advance(row["step"], row["epoch"], True, row)
+            elif schedule.scheduler is not None:
+                for count in range(1, 1 + (epochs if schedule.by_epoch else steps // phase.every)):
+                    schedule.advance(count, count, True, None)
+    old, new = (
+        [group for own in identity.optimizers_of(facts).values() for group in own["group"]] for facts in (before, now)
+    )
+    current = [
+        values
+        for phase in state.phases
+        for own in phase.update.optimizers
+        for values in optimizers.hyperparameters(own)
+    ]
+    return [
+        {
+            key: value.clone() if hasattr(value, "clone") else value
+            for key, value in values.items()
+            if key in ("lr", "initial_lr") or was.get(key) != is_now.get(key) or value is not built.get(key)
+        }
+        for values, built, was, is_now in zip(current, as_built, old, new, strict=True)
+    ]

@@ -1,0 +1,87 @@
+"""This rank's training data, step by step, for one loop."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+
+from lockstep.data.inputs import Feed, Input, Stream
+from lockstep.data.order import Batch, MicroBatch
+from lockstep.errors import InputError
+from lockstep.loop.build import Training
+from lockstep.loop.stopping import ReadError
+
+
+class TrainingData:
+    def __init__(self, training: Training, has_body: bool) -> None:
+        self._training, self._strategy, self._clock = training, training.replica.strategy, training.runtime.clock
+        self._has_body, self._skipped = has_body, frozenset(training.runtime.config.skip_steps)
+        self.feed = self._current_feed()
+        self._stream: Stream | None = None
+        self._spare: Input | None = None
+
+    def is_skipped(self, batch: Batch) -> bool:
+        return batch.step + 1 in self._skipped
+
+    def read(self, batch: Batch) -> Iterator[Input]:
+        """This rank's part of a batch, as it arrives. Batches must be asked for in order."""
+        if self._stream is None:
+            self._stream = self.feed.stream(self._work(batch.step))
+        for item in itertools.islice(self._stream, len(self._share(batch))):
+            self._clock.lap("communication" if item.micro.filler else "data")  # a filler is no sign of a slow rank
+            self._training.runtime.world.waits.take()
+            if item.error is not None:
+                self._training.votes.read_error = self._training.votes.read_error or item.error
+            yield self._or_filler(item) if self._strategy.needs_fillers else item
+
+    def read_again(self, batch: Batch) -> Stream:
+        return self.feed.stream(self._share(batch))
+
+    def end_epoch(self) -> bool:
+        """Let new loader workers see the dataset as a script has left it. True if it is on the device anew."""
+        self.close()
+        before, self.feed = self.feed, self._current_feed()
+        return self.feed is not before
+
+    def close(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+        self._stream = self._spare = None
+
+    def _share(self, batch: Batch) -> list[MicroBatch]:
+        return [] if self.is_skipped(batch) else self._strategy.share(batch)
+
+    def _work(self, first: int) -> Iterator[MicroBatch]:
+        """This rank's micro-batches from a step on, for a feed to read ahead in."""
+        end = self._training.end
+        for step in itertools.count(first) if end is None else range(first, end):
+            batch = self._training.order.batch(step)
+            yield from self._share(batch)
+            if batch.ends_epoch and self._has_body:
+                return
+
+    def _or_filler(self, item: Input) -> Input:
+        """DDP and FSDP need a forward pass from every rank, even from one that has nothing to run."""
+        if item.size:
+            self._spare = item
+            return item
+        if self._spare is None and item.error is not None:
+            ReadError(item.error, "step").raise_own(self._training.runtime.world)
+        return self._spare._replace(micro=item.micro._replace(filler=True)) if self._spare else item
+
+    def _current_feed(self) -> Feed:
+        train, length = self._training.given.train, self._training.order.length
+        if len(train) != length:
+            raise InputError(
+                f"The train dataset had {length} samples and now has {len(train)}. The order of a run "
+                "follows from one length, so keep it: repeat samples, or give some a weight of 0 with Weighted."
+            )
+        return self._training.replica.feeds[train]
+
+
+class Repeatable:
+    """Inputs that can be gone through several times, by several phases or by a closure."""
+
+    def __init__(self, inputs: Iterable[Input]) -> None:
+        self._inputs = list(inputs)
+
+    def __iter__(self) -> Iterator[Input]:
+        return (item.copy() for item in self._inputs)
