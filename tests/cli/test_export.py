@@ -4,6 +4,7 @@ import importlib.util
 import json
 import os
 import re
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file
+from support import plain, toys
 from support.cli import (
     REPOSITORY,
     TRAINABLE,
@@ -211,3 +213,52 @@ def test_a_model_with_no_tensor_to_compare_is_not_called_checked(trained, tmp_pa
     recipe = write_recipe(tmp_path, TRAINABLE + EXPORT.format(line="model.forward = lambda x: object()"))
     assert_refused(lockstep_here(capfd, "export", trained[1], "--recipe", recipe), "returns no tensor")
     assert not list(tmp_path.glob("*.safetensors"))
+
+
+WITH_EXTRA_STATE = """
+    plain_model = model
+
+    def model(self):
+        from torch import nn
+
+        class Shift(nn.Module):
+            state = {"by": 0.0}
+
+            def forward(self, x):
+                return x + x.new_tensor([self.state["by"], 0])
+
+            def get_extra_state(self):
+                return self.state
+
+            def set_extra_state(self, state):
+                self.state = state
+
+        return self.plain_model().append(Shift())
+
+    def train(self, trainer):
+        trainer.model[3].state = {"by": 0.5, "names": ("a", "b")}
+        trainer.fit()
+"""
+
+
+def test_export_and_eval_restore_a_modules_extra_state_in_a_branch(tmp_path, capfd):
+    recipe = write_recipe(tmp_path, TRAINABLE + WITH_EXTRA_STATE + EXPORT.format(line=""))
+    succeeded(lockstep_here(capfd, "train", recipe, *["--run-dir", "parent", "--epochs", "1", "--nproc", "1"]))
+    succeeded(lockstep_here(capfd, "train", recipe, *["--run-dir", "run", "--branch-from", "parent", "--nproc", "1"]))
+    shutil.rmtree("parent")
+    scored = succeeded(lockstep_here(capfd, "eval", "run", "--recipe", recipe, "--weights", "last")).out
+    expected = lockstep.Run("run").summary["metrics"]["val"]["loss"]
+    assert float(re.search(r"loss (\S+)", scored)[1]) == pytest.approx(expected, rel=1e-6)
+
+    assert "the live model's" in succeeded(lockstep_here(capfd, "export", "run", "--recipe", recipe)).out
+    assert len(load_file("run.safetensors")) == 4
+    described = json.loads(Path("run.safetensors.json").read_text())
+    assert described["extra_state"] == {"3._extra_state": {"by": 0.5, "names": ["a", "b"]}}
+
+
+def test_a_killed_run_exports_the_average_of_its_newest_checkpoint(capfd):
+    job = plain.job(ema=0.5, checkpoint_every=2)
+    toys.fit("short", **job | {"steps": 4})
+    plain.killed_after(5, lambda: toys.trainer("killed", **job))
+    assert "ema weights" in succeeded(lockstep_here(capfd, "export", "killed")).out
+    torch.testing.assert_close(load_file("killed.safetensors"), load_file("short/ema.safetensors"), rtol=0, atol=0)

@@ -25,6 +25,7 @@ def _validate(
         weights: Which of the run's weights. Unset, the first of these that exists.
     """
     from lockstep.cluster.world import current
+    from lockstep.compute import models
 
     state = run.weights(weights)
     recipe = dataclasses.replace(recipe, data=data or recipe.data)
@@ -33,6 +34,7 @@ def _validate(
         config = dataclasses.replace(
             run.config,
             run_dir=current().broadcast(scratch),
+            branch_from=None,
             ema=None,
             trackers=(),
             strategy="exact",
@@ -41,11 +43,11 @@ def _validate(
         )
         trainer = recipe.build(config)
         try:
-            trainer.model.load_state_dict(state)
-        except RuntimeError as error:
+            models.load(trainer.model, models.fitted(trainer.model, state, run.path))
+        except InputError as error:
             raise InputError(
                 f"The weights of {run.path} do not fit the model that {type(recipe).__name__} builds now. "
-                f"Use the code and data that trained it. {' '.join(str(error).split())[:300]}"
+                f"Use the code and data that trained it. {str(error).partition(': ')[2].partition('. To use')[0]}."
             ) from None
         scores = trainer.evaluate()
         trainer.print("  ".join(f"{name} {value:.7g}" for name, value in scores.items()))

@@ -21,7 +21,7 @@ def main(argv: list[str]) -> int:
 def _export(
     run: Path,
     /,
-    format: Literal["safetensors", "pt2", "onnx"] | None = None,
+    format: Literal["safetensors", "pt2", "onnx", "hf"] | None = None,
     out: str | None = None,
     weights: Literal["best", "ema", "last"] | None = None,
     recipe: str | None = None,
@@ -33,14 +33,15 @@ def _export(
     Args:
         run: The run's folder.
         format: safetensors holds the weights; pt2 and onnx hold the whole model, for any batch size.
+            hf is a folder for from_pretrained, with a transformers model or a PEFT adapter.
             Unset, the ending of --out decides, else safetensors.
-        out: The file to write, or a folder for it. Unset, a file in this folder that is named after the run.
+        out: The file to write, or a folder for it. Unset, it is in this folder, and named after the run.
         weights: Which of the run's weights. Unset, the first of these that exists.
         recipe: Your own recipe, as file.py:Name. pt2 and onnx need it to build the model.
     """
     opened = Run(run)
     path, chosen = destination(opened.path, out, format)
-    source = _recipe_for(opened, chosen, recipe)
+    source = None if chosen == "hf" else _recipe_for(opened, chosen, recipe)
 
     from lockstep.tools.export import export
 
@@ -51,6 +52,8 @@ def _export(
 
 def destination(run_dir: Path, out: str | None, format: str | None) -> tuple[Path, str]:
     """The file to write, and its format."""
+    if format == "hf":
+        return _folder(Path(os.path.expanduser(out or f"{run_dir.resolve().name}-hf"))), format
     path = Path(os.path.expanduser(out or "."))
     ending = path.suffix.lower().lstrip(".")
     if path.is_dir() or not ending or (out or "").endswith(os.sep):
@@ -67,6 +70,14 @@ def destination(run_dir: Path, out: str | None, format: str | None) -> tuple[Pat
     return path, format or ending
 
 
+def _folder(path: Path) -> Path:
+    if path.exists() and not path.is_dir():
+        raise InputError(f"{path} is a file, but --format hf writes a folder. Give --out another name.")
+    if _is_part_of_a_run(path.resolve() / WEIGHT_FILES["last"]):
+        raise InputError(f"{path} holds a run's own files. Give --out another folder.")
+    return path.resolve() if path.name in ("", "..") else path
+
+
 def _is_part_of_a_run(path: Path) -> bool:
     if any(folder.name == "checkpoints" and (folder.parent / "run.json").exists() for folder in path.parents):
         return True
@@ -80,7 +91,7 @@ def _recipe_for(run: Run, format: str, named: str | None) -> Recipe | None:
         return None
     if run.recipe is None and named is None:
         raise InputError(
-            f"{run.path} was trained by a script, so Lockstep cannot build its model. Use --format safetensors, "
+            f"{run.path} was trained by a script, so Lockstep cannot build its model. Use --format safetensors or hf, "
             "or load `lockstep.Run(path).weights()` into the model in your script and export that."
         )
     recipe = recipes.of_run(run, named)

@@ -12,7 +12,7 @@ from lockstep.cluster import failures
 from lockstep.data.unwrapping import unwrap
 from lockstep.durations import describe
 from lockstep.errors import ExplainedError, InputError
-from lockstep.loop import identity, launch_record, other_nodes
+from lockstep.loop import identity, launch_record, other_nodes, pretrained
 from lockstep.loop.arguments import Arguments
 from lockstep.loop.resume import Identity
 from lockstep.loop.runtime import Runtime
@@ -84,7 +84,7 @@ class RunRecord:
         }  # fmt: skip
         recipe = name_of(given.recipe) if given.recipe else None
         header = {"recipe": recipe, **described, "job": job, "info": codec.plain(given.info)}
-        header["branch"] = now.branch
+        header |= {"branch": now.branch, "pretrained": list(pretrained.describe(model))}
         run_id = self.folder.begin(header, self._launch)
         failures.attach(self.folder.path)
         return run_id

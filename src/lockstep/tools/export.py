@@ -1,4 +1,4 @@
-"""Writes a trained model as safetensors, pt2 or ONNX. A file appears only once it has been read back and checked."""
+"""Writes a trained model to a file or a folder, which appears only once it has been read back and checked."""
 
 import contextlib
 import copy
@@ -12,14 +12,17 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
+import safetensors
 import torch
 from torch import Tensor, nn
 
 import lockstep
 from lockstep.errors import InputError, RunError
-from lockstep.run import files
+from lockstep.run import codec, files
 from lockstep.run.reader import WEIGHT_FILES, Run
+from lockstep.text import listed
+from lockstep.tools import export_hf
+from lockstep.tools.weight_file import write_checked
 
 Inputs = tuple[Tensor, ...]
 Forward = Callable[..., Any]
@@ -32,39 +35,61 @@ _TOLERANCE = {"safetensors": 0.0, "pt2": 1e-5, "onnx": 1e-3}
 
 
 def export(run: Run, recipe: Any, path: Path, format: str, which: Any = None) -> list[str]:
-    """Write `path` and its description, and return the lines to print. Only safetensors can do without a recipe."""
+    """Write `path` and its description, and return the lines to print. pt2 and ONNX need a recipe."""
+    if format == "hf":
+        return _export_hf(run, path, which)
     if format == "onnx":
         _require_onnx()
-    which = which or next((name for name, file in WEIGHT_FILES.items() if (run.path / file).is_file()), "last")
-    state = run.weights(which)
+    which, state = _weights(run, which)
     live = None if recipe is None else _live_model(recipe, run, state)
     facts: dict[str, Any] = {"format": format, "weights": which}
     with _staging(path) as staged:
         if format == "safetensors":
-            stored = _write_safetensors(state, staged)
-            checks = [f"its {len(state)} tensors equal the run's"]
+            stored = write_checked(staged, state)
+            checks = [f"its {sum(map(torch.is_tensor, state.values()))} tensors equal the run's"]
+            if extra := [key for key, value in state.items() if not torch.is_tensor(value)]:
+                facts["extra_state"] = codec.plain({key: state[key] for key in extra})
+                checks.append(f"{listed(extra, 3)}, which is no tensor, is in its metadata and in the description")
             if live:
                 checks.append(_compare(*live, _live_model(recipe, run, stored)[0], format))
         else:
             assert live, "a graph needs a recipe"
             checks = [_compare(*live, _write_graph(*live, staged, format), format)]
             facts |= {"inputs": _signature(live[1]), "outputs": _signature(_outputs(*live), "output")}
-        _describe(run, staged, facts)
+        _describe(run, Path(f"{staged}.json"), facts | {"sha256": files.sha256(staged)})
     size = path.stat().st_size / 1e6
     return [f"Wrote {path} ({which} weights, {size:.3g} MB) and {path}.json.", f"Checked: {'; '.join(checks)}."]
 
 
+def _export_hf(run: Run, folder: Path, which: Any) -> list[str]:
+    parts = export_hf.parts_of(run)
+    which, state = _weights(run, which)
+    with _staging(folder) as staged:
+        lines = export_hf.write(parts, state, staged)
+        written = {str(file.relative_to(staged)): file for file in sorted(staged.rglob("*")) if file.is_file()}
+        size = sum(file.stat().st_size for file in written.values()) / 1e6
+        checksums = {name: files.sha256(file) for name, file in written.items()}
+        export_hf.check_no_leftovers(folder, written)
+        _describe(run, staged / "lockstep.json", {"format": "hf", "weights": which, "sha256": checksums})
+    return [f"Wrote the folder {folder} ({which} weights, {size:.3g} MB).", *lines]
+
+
+def _weights(run: Run, which: Any) -> tuple[str, dict[str, Any]]:
+    """Unset, the first that the run has. In a run that has not ended, the average is only in the checkpoints."""
+    if which is None:
+        which = "best" if (run.path / WEIGHT_FILES["best"]).is_file() else "ema" if run.config.ema else "last"
+    return which, run.weights(which)
+
+
 def _describe(run: Run, path: Path, facts: dict[str, Any]) -> None:
-    checksum = files.sha256(path)
     description = {
         **facts,
-        "sha256": checksum,
         "info": run.info,
         "recipe": run.recipe and run.recipe.rpartition(":")[2],  # without the path, which is of no use elsewhere
         "run": run.id,
         "versions": {"lockstep": lockstep.__version__, "torch": torch.__version__},
     }
-    Path(f"{path}.json").write_text(json.dumps(description, indent=2) + "\n")
+    path.write_text(json.dumps(description, indent=2) + "\n")
 
 
 def _require_onnx() -> None:
@@ -87,13 +112,15 @@ def _staging(path: Path) -> Iterator[Path]:
     with scratch as folder:
         try:
             yield Path(folder, path.name)
-            for file in Path(folder).iterdir():
-                os.replace(file, path.parent / file.name)
+            for file in [file for file in Path(folder).rglob("*") if file.is_file()]:
+                target = path.parent / file.relative_to(folder)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                os.replace(file, target)
         except (OSError, safetensors.SafetensorError) as error:
             raise RunError(f"Exporting to {path} failed: {error}") from None
 
 
-def _live_model(recipe: Any, run: Run, state: dict[str, Tensor]) -> tuple[nn.Module, Inputs]:
+def _live_model(recipe: Any, run: Run, state: dict[str, Any]) -> tuple[nn.Module, Inputs]:
     """The recipe's model on the CPU. Its `run.weights()` gives `state`, so that recipes need not know of --weights."""
     view: Any = copy.copy(run)
     view.weights = lambda which=None: run.weights(which) if which else dict(state)
@@ -106,18 +133,6 @@ def _live_model(recipe: Any, run: Run, state: dict[str, Tensor]) -> tuple[nn.Mod
         f"{type(recipe).__name__}.export must return the model and a tuple of tensors, each with the batch first, "
         "as in `return model, (torch.zeros(2, 3, 224, 224),)`."
     )
-
-
-def _write_safetensors(state: dict[str, Tensor], path: Path) -> dict[str, Tensor]:
-    path.write_bytes(safetensors.torch.save(state, metadata={"format": "pt"}))
-    stored = safetensors.torch.load_file(path)
-    if stored.keys() != state.keys() or not all(torch.equal(_bytes(stored[key]), _bytes(state[key])) for key in state):
-        raise RunError(f"{path.name} did not read back as it was written, so it was not kept. Check the disk.")
-    return stored
-
-
-def _bytes(tensor: Tensor) -> Tensor:
-    return tensor.reshape(-1).view(torch.uint8)
 
 
 def _write_graph(model: nn.Module, example: Inputs, path: Path, format: str) -> Forward:
