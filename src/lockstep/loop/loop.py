@@ -36,8 +36,9 @@ def sum_gradients(
         metrics, used = runner.run(item, slot)  # seed, transform, forward, backward, add to the slot
         reducer.add(used)
         session.record(phase, item, runner.reported(item, metrics) if record else None)
+    reducer.exchange()  # the sum over all ranks
     used = session.vote(reducer.used)  # one small message between the hosts
-    return runner.complete(reducer.finish(used))  # the sum over all ranks
+    return runner.complete(reducer.finish(used))
 
 
 def train(training: Training, has_body: bool) -> Generator[Progress, None, None]:

@@ -49,11 +49,15 @@ class FixedSum:
         for level in range(self._position.level, self._position.level - self._position.merges, -1):
             self._stack[level - 1].data.add_(self._stack[level].data)
 
-    def finish(self, used: bytes) -> Total:
-        total, averaging = self._level(0), self._count > 1
-        if self._exchange is not None and self._link.group is not None:
+    def exchange(self) -> None:
+        if self._exchange is not None:
+            self._level(0)
             with self._world.waits:
                 self._exchange(self._stack, self._count)
+
+    def finish(self, used: bytes) -> Total:
+        total, averaging = self._level(0), self._count > 1
+        if self._link.group is not None:
             self._buffers.share(self._link.group, averaging)
         return Total(
             self._parameters,

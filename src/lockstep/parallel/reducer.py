@@ -27,8 +27,14 @@ class Reducer(Protocol):
     def add(self, used: bytes) -> None:
         """Note that the last slot has been filled."""
 
+    def exchange(self) -> None:
+        """After this rank's last micro-batch: send and receive all that another rank may be waiting for already.
+
+        It comes before the step's vote, which may abandon the step.
+        """
+
     def finish(self, used: bytes) -> Total:
-        """Complete the sum with the other ranks, given the `used` of all of them together."""
+        """The sum over all ranks, given the `used` of all of them together."""
 
     def close(self) -> None: ...
 

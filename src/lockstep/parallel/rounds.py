@@ -60,6 +60,9 @@ class RoundsReducer:
     def add(self, used: bytes) -> None:
         pass
 
+    def exchange(self) -> None:
+        pass
+
     def finish(self, used: bytes) -> Total:
         assert self.link.group is not None
         dist.all_reduce(self.sums, group=self.link.group)
