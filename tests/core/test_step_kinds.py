@@ -1,24 +1,31 @@
 """Several optimizers, phases, closures and batch_loss: against plain loops, and with equal bits after a kill."""
 
+import os
+import sys
+
 import pytest
 import torch
-import torch.nn.functional as F
 from support import plain, toys
+from support.cli import REPOSITORY, lockstep_here, succeeded
+from support.step_kinds import (
+    KINDS,
+    Gan,
+    Sam,
+    Towers,
+    contrast,
+    critic_step,
+    embed,
+    generator_step,
+    halving,
+    lbfgs,
+    muon_and_adamw,
+    phases,
+    with_everything,
+)
 from torch import nn
-from torch.optim import lr_scheduler as schedulers
 
 import lockstep
 from lockstep import InputError, Phase
-
-
-def halving(optimizer):
-    return schedulers.ExponentialLR(optimizer, 0.5)
-
-
-def muon_and_adamw(model):
-    matrix = model[0].weight
-    rest = [parameter for parameter in model.parameters() if parameter is not matrix]
-    return [torch.optim.SGD([matrix], 0.1, momentum=0.9), torch.optim.AdamW(rest, 0.01)]
 
 
 def test_several_optimizers_share_one_loss_and_one_clipping(tmp_path):
@@ -37,34 +44,7 @@ def test_several_optimizers_share_one_loss_and_one_clipping(tmp_path):
     rows = lockstep.Run(tmp_path).metrics()
     assert [(row["lr"], row["lr/1"]) for row in rows[3:5]] == [(0.1, 0.01), (0.05, 0.005)]
     assert [row["grad_norm"] for row in rows] == pytest.approx(norms, rel=1e-4)
-    assert [type(optimizer).__name__ for optimizer in trainer.optimizer] == ["SGD", "AdamW"]
-
-
-class Gan(nn.Module):
-    def __init__(self, noise=0.0):
-        super().__init__()
-        self.noise = noise
-        self.generator = nn.Sequential(nn.Linear(1, 5), *([nn.BatchNorm1d(5)] if noise else []))
-        self.critic = plain.network()
-
-    def fake(self, y):
-        return self.generator(y[:, None] + self.noise * torch.randn_like(y)[:, None])
-
-
-def critic_step(model, batch):
-    x, y = batch
-    return {"loss": F.softplus(-model.critic(x)[:, 0]) + F.softplus(model.critic(model.fake(y))[:, 0])}
-
-
-def generator_step(model, batch):
-    return {"loss": F.softplus(-model.critic(model.fake(batch[1]))[:, 0])}
-
-
-def phases(every=2, generator=generator_step):
-    return {
-        "critic": Phase(critic_step, lambda model: torch.optim.Adam(model.critic.parameters(), 0.01)),
-        "generator": Phase(generator, lambda model: plain.sgd(model.generator), halving, every=every),
-    }
+    assert [type(optimizer).__name__ for optimizer in trainer.optimizer] == ["Muon", "AdamW"]
 
 
 @pytest.mark.parametrize(("nproc", "strategy"), [(1, "exact"), (2, "ddp")])
@@ -114,32 +94,6 @@ def test_phases_get_the_same_batch_and_their_own_draws(tmp_path):
     assert list(trainer.optimizer) == ["a", "b"]
 
 
-class Sam(torch.optim.Optimizer):
-    """As the widely copied ones are: it declares that it can do without a closure, and then fails halfway."""
-
-    def __init__(self, parameters):
-        super().__init__(parameters, {"lr": 0.1, "momentum": 0.9})
-        self.base = torch.optim.SGD(self.param_groups, 0.1, momentum=0.9)
-        self.param_groups = self.base.param_groups
-
-    @torch.no_grad()
-    def step(self, closure=None):
-        parameters = self.param_groups[0]["params"]
-        norm, before = nn.utils.get_total_norm([p.grad for p in parameters]), [p.clone() for p in parameters]
-        for parameter in parameters:
-            parameter.add_(0.05 * parameter.grad / norm)
-        self.zero_grad()
-        with torch.enable_grad():
-            closure()
-        for parameter, value in zip(parameters, before, strict=True):
-            parameter.copy_(value)
-        self.base.step()
-
-
-def lbfgs(model):
-    return torch.optim.LBFGS(model.parameters(), lr=0.2, max_iter=3)
-
-
 @pytest.mark.parametrize(("nproc", "strategy"), [(1, "exact"), (2, "ddp")])
 @pytest.mark.parametrize("make", [lambda model: Sam(model.parameters()), lbfgs], ids=["SAM", "L-BFGS"])
 def test_a_closure_runs_the_whole_batch_again(tmp_path, make, nproc, strategy):
@@ -160,30 +114,6 @@ def test_an_optimizer_that_only_accepts_a_closure_is_not_given_one(tmp_path):
     assert len(calls) == 8 * 3
 
 
-class Towers(nn.Module):
-    def __init__(self, noisy=False):
-        super().__init__()
-        extra = [nn.BatchNorm1d(4), nn.Dropout(0.2)] if noisy else []
-        self.image, self.text = nn.Sequential(nn.Linear(5, 4), *extra), nn.Linear(1, 4)
-        self.scale = nn.Parameter(torch.ones(()))
-        self.register_buffer("queue", torch.zeros(24, 4))
-        self.register_buffer("pushes", torch.zeros((), dtype=torch.long))
-
-
-def embed(model, batch):
-    return {"image": model.image(batch[0]), "text": model.text(batch[1][:, None]), "sign": batch[1] > 0}
-
-
-def contrast(model, outputs):
-    image, text = outputs["image"], outputs["text"]
-    logits, labels = model.scale * image @ torch.cat([text, model.queue]).T, torch.arange(len(image))
-    if model.training:
-        model.queue = torch.cat([text.detach(), model.queue])[:24]
-        model.pushes += 1
-    bias = model.text.bias.square().sum()  # a parameter that the step uses too
-    return {"loss": F.cross_entropy(logits, labels) + bias, "accuracy": logits.argmax(1) == labels}
-
-
 @pytest.mark.parametrize(("nproc", "strategy"), [(1, "exact"), (4, "exact"), (2, "ddp")])
 def test_batch_loss_gives_the_gradient_of_the_whole_batch(tmp_path, capfd, nproc, strategy):
     model, losses = plain.seeded(Towers), []
@@ -202,26 +132,55 @@ def test_batch_loss_gives_the_gradient_of_the_whole_batch(tmp_path, capfd, nproc
     assert nproc > 3 or "Warning" not in capfd.readouterr().out
 
 
-NOISY = lockstep.Tensors(plain.X, plain.Y, transform=lambda x, y: (x + 0.1 * torch.randn_like(x), y))
-KINDS = {
-    "optimizers": {"optimizer": muon_and_adamw, "scheduler": halving, "precision": "bf16"},
-    "phases": {"model": lambda: Gan(noise=1.0), "phases": phases(every=3), "precision": "fp16"},
-    "SAM": {"optimizer": lambda model: Sam(model.parameters())},
-    "L-BFGS": {"optimizer": lbfgs},
-    "batch_loss": {"model": lambda: Towers(noisy=True), "step": embed, "batch_loss": contrast, "precision": "bf16"},
-}
-
-
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind_has_equal_bits_on_three_ranks_after_a_kill(tmp_path, kind):
-    job = plain.job(
-        train=NOISY, val=NOISY, shuffle=True, ema=0.9, clip_grad_norm=1.0, checkpoint_every=2, **KINDS[kind]
-    )
+    job = with_everything(kind)
     toys.fit(tmp_path / "a", **job)
     plain.killed_after(6, lambda: toys.trainer(tmp_path / "b", **job), nproc=3)
     toys.fit(tmp_path / "b", 2, **job)
     assert toys.outcome(tmp_path / "b") == toys.outcome(tmp_path / "a")
     assert [launch["outside_promise"] for launch in lockstep.Run(tmp_path / "b").launches()] == [[], []]
+
+
+@pytest.mark.parametrize("kind", ["Muon", "phases", "SAM", "batch_loss"])
+def test_each_kind_is_verified(tmp_path, capfd, monkeypatch, kind):
+    toys.fit(tmp_path, 3, **with_everything(kind))
+    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY / "tests"), prepend=os.pathsep)
+    succeeded(lockstep_here(capfd, "verify", tmp_path, "--", sys.executable, "-m", "support.step_kinds", kind, "other"))
+
+
+NOT_SHARDED = {"Muon": "Muon", "phases": "phases", "SAM": "Sam", "L-BFGS": "LBFGS", "batch_loss": "batch_loss"}
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind_gives_the_exact_result_under_another_strategy_or_is_refused(tmp_path, capfd, kind, strategy):
+    job = with_everything(kind, precision="fp32", steps=3, batch_size=16)
+    if kind == "L-BFGS":
+        job["clip_grad_norm"] = None  # it diverges on clipped gradients, which magnifies any rounding
+    if strategy == "fsdp" and kind in NOT_SHARDED:
+        with pytest.raises(InputError, match=f"{NOT_SHARDED[kind]}.*--strategy exact"):
+            toys.trainer(tmp_path, **job, strategy=strategy)
+        return
+    ours, exact = toys.fit(tmp_path / "a", 3, **job, strategy=strategy), toys.fit(tmp_path / "b", **job)
+    tolerance = 2e-3 if kind == "Muon" else 1e-5  # it rounds its gradient to bf16
+    assert ours["metrics"]["val"] == pytest.approx(exact["metrics"]["val"], abs=tolerance)
+    for which in ("last", "ema"):
+        weights = (lockstep.Run(tmp_path / name).weights(which) for name in "ab")
+        torch.testing.assert_close(*weights, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("kind", ["Muon", "phases", "SAM", "batch_loss"])
+def test_each_kind_in_half_precision_follows_its_fp32_run_or_is_refused(tmp_path, kind, precision):
+    job = with_everything(kind, precision=precision, steps=30, checkpoint_every=100)
+    if (kind, precision) == ("SAM", "fp16"):
+        with pytest.raises(InputError, match=r"Sam needs a closure.*bf16"):
+            toys.trainer(tmp_path, **job).fit()
+        return
+    half, full = toys.fit(tmp_path / "a", **job), toys.fit(tmp_path / "b", **job | {"precision": "fp32"})
+    assert half["weights_sha256"] != full["weights_sha256"]
+    assert half["best"]["value"] == pytest.approx(full["best"]["value"], rel=0.15)
 
 
 def with_rows(change):
