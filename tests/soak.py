@@ -4,6 +4,9 @@
 
 After each fault the job must end by itself, leave no process, and keep its newest checkpoint. The full disk is a real
 one, a small tmpfs, which needs root. Without root that fault is left out.
+
+Between the faults, steps ahead are added to skip_steps, and the run goes on as a branch from one of its checkpoints.
+The unbroken run skips the same steps.
 """
 
 import argparse
@@ -13,6 +16,7 @@ import ctypes
 import errno
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -21,7 +25,7 @@ import time
 from pathlib import Path
 
 import psutil
-from support.jobs import Job, alive, bits_of, command_line, free_ports, rows_of, wait_for
+from support.jobs import Job, alive, command_line, free_ports, rows_of, summary_of, wait_for
 
 from lockstep.run import manifest
 
@@ -35,6 +39,23 @@ class Soak:
         self.random = random.Random(seed)
         self.jobs, self.kept, self.nproc = [], 0, 0
         self.steps = 10**6  # until the last launch, so that the run is never over before a fault
+        self.skipped, self.branches, self.on_nonfinite = set(), 0, "stop"
+        self.parent, self.fork, self.inherited = None, 0, []  # the last is the losses up to the fork
+
+    def skip_ahead(self):
+        self.skipped |= {max(self.fork, self.newest()) + self.random.randint(1, 12) for _ in range(2)}
+        self.on_nonfinite = self.random.choice(["stop", "skip"])
+
+    def branch(self):
+        """Go on in a new folder. The next fault may come before that has a checkpoint of its own."""
+        if self.newest():
+            self.fork = manifest.step_of(self.random.choice(manifest.checkpoints(self.run)))
+            self.inherited += [row for row in losses_of(self.run) if int(row.split(",")[0]) <= self.fork]
+            self.parent, self.branches, self.kept = self.run, self.branches + 1, 0
+            self.run = self.disk / f"branch-{self.branches}"
+
+    def skip_flags(self):
+        return ["--skip-steps", *sorted(self.skipped)] if self.skipped else []
 
     def start(self, *flags, least=1):
         """Resume, on another number of processes than last time."""
@@ -43,6 +64,9 @@ class Soak:
 
     def add(self, *flags):
         words = [*RECIPE, "--run-dir", self.run, "--steps", self.steps, "--checkpoint-every", 4, "--nproc", self.nproc]
+        words += ["--keep-every", 500, "--on-nonfinite", self.on_nonfinite, *self.skip_flags()]
+        if self.parent:
+            words += ["--branch-from", f"{self.parent}@{self.fork}"]
         self.jobs.append(Job(command_line(*words, *flags), self.folder / f"{len(self.jobs)}.log"))
         return self.jobs[-1]
 
@@ -94,6 +118,12 @@ class Soak:
             assert "Traceback" not in job.output and "damaged" not in job.output, job.output
         assert self.newest() >= self.kept, f"checkpoint {self.kept} is lost"
         self.jobs, self.kept = [], self.newest()
+        if self.parent and self.kept:
+            shutil.rmtree(self.parent, ignore_errors=True)  # the branch must not need it any more
+
+
+def losses_of(run_dir):
+    return (run_dir / "losses.csv").read_text().splitlines()[1:]
 
 
 def kill_worker(soak):
@@ -203,22 +233,30 @@ def run(folder, count, seed):
         faults = (kinds + soak.random.choices(kinds, k=count))[:count]  # each kind at least once
         soak.random.shuffle(faults)
         for number, fault in enumerate(faults, 1):
+            if number % 4 == 0:
+                soak.branch()
+            if number % 3 == 0:
+                soak.skip_ahead()
             fault(soak)
             soak.check()
             made[fault.__name__] += 1
             print(f"{number:3}  {fault.__name__:24} on {soak.nproc}: checkpoint {soak.kept}", flush=True)
-        soak.steps = soak.kept + 30
+        soak.steps = max(soak.kept, soak.fork, *soak.skipped) + 30
         last = soak.add()
         assert last.wait() == 0, last.output
-        broken = bits_of(soak.run)
+        summary, losses = summary_of(soak.run), soak.inherited + losses_of(soak.run)
     assert not alive(psutil.Process().children(recursive=True))
 
-    words = [*RECIPE, "--run-dir", folder / "unbroken", "--steps", soak.steps, "--nproc", 1]
+    words = [*RECIPE, "--run-dir", folder / "unbroken", "--steps", soak.steps, "--nproc", 1, *soak.skip_flags()]
     assert Job(command_line(*words), folder / "unbroken.log").wait() == 0
-    assert broken == bits_of(folder / "unbroken"), "the run differs from the unbroken one"
+    weights = summary["weights_sha256"]
+    assert weights == summary_of(folder / "unbroken")["weights_sha256"], "the weights differ from the unbroken run's"
+    assert losses == losses_of(folder / "unbroken"), "the losses differ from the unbroken run's"
+    assert summary.get("skipped_steps", []) == sorted(soak.skipped)
     print(", ".join(f"{times} {name}" for name, times in sorted(made.items())))
     print(f"{count} faults in {soak.steps} steps and {time.monotonic() - began:.0f} s.")
-    print(f"Every loss and the weights ({broken[0][:16]}) equal the unbroken run's.")
+    print(f"The run branched {soak.branches} times, and skipped {len(soak.skipped)} steps.")
+    print(f"Every loss and the weights ({weights[:16]}) equal the unbroken run's.")
 
 
 if __name__ == "__main__":

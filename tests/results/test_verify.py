@@ -19,8 +19,7 @@ from support.tiny_run import Points, command, train
 
 from lockstep import Run
 from lockstep.run import manifest, weights
-from lockstep.tools.provenance import covering, stretches
-from lockstep.tools.verify.spans import obstacle
+from lockstep.tools.provenance import covering, obstacle, stretches
 
 
 @pytest.fixture(scope="module")

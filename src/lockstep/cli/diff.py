@@ -1,12 +1,15 @@
 """`lockstep diff RUN RUN`."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from lockstep.cli.parsing.arguments import parse
 from lockstep.run.reader import Run
+from lockstep.text import counted, listed
 from lockstep.tools import diff as comparing
+from lockstep.tools import lineage
 from lockstep.tools.provenance import printable, shown
 
 
@@ -23,9 +26,9 @@ def diff(first: Path, second: Path, /) -> int:
         first: A run folder.
         second: Another run folder.
     """
-    result = comparing.diff(Run(first), Run(second))
-    names = [str(first), str(second)]
-    lines = [_verdict(result, names), ""]
+    runs, names = [Run(first), Run(second)], [str(first), str(second)]
+    result = comparing.diff(*runs)
+    lines = [_verdict(result, names), *(line for run in runs for line in _origin(run)), ""]
     if result.differences:
         lines += _table(result.differences, names)
     else:
@@ -44,7 +47,17 @@ def _verdict(result: comparing.Diff, names: list[str]) -> str:
         (_, shorter), (last, longer) = sorted(zip(result.steps, names, strict=True))
         return f"The runs agree up to step {common}, where {shorter} ends. {longer} goes on to step {last}."
     weights = ", and the weights" if result.same_weights else ". They do not both have weights at the last one"
-    return f"The runs agree bit for bit: the losses of all {common} steps{weights}."
+    steps = f"the {counted(common - result.start, 'step')} that both have" if result.start else f"all {common} steps"
+    return f"The runs agree bit for bit: the losses of {steps}{weights}."
+
+
+def _origin(run: Run) -> Iterator[str]:
+    if fork := lineage.fork_of(run):
+        parent = lineage.parent_of(run)
+        changed = f"Changed: {listed(fork.changes, 8, '; ')}." if fork.changes else "Nothing was changed."
+        yield f"{run.path} branched from {parent.path if parent else fork.parent} at step {fork.step}. {changed}"
+        if parent is None:
+            yield "That parent is not at hand, so the losses up to there were not compared."
 
 
 def _table(differences: dict[str, dict[str, list[Any]]], names: list[str]) -> list[str]:

@@ -27,7 +27,7 @@ class _Command:
 
         Args:
             run: A run folder. It is left as it is.
-            full: Replay from step 0, not from the oldest checkpoint.
+            full: Replay from the run's first step, not from the oldest checkpoint.
             nproc: Processes for the replay of a built-in recipe. Any number gives the same bits.
             data: Where a built-in recipe's data is now, if it has moved.
         """
@@ -37,9 +37,9 @@ class _Command:
         if self.command and (nproc or data):
             flag = "--nproc" if nproc else "--data"
             raise InputError(f"{flag} is for built-in recipes. The command after -- runs as it is, so set it there.")
+        from lockstep.tools.rerun import Replayer
         from lockstep.tools.verify import verify
         from lockstep.tools.verify.findings import Verdict
-        from lockstep.tools.verify.replay import Replayer
 
         counts: Counter[Verdict] = Counter()
         for finding in verify(opened, Replayer(opened, self.command, nproc, data, _show_progress), full):

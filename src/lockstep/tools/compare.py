@@ -1,5 +1,6 @@
 """Where two runs, or a run and its replay, differ in their bits. This module imports torch only to read tensors."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,10 +20,14 @@ class Parting(NamedTuple):
 def in_losses(first: Mapping[int, float], second: Mapping[int, float], steps: Iterable[int]) -> Iterator[Parting]:
     for step in steps:
         # As text, because 0.0 equals -0.0 and NaN does not equal itself.
-        one, other = (repr(losses[step]) if step in losses else "missing" for losses in (first, second))
+        one, other = (_loss(losses.get(step)) for losses in (first, second))
         if one != other:
             yield Parting(step, f"the loss is {one} against {other}")
             return
+
+
+def _loss(value: float | None) -> str:
+    return "missing" if value is None else "none (the step was skipped)" if math.isnan(value) else repr(value)
 
 
 def in_scores(first: list[dict[str, Any]], second: list[dict[str, Any]], after: int = 0) -> Iterator[Parting]:

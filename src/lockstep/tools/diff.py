@@ -8,7 +8,7 @@ from typing import Any
 from lockstep.errors import InputError
 from lockstep.run import manifest
 from lockstep.run.reader import WEIGHT_FILES, Run
-from lockstep.tools import compare
+from lockstep.tools import compare, lineage
 from lockstep.tools.compare import Parting
 from lockstep.tools.provenance import covering, differing, facts
 
@@ -16,6 +16,7 @@ from lockstep.tools.provenance import covering, differing, facts
 @dataclass(frozen=True)
 class Diff:
     steps: tuple[int, int]  # how far each run has come
+    start: int  # the steps before the first that both have a loss for: a branch's parent may be gone
     parting: Parting | None
     same_weights: bool  # both have weights at their last step, and they are equal
     differences: dict[str, dict[str, list[Any]]]  # by topic and name
@@ -26,14 +27,20 @@ class Diff:
 
 
 def diff(first: Run, second: Run) -> Diff:
-    losses = first.losses(), second.losses()
-    steps = max(losses[0], default=0), max(losses[1], default=0)
-    for run, step in zip((first, second), steps, strict=True):
+    losses, runs = (lineage.losses(first), lineage.losses(second)), (first, second)
+    steps = max([lineage.start_of(first), *losses[0]]), max([lineage.start_of(second), *losses[1]])
+    start = max(min(map(lineage.start_of, lineage.ancestry(run))) for run in runs)
+    for run, step in zip(runs, steps, strict=True):
         if not step:
             raise InputError(f"{run.path} has no losses to compare: it has not finished a step. Try again once it has.")
     saved = _saved_weights(first), _saved_weights(second)
+    if min(steps) <= start and not saved[0].keys() & saved[1].keys():
+        raise InputError(
+            f"{first.path} and {second.path} have no step in common: one ends at step {min(steps)}, and the other is a "
+            f"branch whose steps before step {start + 1} are its parent's. Put that parent beside it."
+        )
     parting = compare.earliest(
-        compare.in_losses(*losses, range(1, min(steps) + 1)),
+        compare.in_losses(*losses, range(start + 1, min(steps) + 1)),
         _in_checkpoints(first, second),
     )
     # Other validation data, or another average, must not hide the step at which training itself parts.
@@ -41,11 +48,9 @@ def diff(first: Run, second: Run) -> Diff:
         compare.in_scores(first.metrics(), second.metrics()), _in_averages(first, second)
     )
     same_weights = parting is None and steps[0] == steps[1] and all(steps[0] in each for each in saved)
-    tables = [
-        _facts_at(run, parting.step if parting else step) for run, step in zip((first, second), steps, strict=True)
-    ]
+    tables = [_facts_at(run, parting.step if parting else step) for run, step in zip(runs, steps, strict=True)]
     topics = {topic: differing([table[topic] for table in tables]) for topic in tables[0]}
-    return Diff(steps, parting, same_weights, {topic: rows for topic, rows in topics.items() if rows})
+    return Diff(steps, start, parting, same_weights, {topic: rows for topic, rows in topics.items() if rows})
 
 
 def _saved_weights(run: Run) -> dict[int, Path]:
@@ -82,6 +87,7 @@ def _in_averages(first: Run, second: Run) -> Iterator[Parting]:
 
 
 def _facts_at(run: Run, step: int) -> dict[str, dict[str, Any]]:
+    run = lineage.owner(run, step) or run
     launch = (covering(run.launches(), step - 1, step) or [{"config": run.config.to_dict()}])[-1]
     topics = facts(launch)
     topics["settings"] = {"recipe": run.recipe} | topics["settings"]

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 Launch = dict[str, Any]  # a row of launches.jsonl
+# The promise does not name these two, so a replay under others still counts.
+ANY_VERSION = ("python", "lockstep")
 
 
 class Stretch(NamedTuple):
@@ -53,6 +55,28 @@ def facts(launch: Launch) -> dict[str, dict[str, Any]]:
             "outside the promise": "; ".join(launch.get("outside_promise") or []) or "no",
         },
     }
+
+
+def obstacle(launches: list[Launch], here: Launch | None) -> str | None:
+    """Why a replay need not give the bits of these launches. `here` is the replay's launch, once there is one."""
+    if not launches:
+        return "launches.jsonl does not say how they were run"
+    if reasons := [reason for launch in launches for reason in launch.get("outside_promise") or []]:
+        return f"they ran outside the promise: {reasons[0]}"
+    if here and here["outside_promise"]:
+        return f"the replay runs outside the promise: {here['outside_promise'][0]}"
+    for launch in launches:
+        then, now = _machine(launch), _machine(here or launches[0])
+        for name in [name for name in then if name in now and then[name] != now[name]]:
+            if here:
+                return f"they ran with {name} {then[name]}, and the replay has {now[name]}"
+            return f"they ran partly with {name} {now[name]} and partly with {then[name]}"
+    return None
+
+
+def _machine(launch: Launch) -> dict[str, Any]:
+    versions = {name: value for name, value in facts(launch)["versions"].items() if name not in ANY_VERSION}
+    return {"device": launch.get("device")} | versions | facts(launch)["machine"]
 
 
 def differing(tables: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:

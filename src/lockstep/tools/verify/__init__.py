@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from lockstep.run.reader import Run
-from lockstep.tools.verify import checksums, spans
+from lockstep.tools import lineage
+from lockstep.tools.rerun import Replayer
+from lockstep.tools.verify import checksums, forks, spans
 from lockstep.tools.verify.findings import Finding, Verdict, span_name
-from lockstep.tools.verify.replay import Replayer
 
 
 def verify(run: Run, replayer: Replayer, full: bool) -> Iterator[Finding]:
@@ -15,11 +16,16 @@ def verify(run: Run, replayer: Replayer, full: bool) -> Iterator[Finding]:
     if not marks:
         yield Finding(Verdict.NOT_VERIFIABLE, "steps", "the run has no whole checkpoint to compare a replay with")
         return
+    yield from forks.check(run, marks[0], full)
+    start, oldest = lineage.start_of(run), marks[0].step
     # With a single checkpoint, as most short runs have, the only place to start from is the beginning.
-    if full or len(marks) == 1:
-        marks = [spans.Mark(0, None, None), *marks]
-    else:
-        yield Finding(Verdict.SKIPPED, span_name(0, marks[0].step), "before the oldest checkpoint; --full replays them")
+    if start < oldest and not (full or len(marks) == 1):
+        yield Finding(Verdict.SKIPPED, span_name(start, oldest), "before the oldest checkpoint; --full replays them")
+    elif start < oldest and start and not lineage.parents_checkpoint(run):
+        reason = f"neither the branch nor a parent at hand has the checkpoint of step {start}"
+        yield Finding(Verdict.NOT_VERIFIABLE, span_name(start, oldest), reason)
+    elif start < oldest:
+        marks = [spans.Mark(start, None, None), *marks]
     yield from spans.check(run, marks, replayer)
     if (last := max(run.losses(), default=0)) > marks[-1].step:
         yield Finding(Verdict.SKIPPED, span_name(marks[-1].step, last), "after the newest checkpoint")

@@ -1,5 +1,6 @@
 """The checks that need no replay: each checkpoint against its manifest, and the weight files against both."""
 
+import math
 from collections.abc import Generator
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from lockstep.errors import InputError
 from lockstep.run import checkpoints, frozen, manifest, weights
 from lockstep.run.checkpoints import BEST, MODEL
 from lockstep.run.reader import WEIGHT_FILES, Run
-from lockstep.tools import compare
+from lockstep.tools import compare, lineage
 from lockstep.tools.verify.findings import Finding, Verdict
 from lockstep.tools.verify.spans import Mark
 
@@ -41,7 +42,7 @@ def check(run: Run, summary: dict[str, Any] | None) -> Generator[Finding, None, 
             marks.append(Mark(summary["step"], run.path, None))  # its checkpoint was deleted to save space
         for name in [name for name, kept in ((EMA, run.config.ema), (BEST, summary.get("best"))) if kept]:
             yield _derived(run, summary, last, name)
-        if (fault := _unlogged_score(summary, run.metrics())) and run.summary == summary:
+        if (fault := _unlogged_score(run, summary) or _unlogged_skip(run, summary)) and run.summary == summary:
             yield Finding(Verdict.FAILED, "summary.json", fault)
     return marks
 
@@ -83,16 +84,24 @@ def _last_fault(run: Run, summary: dict[str, Any], last: Mark | None, marks: lis
     return None
 
 
-def _unlogged_score(summary: dict[str, Any], rows: list[dict[str, Any]]) -> str | None:
+def _unlogged_score(run: Run, summary: dict[str, Any]) -> str | None:
     """A replay checks the rows of metrics.jsonl, so the summary's scores must be among them."""
-    best = summary.get("best")
+    best, rows, start = summary.get("best"), run.metrics(), lineage.start_of(run)
     claims = {
         "validation": (summary.get("metrics") or {}).get("val"),
         "best": best and {"step": best.get("step"), best.get("metric"): best.get("value")},
     }
     for name, claim in claims.items():
-        if claim and not any(row["split"] == "val" and claim.items() <= row.items() for row in rows):
+        is_inherited = claim and claim.get("step", summary["step"]) in range(1, start + 1)
+        if claim and not is_inherited and not any(r["split"] == "val" and claim.items() <= r.items() for r in rows):
             return f"its {name} score is not in metrics.jsonl"
+    return None
+
+
+def _unlogged_skip(run: Run, summary: dict[str, Any]) -> str | None:
+    listed = set(summary.get("skipped_steps") or ())
+    if wrong := [step for step, loss in run.losses().items() if math.isnan(loss) != (step in listed)]:
+        return f"its skipped_steps and losses.csv disagree on step {wrong[0]}"
     return None
 
 

@@ -1,6 +1,7 @@
 """Replaying the steps between a run's checkpoints, and comparing the bits."""
 
 import itertools
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,16 +15,13 @@ from lockstep.run.reader import Run
 from lockstep.text import counted
 from lockstep.tools import compare
 from lockstep.tools.compare import Parting
-from lockstep.tools.provenance import Launch, covering, differing, facts, shown
+from lockstep.tools.provenance import ANY_VERSION, Launch, covering, differing, facts, obstacle, shown
+from lockstep.tools.rerun import Replay, Replayer
 from lockstep.tools.verify.findings import Finding, Verdict, span_name
-from lockstep.tools.verify.replay import Replay, Replayer
-
-# The promise does not name these two, so a replay under others still counts.
-_ANY_VERSION = ("python", "lockstep")
 
 
 class Mark(NamedTuple):
-    """A state that the run has kept. Step 0 has no folder, and the run's own weights have no manifest."""
+    """A state that the run has kept. Its start has no folder, and the run's own weights have no manifest."""
 
     step: int
     folder: Path | None
@@ -38,28 +36,6 @@ class Span(NamedTuple):
     @property
     def name(self) -> str:
         return span_name(self.start.step, self.end.step)
-
-
-def obstacle(launches: list[Launch], here: Launch | None) -> str | None:
-    """Why a replay need not give the bits of these launches. `here` is the replay's launch, once there is one."""
-    if not launches:
-        return "launches.jsonl does not say how they were run"
-    if reasons := [reason for launch in launches for reason in launch.get("outside_promise") or []]:
-        return f"they ran outside the promise: {reasons[0]}"
-    if here and here["outside_promise"]:
-        return f"the replay runs outside the promise: {here['outside_promise'][0]}"
-    for launch in launches:
-        then, now = _machine(launch), _machine(here or launches[0])
-        for name in [name for name in then if name in now and then[name] != now[name]]:
-            if here:
-                return f"they ran with {name} {then[name]}, and the replay has {now[name]}"
-            return f"they ran partly with {name} {now[name]} and partly with {then[name]}"
-    return None
-
-
-def _machine(launch: Launch) -> dict[str, Any]:
-    versions = {name: value for name, value in facts(launch)["versions"].items() if name not in _ANY_VERSION}
-    return {"device": launch.get("device")} | versions | facts(launch)["machine"]
 
 
 def check(run: Run, marks: list[Mark], replayer: Replayer) -> Iterator[Finding]:
@@ -109,8 +85,9 @@ def _judge(run: Run, span: Span, replay: Replay, replayer: Replayer) -> Finding:
 
     again, changes = Run(replay.folder), _changes(span.launches[-1], here)
     scores = [row for row in again.metrics() if row["step"] <= span.end.step]
+    losses, steps = run.losses(), range(span.start.step + 1, span.end.step + 1)
     parting = compare.earliest(
-        compare.in_losses(run.losses(), again.losses(), range(span.start.step + 1, span.end.step + 1)),
+        compare.in_losses(losses, again.losses(), steps),
         _in_checkpoint(span.end, folder, same_validations=_same_validations(run, here)),
         compare.in_scores(run.metrics(), scores, after=span.start.step),
     )
@@ -126,7 +103,10 @@ def _judge(run: Run, span: Span, replay: Replay, replayer: Replayer) -> Finding:
         if not replayer.command:  # a script may keep anything there, such as the date
             return Finding(Verdict.FAILED, span.name, f"the bits match, but {other}.{hint}")
         hint += f" But {other}."
-    return Finding(Verdict.PASSED, span.name, f"the same bits on {counted(here['world_size'], 'process')}.{hint}")
+    same = f"the same bits on {counted(here['world_size'], 'process')}"
+    if skipped := [str(step) for step in steps if math.isnan(losses[step])]:
+        same += f", leaving out {'step' if len(skipped) == 1 else 'steps'} {compare.listed(skipped)} as the run did"
+    return Finding(Verdict.PASSED, span.name, f"{same}.{hint}")
 
 
 def _in_checkpoint(mark: Mark, replayed: Path, same_validations: bool) -> Iterator[Parting]:
@@ -158,6 +138,6 @@ def _changes(then: Launch, now: Launch) -> list[str]:
     changes += differing([before["code"], after["code"]])
     for topic in ("settings", "versions"):
         for name, (old, new) in differing([before[topic], after[topic]]).items():
-            if name in (*FIXED, *now["settings"], *_ANY_VERSION):
+            if name in (*FIXED, *now["settings"], *ANY_VERSION):
                 changes.append(f"{name} from {shown(old)} to {shown(new)}")
     return changes

@@ -23,6 +23,7 @@ from lockstep.errors import InputError
 from lockstep.recipes import BUILT_IN
 from lockstep.run import files, manifest
 from lockstep.run.reader import Run
+from lockstep.tools import lineage
 from lockstep.tools.provenance import Launch
 
 _POLL_SECONDS = 0.05
@@ -98,26 +99,29 @@ class Replayer:
 
     @contextmanager
     def replay(self, checkpoint: Path | None, save_at: list[int], launch: Launch) -> Iterator[Replay]:
-        """Replay from a checkpoint, or from step 0. Leaving the block ends the replay and removes its files."""
+        """Replay from a checkpoint, or from the run's start. Leaving the block ends it and removes its files."""
         with tempfile.TemporaryDirectory(prefix="lockstep-verify-", ignore_cleanup_errors=True) as name:
             scratch = Path(name).absolute()
             folder, log = scratch / "run", scratch / "output.txt"
             self._fill(folder, checkpoint)
             command = self.command or self._recipe_command(scratch / "config.yaml", launch)
-            request = json.dumps({"run_dir": str(folder), "save_at": save_at} | self._as_it_ran(launch))
+            request = json.dumps({"run_dir": str(folder), "save_at": save_at} | self._as_it_ran(launch, checkpoint))
             process = _start(command, os.environ | {redirect.VARIABLE: request}, log)
             try:
                 yield Replay(folder, process, log, self.on_progress)
             finally:
                 _end(process)
 
-    def _as_it_ran(self, launch: Launch) -> dict[str, Any]:
+    def _as_it_ran(self, launch: Launch, checkpoint: Path | None) -> dict[str, Any]:
         """Steps may have been skipped in any launch. Those that were not listed must turn out not finite again."""
         configs = [row.get("config", {}) for row in self.run.launches()]
         skipped = {step for step, loss in self.run.losses().items() if math.isnan(loss)}
+        listed = skipped & {step for config in configs for step in config.get("skip_steps", ())}
+        parent = None if checkpoint else lineage.parent_of(self.run)
         settings = {
-            "skip_steps": sorted(skipped & {step for config in configs for step in config.get("skip_steps", ())}),
-            "on_nonfinite": "skip" if any(config.get("on_nonfinite") == "skip" for config in configs) else "stop",
+            "skip_steps": sorted(listed),
+            "on_nonfinite": "skip" if skipped - listed else "stop",
+            "branch_from": parent and f"{parent.path.absolute()}@{lineage.start_of(self.run)}",
         }
         return {"settings": settings, "launch": {name: launch[name] for name in ("conventions",) if name in launch}}
 
