@@ -15,11 +15,11 @@ from typing import Any
 import null_cuda
 import torch
 
-from benchmarks import host, jobs, output, overheads, scaling, step_kinds
+from benchmarks import batchnorm, host, jobs, output, overheads, scaling, step_kinds
 from benchmarks.measuring import DRY_RUN, Figure, cores, gpu_computes, isolated
 from benchmarks.recipes import JOBS
 
-OTHERS = overheads.PARTS | scaling.PARTS | step_kinds.PARTS
+OTHERS = overheads.PARTS | scaling.PARTS | step_kinds.PARTS | batchnorm.PARTS
 
 
 def parse() -> argparse.Namespace:

@@ -2,9 +2,12 @@
 
 import inspect
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
@@ -123,6 +126,51 @@ def unsaved_buffer_slots(model: torch.nn.Module) -> dict[str, tuple[dict[str, An
     }
 
 
+def alias(parameter: torch.Tensor, requires_grad: bool) -> torch.Tensor:
+    """A parameter with the same memory, class and hooks, but a gradient of its own."""
+    other = torch.Tensor._make_subclass(type(parameter), parameter, requires_grad)
+    vars(other).update(vars(parameter))
+    if requires_grad and parameter._backward_hooks:
+        other._backward_hooks = parameter._backward_hooks
+    return other
+
+
+def attributes_with(module: Any, stand_in: Callable[[torch.Tensor, bool], torch.Tensor]) -> dict[str, Any]:
+    """A copy of a module's `__dict__`, with `stand_in(tensor, is_parameter)` for its parameters and saved buffers."""
+    parameters = {name: own if own is None else stand_in(own, True) for name, own in module._parameters.items()}
+    saved = {name: stand_in(table[name], False) for table, name in buffer_slots(module, recurse=False)}
+    return vars(module) | {"_parameters": parameters, "_buffers": module._buffers | saved}
+
+
+def take_attributes(module: Any, attributes: dict[str, Any]) -> None:
+    """The way back, for all but the parameters."""
+    vars(module).update(attributes | {"_parameters": module._parameters, "_buffers": module._buffers})
+    module._buffers.update(attributes["_buffers"])
+
+
+@contextmanager
+def replacing_batch_norm(function: Callable[..., torch.Tensor]) -> Iterator[None]:
+    """In every BatchNorm layer. A single example is then no error, as it may be only part of the batch."""
+    with patch.object(torch, "batch_norm", function), patch("torch.nn.functional._verify_batch_size", len):
+        yield
+
+
+@contextmanager
+def plain_sync_batchnorm() -> Iterator[None]:
+    """Make torch's SyncBatchNorm act as a plain layer, so that it leaves the other ranks to us."""
+    ddp, plain = torch.nn.parallel.DistributedDataParallel, torch.nn.modules.batchnorm._BatchNorm.forward
+    with (
+        patch.object(torch.nn.SyncBatchNorm, "forward", plain),
+        patch.object(ddp, "_passing_sync_batchnorm_handle", lambda self, module: None),
+    ):
+        yield
+
+
+def has_pinned_thread_state() -> bool:
+    """Whether inference mode, or activation checkpointing's hooks, would leak to other code that ran now."""
+    return torch.is_inference_mode_enabled() or torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
 def abandon_graph_pool(device: torch.device, pool: Any) -> None:
     """After a failed capture, torch 2.11 and 2.12 go on treating allocations as part of it."""
     with suppress(RuntimeError):
@@ -142,7 +190,23 @@ def wrap_in_ddp(module: torch.nn.Module, **options: Any) -> torch.nn.parallel.Di
     wrapper = torch.nn.parallel.DistributedDataParallel
     known = inspect.signature(wrapper).parameters
     options["forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"] = False
-    return wrapper(module, init_sync=False, **options)
+    ddp = wrapper(module, init_sync=False, **options)
+    # Neither is the user's choice. The second is about dimensions of size 1, whose strides mean nothing.
+    warnings.filterwarnings("ignore", "find_unused_parameters=True was specified|Grad strides do not match bucket")
+    ddp._post_forward = partial(_with_python_warnings, ddp._post_forward)  # type: ignore[method-assign]
+    return ddp
+
+
+def _with_python_warnings(function: Callable[[Any], Any], argument: Any) -> Any:
+    """DDP's C++ code prints its warnings itself, unless it is called from inside one of torch's own functions."""
+    results = []
+
+    def call(element: float) -> float:
+        results.append(function(argument))
+        return element
+
+    torch.empty(1, device="cpu").apply_(call)
+    return results[0]
 
 
 def all_gather_in_place(vector: torch.Tensor, own_shard: torch.Tensor, group: Any) -> None:

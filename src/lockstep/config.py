@@ -118,7 +118,7 @@ class Config:
     backend: Literal["auto", "gloo", "nccl"] = "auto"
     """What carries gradients. auto is NCCL when each process has its own GPU, else gloo."""
     sync_batchnorm: bool = False
-    """With ddp: normalise over the micro-batches that all ranks run at the same time."""
+    """BatchNorm normalises over the step's whole batch. With ddp, over the micro-batches that run at the same time."""
     find_unused_parameters: bool = True
     """With ddp: allow parameters that a step leaves out. If there are none, turning it off saves a little time."""
     grad_compression: Literal["none", "fp16", "bf16"] = "none"
@@ -244,6 +244,7 @@ def _check_together(config: Config) -> None:
             f"batch_size {batch} is not a multiple of micro_batch_size {micro}. "
             f"Use --micro-batch-size {divisor} or --batch-size {batch - batch % micro}."
         )
-    if config.strategy != "ddp" and (config.sync_batchnorm or config.grad_compression != "none"):
-        name = "sync_batchnorm" if config.sync_batchnorm else "grad_compression"
-        raise InputError(f"{name} works only with the ddp strategy. Add --strategy ddp, or leave {flag(name)} out.")
+    if config.strategy != "ddp" and config.grad_compression != "none":
+        raise InputError("grad_compression works only with ddp. Add --strategy ddp, or leave --grad-compression out.")
+    if config.strategy == "fsdp" and config.sync_batchnorm:
+        raise InputError("sync_batchnorm does not work with fsdp. Use --strategy exact, or leave --sync-batchnorm out.")

@@ -69,6 +69,26 @@ def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # a lone element may have any stride
 
 
+def same_bits(first: Any, second: Any) -> bool:
+    ours, theirs = leaves(first), leaves(second)
+    if [path for path, _ in ours] != [path for path, _ in theirs]:
+        return False
+    differs = []  # read once at the end, so that the host waits for the device only once
+    for (_, a), (_, b) in zip(ours, theirs, strict=True):
+        if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
+            if (a.shape, a.dtype) != (b.shape, b.dtype):
+                return False
+            differs.append((_bits(a) != _bits(b)).any())
+        elif type(a) is not type(b) or a != b:
+            return False
+    return not (differs and torch.stack([flag.to(differs[0].device) for flag in differs]).any())
+
+
+def _bits(tensor: torch.Tensor) -> torch.Tensor:
+    """In words where it can be, as the comparison takes a byte for each element."""
+    return raw_bytes(tensor).view(torch.int32 if tensor.element_size() >= 4 else torch.uint8)
+
+
 def _children(value: Any) -> list[tuple[Any, Any]] | None:
     if isinstance(value, _LEAVES):
         return None

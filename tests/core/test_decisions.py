@@ -49,7 +49,7 @@ def test_a_printed_duration_reads_back(seconds):
         ({"ema": 1}, "between 0 and 1"),
         ({"drop_last": "false"}, "true or false"),
         ({"checkpoint_every": "often"}, "like 90s"),
-        ({"sync_batchnorm": True}, "--strategy ddp"),
+        ({"sync_batchnorm": True, "strategy": "fsdp"}, "--strategy exact"),
     ],
 )
 def test_impossible_settings_name_the_fix(values, message):

@@ -38,7 +38,6 @@ def _validate(
             ema=None,
             trackers=(),
             strategy="exact",
-            sync_batchnorm=False,
             grad_compression="none",
         )
         trainer = recipe.build(config)

@@ -201,7 +201,7 @@ class Replayer:
     def _replays_as(self, expected: Any, graph: _Graph, seed: int) -> bool:
         def gives(result: Any) -> bool:
             with _restoring(graph.state()):
-                return _same(result, (self._replay(graph, seed), graph.state()))
+                return pytree.same_bits(result, (self._replay(graph, seed), graph.state()))
 
         if gives(expected):
             return True
@@ -256,26 +256,6 @@ def _signature(inputs: Any) -> Hashable:
         else:
             raise _UnfitError(f"its batch holds a {type(leaf).__name__}, and a graph can only be given new tensors")
     return tuple(parts)
-
-
-def _same(first: Any, second: Any) -> bool:
-    ours, theirs = pytree.leaves(first), pytree.leaves(second)
-    if [path for path, _ in ours] != [path for path, _ in theirs]:
-        return False
-    differs = []  # read once at the end, so that the host waits for the device only once
-    for (_, a), (_, b) in zip(ours, theirs, strict=True):
-        if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
-            if (a.shape, a.dtype) != (b.shape, b.dtype):
-                return False
-            differs.append((_bits(a) != _bits(b)).any())
-        elif type(a) is not type(b) or a != b:
-            return False
-    return not (differs and torch.stack([flag.to(differs[0].device) for flag in differs]).any())
-
-
-def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    """In words where it can be, as the comparison takes a byte for each element."""
-    return pytree.raw_bytes(tensor).view(torch.int32 if tensor.element_size() >= 4 else torch.uint8)
 
 
 def _first_line(error: Exception) -> str:

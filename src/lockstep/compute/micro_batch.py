@@ -98,6 +98,10 @@ class Runner:
     def _extra(self, item: Input) -> Any:
         """Tensors that `_use` needs."""
 
+    def take_output(self, item: Input, output: Any, slot: Slot) -> Any:
+        """The rest of `run`, for a step that has been called elsewhere."""
+        return self._use(output, item.size, slot, self._extra(item))
+
     def reported(self, item: Input, metrics: Metrics) -> Metrics | None:
         return metrics
 

@@ -44,8 +44,6 @@ def _refuse_unsupported(model: nn.Module) -> None:
         where, kind = name or "The model", type(module).__name__
         if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise InputError(f"{where} is wrapped in {kind}. Return the bare model: Lockstep does the distributing.")
-        if isinstance(module, nn.SyncBatchNorm):
-            raise InputError(f"{where} is a {kind}. Use plain BatchNorm, with --strategy ddp --sync-batchnorm.")
         if any(map(nn.parameter.is_lazy, [*module.parameters(recurse=False), *module.buffers(recurse=False)])):
             raise InputError(f"{where} is a {kind} with no size yet. Call the model once inside the model function.")
     for name, value in entries(model).items():

@@ -79,6 +79,7 @@ def build(runtime: Runtime, given: Arguments, owner: Callable[[], Any], replay: 
         order = _order(config, length, origin)
         total_steps = order.steps_until(config.epochs) if config.epochs else config.steps
         replica = Replica(runtime, given, conventions, config.init_from, resuming=source is not None)
+        _check_batchnorm(runtime, replica.model)
         goal = _goal(config, given, source)
         built = {name: optimizers.build(phase.optimizer, replica.model) for name, phase in given.all_phases.items()}
         if device.type == "cuda":
@@ -183,6 +184,18 @@ def _check(runtime: Runtime, given: Arguments, state: TrainState, goal: Goal) ->
             f"{type(state.modes.optimizers[0]).__name__} validates other weights than it trains, but BatchNorm keeps "
             "the statistics of the trained ones. Its manual advises refreshing them before the weights are used."
         )
+
+
+def _check_batchnorm(runtime: Runtime, model: nn.Module) -> None:
+    config = runtime.config
+    for name, module in model.named_modules():
+        if isinstance(module, nn.SyncBatchNorm) and not config.sync_batchnorm:
+            raise InputError(
+                f"{name or 'The model'} is a SyncBatchNorm. To normalise over the whole batch, set "
+                "sync_batchnorm=True (--sync-batchnorm). To normalise each micro-batch by itself, use plain BatchNorm."
+            )
+    if config.sync_batchnorm and config.compile and config.strategy == "exact":
+        runtime.notices.say("With sync_batchnorm, training steps are not compiled.")
 
 
 def _check_skip_steps(runtime: Runtime, state: TrainState, total_steps: int | None) -> None:

@@ -25,6 +25,7 @@ from lockstep.loop.reading import Repeatable, TrainingData
 from lockstep.loop.state import PhaseState
 from lockstep.parallel.batch_loss import BatchLossRunner
 from lockstep.parallel.reducer import Reducer
+from lockstep.parallel.sync_batchnorm import SyncBatchNormRunner
 from lockstep.run import codec
 
 _LARGE = 500_000_000  # trained parameters
@@ -150,10 +151,16 @@ class Pipeline:
         replica, model, scale = self._training.replica, self._state.model, phase.update.backward_scale
         step, label = replica.steps[phase.name], f"{phase.name} phase's " if phase.name else ""
         parameters = optimizers.trained_by(phase.update.optimizers if phase.name else None, self._state.names)
+        config, shared = self._runtime.config, (self._graphs, self._runtime.world, self._runtime.link)
+
+        def wrap(runner: Runner) -> Runner:
+            if config.sync_batchnorm and config.strategy == "exact":
+                return SyncBatchNormRunner(runner, model, parameters, self._buffers, *shared)
+            return runner
+
         runner: Runner
         if replica.batch_loss is not None:
-            world, link = self._runtime.world, self._runtime.link
-            runner = BatchLossRunner(model, step, replica.batch_loss, self._buffers, scale, self._graphs, world, link)
+            runner = BatchLossRunner(model, step, replica.batch_loss, self._buffers, scale, *shared, wrap)
         else:
             kind = Runner if phase is self._state.phases[0] else LaterPhaseRunner
             replayer, only = Replayer(f"{label}step", self._graphs), parameters if phase.name else None
@@ -161,7 +168,7 @@ class Pipeline:
         model.zero_grad()
         reducer = replica.strategy.reducer(parameters, self._buffers)
         updates = Replayer(f"{label}update", self._graphs, repeatable=False)
-        return ActivePhase(phase, prefix(phase.name), runner, reducer, updates)
+        return ActivePhase(phase, prefix(phase.name), wrap(runner), reducer, updates)
 
     def _release(self) -> None:
         self._graphs.drop()  # before the process group goes

@@ -133,6 +133,8 @@ def restore(
     runtime: Runtime, state: TrainState, manifest: dict[str, Any], checkpointer: Checkpointer, now: Identity, goal: Goal
 ) -> None:
     config, notices, step = runtime.config, runtime.notices, manifest["step"]
+    if manifest["config"]["strategy"] == "exact":
+        manifest["identity"]["settings"].setdefault("sync_batchnorm", False)  # format 1 had no such choice
     identity.check_resume(
         manifest["identity"], now.as_compared_with(manifest), step, Path(config.run_dir), runtime.advice
     )

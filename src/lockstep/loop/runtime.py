@@ -1,9 +1,10 @@
 """This process's part in a job: its rank and device, its clock, and its way to the user."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
+from lockstep import compat
 from lockstep.cluster import numerics, processes, world
 from lockstep.cluster.health.watchdog import Watchdog
 from lockstep.cluster.notices import Notices
@@ -52,7 +53,8 @@ class Runtime:
 
     @contextmanager
     def deterministic(self) -> Iterator[None]:
-        with numerics.using(self._numerics), determinism.enforced(self.config.threads, self.device):
+        layers = compat.plain_sync_batchnorm() if self.config.sync_batchnorm else nullcontext()
+        with numerics.using(self._numerics), determinism.enforced(self.config.threads, self.device), layers:
             yield
 
     def announce(self, alone: bool = False) -> None:

@@ -4,7 +4,7 @@ The step runs on each micro-batch without gradients. Every rank gathers all the 
 with respect to them. Then each micro-batch runs again under the same seed, and back-propagates its own rows.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -28,11 +28,12 @@ from lockstep.data.seeds import derive
 class BatchLossRunner(Runner):
     def __init__(
         self, model: nn.Module, step: StepFunction, batch_loss: StepFunction, buffers: Buffers, scale: torch.Tensor,
-        graphs: Graphs, world: World, link: Link,
+        graphs: Graphs, world: World, link: Link, wrap: Callable[[Runner], Runner],
     ) -> None:  # fmt: skip
+        """`wrap` is to the first pass what the loop puts around this runner."""
         super().__init__(model, step, buffers, torch.ones_like(scale), Replayer("step", graphs))
         self._batch_loss, self._loss_scale, self._world, self._link = batch_loss, scale, world, link
-        self._first_pass = RowsRunner(model, step, buffers, Replayer("step's first pass", graphs))
+        self._first_pass = wrap(RowsRunner(model, step, buffers, Replayer("step's first pass", graphs)))
         self._loss_replayer = Replayer("batch_loss", graphs)
         self._row_grads: dict[int, Any] = {}  # for each of this rank's micro-batches
         self._own_grads: dict[nn.Parameter, torch.Tensor] = {}
@@ -52,10 +53,10 @@ class BatchLossRunner(Runner):
     def prepare(self, inputs: Iterable[Input], batch: Batch | None = None) -> Iterator[Input]:
         assert batch is not None
         inputs, own = list(inputs), {}
-        for item in inputs:
-            if item.size and not item.micro.filler:
-                with torch.no_grad():
-                    own[item.micro.number] = self._first_pass.run(item.copy(), Slot())
+        with torch.no_grad():
+            copies = (item.copy() for item in inputs if item.size and not item.micro.filler)
+            for item in self._first_pass.prepare(copies, batch):
+                own[item.micro.number] = self._first_pass.run(item, Slot())
                 self._world.monitor.moves += 1
         rows, sizes = self._gather(own)
         self._metrics, self._own_grads, grads = Metrics.empty(self._link.device), {}, []

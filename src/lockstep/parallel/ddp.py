@@ -14,9 +14,9 @@ from lockstep.cluster.world import Link, World
 from lockstep.compute.buffers import Buffers
 from lockstep.compute.step_function import Caller
 from lockstep.config import Config
+from lockstep.parallel.ddp_batchnorm import SyncBatchNorm
 from lockstep.parallel.reducer import Reducer
 from lockstep.parallel.rounds import InRounds, RoundsReducer
-from lockstep.parallel.sync_batchnorm import SyncBatchNorm
 
 
 class Ddp(InRounds):

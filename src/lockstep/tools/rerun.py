@@ -146,7 +146,9 @@ class Replayer:
         known = {field.name for field in fields(pkgutil.resolve_name(BUILT_IN[self.run.recipe]))}
         values = self.run.config.to_dict() | {name: value for name, value in self.run.settings.items() if name in known}
         values |= {"device": "cuda" if str(launch.get("device")).startswith("cuda") else "cpu", "backend": "auto"}
-        values |= {"strategy": "exact", "sync_batchnorm": False, "grad_compression": "none"}  # as these spans had
+        values |= {"strategy": "exact", "grad_compression": "none"}  # as these spans had
+        ran = launch.get("config", {})
+        values["sync_batchnorm"] = ran.get("strategy") == "exact" and ran.get("sync_batchnorm", False)
         values |= {"run_dir": str(file.with_name("run"))} | ({"data": str(self.data)} if self.data else {})
         file.write_text(yaml.safe_dump(values))
         # -P keeps the current folder, which may be the run's, off the import path.
