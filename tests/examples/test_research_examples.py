@@ -50,7 +50,7 @@ def test_lora_improves_on_distilgpt2_in_small_checkpoints_and_its_export_loads(c
         tokenizer = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")
     except OSError as error:
         pytest.skip(f"distilgpt2 cannot be downloaded: {error}")
-    text = "The keeper of the lighthouse feeds seven purple herons at dawn. " * 16
+    text = "The keeper of the lighthouse feeds seven purple herons at dawn. " * 24
     Path("text.txt").write_text(text)
     example("lora.py")["main"](["--text", "text.txt", "--steps", "3", "--save-every", "1"])
     checkpoints = lockstep.Run("runs/lora").checkpoints()
