@@ -66,6 +66,7 @@ FLAGS = {
         " step map-step plant-feet"
     ),
     "export": "format out recipe weights",
+    "ls": "json",
     "report": "out",
     "verify": "data full nproc",
     "diff": "",

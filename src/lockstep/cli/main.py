@@ -17,6 +17,7 @@ COMMANDS = {
     "predict": "Run a trained model on files",
     "sample": "Draw samples from a trained generative model",
     "export": "Write a run's model as safetensors, pt2 or ONNX",
+    "ls": "List the runs below a folder",
     "report": "Write one HTML page about one or more runs",
     "verify": "Check a run's files, and replay it bit for bit",
     "diff": "Find where two runs part, and why",

@@ -1,0 +1,54 @@
+"""The runs below a folder, each from a few small reads. Nothing here imports torch or changes a file."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from lockstep.run import manifest
+from lockstep.tools.listing.entry import Entry, read_entry
+from lockstep.tools.provenance import shown
+
+_FILLED_BY_A_RUN = ("checkpoints", "images", "tensorboard", "wandb", "mlflow")
+
+
+def list_runs(folder: Path) -> list[Entry]:
+    """Oldest first, so that the newest is next to the prompt."""
+    entries = [entry for path in _candidates(folder, folder) if (entry := read_entry(path))]
+    return sorted(entries, key=lambda entry: (entry.updated, entry.path))
+
+
+def differing_settings(entries: Sequence[Entry]) -> list[dict[str, Any]]:
+    """For each run, those of its settings that another run has with another value."""
+    values = defaultdict(set)
+    for entry in entries:
+        for name, value in entry.settings.items():
+            values[name].add(shown(value) if isinstance(value, list | dict) or value != value else value)
+    return [{name: value for name, value in entry.settings.items() if len(values[name]) > 1} for entry in entries]
+
+
+def _candidates(folder: Path, root: Path) -> Iterator[Path]:
+    """A link may be a run, but it is not searched: it may lead in a circle, or to a data set."""
+    try:
+        with os.scandir(folder) as found:
+            children = {child.name: child for child in found}
+    except OSError:
+        if folder == root:
+            raise
+        return
+    is_run = "run.json" in children or (
+        "checkpoints" in children and any(folder.glob(f"checkpoints/step-*/{manifest.NAME}"))
+    )
+    if is_run:
+        yield folder
+    for name, child in children.items():
+        if name.startswith(".") or (is_run and name in _FILLED_BY_A_RUN):
+            continue
+        if child.is_dir(follow_symlinks=False):
+            yield from _candidates(folder / name, root)
+        elif child.is_symlink():
+            with suppress(OSError):
+                if (folder / name / "run.json").exists() and root.resolve() not in (folder / name).resolve().parents:
+                    yield folder / name
