@@ -1,6 +1,7 @@
 """What a `lockstep train` command line means. Nothing here trains."""
 
 import dataclasses
+import json
 import os
 import sys
 from pathlib import Path
@@ -305,6 +306,16 @@ def test_a_class_that_forgot_dataclass_still_gets_its_flags_and_values(tmp_path)
     assert (made.recipe.width, made.recipe.lr, made.recipe.depth, made.config.steps) == (5, 0.5, 2, 4)
     with pytest.raises(InputError, match="--depth must be given"):
         resolve([name])
+
+
+def test_a_recipe_keeps_a_field_whose_name_config_has_since_taken(tmp_path):
+    first_release = json.loads((Path(__file__).parents[1] / "core/released_formats/1/run.json").read_text())["config"]
+    later = [field.name for field in dataclasses.fields(Config) if field.name not in [*first_release, "fresh"]]
+    name = write_recipe(tmp_path, "".join(f"\n{field}: str = ''" for field in later) + BUILD)
+    (tmp_path / "job.yaml").write_text("tf32: from a file")
+    job = resolve([name, "--keep-every", "other day", "--config", str(tmp_path / "job.yaml"), "--steps", "1"])
+    assert (job.recipe.keep_every, job.recipe.tf32) == ("other day", "from a file")
+    assert (job.config.keep_every, job.config.tf32) == (None, None)
 
 
 def test_postponed_annotations_and_enums_work(tmp_path):

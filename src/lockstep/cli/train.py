@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.cli.parsing import config_file, recipes
-from lockstep.cli.parsing.arguments import is_flag, nearest, read, require, split_flag, value_of, wants_help
+from lockstep.cli.parsing.arguments import is_flag, read, require, split_flag, value_of, wants_help
+from lockstep.cli.parsing.hints import nearest
 from lockstep.cli.parsing.options import REQUIRED, Option, options_of
 from lockstep.cli.parsing.settings import layered
 from lockstep.cli.parsing.values import is_switch
@@ -76,7 +77,7 @@ def resolve(argv: list[str]) -> Job:
     name = _recipe_word(argv) or _recipe_from_file(argv)
     kind = recipes.find(name)
     prog = f"lockstep train {name}"
-    own, common, launching = options_of(kind), options_of(Config), options_of(Launch)
+    own, common, launching = options_of(kind), recipes.config_options(kind), options_of(Launch)
     flags = read([Option("recipe", str, name, positional=True), *own, *common, *launching], argv, prog)
 
     entries = config_file.read_entries(flags["config"]) if flags.get("config") else {}
@@ -89,7 +90,7 @@ def resolve(argv: list[str]) -> Job:
     fields = _only(own, given)
     recipe = kind(**fields)
     run_dir = Path("runs", name if name in BUILT_IN else kind.__name__)
-    config = layered({"run_dir": run_dir, **recipe.config_defaults()}, in_file, flags)
+    config = layered({"run_dir": run_dir, **recipe.config_defaults()}, _only(common, in_file), _only(common, flags))
     if config.epochs is None and config.steps is None and config.time_limit is None:
         raise InputError("Nothing would end this run. Give --epochs, --steps or --time-limit.")
     return Job(name, fields, recipe, config, Launch(**_only(launching, given)))

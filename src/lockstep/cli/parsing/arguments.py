@@ -9,7 +9,6 @@ from typing import Any, NoReturn, TypeVar
 
 from lockstep.cli.parsing.help import page, usage
 from lockstep.cli.parsing.hints import hint
-from lockstep.cli.parsing.hints import nearest as nearest
 from lockstep.cli.parsing.options import REQUIRED, Option, description_of, documented, options_of
 from lockstep.cli.parsing.values import SWITCH_WORDS, convert, has_fixed_length, is_sequence, is_switch
 from lockstep.errors import InputError
