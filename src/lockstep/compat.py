@@ -181,6 +181,12 @@ def free_cublas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
 
 
+def has_gradient_hooks(modules: Sequence[torch.nn.Module], parameters: Many) -> bool:
+    """Those that are called once `.grad` has been set: a module's backward hook, or a post-accumulate one."""
+    hooked = any(module._backward_hooks for module in modules) or bool(torch.nn.modules.module._global_backward_hooks)
+    return hooked or any(parameter._post_accumulate_grad_hooks for parameter in parameters)
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 

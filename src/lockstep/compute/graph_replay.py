@@ -7,7 +7,7 @@ the second is run both ways from the same state and compared, and the comparison
 import time
 import traceback
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -90,8 +90,14 @@ class Replayer:
         self._next_check, self._largest = 0.0, 0
         owner.replayers.append(self)
 
-    def run(self, function: Callable[[Any], Any], inputs: Any, seed: int, key: Any = None, state: State = list) -> Any:
-        """`key` stands for all that `function` depends on besides `inputs`. `state` lists what it changes in place."""
+    def run(
+        self, function: Callable[[Any], Any], inputs: Any, seed: int, key: Any = None, state: State = list,
+        eagerly: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> Any:  # fmt: skip
+        """`key` stands for all that `function` depends on besides `inputs`. `state` lists what it changes in place.
+
+        `eagerly` is entered if no graph is replayed, but not for the runs that record or check one.
+        """
         if self.active and (graph := self._graph_for(function, inputs, seed, key, state)):
             compat.copy_each(graph.tensors, pytree.tensors_in(inputs))
             graph.checked = False
@@ -100,8 +106,9 @@ class Replayer:
         while True:
             seeds.reseed(seed, self._owner.device)
             try:
-                # It may change its inputs in place before it fails.
-                return function(_copy(inputs) if self._repeatable and determinism.is_strict() else inputs)
+                with eagerly():
+                    # It may change its inputs in place before it fails.
+                    return function(_copy(inputs) if self._repeatable and determinism.is_strict() else inputs)
             except RuntimeError as error:
                 if not (self._repeatable and self._recover_from(error)):
                     raise

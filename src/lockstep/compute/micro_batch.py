@@ -32,6 +32,10 @@ class Slot:
         """All that `add` changes."""
         return []
 
+    def eagerly(self) -> AbstractContextManager[Any]:
+        """Entered around a run that neither records nor checks a graph. Only then may `backward` change `tensors`."""
+        return nullcontext()
+
     def collecting(self) -> AbstractContextManager[Any]:
         """Entered around the forward and the backward pass."""
         return nullcontext()
@@ -65,7 +69,8 @@ class Runner:
         if item.size == 0:
             return self._nothing(slot)
         inputs, key = (item.feed.upload(item.raw), self._extra(item)), (item.feed, item.size, slot.key)
-        return self._replayer.run(partial(self._compute, item, slot), inputs, item.micro.seed, key, slot.tensors)
+        compute = partial(self._compute, item, slot)
+        return self._replayer.run(compute, inputs, item.micro.seed, key, slot.tensors, slot.eagerly)
 
     def _compute(self, item: Input, slot: Slot, inputs: tuple[Any, Any]) -> Any:
         raw, extra = inputs

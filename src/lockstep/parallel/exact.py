@@ -1,7 +1,7 @@
 """The default strategy: a sum in fixed order, which has the same bits on any number of ranks."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,37 +12,52 @@ from lockstep.compute.buffers import Buffers, Role
 from lockstep.compute.micro_batch import Slot
 from lockstep.compute.update import Total
 from lockstep.data.order import Batch, MicroBatch
-from lockstep.errors import InputError
 from lockstep.parallel import tree
+from lockstep.parallel.buckets import Buckets, bucket_length
 from lockstep.parallel.exchange import Exchange
-from lockstep.parallel.flat import Flat
+from lockstep.parallel.flat import ALIGN, Flat, layout, padded, sum_dtype
 from lockstep.parallel.reducer import Reducer, Strategy
+from lockstep.parallel.streaming import History, Stream
 
 
 class Exact(Strategy):
     def reducer(self, parameters: list[nn.Parameter], buffers: Buffers) -> Reducer:
-        return FixedSum(parameters, buffers, self.world, self.link)
+        return FixedSum(self.model, parameters, buffers, self.world, self.link)
 
 
 class FixedSum:
     """Keeps a stack of partial sums, each one flat vector, and merges them along the tree in `tree.py`."""
 
-    def __init__(self, parameters: list[nn.Parameter], buffers: Buffers, world: World, link: Link) -> None:
+    def __init__(
+        self, model: nn.Module, parameters: list[nn.Parameter], buffers: Buffers, world: World, link: Link
+    ) -> None:
         self._parameters, self._buffers, self._world, self._link = parameters, buffers, world, link
-        self._exchange = None if link.group is None else Exchange(link.group, link.backend)
+        parts, multiple = layout(parameters, buffers.size), ALIGN * world.size
+        length = padded(parts[-1].stop, multiple)
+        each = bucket_length(length, sum_dtype(parameters).itemsize, link.device.type, multiple)
+        self._buckets, self._sorted = Buckets(parts, length, each), False
+        # With one bucket nothing could be sent early, and hooks would cost more time than they save memory.
+        self._history = History(model, parameters) if parameters and each < length else None
+        self._exchange = None if link.group is None else Exchange(world, link, self._buckets)
         self._stack: list[Flat] = []
-        self._positions: Iterator[tree.Position] = iter(())
-        self._position, self._count, self.used = tree.Position(0, adds=False), 0, b""
+        self._positions: list[tree.Position] = []
+        self._position, self._taken, self._count, self.used = tree.Position(0, adds=False), 0, 0, b""
 
     def begin(self, batch: Batch) -> None:
-        self._count, self.used = len(batch.micro_batches), bytes(len(self._parameters))
-        self._positions = iter(tree.own_positions(self._count, self._world.size, self._world.rank))
+        self._count, self._taken, self.used = len(batch.micro_batches), 0, bytes(len(self._parameters))
+        self._positions = tree.own_positions(self._count, self._world.size, self._world.rank)
 
     def slot(self, micro: MicroBatch) -> Slot:
-        position = self._position = next(self._positions)
-        return _FlatSlot(
-            self._parameters, self._level(position.level), position.adds, Role.of(micro.number, self._count)
-        )
+        position, send = self._positions[self._taken], None
+        flat, role = self._level(position.level), Role.of(micro.number, self._count)
+        self._position, self._taken = position, self._taken + 1
+        if self._exchange is not None and self._taken == len(self._positions):
+            self._exchange.prepare(self._stack, self._count)
+            self._position, send = position._replace(merges=0), self._exchange.start  # it merges bucket by bucket
+        if self._history is None:
+            return _FlatSlot(self._parameters, flat, position.adds, role)
+        stream = Stream(self._history, flat, position.adds, send)
+        return _StreamingSlot(self._parameters, flat, position.adds, role, stream)
 
     def add(self, used: bytes) -> None:
         self.used = (int.from_bytes(self.used) | int.from_bytes(used)).to_bytes(len(used))
@@ -50,10 +65,15 @@ class FixedSum:
             self._stack[level - 1].data.add_(self._stack[level].data)
 
     def exchange(self) -> None:
-        if self._exchange is not None:
-            self._level(0)
-            with self._world.waits:
-                self._exchange(self._stack, self._count)
+        if self._exchange is None:
+            return
+        self._level(0)  # an idle rank has made none
+        self._exchange.prepare(self._stack, self._count)
+        self._exchange.complete()
+        if self._history is not None and not self._sorted:
+            # A model need not register its parameters in the order that it uses them.
+            self._buckets.sort(self._world.highest(self._history.arrivals))
+            self._sorted = True
 
     def finish(self, used: bytes) -> Total:
         total, averaging = self._level(0), self._count > 1
@@ -71,6 +91,8 @@ class FixedSum:
         )
 
     def close(self) -> None:
+        if self._exchange is not None:
+            self._exchange.close()
         self._stack.clear()
 
     def _level(self, level: int) -> Flat:
@@ -93,12 +115,41 @@ class _FlatSlot(Slot):
 
     def add(self, buffer_change: torch.Tensor | None, loss: torch.Tensor) -> bytes:
         grads = [parameter.grad for parameter in self._parameters]
-        if any(grad is not None and grad.is_sparse for grad in grads):
-            raise InputError("The step gave a sparse gradient, which is not supported. Set sparse=False.")
-        self._flat.put(grads, buffer_change, loss, add=self._adds)
+        self._flat.put(enumerate(grads), buffer_change, loss, add=self._adds)
         self._clear()
         return bytes(grad is not None for grad in grads)
 
     def _clear(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
+
+
+class _StreamingSlot(_FlatSlot):
+    """In an eager run, it takes the gradients during the backward pass."""
+
+    def __init__(self, parameters: list[nn.Parameter], flat: Flat, adds: bool, role: Role, stream: Stream) -> None:
+        super().__init__(parameters, flat, adds, role)
+        self._stream, self._eager = stream, False
+
+    @contextmanager
+    def eagerly(self) -> Iterator[None]:
+        self._eager = True
+        try:
+            yield
+        finally:
+            self._eager = False
+
+    def collecting(self) -> AbstractContextManager[Any]:
+        self._stream.restart()
+        return super().collecting()
+
+    def backward(self, loss: torch.Tensor, scale: torch.Tensor, only: list[nn.Parameter] | None) -> None:
+        with self._stream.moving(loss) if self._eager else nullcontext():
+            super().backward(loss, scale, only)
+
+    def add(self, buffer_change: torch.Tensor | None, loss: torch.Tensor) -> bytes:
+        if not self._eager:
+            return super().add(buffer_change, loss)
+        used = self._stream.finish(buffer_change, loss)
+        self._clear()
+        return used

@@ -1,12 +1,13 @@
-"""Laying a step's sums out in one flat vector: gradients, then buffer changes, then the loss's total and count."""
+"""Laying a step's sums out in one flat vector: buffer changes, then the loss's total and count, then gradients."""
 
-from collections.abc import Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, pairwise
 
 import torch
 from torch import nn
 
 from lockstep import compat
+from lockstep.errors import InputError
 
 # Kernels may sum in another order on memory that is not aligned.
 ALIGN = 64
@@ -20,19 +21,24 @@ def sum_dtype(parameters: Sequence[torch.Tensor]) -> torch.dtype:
     return torch.float64 if any(p.dtype in (torch.float64, torch.complex128) for p in parameters) else torch.float32
 
 
+def layout(parameters: Sequence[nn.Parameter], buffer_size: int) -> list[range]:
+    """Where the head is, with the buffers and the loss, and then where each gradient is.
+
+    A backward pass tends to finish the vector from its end, and the head is known last of all.
+    """
+    sizes = [buffer_size + 2, *(p.numel() * (1 + p.is_complex()) for p in parameters)]
+    return [range(*ends) for ends in pairwise(accumulate(map(padded, sizes), initial=0))]
+
+
 class Flat:
     """One such vector, with a view for each part. Its length splits evenly between the ranks."""
 
     def __init__(self, parameters: Sequence[nn.Parameter], buffer_size: int, ranks: int, device: torch.device) -> None:
-        *starts, end = accumulate((padded(p.numel() * (1 + p.is_complex())) for p in parameters), initial=0)
-        self.data = torch.zeros(
-            padded(end + buffer_size + 2, ALIGN * ranks), dtype=sum_dtype(parameters), device=device
-        )
-        self.grads = [self._view(parameter, start) for parameter, start in zip(parameters, starts, strict=True)]
-        self.all_grads = self.data[:end]
-        self.buffer_change = self.data[end : end + buffer_size]
-        self.loss = self.data[end + buffer_size : end + buffer_size + 2]
-        self.shards = self.data.chunk(ranks)
+        head, *spans = whole = layout(parameters, buffer_size)
+        self.data = torch.zeros(padded(whole[-1].stop, ALIGN * ranks), dtype=sum_dtype(parameters), device=device)
+        self.grads = [self._view(parameter, span.start) for parameter, span in zip(parameters, spans, strict=True)]
+        self.all_grads = self.data[head.stop : whole[-1].stop]
+        self.buffer_change, self.loss = self.data[:buffer_size], self.data[buffer_size : buffer_size + 2]
 
     def _view(self, parameter: nn.Parameter, start: int) -> torch.Tensor:
         # Fused optimizers need a gradient to have its parameter's layout, such as channels-last.
@@ -42,15 +48,23 @@ class Flat:
         return self.data.as_strided(parameter.shape, strides, start)
 
     def put(
-        self, grads: Sequence[torch.Tensor | None], change: torch.Tensor | None, loss: torch.Tensor, *, add: bool
-    ) -> None:
-        """Write one micro-batch here, or add it. Adding gives the bits of writing it elsewhere and adding that."""
-        targets, sources = [self.loss], [loss.to(self.loss.dtype)]
-        if change is not None:
-            targets.append(self.buffer_change)
-            sources.append(change.to(self.loss.dtype))
-        for view, grad in zip(self.grads, grads, strict=True):
+        self, grads: Iterable[tuple[int, torch.Tensor | None]], change: torch.Tensor | None = None,
+        loss: torch.Tensor | None = None, *, add: bool,
+    ) -> None:  # fmt: skip
+        """Write some of a micro-batch here, or add it. Adding gives the bits of writing it elsewhere and adding that.
+
+        Each gradient comes with its parameter's number.
+        """
+        targets, sources = [], []
+        for view, given in ((self.loss, loss), (self.buffer_change, change)):
+            if given is not None:
+                targets.append(view)
+                sources.append(given.to(view.dtype))
+        for number, grad in grads:
+            view = self.grads[number]
             if grad is not None:
+                if grad.is_sparse:
+                    raise InputError("The step gave a sparse gradient, which is not supported. Set sparse=False.")
                 targets.append(view)
                 sources.append(grad)
             elif not add:

@@ -1,0 +1,63 @@
+"""Running transfers and their sums beside the backward pass."""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
+
+import torch
+
+Job = Callable[[], None]
+
+
+class Lane:
+    """Runs jobs in order. On a GPU it has a stream of its own. Jobs that block the host get a thread as well.
+
+    The thread lasts for one step, so that none is alive when the process forks. It is a daemon, which an executor's
+    would not be: after a failure it may be waiting for a rank that will never send.
+    """
+
+    def __init__(self, device: torch.device, blocks: bool, ended: "SimpleQueue[BaseException | None]") -> None:
+        """At the end of a step the lane puts None into `ended`, or at once the error of a job."""
+        self._device, self._blocks, self._ended = device, blocks, ended
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._jobs: SimpleQueue[Job | None] | None = None
+
+    def submit(self, job: Job) -> None:
+        """The job sees all that has been computed so far."""
+        if self._stream is not None:
+            job = partial(_after, torch.cuda.current_stream(self._device).record_event(), self._stream, job)
+        if not self._blocks:
+            return job()
+        if self._jobs is None:
+            self._jobs = SimpleQueue()
+            threading.Thread(target=self._work, args=(self._jobs,), name="lockstep-exchange", daemon=True).start()
+        self._jobs.put(job)
+
+    def end(self) -> None:
+        """No more jobs come in this step."""
+        if self._jobs is None:
+            self._ended.put(None)
+        else:
+            self._jobs.put(None)
+        self._jobs = None
+
+    def hand_back(self) -> None:
+        """Once it has ended: whatever is computed from now on sees the jobs' results."""
+        if self._stream is not None:
+            torch.cuda.current_stream(self._device).wait_stream(self._stream)
+
+    def _work(self, jobs: "SimpleQueue[Job | None]") -> None:
+        try:
+            for job in iter(jobs.get, None):
+                job()
+        except BaseException as error:
+            self._ended.put(error)
+        else:
+            self._ended.put(None)
+
+
+def _after(event: torch.cuda.Event, stream: torch.cuda.Stream, job: Job) -> None:
+    stream.wait_event(event)
+    with torch.cuda.stream(stream):
+        job()
