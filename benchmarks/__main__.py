@@ -15,11 +15,11 @@ from typing import Any
 import null_cuda
 import torch
 
-from benchmarks import batchnorm, host, jobs, output, overheads, scaling, step_kinds
+from benchmarks import batchnorm, exchange, host, jobs, output, overheads, step_kinds
 from benchmarks.measuring import DRY_RUN, Figure, cores, gpu_computes, isolated
 from benchmarks.recipes import JOBS
 
-OTHERS = overheads.PARTS | scaling.PARTS | step_kinds.PARTS | batchnorm.PARTS
+OTHERS = overheads.PARTS | exchange.PARTS | step_kinds.PARTS | batchnorm.PARTS
 
 
 def parse() -> argparse.Namespace:
@@ -64,8 +64,8 @@ def describe_machine(device: str) -> dict[str, str]:
 def run_part(part: str, options: argparse.Namespace, scratch: Path, raw: dict[str, Any]) -> list[Figure]:
     """Print the part's lines, and return its figures. A job's own numbers go into `raw`."""
     figures, notes = [], []
-    if part == "slow-link" and (os.geteuid() or not shutil.which("tc")):
-        notes = ["slow-link: skipped, as it needs root and iproute2"]
+    if part in exchange.ON_TWO_HOSTS and (os.geteuid() or not shutil.which("tc")):
+        notes = [f"{part}: skipped, as it needs root and iproute2"]
     elif part in OTHERS:
         figures = OTHERS[part](options.repeats)
     elif part == "host":

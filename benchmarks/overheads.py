@@ -1,4 +1,4 @@
-"""What Lockstep itself costs on a CPU: a tiny step, two ranks, a checkpoint, start-up and memory."""
+"""What Lockstep itself costs on a CPU: a tiny step, a checkpoint, start-up and memory."""
 
 import itertools
 import resource
@@ -86,31 +86,6 @@ def flow_job(width: int = 1000) -> dict[str, Any]:
     }
 
 
-def against_stock_ddp(warm_up: int, steps: int) -> dict[str, Callable[[], float]]:
-    """For each side, what two ranks run. The micro-batch is small, so that communication is much of the step."""
-    job, micro = flow_job(), 64
-
-    def stock() -> float:
-        model = nn.parallel.DistributedDataParallel(job["model"](), gradient_as_bucket_view=True)
-        optimizer, watch = job["optimizer"](model), Stopwatch(warm_up, steps)
-        for x in job["train"].tensors[0].split(micro)[: watch.total]:
-            optimizer.zero_grad()
-            (-model(x)).mean().backward()
-            optimizer.step()
-            watch.tick(float)
-        return watch.result()["step"]
-
-    def ours() -> float:
-        return step_seconds(job, Stopwatch(warm_up, steps), batch_size=2 * micro, micro_batch_size=micro)
-
-    return {"lockstep": ours, "stock DDP": stock}
-
-
-def two_ranks(repeats: int) -> list[Figure]:
-    sides = {name: partial(lockstep.launch, side, 2) for name, side in against_stock_ddp(4, 20).items()}
-    return [_ratio("2 ranks, 19 M parameters: step time against stock DDP", alternate(sides, repeats), 1.0)]
-
-
 def checkpoint(repeats: int) -> list[Figure]:
     def model() -> nn.Module:
         return nn.ParameterList(torch.ones(131_220_564 // 36) for _ in range(36))
@@ -189,4 +164,4 @@ def memory(repeats: int) -> list[Figure]:
     ]
 
 
-PARTS = {"tiny": tiny, "two-ranks": two_ranks, "checkpoint": checkpoint, "startup": startup, "memory": memory}
+PARTS = {"tiny": tiny, "checkpoint": checkpoint, "startup": startup, "memory": memory}
