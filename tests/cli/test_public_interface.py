@@ -69,6 +69,7 @@ FLAGS = {
     "ls": "json",
     "report": "out",
     "verify": "data full nproc",
+    "replay": "data pdb step time-limit top",
     "diff": "",
     "doctor": "backend device dry-run local-rank nproc run-dir timeout",
 }

@@ -2,9 +2,11 @@
 
 import json
 import math
+import os
 import re
 import shlex
 import shutil
+import sys
 
 import pytest
 import torch
@@ -112,16 +114,10 @@ def test_bad_input_touches_no_folder(parent, tmp_path, options, message):
     assert toys.contents(parent) == before and not list(tmp_path.iterdir())
 
 
-def test_a_refused_resume_gives_a_branch_that_works(parent):
-    with pytest.raises(InputError) as refused:
-        toys.trainer(parent, **PARENT, clip_grad_norm=1.0, steps=22)
-    advice = dict(re.findall(r"(branch_from|run_dir)='(.*?)'", str(refused.value)))
-    assert toys.fit(**PARENT | advice, clip_grad_norm=1.0, steps=22)["step"] == 22
-
-
 def test_the_command_s_advice_is_a_command(parent, monkeypatch):
     monkeypatch.setattr("sys.argv", ["/bin/lockstep", "train", "digits", "--run_dir=x y", "--fresh", "--lr", "1"])
-    advice = Advice(lockstep.Config(run_dir=parent, skip_steps=[3]))
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable))
+    advice = Advice(lockstep.Config(run_dir=parent, skip_steps=[3], fresh=True))
     branch = shlex.split(advice.branch(before=18))
     assert branch[:-1] == ["lockstep", "train", "digits", "--lr", "1", "--branch-from", f"{parent}@12", "--run-dir"]
     assert advice.skipping(21) == "lockstep train digits '--run_dir=x y' --lr 1 --skip-steps 3 21"
@@ -184,10 +180,3 @@ def test_skipping_what_is_not_finite_equals_listing_it(tmp_path, how, nproc, opt
 def test_a_run_that_does_nothing_but_skip_stops(tmp_path, at, steps, message):
     with pytest.raises(RunError, match=f"All {message}.* nothing but skip"):
         toys.trainer(tmp_path, step=spoiling(at, "loss"), on_nonfinite="skip", steps=steps).fit()
-
-
-def test_after_a_nan_the_advice_is_accepted(tmp_path):
-    job = {"step": spoiling([8], "loss"), "checkpoint_every": 3}
-    with pytest.raises(RunError, match=r"(?s)lockstep replay .* --step 8.*skip_steps=\(8,\).*branch_from='.*@6'"):
-        toys.trainer(tmp_path, **job).fit()
-    assert toys.fit(tmp_path, skip_steps=(8,), **job)["status"] == "finished"

@@ -274,7 +274,7 @@ def test_a_signal_ends_the_replay_and_removes_its_files(run, tmp_path, monkeypat
         process.terminate()
     assert process.returncode == 128 + signal.SIGTERM
     assert not psutil.pid_exists(int(started.read_text()))
-    assert not list((tmp_path / "scratch").glob("lockstep-verify-*"))
+    assert not list((tmp_path / "scratch").glob("lockstep-replay-*"))
 
 
 def test_bad_commands_are_refused(run, capfd):

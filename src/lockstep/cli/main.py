@@ -20,6 +20,7 @@ COMMANDS = {
     "ls": "List the runs below a folder",
     "report": "Write one HTML page about one or more runs",
     "verify": "Check a run's files, and replay it bit for bit",
+    "replay": "Rebuild one step, and rank its samples",
     "diff": "Find where two runs part, and why",
     "doctor": "Check this machine or cluster",
 }

@@ -1,4 +1,4 @@
-"""How `lockstep verify` makes a script replay part of a run in a scratch folder, and nothing more."""
+"""How `lockstep verify` and `lockstep replay` make a script replay part of a run in a scratch folder, and no more."""
 
 import dataclasses
 import json
@@ -15,6 +15,21 @@ _NEVER = "36500d"
 class Replay(NamedTuple):
     save_at: list[int]
     launch: dict[str, Any] | None  # the row of launches.jsonl that first ran these steps
+
+
+class Inspection(NamedTuple):
+    """What `lockstep replay` asks for."""
+
+    step: int
+    top: int  # the samples whose gradient is measured in any case
+    seconds: float  # for measuring more
+    pdb: bool
+    file: str = "found.json"  # in a request, the whole path
+
+
+def inspection() -> Inspection | None:
+    wanted = json.loads(os.environ.get(VARIABLE) or "{}").get("inspection")
+    return wanted and Inspection(*wanted)
 
 
 def for_replay(config: Config) -> tuple[Config, Replay | None]:
@@ -36,6 +51,8 @@ def for_replay(config: Config) -> tuple[Config, Replay | None]:
         checkpoint_every=save_at[-1],
         keep_checkpoints=len(save_at) + 1,
     )
+    if inspection() and config.strategy != "exact":
+        config = dataclasses.replace(config, strategy="exact", grad_compression="none")
     return dataclasses.replace(config, **request.get("settings", {})), Replay(save_at, request.get("launch"))
 
 

@@ -56,6 +56,7 @@ class Images:
 
         columns = [self._spread(np.asarray(column)) for column in (self.labels, *extra)]
         whole = Tensors(self._pixels, *columns, transform=transform, on_device=on_device, fingerprint=self.fingerprint)
+        whole.path = self._path  # type: ignore[attr-defined]  # for `lockstep replay`
         return whole if self._rows is None else Subset(whole, self._rows)  # type: ignore[arg-type]
 
     def _row(self, index: int) -> int:

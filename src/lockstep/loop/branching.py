@@ -1,6 +1,5 @@
 """Starting a new run from another's checkpoint, with other settings. The parent is only read."""
 
-import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ from lockstep.config import Config
 from lockstep.data.order import Order, Place
 from lockstep.errors import InputError
 from lockstep.loop import identity
+from lockstep.loop.advice import Advice
 from lockstep.loop.checkpointer import Checkpointer
 from lockstep.loop.resume import Identity
 from lockstep.loop.runtime import Runtime
@@ -28,17 +28,10 @@ class Parent(NamedTuple):
     scores: dict[int, dict[str, Any]]  # of its validations, by step
 
 
-def parse(branch_from: str | Path) -> tuple[Path, int | None]:
-    """`runs/a@4000`, `runs/a` or `runs/a/checkpoints/step-00004000` as a folder and a step."""
-    text = str(branch_from)
-    found = re.fullmatch(r"(.+)/checkpoints/step-(\d+)/?", text) or re.fullmatch(r"(.+)@(\d+)", text)
-    return (Path(found[1]), int(found[2])) if found and not Path(text, "run.json").exists() else (Path(text), None)
-
-
 def find_parent(config: Config) -> Parent:
     """On the leader."""
     assert config.branch_from is not None
-    folder, step = parse(config.branch_from)
+    folder, step = manifest.parse_place(config.branch_from)
     run, kept = Run(folder), {manifest.step_of(path): path for path in manifest.checkpoints(folder)}
     if not kept or (step is not None and step not in kept):
         have = f"It has those of the steps {listed(list(kept), 40)}." if kept else "It has none yet."
@@ -57,11 +50,13 @@ def check_folder(config: Config, checkpoint: dict[str, Any] | None) -> None:
     """Refuse a branch into its parent's folder, or into that of a run that has begun otherwise."""
     if config.branch_from is None:
         return
-    folder, step = parse(config.branch_from)
-    own = Path(config.run_dir)
-    if own.resolve().is_relative_to(folder.resolve() / "checkpoints") or own.resolve() == folder.resolve():
+    folder, step = manifest.parse_place(config.branch_from)
+    own, advice = Path(config.run_dir), Advice(config)
+    elsewhere = advice.new_run(branch_from=config.branch_from)
+    if (is_same := own.resolve() == folder.resolve()) or own.resolve().is_relative_to(folder.resolve() / "checkpoints"):
         raise InputError(
-            f"A branch is a new run, and cannot be in its parent's folder, {folder}. Give another --run-dir."
+            f"A branch is a new run, and cannot be in its parent's folder, {folder}. Give another --run-dir"
+            + (f": {elsewhere}" if is_same else ".")
         )
     if checkpoint is not None:
         was = checkpoint.get("branch")
@@ -69,8 +64,9 @@ def check_folder(config: Config, checkpoint: dict[str, Any] | None) -> None:
         if not was or other or step not in (None, was["step"]):
             began = f"branched from {was['parent']}@{was['step']}" if was else "is no branch"
             raise InputError(
-                f"branch_from is {config.branch_from}, but the run in {own} {began}. "
-                "Leave branch_from out to resume that, or give another --run-dir."
+                f"branch_from is {config.branch_from}, but the run in {own} {began}.\n"
+                f"To resume that: {advice.again(branch_from=None)}\n"
+                f"To branch into another --run-dir: {elsewhere}"
             )
 
 
@@ -90,9 +86,10 @@ def start(
     before, step = parent.manifest["identity"], parent.manifest["step"]
     facts = now.as_compared_with(parent.manifest)
     if found := identity.obstacles(before, facts):
+        instead = identity.instead_of_a_branch(before, facts, manifest.folder_for(parent.folder, step), runtime.advice)
         raise InputError(
-            f"A branch needs its parent's model and kind of optimizer, but {listed(found, 4, '; ')}. Put that back, "
-            f"or start from the weights alone: --init-from {parent.folder}."
+            f"A branch needs its parent's model and kind of optimizer, but {listed(found, 4, '; ')}. "
+            f"Put that back to branch.\n{instead}"
         )
     if facts["length"] is not None and facts["length"] < step:
         raise InputError(
@@ -128,7 +125,9 @@ def start(
     now.branch = {"parent": str(parent.folder), "parent_id": parent.id, "step": step, "changes": changes}
     now.machine = parent.manifest["machine"]
     changed = f"Changed: {listed(changes, 8, '; ')}." if changes else "Nothing has changed."
-    runtime.notices.say(f"Branching from {parse(runtime.config.branch_from or '')[0]} at step {step}. {changed}")
+    runtime.notices.say(
+        f"Branching from {manifest.parse_place(runtime.config.branch_from or '')[0]} at step {step}. {changed}"
+    )
 
 
 def _groups(state: TrainState) -> list[dict[str, Any]]:

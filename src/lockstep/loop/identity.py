@@ -89,26 +89,44 @@ def with_old_paths(old: dict[str, Any], new: dict[str, Any], old_home: str, new_
 
 
 def check_resume(old: dict[str, Any], new: dict[str, Any], step: int, run_dir: Path, advice: Advice) -> None:
-    found = changes(old, new)
-    if not found and new["length"] is not None and new["length"] < step:
+    found, is_cut_back = changes(old, new), new["length"] is not None and new["length"] < step
+    if not found and not is_cut_back:
+        return
+    branch = advice.branch(before=new["length"] + 1 if is_cut_back else None)
+    if not found:
         raise InputError(
             f"The run in {run_dir} has done {step} steps, and cannot be cut back to {new['length']}. Put epochs or "
-            f"steps back, or end earlier in a new run: {advice.branch(before=new['length'] + 1)}"
+            f"steps back.\nTo end earlier in a new run: {branch}"
         )
-    if not found:
-        return
     if old["length"] != new["length"] and not changes(old | {"scheduler": new["scheduler"]}, new):
         raise InputError(
             f"The run in {run_dir} cannot change its length, because its learning-rate schedule depends on it "
-            f"({found[0]}). To go on under the new schedule: {advice.branch()}\n"
-            f"Or start a new run from its weights alone: --init-from {run_dir} with another --run-dir."
+            f"({found[0]}).\nTo go on under the new schedule: {branch}\n"
+            f"To start a new run from its weights, with --init-from: {advice.new_run(init_from=str(run_dir))}"
         )
-    other = "or start a new run with another --run-dir, or with --fresh, which moves this one aside."
-    if obstacles(old, new):
-        other += f" To start it from this run's weights, add --init-from {run_dir}."
+    lines = [
+        f"The run in {run_dir} cannot resume: {listed(found, 4, '; ')}. Put that back to resume, or start a new run "
+        "with another --run-dir, or with --fresh, which moves this one aside."
+    ]
+    if any(differences(old["settings"], new["settings"], shared=True)) and (unchanged := advice.as_it_was()):
+        lines.append(f"To resume as it was: {unchanged}")
+    if not obstacles(old, new):
+        start = "an earlier step" if is_cut_back else f"step {step}"
+        lines.append(f"To go on from {start} with the change: {branch}")
     else:
-        other += f"\nTo go on from step {step} with the change: {advice.branch()}"
-    raise InputError(f"The run in {run_dir} cannot resume: {listed(found, 4, '; ')}. Put that back to resume, {other}")
+        lines.append(instead_of_a_branch(old, new, run_dir, advice))
+    raise InputError("\n".join(lines))
+
+
+def instead_of_a_branch(old: dict[str, Any], new: dict[str, Any], source: Path, advice: Advice) -> str:
+    """What is left if there are `obstacles`. `source` is the run or the checkpoint that has the old weights."""
+    if _shapes(old) == _shapes(new):
+        return f"To start a new run from its weights, with --init-from: {advice.new_run(init_from=str(source))}"
+    return f"To train the new model from the start: {advice.new_run()}"
+
+
+def _shapes(facts: dict[str, Any]) -> dict[str, str]:
+    return {name: shape.removesuffix(" frozen") for name, shape in facts["weights"].items()}
 
 
 def optimizers_of(facts: dict[str, Any]) -> dict[str, Any]:
@@ -123,7 +141,7 @@ def obstacles(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
             name: f"{own['class']} with groups of {[group['parameters'] for group in own['group']]} parameters"
             for name, own in optimizers_of(facts).items()
         }
-        return {"model's": {name: shape.removesuffix(" frozen") for name, shape in facts["weights"].items()}} | kinds
+        return {"model's": _shapes(facts)} | kinds
 
     found = differences(essentials(old), essentials(new))
     layers = ["the model has other layers"] if old["torch"] == new["torch"] and old["layers"] != new["layers"] else []

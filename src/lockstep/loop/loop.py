@@ -7,6 +7,7 @@ from lockstep.compute.update import Total
 from lockstep.data.inputs import Input
 from lockstep.data.order import Batch
 from lockstep.loop.build import Training
+from lockstep.loop.inspection import pipeline_for
 from lockstep.loop.pipeline import ActivePhase, Pipeline
 from lockstep.loop.progress import Progress
 from lockstep.loop.session import Session
@@ -44,7 +45,7 @@ def sum_gradients(
 def train(training: Training, has_body: bool) -> Generator[Progress, None, None]:
     """`has_body` says that the caller runs its own code between the steps, as under `steps()`."""
     state, session = training.state, Session(training, has_body)
-    with session.running(), Pipeline(training, has_body) as pipeline:
+    with session.running(), pipeline_for(training, has_body) as pipeline:
         validator = Validator(training, pipeline.evaluator, has_body)
         try:
             ending = session.ending_at_start(pipeline)

@@ -44,7 +44,10 @@ class RunRecord:
         def find() -> dict[str, Any] | None:
             self.folder.check(self.fresh)
             self.folder.lock(create=False)
-            newest = None if self.fresh else checkpoints.newest(self.folder.shown, self._say)
+            try:
+                newest = None if self.fresh else checkpoints.newest(self.folder.shown, self._say)
+            except InputError as error:
+                raise InputError(f"{error}\nTo start again: {self._runtime.advice.again(fresh=True)}") from None
             self._checkpoints = manifest.checkpoints(self.folder.path)
             return None if newest is None else manifest.read(newest)
 

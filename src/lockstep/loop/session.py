@@ -34,6 +34,7 @@ class Session:
         self._training, self._runtime, self._state = training, training.runtime, training.state
         self.config, self._world, self._clock = self._runtime.config, self._runtime.world, self._runtime.clock
         self._record, self._reporter, self._votes = training.record, training.reporter, training.votes
+        self._runtime.advice.holds_other_run = self._record.fresh
         self._profile = Profile(self._runtime, self._record.folder.path)
         self._has_body, self._first_step = has_body, self._state.step
         self._opened = self._checked = self._left_by_break = False
@@ -268,7 +269,7 @@ class Session:
         self._opened = True
         with self._runtime.watchdog.patient("saving"):
             self._world.on_leader(self._open_folder)
-        self._record.fresh = False
+        self._record.fresh = self._runtime.advice.holds_other_run = False
 
     def _open_folder(self) -> None:
         run_id = self._record.begin(self._first_step, self._training.identity, self._state.model)
@@ -291,6 +292,7 @@ class Session:
             header, trusted = self._training.identity.header(), checks.passed if checks.audits else None
             self._training.checkpointer.save(self._state, header, trusted)
         self._votes.timers.saved()
+        self._runtime.advice.saved = self._state.step
 
     def _ending(self, vote: Ballot) -> Ending | None:
         out_of_patience = self.config.patience is not None and self._state.best.since >= self.config.patience

@@ -175,7 +175,7 @@ class Parts:
                 self._run(start, stop)
                 return {key: table[name].double().nan_to_num(0, 0, 0) for key, (table, name) in own.items()}
 
-        with self._trying(_without_batch_effects(self._model)):
+        with self._trying(without_batch_effects(self._model)):
             if own and half:
                 start = {key: table[name].double().nan_to_num(0, 0, 0) for key, (table, name) in own.items()}
                 first, second, whole = after(0, half), after(half, 2 * half), after(0, 2 * half)
@@ -205,7 +205,7 @@ class Parts:
 
 
 @contextmanager
-def _without_batch_effects(model: nn.Module) -> Iterator[None]:
+def without_batch_effects(model: nn.Module) -> Iterator[None]:
     noisy = [
         module
         for module in model.modules()

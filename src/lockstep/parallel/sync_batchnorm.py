@@ -83,6 +83,10 @@ class SyncBatchNormRunner(Runner):
         self._done: dict[int, _Deferred] = {}
         self._tried = 0  # how many micro-batches have been tried side by side
 
+    @property
+    def inner(self) -> Runner:
+        return self._inner
+
     def prepare(self, inputs: Iterable[Input], batch: Batch | None = None) -> Iterable[Input]:
         assert batch is not None
         inputs = list(self._inner.prepare(inputs, batch))

@@ -28,6 +28,13 @@ def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))
 
 
+def parse_place(place: str | Path) -> tuple[Path, int | None]:
+    """`runs/a@4000`, `runs/a` or `runs/a/checkpoints/step-00004000` as a folder and a step."""
+    text = str(place)
+    found = re.fullmatch(r"(.+)/checkpoints/step-(\d+)/?", text) or re.fullmatch(r"(.+)@(\d+)", text)
+    return (Path(found[1]), int(found[2])) if found and not Path(text, "run.json").exists() else (Path(text), None)
+
+
 def checkpoints(run_dir: Path) -> list[Path]:
     """Oldest first."""
     found = (run_dir / "checkpoints").glob("step-*")

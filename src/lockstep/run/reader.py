@@ -56,6 +56,14 @@ def read_header(path: Path) -> dict[str, Any]:
     raise InputError(f"{path / 'run.json'} is not complete. Restore it from a copy.")
 
 
+def last_logged_step(path: Path) -> int | None:
+    """The last step in losses.csv, without reading all of it."""
+    with suppress(OSError, ValueError, IndexError), open(path / "losses.csv", "rb") as losses:
+        losses.seek(max(0, losses.seek(0, os.SEEK_END) - 200))
+        return int(losses.read().split(b"\n")[-2].split(b",")[0])
+    return None
+
+
 class Run:
     """A run folder, finished or in progress. Reading never changes it.
 

@@ -22,7 +22,7 @@ from lockstep.cluster import redirect
 from lockstep.errors import InputError
 from lockstep.recipes import BUILT_IN
 from lockstep.run import files, manifest
-from lockstep.run.reader import Run
+from lockstep.run.reader import Run, last_logged_step
 from lockstep.tools import lineage
 from lockstep.tools.provenance import Launch
 
@@ -36,7 +36,7 @@ class Replay:
 
     folder: Path
     process: "subprocess.Popen[bytes]"
-    log: Path
+    log: Path | None  # unset, it has the terminal
     on_progress: Callable[[int], None]
 
     @property
@@ -54,16 +54,20 @@ class Replay:
         while self.status is None:
             with suppress(subprocess.TimeoutExpired):
                 self.process.wait(1.0)
-            with suppress(OSError, ValueError, IndexError), open(self.folder / "losses.csv", "rb") as losses:
-                losses.seek(max(0, losses.seek(0, os.SEEK_END) - 100))
-                self.on_progress(int(losses.read().split(b"\n")[-2].split(b",")[0]))
+            self.show_progress()
         if self.status == 0 and self.first_launch() is None:
             raise InputError(
                 "The command after -- ended without training a lockstep.Trainer. Give the one that trains."
             )
 
+    def show_progress(self) -> None:
+        if (step := last_logged_step(self.folder)) is not None:
+            self.on_progress(step)
+
     def output(self) -> str:
         """The end of what it printed."""
+        if self.log is None:
+            return ""
         lines = self.log.read_text(errors="replace").strip().splitlines()
         return "\n".join(lines[-20:]) or "(it printed nothing)"
 
@@ -98,15 +102,21 @@ class Replayer:
         return None
 
     @contextmanager
-    def replay(self, checkpoint: Path | None, save_at: list[int], launch: Launch) -> Iterator[Replay]:
+    def replay(
+        self, checkpoint: Path | None, save_at: list[int], launch: Launch, wanted: redirect.Inspection | None = None
+    ) -> Iterator[Replay]:
         """Replay from a checkpoint, or from the run's start. Leaving the block ends it and removes its files."""
-        with tempfile.TemporaryDirectory(prefix="lockstep-verify-", ignore_cleanup_errors=True) as name:
+        with tempfile.TemporaryDirectory(prefix="lockstep-replay-", ignore_cleanup_errors=True) as name:
             scratch = Path(name).absolute()
-            folder, log = scratch / "run", scratch / "output.txt"
+            folder, log = scratch / "run", None if wanted and wanted.pdb else scratch / "output.txt"
             self._fill(folder, checkpoint)
-            command = self.command or self._recipe_command(scratch / "config.yaml", launch)
-            request = json.dumps({"run_dir": str(folder), "save_at": save_at} | self._as_it_ran(launch, checkpoint))
-            process = _start(command, os.environ | {redirect.VARIABLE: request}, log)
+            command = self.command or self._recipe_command(scratch / "config.yaml", launch, inspects=bool(wanted))
+            request: dict[str, Any] = {"run_dir": str(folder), "save_at": save_at} | self._as_it_ran(launch, checkpoint)
+            if wanted:
+                request["inspection"] = wanted._replace(file=str(scratch / wanted.file))
+                earlier = [step for step in request["settings"]["skip_steps"] if step < wanted.step]
+                request["settings"] |= {"skip_steps": earlier} | ({"hang_timeout": None} if wanted.pdb else {})
+            process = _start(command, os.environ | {redirect.VARIABLE: json.dumps(request)}, log)
             try:
                 yield Replay(folder, process, log, self.on_progress)
             finally:
@@ -140,15 +150,16 @@ class Replayer:
                     f"{checkpoint} cannot be copied to {folder}: {error}. Set TMPDIR to a folder with more room."
                 ) from None
 
-    def _recipe_command(self, file: Path, launch: Launch) -> list[str]:
+    def _recipe_command(self, file: Path, launch: Launch, inspects: bool) -> list[str]:
         assert self.run.recipe in BUILT_IN
         # Only the recipe's own fields: a config file could also name machines to meet.
         known = {field.name for field in fields(pkgutil.resolve_name(BUILT_IN[self.run.recipe]))}
         values = self.run.config.to_dict() | {name: value for name, value in self.run.settings.items() if name in known}
-        values |= {"device": "cuda" if str(launch.get("device")).startswith("cuda") else "cpu", "backend": "auto"}
+        gpu = "auto" if inspects else "cuda"
+        values |= {"device": gpu if str(launch.get("device")).startswith("cuda") else "cpu", "backend": "auto"}
         values |= {"strategy": "exact", "grad_compression": "none"}  # as these spans had
         ran = launch.get("config", {})
-        values["sync_batchnorm"] = ran.get("strategy") == "exact" and ran.get("sync_batchnorm", False)
+        values["sync_batchnorm"] = (inspects or ran.get("strategy") == "exact") and ran.get("sync_batchnorm", False)
         values |= {"run_dir": str(file.with_name("run"))} | ({"data": str(self.data)} if self.data else {})
         file.write_text(yaml.safe_dump(values))
         # -P keeps the current folder, which may be the run's, off the import path.
@@ -156,11 +167,13 @@ class Replayer:
         return command + (["--nproc", str(self.nproc)] if self.nproc else [])
 
 
-def _start(command: list[str], environment: dict[str, str], log: Path) -> "subprocess.Popen[bytes]":
+def _start(command: list[str], environment: dict[str, str], log: Path | None) -> "subprocess.Popen[bytes]":
     script = command[1] if len(command) > 1 and "python" in Path(command[0]).name else ""
     if script.endswith(".py") and not os.path.exists(script):
         raise InputError(f"{script} does not exist. Check the command after --.")
     try:
+        if log is None:  # a debugger must be in the terminal's foreground group
+            return subprocess.Popen(command, env=environment)
         with log.open("wb") as output:
             # In a group of its own, so that all of it can be ended even if it is a shell script.
             return subprocess.Popen(
@@ -175,5 +188,5 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
     for number in (signal.SIGTERM, signal.SIGKILL):
         if process.poll() is None:
             with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-                os.killpg(process.pid, number)
+                (os.killpg if os.getpgid(process.pid) == process.pid else os.kill)(process.pid, number)
                 process.wait(_GRACE_SECONDS)

@@ -9,7 +9,7 @@ from typing import Any
 from lockstep.cluster import environment, failures, processes, signals
 from lockstep.cluster.environment import Placement
 from lockstep.cluster.failures import Failure
-from lockstep.cluster.redirect import unless_replayed
+from lockstep.cluster.redirect import inspection, unless_replayed
 from lockstep.errors import InputError, exit_status
 
 _MPI_GRACE = "OMPI_MCA_odls_base_sigkill_timeout"
@@ -34,7 +34,7 @@ def launch(main: Callable[[], Any], nproc: int | None = None, *, max_restarts: i
         placement = environment.here()
         processes.allow_open_files()
         failures.follow_launcher(placement)  # before the slow import of torch
-        if not placement.launched:
+        if not placement.launched and inspection() is None:  # `lockstep replay` needs one process
             count = _count(placement, nproc)
             if max_restarts:
                 from lockstep.cluster.launch.elastic import launch_elastic

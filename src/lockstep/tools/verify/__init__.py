@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from lockstep.run.reader import Run
 from lockstep.tools import lineage
+from lockstep.tools.findings import Finding, Verdict, span_name
 from lockstep.tools.rerun import Replayer
 from lockstep.tools.verify import checksums, forks, spans
-from lockstep.tools.verify.findings import Finding, Verdict, span_name
 
 
 def verify(run: Run, replayer: Replayer, full: bool) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from lockstep.run import checkpoints, frozen, manifest, weights
 from lockstep.run.checkpoints import BEST, MODEL
 from lockstep.run.reader import WEIGHT_FILES, Run
 from lockstep.tools import compare, lineage
-from lockstep.tools.verify.findings import Finding, Verdict
+from lockstep.tools.findings import Finding, Verdict
 from lockstep.tools.verify.spans import Mark
 
 EMA = WEIGHT_FILES["ema"]

@@ -15,9 +15,9 @@ from lockstep.run.reader import Run
 from lockstep.text import counted
 from lockstep.tools import compare
 from lockstep.tools.compare import Parting
+from lockstep.tools.findings import Finding, Verdict, span_name
 from lockstep.tools.provenance import ANY_VERSION, Launch, covering, differing, facts, obstacle, shown
 from lockstep.tools.rerun import Replay, Replayer
-from lockstep.tools.verify.findings import Finding, Verdict, span_name
 
 
 class Mark(NamedTuple):

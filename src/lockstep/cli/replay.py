@@ -1,0 +1,141 @@
+"""`lockstep replay RUN --step N [-- COMMAND]`."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lockstep.cli import rerunning
+from lockstep.cli.columns import table
+from lockstep.durations import to_seconds
+from lockstep.errors import InputError
+from lockstep.loop import advice
+from lockstep.run.reader import Run
+from lockstep.text import counted
+from lockstep.tools import replay as replaying
+from lockstep.tools.findings import Verdict
+from lockstep.tools.provenance import printable
+from lockstep.tools.rerun import Replayer
+
+_TRAIN = ["lockstep", "train"]
+_STATUS = {Verdict.PASSED: 0, Verdict.FAILED: 1, Verdict.NOT_VERIFIABLE: rerunning.NOT_VERIFIABLE}
+
+
+@dataclass
+class _Command:
+    command: list[str]
+
+    def replay(
+        self,
+        run: Path,
+        /,
+        step: int,
+        top: int = 10,
+        time_limit: str = "1m",
+        pdb: bool = False,
+        data: Path | None = None,
+    ) -> int:
+        """Rebuild one step on one process, and rank its micro-batches and samples by loss and gradient norm.
+
+        For your own script or recipe, add its command: `lockstep replay RUN --step N -- python train.py`.
+        The exit status is 0 if the loss is the run's, 1 if it is not, and 3 if it is not but need not be.
+
+        Args:
+            run: A run folder. It is left as it is.
+            step: The step, counted from 1 as in losses.csv. It may be one that was skipped, or that ended the run.
+            top: List this many by loss, and with them any others among this many by gradient norm.
+            time_limit: How long to go on measuring single samples, the likeliest first. Each takes one pass.
+            pdb: Then stop inside your step function, on the micro-batch that has the first sample.
+            data: Where a built-in recipe's data is now, if it has moved.
+        """
+        if top < 1:
+            raise InputError(f"--top is {top}. Give 1 or more.")
+        rerunning.refuse_with_command(self.command, data=data)
+        seconds, plan, line = (
+            to_seconds(time_limit, "--time-limit"),
+            replaying.plan(Run(run), step),
+            rerunning.ProgressLine(),
+        )
+
+        def show_progress(done: int) -> None:
+            if not pdb:  # the script then has the terminal
+                line.show(f"ranking the samples of step {step}" if done >= step - 1 else f"at step {done} of {step}")
+
+        replayer = Replayer(plan.run, self.command, None, data, show_progress)
+        if replayer.obstacle:
+            raise InputError(
+                f"Your own code trained {plan.run.path}, and Lockstep never runs code that only a run folder names. "
+                f"If you trust it, give its command: {advice.replay(run, step, _recorded_command(plan.run))}"
+            )
+        origin = f"the checkpoint of step {plan.start}" if plan.start else "the start"
+        print(printable(f"Replaying step {step} of {plan.run.path} from {origin}."), flush=True)
+        status = 0
+        try:
+            for phase in replaying.replay(plan, replayer, top, seconds, pdb):
+                line.clear()
+                if phase.verdict:
+                    status = _STATUS[phase.verdict]
+                    print(printable(phase.comparison))
+                print(_describe(phase.found, top), flush=True)
+        finally:
+            line.clear()
+        if status == 0 and math.isfinite(plan.run.losses().get(step, math.nan)):
+            print(printable(f"To train on without this step: {self._branch_past(plan, data)}"))
+        return status
+
+    def _branch_past(self, plan: replaying.Plan, data: Path | None) -> str:
+        run = plan.run
+        typed = self.command or ["lockstep", "train", str(run.recipe), "--config", str(run.path / "config.yaml")]
+        starts = [at for at in range(len(typed)) if [Path(typed[at]).name, *typed[at + 1 : at + 2]] == _TRAIN]
+        typed = [*_TRAIN, *typed[starts[0] + 2 :]] if starts else typed
+        adviser = advice.Advice(run.config, typed + (["--data", str(data)] if data else []))
+        return adviser.branch(before=plan.step, skip_steps=adviser.skip_steps(plan.step))
+
+
+def main(argv: list[str]) -> int:
+    return rerunning.run(lambda command: _Command(command).replay, argv, "lockstep replay")
+
+
+def _recorded_command(run: Run) -> list[str]:
+    return [str(word) for launch in run.launches()[-1:] for word in launch.get("command") or ()]
+
+
+def _describe(found: dict[str, Any], top: int) -> str:
+    micros, samples = found["micro_batches"], found["samples"]
+    parts = [printable(f"The {found['phase']} phase, whose loss is {found['loss']:.6g}:")] if found["phase"] else []
+    rows = [[str(own["number"]), str(own["size"]), *cells] for own, cells in _ranked(micros, top)]
+    parts.append(table([["micro-batch", "samples", "loss", "gradient norm", "its rank"], *rows], right=range(5)))
+    rows = [
+        [str(own["index"]), str(own["micro_batch"]), *cells, own["file"] or ""] for own, cells in _ranked(samples, top)
+    ]
+    if rows:
+        heading = ["sample", "micro-batch", "loss", "gradient norm", "its rank", "file"]
+        parts.append(table([heading, *rows], right=range(5)))
+    count, measured = sum(own["size"] for own in micros), sum(own["norm"] is not None for own in samples)
+    notes = [f"The step has {counted(count, 'sample')} of epoch {found['epoch']}, numbered as in the train dataset."]
+    if any(own["alone"] for own in samples):
+        notes.append("Where their micro-batch cannot tell them apart, they ran alone: without dropout, and with")
+        notes.append("BatchNorm's running statistics.")
+    if not samples:
+        notes.append("The step does not run on a single sample. Return one loss for each example to have them ranked.")
+    elif 0 < measured < count:
+        notes.append(f"The gradient norm is measured for {measured:,} of them. A longer --time-limit may reach more.")
+    return "\n" + "\n\n".join([*parts, "\n".join(notes)])
+
+
+def _ranked(scores: list[dict[str, Any]], top: int) -> list[tuple[dict[str, Any], list[str]]]:
+    """The scores to list, in their own order, each with its loss, its norm and that norm's rank as text."""
+    norms = {at: own["norm"] for at, own in enumerate(scores) if own["norm"] is not None}
+    order = sorted(norms, key=lambda at: -norms[at] if math.isfinite(norms[at]) else -math.inf)
+    ranks = {at: rank for rank, at in enumerate(order, 1)}
+    return [
+        (
+            own,
+            [
+                *("" if own[name] is None else f"{own[name]:#.4g}".rstrip(".") for name in ("loss", "norm")),
+                str(ranks.get(at, "")),
+            ],
+        )
+        for at, own in enumerate(scores)
+        if at < top or ranks.get(at, math.inf) <= top
+    ]

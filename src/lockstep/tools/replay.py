@@ -1,0 +1,134 @@
+"""Rebuilding one step of a run in a scratch folder. loop/inspection.py is the other end. It only reads the run."""
+
+import json
+import math
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lockstep.cluster.redirect import Inspection
+from lockstep.errors import InputError, RunError
+from lockstep.run import manifest
+from lockstep.run.reader import Run
+from lockstep.tools import compare, lineage
+from lockstep.tools.findings import Verdict
+from lockstep.tools.provenance import covering, obstacle
+from lockstep.tools.rerun import Replay, Replayer
+
+_POLL_SECONDS = 0.05
+_ROUNDING = 1e-3  # of a loss that was summed in another order, or on another device
+
+
+class Plan(NamedTuple):
+    run: Run  # the one that trained the step, which may be a parent
+    step: int
+    start: int
+    checkpoint: Path | None  # unset, it starts as the run did
+
+
+def plan(run: Run, step: int) -> Plan:
+    last = _last_step(run)
+    if not 1 <= step <= last:
+        have = f"Its steps are 1 to {last}." if last else "It has not finished one yet."
+        raise InputError(f"{run.path} has no step {step}. {have}")
+    if (owner := lineage.owner(run, step)) is None:
+        fork = lineage.fork_of(lineage.ancestry(run)[-1])
+        assert fork
+        raise InputError(
+            f"Step {step} was trained before {run.path} branched, by a run that is no longer at {fork.parent}. "
+            f"Put that beside it, or replay a step after {fork.step}."
+        )
+    for checkpoint in reversed(owner.checkpoints()):
+        if manifest.step_of(checkpoint) < step and manifest.damage(checkpoint) is None:
+            return Plan(owner, step, manifest.step_of(checkpoint), checkpoint)
+    if (start := lineage.start_of(owner)) and not lineage.parents_checkpoint(owner):
+        raise InputError(
+            f"{owner.path} has no whole checkpoint before step {step}, and no parent at hand has that of its fork, "
+            f"step {start}. Restore one from a copy."
+        )
+    return Plan(owner, step, start, None)
+
+
+def _last_step(run: Run) -> int:
+    """The step that a run has failed in counts. After an exception, the last few losses before it are not written."""
+    last, summary = max([lineage.start_of(run), *run.losses()]), run.summary or {}
+    if summary.get("status") != "failed":
+        return last
+    return 1 + max(last, summary.get("step", 0) if summary.get("error", {}).get("traceback") else 0)
+
+
+class Phase(NamedTuple):
+    """What the step holds for one phase. The first has the comparison with the run."""
+
+    found: dict[str, Any]
+    verdict: Verdict | None = None
+    comparison: str = ""
+
+
+def replay(planned: Plan, replayer: Replayer, top: int, seconds: float, pdb: bool) -> Iterator[Phase]:
+    """The script waits while the caller has a phase in hand."""
+    run, step = planned.run, planned.step
+    launch = (covering(run.launches(), planned.start, step) or [{}])[0]
+    wanted = Inspection(step, top, seconds, pdb)
+    with replayer.replay(planned.checkpoint, [step], launch, wanted) as started:
+        file, count = started.folder.with_name(wanted.file), 0
+        while (status := started.status) is None:
+            if file.exists():
+                found = json.loads(file.read_bytes())
+                yield Phase(found) if count else Phase(found, *_compare(planned, started, found))
+                file.unlink()
+                count += 1
+            elif not count:
+                started.show_progress()
+            time.sleep(_POLL_SECONDS)
+        if status or not count:
+            raise _failure(planned, replayer, started)
+
+
+def _failure(planned: Plan, replayer: Replayer, started: Replay) -> Exception:
+    if started.status == 0:
+        return InputError(
+            f"The command ended before a lockstep.Trainer had come to step {planned.step}. Give the one that trained "
+            "the run, with its full length."
+        )
+    if started.first_launch() is None and (lost := replayer.lost_input):
+        return InputError(f"Step {planned.step} cannot be replayed: {lost}.")
+    text = f"The replay of step {planned.step} ended with status {started.status}."
+    output = started.output().replace(str(started.folder), str(planned.run.path))
+    if started.status != 2:
+        return RunError(f"{text}\n{output}".strip())
+    cause = output.rpartition("error: ")[2].partition(" Put that back")[0]
+    return InputError(f"{text} It needs the command and the data that trained {planned.run.path}.\n{cause}".strip())
+
+
+def _compare(planned: Plan, started: Replay, found: dict[str, Any]) -> tuple[Verdict, str]:
+    """A step that was skipped, or that ended the run, has no loss on record. The steps before it vouch for it."""
+    run, step, loss = planned.run, planned.step, found["loss"]
+    theirs = run.losses()
+    ours = (Run(started.folder).losses() if (started.folder / "losses.csv").exists() else {}) | {step: loss}
+    has_loss = not math.isnan(theirs.get(step, math.nan))
+    steps = [own for own in range(planned.start + 1, step + has_loss) if own in theirs]
+    parting = next(compare.in_losses(theirs, ours, steps), None)
+    if has_loss:
+        text = f"The loss is {loss!r}"
+    elif step in theirs:
+        text = f"The run skipped this step. Its loss would have been {loss!r}"
+    else:
+        text = f"The run failed in this step. Its loss is {loss!r}"
+    if parting is None:
+        if has_loss:
+            return Verdict.PASSED, f"{text}, bit for bit the run's."
+        return (
+            Verdict.PASSED,
+            f"{text}{', and the losses before it are bit for bit those of the run' if steps else ''}.",
+        )
+    reason = obstacle(covering(run.launches(), planned.start, step), found["launch"])
+    parted = f"the run and its replay part at step {parting.step}, where {parting.what}"
+    if reason is None:
+        return Verdict.FAILED, f"{text}, but {parted}. The code or the data has changed, so this is not the run's step."
+    last = max((own for own in steps if not math.isnan(theirs[own])), default=parting.step)
+    if math.isclose(theirs[last], ours.get(last, math.nan), rel_tol=_ROUNDING):
+        close = f"and the run's is {theirs[step]!r}" if has_loss else "and the losses before it are close to the run's"
+        return Verdict.PASSED, f"{text}, {close}. These steps need not give equal bits, as {reason}."
+    return Verdict.NOT_VERIFIABLE, f"{text}, but {parted}. These steps need not repeat, as {reason}."
