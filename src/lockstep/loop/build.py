@@ -91,7 +91,7 @@ def build(runtime: Runtime, given: Arguments, owner: Callable[[], Any], replay: 
         identity = resume.Identity(runtime, given, replica, state, order, total_steps)
         _check(runtime, given, state, goal)
         _check_schedules(runtime, given, state, order, total_steps, is_new=source is None)
-        checkpointer = Checkpointer(runtime, record.folder)
+        checkpointer = Checkpointer(runtime, record.folder, {})
         if parent is not None:
             branching.start(runtime, state, parent, checkpointer, identity, order)
         elif checkpoint is not None:

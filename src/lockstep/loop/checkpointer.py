@@ -1,9 +1,7 @@
-"""Saving and restoring a run across its ranks. Every rank calls every method; the leader does the writing."""
+"""Saving and restoring a run across its ranks. Every rank calls every method; the leader commits what is written."""
 
-import uuid
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +10,22 @@ from torch import nn
 
 from lockstep import compat
 from lockstep.compute import models
-from lockstep.errors import InputError, RunError
+from lockstep.errors import InputError
+from lockstep.loop import other_nodes
 from lockstep.loop.runtime import Runtime
+from lockstep.loop.saver import STATE, WEIGHTS, Saved, Saver
 from lockstep.loop.state import TrainState
-from lockstep.loop.writer import HostCopy, WeightCopies, Writer
+from lockstep.loop.writer import Key
 from lockstep.parallel import sharing
 from lockstep.run import checkpoints, codec, files, frozen, logs, manifest, weights
 from lockstep.run.checkpoints import BEST, MODEL
 from lockstep.run.folder import Folder
+from lockstep.run.shards import SHARD
 
 
 class Checkpointer:
-    def __init__(self, runtime: Runtime, folder: Folder) -> None:
+    def __init__(self, runtime: Runtime, folder: Folder, owned: Mapping[str, Collection[str]]) -> None:
+        """`owned` has, for each optimizer that is sharded, the parameters whose state this rank holds."""
         self._folder, run_dir = folder, runtime.world.broadcast(folder.path)
         self._runtime, self._run_dir, self._world, self._device = runtime, run_dir, runtime.world, runtime.device
         self.keep = runtime.config.keep_checkpoints
@@ -31,34 +33,38 @@ class Checkpointer:
         self._unfinished = False  # a signal cut its validation short, so it lacks what the loop's body does
         self._log_sizes: dict[str, int] = {}
         self._inherited: Path | None = None  # a parent's best weights
-        self._writer: Writer | None = None
-        self._weights, self._copy_state = WeightCopies(), HostCopy()
-        if runtime.config.strategy == "fsdp" and self._world.size > 1:
-            self._check_shared()
+        self._owned, self._in_rows = owned, runtime.config.strategy == "fsdp" and self._world.size > 1
+        self._saver = Saver(runtime, folder, is_sharded=self._in_rows or bool(owned))
+        if self._in_rows:
+            other_nodes.require_shared(self._world, run_dir)
 
     def restore(self, content: dict[str, Any], model: nn.Module, parent: Path | None = None) -> dict[str, Any]:
         """Load the weights of this run's checkpoint, or a parent's, into the model. Returns the rest of its state."""
-        folder = manifest.folder_for(parent or self._run_dir, content["step"])
+        folder, tree = manifest.folder_for(parent or self._run_dir, content["step"]), dict(content["state"])
         if parent is None:
             self._world.on_leader(lambda: self._repair_frozen(folder, content, model))
+        for key, names in self._owned.items():
+            tree[key] = tree[key] | {"state": {name: own for name, own in tree[key]["state"].items() if name in names}}
         parameters = {name: parameter for parameter, name in models.names(model).items()}
-        sharded = any(map(compat.is_sharded, parameters.values()))
-        stored = checkpoints.Stored(folder, content) if sharded or self._world.is_leader else None
+        stored = checkpoints.Stored(folder, content) if self._in_rows or self._world.is_leader else None
         read: Callable[[str], torch.Tensor]
-        if stored is not None and sharded:
+        if stored is not None and self._in_rows:
             saved_model, read = stored.model, stored.tensor
         else:
+            wanted = {entry["key"] for entry in codec.tensor_entries(tree)}
             saved_model = sharing.from_leader(self._world, lambda: stored.model if stored else {})
-            read = sharing.from_leader(self._world, lambda: stored.state() if stored else {}).__getitem__
+            read = sharing.from_leader(
+                self._world, lambda: stored.state() if stored else {}, lambda key, own: own if key in wanted else None
+            ).__getitem__
 
         def fetch(entry: dict[str, Any]) -> torch.Tensor:
-            if stored is not None and sharded and "like" in entry:
+            if stored is not None and self._in_rows and "like" in entry:
                 like = parameters[entry["like"]]
                 return compat.sharded_like(like, stored.tensor(entry["key"], compat.rows_of(like)))
             # A copy, because the file that it maps will be pruned.
             return read(entry["key"]).to(self._device if entry["cuda"] and "like" not in entry else "cpu", copy=True)
 
-        state = codec.decode(content["state"], fetch)
+        state = codec.decode(tree, fetch)
         models.load(model, saved_model | state.pop("extra"))
         if parent is None:
             self.step, self._log_sizes, self._unfinished = content["step"], content["logs"], state["unfinished"]
@@ -82,27 +88,8 @@ class Checkpointer:
                 "from a copy, or have the model function load the same weights."
             )
 
-    def _check_shared(self) -> None:
-        """Under fsdp each rank writes and reads its own shards, so all must see the leader's folder."""
-        home = self._world.on_leader(
-            lambda: next(path for path in (self._run_dir, *self._run_dir.parents) if path.exists())
-        )
-        probe = home / f".tmp-probe-{self._world.broadcast(uuid.uuid4().hex)}"
-        try:
-            self._world.on_leader(lambda: files.write_text(probe, ""))
-            blind = [rank for rank, sees in enumerate(self._world.all_gather(files.appears(probe))) if not sees]
-        finally:
-            if self._world.is_leader:
-                probe.unlink(missing_ok=True)
-        if blind:
-            raise InputError(
-                f"fsdp needs a run folder that all ranks share, but rank {blind[0]} on {self._world.hosts[blind[0]]} "
-                f"cannot see {self._run_dir}. Put it on a shared file system, or use --strategy exact or ddp."
-            )
-
     def open(self) -> None:
         """On the leader: put the folder back as it was at the newest checkpoint."""
-        self._writer = Writer(self._folder.check_owned)
         checkpoints.set_aside_after(self._run_dir, self.step)
         self._check_logs()
         logs.cut_back(self._run_dir, self.step, self._log_sizes)
@@ -127,38 +114,29 @@ class Checkpointer:
             self._runtime.notices.warn(f"{name} has been cut short, so it lacks rows from before step {self.step + 1}.")
 
     def prepare(self, state: TrainState) -> None:
-        """Set aside, in the background, the memory that saving this much will need."""
-        entries = {key: value for key, value in models.entries(state.model).items() if torch.is_tensor(value)}
-        if self._writer is not None and not any(map(compat.is_sharded, entries.values())):
-            codec.encode(state.state_dict(), tensors := dict[str, torch.Tensor]())
-            self._writer.submit(partial(self._weights.reserve, entries))
-            self._writer.submit(partial(self._copy_state.reserve, tensors))
+        self._saver.prepare(self._own_weights(models.entries(state.model)))
 
     def close(self) -> None:
-        """Let a write that is under way finish, and free the host copies."""
-        if self._writer is not None:
-            self._writer.close()
-        self._writer, self._weights, self._copy_state = None, WeightCopies(), HostCopy()
+        self._saver.close()
 
     @property
     def failed(self) -> bool:
-        return self._writer is not None and self._writer.failed
+        return self._saver.failed
 
     def wait(self) -> None:
         """Until all is on disk. If a write failed, every rank raises its error."""
-        self._world.on_leader(lambda: self._writer.wait() if self._writer else None)
+        self._saver.wait()
+
+    def reclaim(self) -> None:
+        """Before the optimizers or the moving average change: a save may still be reading them where they are."""
+        self._saver.reclaim()
 
     def save(self, state: TrainState, header: dict[str, Any], trusted: int | None) -> None:
-        """Returns once the tensors are copied. The rest happens in the background."""
-        with self._saving():
+        """Returns once the next forward and backward passes may run. The rest happens in the background."""
+        with self._saver.pausing():
             self._save(state.step, state.model, state.state_dict(), header, trusted)
-
-    @contextmanager
-    def _saving(self) -> Iterator[None]:
-        self._runtime.clock.lap("other")
-        with self._runtime.watchdog.patient("saving"):
-            yield
-        self._runtime.clock.lap("checkpoint")
+        if state.modes.optimizers:  # they are about to go back to train mode
+            self.reclaim()
 
     def _save(
         self, step: int, model: nn.Module, state: dict[str, Any], header: dict[str, Any], trusted: int | None
@@ -170,48 +148,64 @@ class Checkpointer:
             return
         self._unfinished, every = state["unfinished"], self._runtime.config.keep_every
         keep = (every is not None and step % every == 0) or step == (header["branch"] or {}).get("step")
-        self.wait()  # the last save still reads the host copies
-        entries = models.entries(model)
+        self.wait()  # for the last save's staging
+        self.step, entries, names = step, models.entries(model), models.names(model)
         extra = {key: entries.pop(key) for key in list(entries) if not isinstance(entries[key], torch.Tensor)}
-        tensors: dict[str, torch.Tensor] = {}
-        tree = codec.encode(state | {"extra": extra}, tensors)
-        rows = {key: compat.local(tensors.pop(key)) for key in list(tensors) if compat.is_sharded(tensors[key])}
-        shards = self._write_shards(step, rows) if any(map(compat.is_sharded, entries.values())) else {}
-        saved_model, self.step = sharing.to_leader(self._world, entries), step
-        if self._writer is None:
-            return
-        names, noted = models.names(model), weights.encode_extra(extra)
+        tree, own, lendable = self._encode(state | {"extra": extra})
         aliases = {key: names[value] for key, value in entries.items() if names.get(value, key) != key}
-        constant = frozen.worth_sharing(
-            saved_model, [key for key, value in entries.items() if value in names and not value.requires_grad]
-        )
-        content = header | {"aliases": aliases, "step": step, "logs": self._log_sizes, "state": tree, "files": shards}
+        content = header | {"aliases": aliases, "step": step, "logs": self._log_sizes, "state": tree}
         learned = [key for key, value in entries.items() if isinstance(value, nn.Parameter)]
-        saved_state = self._copy_state(tensors)
+        constant = frozen.worth_sharing(entries, [key for key in learned if not entries[key].requires_grad])
+        noted = weights.encode_extra(extra)
 
-        def write(copies: weights.Weights) -> None:
-            checkpoints.refuse_nan(((key, copies[key]) for key in learned), step)
-            for key in checkpoints.infinite(saved_state)[:1]:
-                self._runtime.notices.warn(
-                    f"the optimizer's {key.partition('/state/')[2] or key} is not finite, as after a spike in the "
-                    "gradient, so those weights no longer train. Branch from an earlier step, with clip_grad_norm."
-                )
-            checkpoints.write(self._run_dir, content, copies, saved_state, noted, constant, keep)
+        def commit(saved: Saved) -> None:
+            with checkpoints.unfinished(self._run_dir, step) as folder:
+                stores = frozen.write(folder / MODEL, saved.weights, noted, constant)
+                weights.write(folder / checkpoints.STATE, saved.state)
+                saved.release()
+                checkpoints.refuse_nan(folder / MODEL, learned, step)
+                for key in checkpoints.infinite([folder / checkpoints.STATE, *saved.shards])[:1]:
+                    self._runtime.notices.warn(
+                        f"the optimizer's {key.partition('/state/')[2] or key} is not finite, as after a spike in the "
+                        "gradient, so those weights no longer train. Branch from an earlier step, with clip_grad_norm."
+                    )
+                checkpoints.commit(folder, content | {"frozen": stores}, saved.shards, constant, keep)
             checkpoints.prune(self._run_dir, self.keep, trusted)
 
-        self._submit(MODEL, saved_model, write)
+        target, from_all = manifest.folder_for(self._run_dir, step), self._in_rows or bool(self._owned)
+        self._saver.save(target, self._own_weights(entries) | own, commit, from_all, lendable)
+
+    def _encode(self, state: dict[str, Any]) -> tuple[Any, dict[Key, torch.Tensor], set[Key]]:
+        """All ranks' state as JSON, this rank's tensors of it, and those of them that only an update changes."""
+        tree = codec.encode(state, tensors := dict[str, torch.Tensor]())
+        mine = {key: tree[key]["state"] for key in self._owned}
+        in_shard = {entry["key"] for entry in codec.tensor_entries(mine)}
+        keys = {key: (SHARD if key in in_shard or compat.is_sharded(tensors[key]) else STATE, key) for key in tensors}
+        own = {key: compat.local(tensors[key[1]]) for key in keys.values() if self._world.is_leader or key[0] == SHARD}
+        lendable = {keys[entry["key"]] for entry in codec.tensor_entries(tree) if "like" in entry}
+        for theirs in self._world.all_gather(mine) if mine else ():
+            for key, states in theirs.items():
+                tree[key]["state"] = tree[key]["state"] | states
+        return tree, own, lendable
+
+    def _own_weights(self, entries: Mapping[str, Any]) -> dict[Key, torch.Tensor]:
+        return {
+            (WEIGHTS, key): compat.local(value).detach()
+            for key, value in entries.items()
+            if torch.is_tensor(value) and (self._world.is_leader or compat.is_sharded(value))
+        }
 
     def save_weights(self, name: str, entries: Mapping[str, Any]) -> None:
         """Write a top-level weight file in the background. A checkpoint waits for it, and holds the same one."""
-        tensors = {key: value for key, value in entries.items() if isinstance(value, torch.Tensor)}
         extra = weights.encode_extra(entries)
 
-        def write(copies: weights.Weights) -> None:
+        def commit(saved: Saved) -> None:
             with files.replacing(self._run_dir / name) as temporary:
-                weights.write(temporary, copies, extra)
+                weights.write(temporary, saved.weights, extra)
+                saved.release()
 
-        with self._saving():
-            self._submit(name, sharing.to_leader(self._world, tensors), write)
+        with self._saver.pausing():
+            self._saver.save(self._run_dir / name, self._own_weights(entries), commit, self._in_rows)
 
     def publish(self) -> str:
         """Make the newest checkpoint's weights the run's model.safetensors, and return their hash."""
@@ -226,29 +220,6 @@ class Checkpointer:
 
         return self._world.on_leader(copy)
 
-    def _submit(self, name: str, tensors: weights.Weights, write: Callable[[weights.Weights], None]) -> None:
-        if self._writer is not None:
-            self._weights.put(name, tensors, write)
-            self._writer.submit(partial(self._weights.write, name))
-
     def _copy_file(self, source: Path, name: str) -> None:
         with files.replacing(self._run_dir / name) as temporary:
             weights.copy(source, temporary)
-
-    def _write_shards(self, step: int, rows: dict[str, torch.Tensor]) -> dict[str, Any]:
-        # In the foreground: the leader may commit only once every shard is on disk, and its thread cannot ask.
-        own = {key: tensor.detach().cpu().contiguous() for key, tensor in rows.items()}
-        results = self._world.all_gather(
-            _or_message(lambda: checkpoints.write_shard(self._run_dir, step, self._world.rank, own))
-        )
-        for result in results:
-            if isinstance(result, str):
-                raise RunError(result)
-        return {name: entry for result in results for name, entry in result.items()}
-
-
-def _or_message(write: Callable[[], Any]) -> Any:
-    try:
-        return write()
-    except RunError as error:
-        return str(error)

@@ -1,12 +1,13 @@
-"""On nodes with no shared file system, noticing that the run is on another node's disk than the leader's."""
+"""On nodes with no shared file system: noticing that, and that the run is on another disk than the leader's."""
 
+import uuid
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from lockstep.cluster.world import World
 from lockstep.errors import InputError
-from lockstep.run import manifest
+from lockstep.run import files, manifest
 from lockstep.run.reader import read_header
 
 
@@ -29,6 +30,23 @@ def check(world: World, run_dir: Path) -> None:
             f"The run in {run_dir} is saved up to step {holding.step} on {there}, but rank 0 is now on {here}, which "
             f"does not have that checkpoint. Put rank 0 on {there}, copy the folder to {here}, or start again with "
             "--fresh."
+        )
+
+
+def require_shared(world: World, run_dir: Path) -> None:
+    """Under fsdp each rank reads its own rows of a checkpoint, so all must see the leader's folder."""
+    home = world.on_leader(lambda: next(path for path in (run_dir, *run_dir.parents) if path.exists()))
+    probe = home / f".tmp-probe-{world.broadcast(uuid.uuid4().hex)}"
+    try:
+        world.on_leader(lambda: files.write_text(probe, ""))
+        blind = [rank for rank, sees in enumerate(world.all_gather(files.appears(probe))) if not sees]
+    finally:
+        if world.is_leader:
+            probe.unlink(missing_ok=True)
+    if blind:
+        raise InputError(
+            f"fsdp needs a run folder that all ranks share, but rank {blind[0]} on {world.hosts[blind[0]]} "
+            f"cannot see {run_dir}. Put it on a shared file system, or use --strategy exact or ddp."
         )
 
 

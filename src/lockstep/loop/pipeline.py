@@ -110,6 +110,7 @@ class Pipeline:
             return total
 
         self._clock.lap("communication")
+        self._training.checkpointer.reclaim()
         probe = total.probe() if is_host(self._runtime.device) and not update.fp16 else None
         if not math.isfinite(probe or 0) and self._runtime.config.on_nonfinite == "stop":
             self.report.suspects.extend(self._training.checks.find_nonfinite(phase.state, self._data.read_again(batch)))

@@ -88,6 +88,7 @@ class Session:
 
     def end_step(self, batch: Batch, report: StepReport) -> None:
         state = self._state
+        self._training.checkpointer.reclaim()  # a skipped step has had no update
         state.stats = next(iter(report.stats.values()), SKIPPED)
         self._report_of_step = report
         self._runtime.watchdog.reached(state.step)

@@ -3,93 +3,92 @@
 import itertools
 import os
 import shutil
-from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from lockstep.errors import InputError, RunError
-from lockstep.run import files, frozen, logs, manifest, weights
+from lockstep.run import files, frozen, logs, manifest, pieces, weights
+from lockstep.run.pieces import Pieces
 from lockstep.run.weights import Weights
 
 MODEL, STATE, BEST = "model.safetensors", "state.safetensors", "best.safetensors"
 KEEP = "keep"  # an empty file, in a checkpoint that is never pruned
 
 
-def unfinished(run_dir: Path, step: int) -> Path:
-    return run_dir / "checkpoints" / f".tmp-step-{step:08}"
-
-
-def write_shard(run_dir: Path, step: int, rank: int, rows: Weights) -> dict[str, Any]:
-    """One rank's rows of the sharded tensors. Returns its entry for the manifest."""
-    path = unfinished(run_dir, step) / f"shard-{rank:05}.safetensors"
-    with files.writing(manifest.folder_for(run_dir, step) / path.name):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        weights.write(path, rows)
-        files.sync(path)
-        return {path.name: manifest.describe_file(path)}
-
-
-def write(
-    run_dir: Path,
-    content: dict[str, Any],
-    model: Weights,
-    state: Weights,
-    extra: str | None,
-    constant: Collection[str],
-    keep: bool,
-) -> None:
-    """`content` is the manifest so far. Its `files` are the shards, which are already there.
-
-    `extra` goes with the model's weights. Those with the `constant` keys are stored once for all checkpoints.
-    """
-    temporary, final = unfinished(run_dir, content["step"]), manifest.folder_for(run_dir, content["step"])
+@contextmanager
+def unfinished(run_dir: Path, step: int) -> Iterator[Path]:
+    """A folder to write a checkpoint's files in. Unless it is committed, it is removed."""
+    folder = run_dir / "checkpoints" / f".tmp-step-{step:08}"
     try:
-        with files.writing(final):
-            temporary.mkdir(parents=True, exist_ok=True)
-            shared = frozen.write(temporary / MODEL, model, extra, constant)
-            weights.write(temporary / STATE, state)
-            if (best := run_dir / BEST).exists() and constant:
-                shared |= frozen.write(temporary / BEST, weights.read(best), weights.notes(best).get("extra"), constant)
-            elif best.exists():  # a copy: through a hard link, one fault would damage every checkpoint
-                shutil.copyfile(best, temporary / BEST)
-            written = [path for name in (MODEL, STATE, BEST) if (path := temporary / name).exists()]
-            for path in (*written, *(run_dir / name for name in logs.sizes(run_dir))):
-                files.sync(path)
-            listed = {path.name: manifest.describe_file(path) for path in written} | content["files"]
-            manifest.write(
-                temporary, content | {"weights_sha256": weights.sha256(model), "files": listed, "frozen": shared}
-            )
-            if keep:
-                (temporary / KEEP).touch()
-            files.sync(temporary)
-            replaced = final.with_suffix(".replaced")
-            if final.exists():  # no call replaces a folder in one go
-                shutil.rmtree(replaced, ignore_errors=True)
-                os.rename(final, replaced)
-            os.rename(temporary, final)
-            files.sync(final.parent)
-            shutil.rmtree(replaced, ignore_errors=True)
+        with files.writing(manifest.folder_for(run_dir, step)):
+            folder.mkdir(parents=True, exist_ok=True)
+            yield folder
     finally:
-        shutil.rmtree(temporary, ignore_errors=True)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
-def refuse_nan(tensors: Iterable[tuple[str, torch.Tensor]], step: int) -> None:
-    for name, tensor in tensors:
+def commit(
+    folder: Path, content: dict[str, Any], shards: Mapping[Path, Any], constant: Collection[str], keep: bool
+) -> None:
+    """Complete an `unfinished` folder that has the weights and the state. `content` is the manifest so far.
+
+    The `shards` are moved in. Weights with the `constant` keys are stored once for all checkpoints.
+    """
+    run_dir, stores = folder.parent.parent, content["frozen"]
+    if (best := run_dir / BEST).exists() and constant:
+        stores = stores | frozen.write(
+            folder / BEST, weights.in_pieces(best), weights.notes(best).get("extra"), constant
+        )
+    elif best.exists():  # a copy: through a hard link, one fault would damage every checkpoint
+        shutil.copyfile(best, folder / BEST)
+    written = [path for name in (MODEL, STATE, BEST) if (path := folder / name).exists()]
+    for path in (*written, *(run_dir / name for name in logs.sizes(run_dir))):
+        files.sync(path)
+    listed = {path.name: manifest.describe_file(path) for path in written}
+    for path, entry in shards.items():
+        listed[path.rename(folder / path.name).name] = entry
+    whole = weights.sha256(weights.in_pieces(folder / MODEL))
+    manifest.write(folder, content | {"weights_sha256": whole, "files": listed, "frozen": stores})
+    if keep:
+        (folder / KEEP).touch()
+    files.sync(folder)
+    final = manifest.folder_for(run_dir, content["step"])
+    replaced = final.with_suffix(".replaced")
+    if final.exists():  # no call replaces a folder in one go
+        shutil.rmtree(replaced, ignore_errors=True)
+        os.rename(final, replaced)
+    os.rename(folder, final)
+    files.sync(final.parent)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+def refuse_nan(path: Path, names: Iterable[str], step: int) -> None:
+    tensors = weights.in_pieces(path)
+    for name in names:
         # The sum is the quick test. Infinities of both signs fail it too, so look closer.
-        if tensor.is_floating_point() and tensor.sum().isnan() and tensor.isnan().any():
+        if any(piece.sum().isnan() and piece.isnan().any() for piece in _floats(tensors[name])):
             raise RunError(
                 f"{name} is NaN after step {step}, although the loss and the gradients were finite, so nothing was "
                 "saved. Look at the optimizer's settings, such as an eps of 0, and at what else changes the weights."
             )
 
 
-def infinite(state: Weights) -> list[str]:
+def infinite(paths: Iterable[Path]) -> list[str]:
     """The optimizers' tensors that are not finite. Once Adam's second moment is, that weight never moves again."""
-    tensors = ((key, tensor) for key, tensor in state.items() if "optimizer" in key and tensor.is_floating_point())
-    return [key for key, tensor in tensors if not tensor.sum().isfinite() and not tensor.isfinite().all()]
+    return [
+        key
+        for path in paths
+        for key, tensor in pieces.read(path).items()
+        if "optimizer" in key and any(not (own.sum().isfinite() or own.isfinite().all()) for own in _floats(tensor))
+    ]
+
+
+def _floats(tensor: Pieces) -> Iterator[torch.Tensor]:
+    return (piece.view(tensor.dtype) for piece in (tensor.read() if tensor.dtype.is_floating_point else ()))
 
 
 def prune(run_dir: Path, keep: int, trusted: int | None = None) -> None:
@@ -159,10 +158,10 @@ class Stored:
         return {key: self.tensor(key) for key in dict.fromkeys(key for part in self._parts for key in part)}
 
     def tensor(self, key: str, rows: slice | None = None) -> torch.Tensor:
-        pieces = [part[key] for part in self._parts if key in part]
+        blocks = [part[key] for part in self._parts if key in part]
         if rows is not None:
-            starts = itertools.accumulate((len(piece) for piece in pieces), initial=0)
-            pieces = [
-                p[max(0, rows.start - at) : max(0, rows.stop - at)] for p, at in zip(pieces, starts, strict=False)
+            starts = itertools.accumulate((len(block) for block in blocks), initial=0)
+            blocks = [
+                p[max(0, rows.start - at) : max(0, rows.stop - at)] for p, at in zip(blocks, starts, strict=False)
             ]
-        return pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        return blocks[0] if len(blocks) == 1 else torch.cat(blocks)

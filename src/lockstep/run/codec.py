@@ -101,6 +101,14 @@ def decode(data: Any, fetch: Callable[[dict[str, Any]], torch.Tensor]) -> Any:
     return _SEQUENCES[tag](items) if tag in _SEQUENCES else _MAPPINGS[tag](dict(items))
 
 
+def tensor_entries(data: Any) -> list[dict[str, Any]]:
+    """The entries that `decode` would fetch."""
+    if isinstance(data, dict) and data.get("$") == "tensor":
+        return [data]
+    children = data.values() if isinstance(data, dict) else data if isinstance(data, list) else ()
+    return [entry for child in children for entry in tensor_entries(child)]
+
+
 def can_encode(value: Any) -> bool:
     try:
         encode(value, {})

@@ -217,4 +217,4 @@ def _leftovers(run_dir: Path) -> list[Path]:
     if begun := [path.stat().st_mtime for path in found if path.suffix == ".safetensors"]:
         random = named(run_dir, r"\.tmp[A-Za-z0-9]{6}")
         found += [path for path in random if path.is_file() and path.stat().st_mtime >= min(begun)]
-    return found + named(run_dir / "checkpoints", r"\.tmp-((old-)?step-\d+|\d+-frozen-\w+\.safetensors)")
+    return found + named(run_dir / "checkpoints", r"\.tmp-((old-)?step-\d+|shards-\w+|\d+-frozen-\w+\.safetensors)")

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from lockstep.run import files, manifest, weights
+from lockstep.run.pieces import Sources
 from lockstep.run.weights import Weights
 
 _LEAST_BYTES = 2**20
@@ -21,7 +22,7 @@ def worth_sharing(entries: Mapping[str, torch.Tensor], frozen: Collection[str]) 
     return frozen if size >= max(_LEAST_BYTES, sum(tensor.nbytes for tensor in entries.values()) / 4) else ()
 
 
-def write(path: Path, tensors: Weights, extra: str | None, frozen: Collection[str]) -> dict[str, Any]:
+def write(path: Path, tensors: Sources, extra: str | None, frozen: Collection[str]) -> dict[str, Any]:
     """Write weights into a checkpoint's folder. Returns the manifest's entry for the file that has the frozen ones.
 
     That file is named for its content, so a teacher that a script moves gets a new one.
@@ -44,7 +45,7 @@ def repair(checkpoint: Path, content: dict[str, Any], sources: Iterable[Weights]
     lost = {name: entry for name, entry in lost.items() if not _holds(store / name, entry["weights_sha256"])}
     for source in sources if lost else ():
         for name, entry in list(lost.items()):
-            shared = {key: source[key].detach().cpu().contiguous().clone() for key in entry["keys"] if key in source}
+            shared = {key: source[key] for key in entry["keys"] if key in source}
             if weights.sha256(shared) == entry["weights_sha256"]:
                 with files.replacing(store / name) as temporary:
                     weights.write(temporary, shared)
@@ -70,6 +71,6 @@ def prune(run_dir: Path) -> None:
 
 def _holds(path: Path, content: str) -> bool:
     try:
-        return weights.sha256(weights.read(path)) == content
+        return weights.sha256(weights.in_pieces(path)) == content
     except ValueError:
         return False

@@ -1,56 +1,54 @@
 """Files of tensors: reading them without running code, writing them, and hashing them."""
 
 import base64
-import errno
 import hashlib
 import json
-import os
-import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load, load_file, save, save_file
+from safetensors.torch import load, load_file, save
 
 from lockstep.errors import InputError
-from lockstep.pytree import raw_bytes
-from lockstep.run import codec
+from lockstep.run import codec, pieces
+from lockstep.run.pieces import Pieces, Sources
 
+T = TypeVar("T")
 Weights = dict[str, torch.Tensor]
 
 
-def sha256(weights: Mapping[str, torch.Tensor]) -> str:
+def sha256(weights: Sources) -> str:
     digest = hashlib.sha256()
-    for name, tensor in sorted(weights.items()):
+    for name in sorted(weights):
+        tensor = pieces.of(weights[name])
         digest.update(f"{name}\0{tensor.dtype}\0{list(tensor.shape)}\0".encode())
-        digest.update(raw_bytes(tensor.cpu()).numpy().data)
+        for piece in tensor.read():
+            digest.update(piece.numpy().data)
     return digest.hexdigest()
 
 
-def write(path: Path, tensors: Weights, extra: str | None = None, frozen: str | None = None) -> None:
+def write(path: Path, tensors: Sources, extra: str | None = None, frozen: str | None = None) -> None:
     """`extra` is from `encode_extra`. `frozen` names a file, beside a checkpoint's folder, that has more weights."""
-    path.touch()  # gives the permissions that any other file gets here; safetensors' own are private
-    mode = path.stat().st_mode
-    # Only one key, as the library writes several in a random order.
     metadata = {"lockstep": json.dumps({"extra": extra, "frozen": frozen})} if extra or frozen else {"format": "pt"}
-    try:
-        save_file(tensors, path, metadata=metadata)
-    except SafetensorError as error:
-        number = re.search(r"os error (\d+)|code: (\d+)", str(error))
-        code = int(number[1] or number[2]) if number else errno.EIO
-        raise OSError(code, os.strerror(code) if number else str(error)) from None
-    if path.stat().st_mode != mode:
-        path.chmod(mode)
+    pieces.write(path, tensors, metadata)
 
 
 def read(path: Path) -> Weights:
     """The tensors, memory-mapped."""
+    return _read(path, load_file)
+
+
+def in_pieces(path: Path) -> dict[str, Pieces]:
+    return _read(path, pieces.read)
+
+
+def _read(path: Path, reader: Callable[[Path], dict[str, T]]) -> dict[str, T]:
     try:
         frozen = notes(path).get("frozen")
-        return (load_file(path.absolute().parent.parent / Path(frozen).name) if frozen else {}) | load_file(path)
+        return (reader(path.absolute().parent.parent / Path(frozen).name) if frozen else {}) | reader(path)
     except (SafetensorError, OSError) as error:
         raise InputError(f"{path} is not a whole safetensors file: {error}. Copy or download it again.") from None
 
@@ -76,13 +74,14 @@ def encode_extra(entries: Mapping[str, Any]) -> str | None:
 
 
 def notes(path: Path) -> dict[str, Any]:
-    with safe_open(path, "pt") as file:
+    # NumPy, as torch would map the file as writable, which fails for one that is larger than the memory.
+    with safe_open(path, "np") as file:
         return json.loads((file.metadata() or {}).get("lockstep", "{}"))
 
 
 def copy(source: Path, target: Path) -> None:
     """As a file that is whole in itself."""
     if (noted := notes(source)).get("frozen"):
-        write(target, read(source), noted["extra"])
+        write(target, in_pieces(source), noted["extra"])
     else:
         shutil.copyfile(source, target)
