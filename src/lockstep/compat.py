@@ -50,6 +50,12 @@ def is_optimizer_machinery(attribute: str) -> bool:
     return attribute in known or attribute.startswith(("_optimizer_", "_warned_"))
 
 
+def has_step_hooks(optimizer: Any) -> bool:
+    """A scheduler also puts a `step` of its own on the optimizer, but that only takes a note."""
+    patched = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
+    return patched or any(getattr(optimizer, f"_optimizer_step_{when}_hooks", None) for when in ("pre", "post"))
+
+
 def step_unless(optimizer: Any, flag: torch.Tensor) -> None:
     """A fused optimizer's step, which changes nothing if the flag is 1. This is how GradScaler tells it."""
     optimizer.grad_scale, optimizer.found_inf = None, flag
@@ -218,6 +224,12 @@ def _with_python_warnings(function: Callable[[Any], Any], argument: Any) -> Any:
 def all_gather_in_place(vector: torch.Tensor, own_shard: torch.Tensor, group: Any) -> None:
     gather = getattr(torch.distributed, "all_gather_single", None) or torch.distributed.all_gather_into_tensor
     gather(vector, own_shard, group=group)
+
+
+def broadcast_each(tensors: Many, source: int, group: Any) -> None:
+    """Small ones travel together, as DDP sends its first weights."""
+    if tensors:
+        torch.distributed._broadcast_coalesced(group, list(tensors), 2**25, source)
 
 
 def remove_ddp_hooks(wrapper: Any) -> None:

@@ -115,6 +115,8 @@ class Config:
 
     strategy: Literal["exact", "ddp", "fsdp"] = "exact"
     """How gradients are summed. Only exact gives equal bits on any number of processes."""
+    shard_optimizer: bool = False
+    """Spread the optimizer's state over the processes. The bits stay the same, so it may change on a resume."""
     backend: Literal["auto", "gloo", "nccl"] = "auto"
     """What carries gradients. auto is NCCL when each process has its own GPU, else gloo."""
     sync_batchnorm: bool = False

@@ -17,7 +17,7 @@ REFERENCE = (REPOSITORY / "docs/reference.md").read_text()
 
 MEMBERS = {
     "Config": (
-        "audit_every branch_from keep_every on_nonfinite skip_steps "
+        "audit_every branch_from keep_every on_nonfinite shard_optimizer skip_steps "
         "backend batch_size best_metric best_mode checkpoint_every clip_grad_norm compile device "
         "drop_last ema epochs eval_every find_unused_parameters fresh grad_compression graphs "
         "hang_timeout init_from keep_checkpoints log_every micro_batch_size patience precision profile "

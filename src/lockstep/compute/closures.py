@@ -29,7 +29,7 @@ class ClosureNeed:
     def is_possible(self) -> bool:
         return self.needed is not False
 
-    def step(self, closure: Callable[[], torch.Tensor]) -> None:
+    def step(self, step_one: Callable[[Optimizer], None], closure: Callable[[], torch.Tensor]) -> None:
         """Step all the optimizers. One that declares `closure=None` but needs it shows that by failing without."""
         if self.needed:
             self._optimizers[0].step(closure)  # type: ignore[arg-type]
@@ -43,7 +43,7 @@ class ClosureNeed:
                 for table in tables
             ]
             try:
-                optimizer.step()
+                step_one(optimizer)
             except Exception as error:
                 if "closure" not in str(error).lower() and not _called_none(error):
                     raise
@@ -53,7 +53,7 @@ class ClosureNeed:
                     table.clear()
                     table.update(state)
                 closure()
-                self.step(closure)
+                self.step(step_one, closure)
                 return
         self.needed = False
 

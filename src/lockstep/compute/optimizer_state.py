@@ -1,7 +1,7 @@
 """Saving all of an optimizer's state, by parameter name, and restoring it in place."""
 
 import numbers
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -18,10 +18,21 @@ from lockstep.run.codec import PerParameter
 class OptimizerState:
     """Also what `state_dict` leaves out: the optimizers inside a wrapper, and counters and tensors in attributes."""
 
-    def __init__(self, optimizer: Optimizer, names: dict[nn.Parameter, str]) -> None:
-        self._optimizer, self._names = optimizer, names
+    def __init__(
+        self, optimizer: Optimizer, names: dict[nn.Parameter, str], owned: Collection[str] | None = None
+    ) -> None:
+        """If the optimizer is sharded, `owned` names the parameters whose state this rank holds."""
+        self._optimizer, self._names, self.owned = optimizer, names, owned
         self._inner = [OptimizerState(inner, names) for inner in inner_optimizers(optimizer)]
         self._as_built = {name: value for name, value in self._attributes() if _is_scalar(value)}
+
+    def shared(self) -> Any:
+        """All the state that belongs to no single parameter, as values that can be compared."""
+        scalars = {name: value for name, value in self._attributes() if _is_scalar(value)}
+        tree = codec.encode(
+            self.state_dict() | {"state": codec.storable(scalars)}, tensors := dict[str, torch.Tensor]()
+        )
+        return tree, [pytree.raw_bytes(compat.local(tensor).cpu()).numpy().tobytes() for tensor in tensors.values()]
 
     def state_dict(self) -> dict[str, Any]:
         optimizer, names = self._optimizer, self._names
@@ -34,7 +45,7 @@ class OptimizerState:
             saved = {
                 "groups": codec.storable(hyperparameters(optimizer)),
                 "members": [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups],
-                "state": {names[p]: self._slots(p) for p in parameters_of(optimizer) if optimizer.state.get(p)},
+                "state": {names[p]: self._slots(p) for p in parameters_of(optimizer) if self._has_state(p)},
                 "other": {key: value for key, value in optimizer.state.items() if isinstance(key, str)},
             }
         held = {id(tensor) for tensor in pytree.tensors_in(saved)}
@@ -64,6 +75,11 @@ class OptimizerState:
             else:
                 setattr(optimizer, name, _into(getattr(optimizer, name, None), value))
         compat.silence_optimizer(optimizer)
+
+    def _has_state(self, parameter: nn.Parameter) -> bool:
+        return bool(self._optimizer.state.get(parameter)) and (
+            self.owned is None or self._names[parameter] in self.owned
+        )
 
     def _slots(self, parameter: nn.Parameter) -> dict[str, Any]:
         return {

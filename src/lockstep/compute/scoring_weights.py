@@ -64,6 +64,10 @@ class MovingAverage:
             average.copy_(saved.get(self._names[parameter], parameter.detach()))
 
 
+def has_modes(optimizer: Optimizer) -> bool:
+    return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
+
+
 class OptimizerModes:
     """For optimizers with train() and eval(), such as schedule-free ones, which then put other weights in the model.
 
@@ -72,9 +76,7 @@ class OptimizerModes:
     """
 
     def __init__(self, optimizers: Sequence[Optimizer], names: dict[nn.Parameter, str]) -> None:
-        self.optimizers: list[Any] = [
-            own for own in optimizers if all(callable(getattr(own, name, None)) for name in ("train", "eval"))
-        ]
+        self.optimizers: list[Any] = list(filter(has_modes, optimizers))
         self._names, self._training = names, False
         self._aside: dict[str, torch.Tensor] = {}
 

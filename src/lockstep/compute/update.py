@@ -15,6 +15,7 @@ from lockstep.compute.buffers import Buffers
 from lockstep.compute.closures import ClosureNeed
 from lockstep.compute.graph_replay import Replayer
 from lockstep.compute.scoring_weights import MovingAverage
+from lockstep.compute.sharding import Sharding
 from lockstep.compute.step_function import resolve_precision
 from lockstep.config import Config
 from lockstep.pytree import tensors_in
@@ -70,12 +71,16 @@ def is_host(device: torch.device) -> bool:
 
 
 class Update:
-    def __init__(self, optimizers: list[Optimizer], average: MovingAverage, config: Config, device: torch.device):
+    def __init__(
+        self, optimizers: list[Optimizer], average: MovingAverage, config: Config, device: torch.device,
+        shard: Callable[[list[Optimizer]], Sharding],
+    ) -> None:  # fmt: skip
         self.optimizers, self._average, self._config, self._device = optimizers, average, config, device
         self._on_host, self.fp16 = is_host(device), resolve_precision(config.precision, device) == "fp16"
         self._capturable = all([optim.tune(optimizer, self._on_host) for optimizer in optimizers])  # noqa: C419
         self._copies_gradients = not all(map(optim.is_torch_own, optimizers))  # it may keep one, and we use it again
         self._skips = config.on_nonfinite == "skip"
+        self.sharding = shard(optimizers)  # after tuning, as it tries the kernels that will run
         self.closure = ClosureNeed(optimizers, self.fp16)
         self._device_rates: dict[int, tuple[float, torch.Tensor]] = {}
         self._loss_scale = torch.full((), 2.0**16 if self.fp16 else 1.0, dtype=torch.float32, device=device)
@@ -102,6 +107,17 @@ class Update:
         self, total: Total, probe: float | None, seed: int, replayer: Replayer, again: Callable[[], Total]
     ) -> Stats | torch.Tensor:
         """`probe` is `total.probe()`, if that is known. `again` runs the whole batch once more, for a closure."""
+        stats = self._run(total, probe, seed, replayer, again)
+        if self.sharding.publishes and stats is not SKIPPED:
+            # No graph may hold a collective, as each rank records and checks its graphs in its own time.
+            self.sharding.publish(total.parameters)
+            skips = isinstance(stats, torch.Tensor) and self._skips and self._skips_on_device()
+            self._average.move(self._averaged, unless=~stats[:3].sum().isfinite() if skips else None)  # type: ignore[union-attr]
+        return stats
+
+    def _run(
+        self, total: Total, probe: float | None, seed: int, replayer: Replayer, again: Callable[[], Total]
+    ) -> Stats | torch.Tensor:
         if replayer.active and (
             self.closure.is_possible
             or not (self._capturable and (self._skips_on_device() or not (self.fp16 or self._skips)))
@@ -138,7 +154,8 @@ class Update:
             self._step_unless_overflowed(~norm.isfinite(), skip, again)
         else:
             self._step(skip, again)
-        self._average.move(self._averaged, unless=skip)
+        if not self.sharding.publishes:
+            self._average.move(self._averaged, unless=skip)
         if norm is not None and not self._on_host:
             norm = norm.to(loss)
         values = [loss, count, norm if probe is None else probe, *([] if norm is None else [norm])]
@@ -180,12 +197,15 @@ class Update:
             if unless.item():
                 return
             unless = None
-        for optimizer in self.optimizers:
-            optim.prepare_fused_sgd(optimizer)
         if self.closure.is_possible:
-            self.closure.step(partial(self._evaluate, again))
+            self.closure.step(self._step_one, partial(self._evaluate, again))
             return
         for optimizer in self.optimizers:
+            self._step_one(optimizer, unless)
+
+    def _step_one(self, optimizer: Optimizer, unless: torch.Tensor | None = None) -> None:
+        with self.sharding.stepping(optimizer):
+            optim.prepare_fused_sgd(optimizer)
             if unless is None:
                 optimizer.step()
             else:

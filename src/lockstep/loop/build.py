@@ -21,7 +21,7 @@ from lockstep.config import Config
 from lockstep.data.conventions import Conventions
 from lockstep.data.order import Order, Place
 from lockstep.errors import InputError
-from lockstep.loop import branching, resume
+from lockstep.loop import branching, resume, sharding
 from lockstep.loop.arguments import Arguments, prefix
 from lockstep.loop.checkpointer import Checkpointer
 from lockstep.loop.determinism_checks import DeterminismChecks
@@ -91,7 +91,7 @@ def build(runtime: Runtime, given: Arguments, owner: Callable[[], Any], replay: 
         identity = resume.Identity(runtime, given, replica, state, order, total_steps)
         _check(runtime, given, state, goal)
         _check_schedules(runtime, given, state, order, total_steps, is_new=source is None)
-        checkpointer = Checkpointer(runtime, record.folder, {})
+        checkpointer = Checkpointer(runtime, record.folder, state.owned)
         if parent is not None:
             branching.start(runtime, state, parent, checkpointer, identity, order)
         elif checkpoint is not None:
@@ -128,13 +128,14 @@ def _goal(config: Config, given: Arguments, checkpoint: dict[str, Any] | None) -
 
 def _state(runtime: Runtime, given: Arguments, model: nn.Module, built: dict[str, Any], goal: Goal) -> TrainState:
     config, names, phases = runtime.config, models.names(model), []
-    average = MovingAverage(config.ema, names)
+    average, shard = MovingAverage(config.ema, names), sharding.chosen(runtime, names, built)
     for name, phase in given.all_phases.items():
         own = optimizers.as_list(built[name])
         schedules = [
             Schedule(phase.scheduler, optimizer, config.scheduler_interval == "epoch", goal) for optimizer in own
         ]
-        update, states = Update(own, average, config, runtime.device), [OptimizerState(one, names) for one in own]
+        update = Update(own, average, config, runtime.device, shard)
+        states = [OptimizerState(one, names, update.sharding.owned(one)) for one in own]
         phases.append(PhaseState(name, phase.every, built[name], update, states, schedules))
     modes = OptimizerModes([optimizer for phase in phases for optimizer in phase.update.optimizers], names)
     return TrainState(model, names, Attributes(model), phases, average, modes, given.state, runtime.clock)

@@ -1,6 +1,6 @@
 """Exactly what a checkpoint holds. The place in the data and all random streams follow from `step`."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import astuple, dataclass, field
 from typing import Any
@@ -71,6 +71,16 @@ class TrainState:
     @property
     def schedules(self) -> list[Schedule]:
         return [schedule for phase in self.phases for schedule in phase.schedules]
+
+    @property
+    def owned(self) -> dict[str, Collection[str]]:
+        """For each sharded optimizer, by its place in a checkpoint: the parameters whose state this rank holds."""
+        return {
+            phase.key("optimizer", number): optimizer.owned
+            for phase in self.phases
+            for number, optimizer in enumerate(phase.optimizers)
+            if optimizer.owned is not None
+        }
 
     def advance_schedules(self, epoch: int, ends_epoch: bool, scores: dict[str, float] | None) -> None:
         for phase in self.phases:

@@ -45,6 +45,8 @@ class StateChecks:
 
     def compare_ranks(self) -> None:
         """Look at the parameters and the buffers that no checkpoint holds. Every rank must call this."""
+        for phase in self._state.phases:
+            phase.update.sharding.check()
         if self._compares and self.ranks_agree:
             first, *others = self._world.all_gather(_marks({name: p for p, name in models.names(self._model).items()}))
             if names := [name for other in others for name in _changed(first, other)]:
