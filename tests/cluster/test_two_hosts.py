@@ -32,10 +32,10 @@ def test_torchrun_across_two_hosts_gives_the_bits_of_one_process(start, tmp_path
 def test_a_run_resumes_with_no_shared_file_system_and_fsdp_says_it_needs_one(start, hosts, unbroken):
     alpha, beta = hosts
     run = alpha.from_outside(alpha.disk) / "run"
-    for words in (["--epochs", 2], []):
+    for words in (["--epochs", 2, "--shard-optimizer"], ["--epochs", 3, "--shard-optimizer"], []):
         jobs = by_hand(start, hosts, alpha.disk, *DIGITS, *words)
         assert [job.wait() for job in jobs] == [0, 0], jobs[0].output + jobs[1].output
-    assert "Resuming run at step 44" in jobs[0].output and bits_of(run) == unbroken
+    assert "Resuming run at step 66" in jobs[0].output and bits_of(run) == unbroken
 
     jobs = by_hand(start, hosts[::-1], alpha.disk, *DIGITS)
     assert [job.wait() for job in jobs] == [2, 2]
