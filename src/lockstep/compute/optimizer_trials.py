@@ -42,7 +42,7 @@ def obstacle(optimizer: Optimizer, names: dict[nn.Parameter, str], part: Part, s
     for parameter, weights in own.weights.items():
         expected = whole.weights[parameter]
         expected = expected[:, part(parameter, expected.shape[1])] if parameter.dim() else expected
-        if not torch.equal(pytree.raw_bytes(weights), pytree.raw_bytes(expected)):
+        if not pytree.same_bits(weights, expected):
             return COUPLES
     return None if own.shared == whole.shared else "it keeps state that depends on all its parameters"
 

@@ -151,6 +151,9 @@ class Saver:
             if self._world.is_leader:
                 kept = shards.collect(lambda: time.monotonic() > self._deadline)
                 commit(Saved(shards.joined(WEIGHTS), shards.joined(STATE), kept, snapshot.release))
+        except RunError:
+            if self._world.is_leader or shards.folder.exists():  # else the leader has failed, and knows the cause
+                raise
         finally:
             if self._world.is_leader:
                 shards.remove()

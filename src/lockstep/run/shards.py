@@ -11,6 +11,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +68,11 @@ class Shards:
         return {name: pieces.joined(rows) for name, rows in found.items()}
 
     def remove(self) -> None:
-        shutil.rmtree(self.folder, ignore_errors=True)
+        """Renamed first, so that a rank that still writes finds all of it gone."""
+        doomed = self.folder
+        with suppress(OSError):
+            doomed = self.folder.rename(f"{self.folder}-old")
+        shutil.rmtree(doomed, ignore_errors=True)
 
     def _late(self) -> list[int]:
         there = set(os.listdir(self.folder))  # listing makes NFS ask the server, where a lookup may not
