@@ -228,8 +228,10 @@ def all_gather_in_place(vector: torch.Tensor, own_shard: torch.Tensor, group: An
 
 def broadcast_each(tensors: Many, source: int, group: Any) -> None:
     """Small ones travel together, as DDP sends its first weights."""
-    if tensors:
-        torch.distributed._broadcast_coalesced(group, list(tensors), 2**25, source)
+    # In the order of their memory: torch fails on a lone one whose strides are channels-last.
+    ordered = [own.permute(sorted(range(own.dim()), key=own.stride, reverse=True)) for own in tensors]
+    if flat := [own.view(-1) if own.is_contiguous() else own for own in ordered]:
+        torch.distributed._broadcast_coalesced(group, flat, 2**25, source)
 
 
 def remove_ddp_hooks(wrapper: Any) -> None:
