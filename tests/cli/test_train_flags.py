@@ -389,3 +389,11 @@ def test_help_and_slips_do_not_wait_for_torch(line, tmp_path):
     assert "torch" not in imported
     if line == "--version":
         assert result.out == f"lockstep {lockstep.__version__}\n"
+
+
+@pytest.mark.parametrize(
+    ("line", "folders"),
+    [("--data a motion", "a"), ("--data a --data b motion", "ab"), ("motion --data a b", "ab")],
+)
+def test_a_flag_for_one_path_or_several_does_not_swallow_the_recipe(line, folders):
+    assert [path.name for path in resolve(line.split()).recipe.folders] == list(folders)

@@ -5,12 +5,13 @@ import itertools
 import shlex
 import sys
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from lockstep.cli.parsing.help import page, usage
 from lockstep.cli.parsing.hints import hint
 from lockstep.cli.parsing.options import REQUIRED, Option, description_of, documented, options_of
-from lockstep.cli.parsing.values import SWITCH_WORDS, convert, has_fixed_length, is_sequence, is_switch
+from lockstep.cli.parsing.values import SWITCH_WORDS, alternatives, convert, has_fixed_length, is_sequence, is_switch
 from lockstep.errors import InputError
 
 Result = TypeVar("Result")
@@ -43,7 +44,7 @@ def read(options: list[Option], argv: list[str], prog: str) -> dict[str, Any]:
     for label, option in flags.items():
         parser.add_argument(label, dest=option.name, action="append", nargs="*" if is_sequence(option.kind) else None)
     end = len(_before_dashes(argv))
-    namespace, words = parser.parse_known_args(_regular(argv[:end], flags, prog))
+    namespace, words = parser.parse_known_args(_regular(argv[:end], flags, len(flags) < len(options), prog))
     positionals = _positionals(options, words + argv[end + 1 :], prog)
     given = vars(namespace) | {name: [value] for name, value in positionals.items()}
     return {option.name: _combined(option, given[option.name]) for option in options if option.name in given}
@@ -122,13 +123,14 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
 
-def _regular(argv: list[str], flags: dict[str, Option], prog: str) -> list[str]:
+def _regular(argv: list[str], flags: dict[str, Option], expects_word: bool, prog: str) -> list[str]:
     """Every flag spelled with dashes, and every single value joined to its flag, as in `--drop-last=false`."""
     words, rest = [], list(argv)
     while rest:
         word = rest.pop(0)
         if not is_flag(word):
             words.append(word)
+            expects_word = False
             continue
         name, value = split_flag(word)
         negated = f"--{name.removeprefix('--no-')}"
@@ -139,12 +141,17 @@ def _regular(argv: list[str], flags: dict[str, Option], prog: str) -> list[str]:
         kind = flags[name].kind
         if value is None and is_switch(kind):
             value = rest.pop(0) if rest and rest[0].lower() in (*SWITCH_WORDS, "none") else "true"
-        elif value is None and not is_sequence(kind):
+        elif value is None and not _takes_several(kind, expects_word):
             if not rest or is_flag(rest[0]):
                 raise InputError(f"{name} needs a value. See `{prog} --help`.")
             value = rest.pop(0)
         words.append(name if value is None else f"{name}={value}")
     return words
+
+
+def _takes_several(kind: Any, expects_word: bool) -> bool:
+    """A flag that may be one path or several takes one each time, as long as the next word may be the recipe."""
+    return is_sequence(kind) and not (expects_word and Path in alternatives(kind))
 
 
 def _unknown(word: str, flags: dict[str, Option], prog: str) -> str:
