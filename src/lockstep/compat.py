@@ -71,6 +71,11 @@ def end_loader_workers(iterator: Any) -> None:
             worker.join()
 
 
+def forget_loader_worker() -> None:
+    """From now on, `get_worker_info()` says that this is no loader worker."""
+    torch.utils.data._utils.worker._worker_info = None
+
+
 def is_sharded(tensor: torch.Tensor) -> bool:
     """Whether this is a DTensor, without the slow import when nothing has made one."""
     module = sys.modules.get("torch.distributed.tensor")

@@ -14,8 +14,8 @@ from torch import nn
 from lockstep.cluster import open_loops, redirect
 from lockstep.compute import models
 from lockstep.config import Config
+from lockstep.data.checks import check_dataset
 from lockstep.data.conventions import Conventions
-from lockstep.data.feeds import check_dataset
 from lockstep.errors import InputError, check_call, suggest
 from lockstep.loop import build, loop
 from lockstep.loop.arguments import Arguments, named_sets
@@ -50,8 +50,13 @@ class Trainer:
         step: `step(model, batch)` returns a dict with a `"loss"`. Each value is one number an example, a scalar mean,
             or a `Weighted`. A third parameter named `step_number` gets the finished steps as a device tensor.
         optimizer: Builds the optimizer from the model, or a list of optimizers that share out its parameters.
-        train: A map-style dataset. Without one, the trainer only evaluates and predicts, and has no run folder.
-        val: A map-style dataset, scored each epoch or every `eval_every` steps, and at the end. Or a dict of them.
+        train: A map-style or an iterable dataset. Without one, the trainer only evaluates and predicts, and has no
+            run folder.
+        val: A dataset, scored each epoch or every `eval_every` steps, and at the end. Or a dict of them.
+        sampler: Gives an epoch's indices into `train`, for all ranks together, in place of `shuffle`. It is read once
+            an epoch under that epoch's seed, after its `set_epoch`.
+        batch_sampler: The same, but it gives a list of indices for each micro-batch. A step has
+            `batch_size / micro_batch_size` of them.
         scheduler: Builds a learning-rate scheduler from the optimizer. It is called once for each.
         phases: Several losses, each a `Phase` with its own step and optimizer, in place of those arguments.
         batch_loss: `batch_loss(model, outputs)` computes the loss on the whole batch. The step then returns the
@@ -73,6 +78,8 @@ class Trainer:
         optimizer: Callable[[Any], Any] | None = None,
         train: Any = None,
         val: Any = None,
+        sampler: Iterable[Any] | None = None,
+        batch_sampler: Iterable[Any] | None = None,
         scheduler: Callable[[Any], Any] | None = None,
         phases: Mapping[str, Phase] | None = None,
         batch_loss: Callable[..., Mapping[str, Any]] | None = None,
@@ -91,7 +98,7 @@ class Trainer:
         given = self._given = Arguments(
             model=model, step=step, optimizer=optimizer, scheduler=scheduler, phases=phases, batch_loss=batch_loss,
             train=train, val=val, val_step=val_step, validate=validate, collate=collate, state=dict(state or {}),
-            info=dict(info or {}), recipe=recipe,
+            info=dict(info or {}), recipe=recipe, sampler=sampler, batch_sampler=batch_sampler,
         )  # fmt: skip
         # A run's own config names the weights that it started from, which are not the ones to evaluate.
         init_from = None if (Path(config.run_dir) / "run.json").exists() else config.init_from
@@ -208,12 +215,13 @@ class Trainer:
         return self._training.state.step if self._training else 0
 
     @property
-    def steps_per_epoch(self) -> int:
+    def steps_per_epoch(self) -> int | None:
+        """None for an iterable dataset, whose epochs end where it does."""
         return self._needs_training().order.steps_per_epoch
 
     @property
     def total_steps(self) -> int | None:
-        """None when `time_limit` is the only limit."""
+        """None when `time_limit` is the only limit, or when `epochs` counts those of an iterable dataset."""
         return self._needs_training().total_steps
 
     def _as_owner(self) -> Callable[[], "Trainer | None"]:

@@ -35,12 +35,15 @@ MEMBERS = {
         "step steps steps_per_epoch stop total_steps world_size"
     ),
     "Weighted": "count total",
-    "datasets": "Images cache_dir cifar10 download find_images image_folder mnist once read_image",
+    "datasets": (
+        "Buckets Images Mix Shards Tokens cache_dir cifar10 download find_images image_folder mnist once read_image"
+    ),
     "launch": "",
 }
 PARAMETERS = {
     "Trainer": (
-        "config model step optimizer train val scheduler phases batch_loss val_step validate collate state info recipe"
+        "config model step optimizer train val sampler batch_sampler scheduler phases batch_loss val_step validate "
+        "collate state info recipe"
     ),
     "Trainer.evaluate": "dataset weights",
     "Trainer.predict": "dataset fn weights",

@@ -7,15 +7,10 @@ import pytest
 import torch
 from support import toys
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 import lockstep
 from lockstep import InputError, Tensors
-
-
-class Endless(IterableDataset):
-    def __iter__(self):
-        return iter(int, 1)
 
 
 def returning(make):
@@ -41,7 +36,6 @@ NEW_RUN = [
     ({"train": DataLoader(toys.Pictures())}, "Pass its dataset"),
     ({"train": type("Bare", (torch.utils.data.Dataset,), {"__len__": lambda self: 9})()}, "no __getitem__"),
     ({"best_metric": None}, "best_metric is None"),
-    ({"train": Endless()}, "iterable dataset"),
     ({"train": (torch.zeros(9), torch.zeros(9))}, r"Tensors\(x, y\)"),
     ({"train": RAGGED}, "collate="),
     ({"train": RAGGED, "workers": 1}, "^The samples of a micro-batch cannot be stacked"),

@@ -63,9 +63,9 @@ class Schedule:
         else:
             self.scheduler.step_update(steps)
 
-    def describe(self, steps: int | None, steps_per_epoch: int) -> Any:
+    def describe(self, steps: int | None, steps_per_epoch: int | None) -> Any:
         """The schedule before any step, to be compared on a resume. It includes whatever length it was built for."""
-        calls = _MOST_PROBES if steps is None else steps // steps_per_epoch if self.by_epoch else steps
+        calls = _MOST_PROBES if steps is None else steps // (steps_per_epoch or 1) if self.by_epoch else steps
         return (
             None if self.scheduler is None else _describe(self.scheduler, range(calls, -1, -1 - calls // _MOST_PROBES))
         )

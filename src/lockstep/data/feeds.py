@@ -2,14 +2,14 @@
 
 import random
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import IterableDataset
 
 from lockstep import compat
 from lockstep.cluster.health.watchdog import Watchdog
@@ -20,32 +20,12 @@ from lockstep.data.loader import LoaderFeed
 from lockstep.data.look import Looker
 from lockstep.data.order import MicroBatch
 from lockstep.data.samples import Collate
+from lockstep.data.streams import StreamFeed
 from lockstep.data.tensors import Tensors
-from lockstep.data.unwrapping import is_plain, take, unwrap
-from lockstep.errors import InputError
+from lockstep.data.unwrapping import Rows, among, is_plain, take, unwrap
 
 # The share of a GPU's free memory that one dataset may take when the user has not chosen.
 _ROOM = 0.3
-
-
-def check_dataset(dataset: Any, name: str) -> None:
-    if isinstance(dataset, DataLoader):
-        raise InputError(f"{name} is a DataLoader. Pass its dataset: Lockstep does the batching and the shuffling.")
-    if isinstance(dataset, IterableDataset):
-        raise InputError(
-            f"{name} is an iterable dataset, which Lockstep cannot seek in. Give it __len__ and __getitem__ instead."
-        )
-    if isinstance(dataset, str | Mapping) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
-        raise InputError(
-            f"{name} is a {type(dataset).__name__}, not a dataset. Give an object with __len__ and __getitem__, "
-            "such as lockstep.Tensors(x, y)."
-        )
-    if getattr(type(dataset), "__getitem__", None) is Dataset.__getitem__ and not hasattr(dataset, "__getitems__"):
-        raise InputError(f"The {name} dataset has no __getitem__. Give it one that returns the sample at an index.")
-    if isinstance(dataset, tuple) and dataset and all(isinstance(part, torch.Tensor | np.ndarray) for part in dataset):
-        raise InputError(f"{name} is a tuple of tensors. Wrap them: lockstep.Tensors(x, y).")
-    if len(dataset) == 0:
-        raise InputError(f"The {name} dataset is empty. Check its path, and any filter or split that made it.")
 
 
 class _Contents:
@@ -54,9 +34,12 @@ class _Contents:
     def __init__(self, dataset: Any) -> None:
         base, self._rows = unwrap(dataset)
         self._tensors = list(base.tensors) if is_plain(base) else []  # held, so that no other tensor gets their ids
-        self._marks = [len(dataset), *((id(tensor), compat.version(tensor)) for tensor in self._tensors)]
+        self._marks: list[Any] = [(id(tensor), compat.version(tensor)) for tensor in self._tensors]
+        self._marks.append(None if isinstance(dataset, IterableDataset) else len(dataset))
 
     def equals(self, other: "_Contents") -> bool:
+        if isinstance(self._rows, range) and isinstance(other._rows, range):
+            return self._marks == other._marks and self._rows == other._rows
         return self._marks == other._marks and np.array_equal(self._rows, other._rows)  # type: ignore[arg-type]
 
 
@@ -68,7 +51,7 @@ class Feeds:
         conventions: Conventions, watchdog: Watchdog,
     ) -> None:  # fmt: skip
         self._device, self._workers, self._collate, self.conventions = device, workers, collate, conventions
-        self.looker = Looker(collate, workers, conventions, watchdog)
+        self._watchdog, self.looker = watchdog, Looker(collate, workers, conventions, watchdog)
         self._kept: dict[int, tuple[_Contents, Feed] | None] = dict.fromkeys(map(id, kept))
 
     def __getitem__(self, dataset: Any) -> Feed:
@@ -81,6 +64,8 @@ class Feeds:
 
     def _make(self, dataset: Any) -> Feed:
         (base, rows), device = unwrap(dataset), self._device
+        if isinstance(dataset, IterableDataset):
+            return StreamFeed(dataset, self._collate, device, self._watchdog)
         if not is_plain(base) or self._collate is not None:
             reader = partial(self.looker.reader, dataset, self.looker.needs_whole_batches(dataset))
             return LoaderFeed(reader, device, self._workers)
@@ -99,7 +84,7 @@ def _seeding(generators: KeptGenerators, transform: Callable[[Any], Any], rows: 
         return transform(rows)
 
 
-def _size(tensors: Sequence[torch.Tensor], rows: np.ndarray | None) -> float:
+def _size(tensors: Sequence[torch.Tensor], rows: Rows) -> float:
     return sum(tensor.nbytes for tensor in tensors) * (1 if rows is None else len(rows) / len(tensors[0]))
 
 
@@ -107,7 +92,7 @@ class HeldFeed(Feed):
     """All rows are on the device, so a micro-batch's raw input is only its indices."""
 
     def __init__(
-        self, tensors: Sequence[torch.Tensor], rows: np.ndarray | None, finish: Callable[..., Any], device: torch.device
+        self, tensors: Sequence[torch.Tensor], rows: Rows, finish: Callable[..., Any], device: torch.device
     ) -> None:
         super().__init__(device)
         if rows is not None and device.type != "cpu":
@@ -120,7 +105,7 @@ class HeldFeed(Feed):
         for micro in work:
             if micro.order is not order:
                 order = micro.order
-                indices = self.upload(torch.from_numpy(order if self._rows is None else self._rows[order]))
+                indices = self.upload(torch.from_numpy(among(self._rows, order)))
             yield Input(micro, indices[micro.start : micro.stop], micro.size, self)
 
     def transform(self, raw: torch.Tensor) -> Any:
@@ -133,7 +118,7 @@ class StreamedFeed(Feed):
     AHEAD = 3
 
     def __init__(
-        self, tensors: Sequence[torch.Tensor], rows: np.ndarray | None, finish: Callable[..., Any], device: torch.device
+        self, tensors: Sequence[torch.Tensor], rows: Rows, finish: Callable[..., Any], device: torch.device
     ) -> None:
         super().__init__(device)
         self._tensors = [tensor.detach().cpu() for tensor in tensors]
@@ -154,14 +139,15 @@ class StreamedFeed(Feed):
         return self._finish(raw)
 
     def _gather(self, indices: np.ndarray) -> list[torch.Tensor]:
-        rows = torch.from_numpy(indices if self._rows is None else self._rows[indices])
+        rows = torch.from_numpy(among(self._rows, indices))
         return [self.upload.pin(take(tensor, rows)) for tensor in self._tensors]
 
 
-def _upload_rows(tensor: torch.Tensor, rows: np.ndarray, device: torch.device) -> torch.Tensor:
+def _upload_rows(tensor: torch.Tensor, rows: np.ndarray | range, device: torch.device) -> torch.Tensor:
     """In pieces, so that a memory map never has to fit in the host's memory."""
     held = torch.empty((len(rows), *tensor.shape[1:]), dtype=tensor.dtype, device=device)
     piece = max(1, 2**27 // max(1, tensor[0].nbytes))
     for start in range(0, len(rows), piece):
-        held[start : start + piece] = take(tensor, torch.from_numpy(rows[start : start + piece]).to(tensor.device))
+        some = among(rows, np.arange(start, min(start + piece, len(rows))))
+        held[start : start + piece] = take(tensor, torch.from_numpy(some).to(tensor.device))
     return held

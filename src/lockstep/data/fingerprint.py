@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import numbers
+import zlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,12 +16,15 @@ from lockstep.pytree import leaves, raw_bytes
 
 _BYTES = 2**27  # a tensor up to this size is hashed whole; a larger one by evenly spaced rows
 _ROWS = 20_000  # the same for a list of samples
+_PLACES = {"__url__", "__local_path__"}  # where WebDataset has found a sample, which may move
 
 
-def describe(dataset: Any, samples: Iterable[Any]) -> dict[str, Any]:
+def describe(dataset: Any, samples: Iterable[Any], is_old: bool = False) -> dict[str, Any]:
     """`samples` are read only if the dataset offers nothing better."""
     base, rows = unwrap(dataset)
-    digest = hashlib.sha256(b"" if rows is None else rows.tobytes())
+    if is_old and isinstance(rows, range):
+        rows = np.arange(rows.start, rows.stop, rows.step)
+    digest = hashlib.sha256(b"" if rows is None else repr(rows).encode() if isinstance(rows, range) else rows.tobytes())
     if (own := _own_fingerprint(base)) is not None:
         digest.update(str(own).encode(errors="backslashreplace"))
     else:
@@ -38,6 +42,35 @@ def reads_samples(dataset: Any) -> bool:
 def of_values(values: Iterable[Any]) -> str:
     _add_all(digest := hashlib.sha256(), values)
     return digest.hexdigest()
+
+
+def crc(sample: Any, start: int = 0) -> int:
+    """A running checksum, quick enough for every sample of a stream."""
+    _add_quickly(running := _Crc(start), sample)
+    return running.value
+
+
+class _Crc:
+    def __init__(self, value: int) -> None:
+        self.value = value
+
+    def update(self, content: Any) -> None:
+        self.value = zlib.crc32(content, self.value)
+
+
+def _add_quickly(digest: _Crc, value: Any) -> None:
+    if isinstance(value, bytes):
+        digest.update(value)
+    elif isinstance(value, dict):
+        for key in sorted(value.keys() - _PLACES, key=str):
+            _add_quickly(digest, value[key])
+    elif not isinstance(value, list | tuple):
+        _add_all(digest, [value])
+    elif set(map(type, value)) <= {int, float, bool}:
+        digest.update(repr(value).encode())
+    else:
+        for item in value:
+            _add_quickly(digest, item)
 
 
 def of_arrays(dataset: Any) -> dict[str, str]:

@@ -21,18 +21,11 @@ _MOST_OBJECTS, _MOST_ITEMS = 20_000, 1000  # a long list holds samples, not tran
 
 class KeptGenerators:
     def __init__(self, *owners: Any) -> None:
-        # The global ones are seeded anyway.
-        seen = {id(torch.default_generator), id(random.random.__self__), id(np.random.mtrand._rand)}  # type: ignore[attr-defined]
-        self._found: list[Any] = []
-        waiting = deque(owners)
-        while waiting and len(seen) < _MOST_OBJECTS:
-            if isinstance(thing := waiting.popleft(), _PLAIN) or id(thing) in seen:
-                continue
-            seen.add(id(thing))
-            if not isinstance(thing, _KINDS):
-                waiting.extend(_parts(thing))
-            elif not isinstance(thing, random.SystemRandom):
-                self._found.append(thing)
+        self._found: list[Any] = [
+            thing
+            for thing in reachable(*owners)
+            if isinstance(thing, _KINDS) and not isinstance(thing, random.SystemRandom)
+        ]
 
     def __bool__(self) -> bool:
         return bool(self._found)
@@ -59,6 +52,20 @@ class KeptGenerators:
                     generator.bit_generator.state = state
                 else:
                     (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+
+
+def reachable(*owners: Any) -> Iterator[Any]:
+    """The objects that these can reach, the nearest first, apart from the global generators."""
+    seen = {id(torch.default_generator), id(random.random.__self__), id(np.random.mtrand._rand)}  # type: ignore[attr-defined]
+    waiting = deque(owners)
+    while waiting and len(seen) < _MOST_OBJECTS:
+        if isinstance(thing := waiting.popleft(), _PLAIN):
+            yield thing
+        elif id(thing) not in seen:
+            seen.add(id(thing))
+            if not isinstance(thing, _KINDS):
+                waiting.extend(_parts(thing))
+            yield thing
 
 
 def _state(generator: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lockstep import pytree
-from lockstep.data.order import MicroBatch
+from lockstep.data.order import MicroBatch, Pass, evaluation_share
 from lockstep.data.upload import Uploader
 
 
@@ -35,12 +35,19 @@ Stream = Generator[Input, None, None]
 class Feed:
     """Brings one dataset's micro-batches to the device."""
 
+    checksum: int | None = None
+    """Of all the samples in its last whole pass, if it has to read them all."""
+
     def __init__(self, device: torch.device) -> None:
         self.upload = Uploader(device)
 
     def stream(self, work: Iterable[MicroBatch]) -> Stream:
         """An input for each micro-batch, in order. It may read ahead."""
         raise NotImplementedError
+
+    def one_pass(self, dataset: Any, cut: Pass) -> Stream:
+        """This rank's part of the whole dataset."""
+        return self.stream(evaluation_share(len(dataset), *cut))
 
     def transform(self, raw: Any) -> Any:
         """What the step gets, from what was uploaded. This runs after seeding, and inside a CUDA graph."""

@@ -47,14 +47,7 @@ class LoaderFeed(Feed):
                 asked.append(micro)
                 yield _request(micro)
 
-        # A signal to the whole job reaches the workers too. They inherit this mask, and so outlive it until the save.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        try:
-            with warnings.catch_warnings(), forking.garbage_frozen():
-                warnings.filterwarnings("ignore", "This DataLoader will create")
-                parcels = iter(self._loader(reader, requests()))
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        parcels = start_workers(_InWorker(reader), requests(), self._workers, self._pin, _start_worker)
         try:
             while asked:
                 try:
@@ -70,43 +63,60 @@ class LoaderFeed(Feed):
         finally:
             compat.end_loader_workers(parcels)
 
-    def _loader(self, reader: SampleReader, requests: Iterator[Request]) -> DataLoader[Any]:
-        return DataLoader(
-            _InWorker(reader),
-            batch_size=None,
-            sampler=requests,
-            collate_fn=_unchanged,
-            num_workers=self._workers,
-            pin_memory=self._pin,
-            worker_init_fn=_start_worker,
-            multiprocessing_context="fork" if sys.platform == "linux" else None,
-            generator=torch.Generator(),  # or it would draw from the global one
-        )
+
+def start_workers(
+    parcels: Dataset[Any], requests: Iterator[Request] | None, workers: int, pin: bool, start: Callable[[int], None]
+) -> Iterator["Parcel"]:
+    """End them with `compat.end_loader_workers`."""
+    # A signal to the whole job reaches the workers too. They inherit this mask, and so outlive it until the save.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        with warnings.catch_warnings(), forking.garbage_frozen():
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            loader = DataLoader(
+                parcels,
+                batch_size=None,
+                sampler=requests,
+                collate_fn=_unchanged,
+                num_workers=workers,
+                pin_memory=pin,
+                worker_init_fn=start,
+                multiprocessing_context="fork" if sys.platform == "linux" or requests is None else None,
+                generator=torch.Generator(),  # or it would draw from the global one
+            )
+            return iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-class _Parcel:
+class Parcel:
     """Keeps a batch from torch's own pinning, which rebuilds containers as other types."""
 
-    def __init__(self, content: Collated | BadSampleError) -> None:
+    def __init__(self, content: Any) -> None:
         self.content = content
 
-    def pin_memory(self) -> "_Parcel":
-        return _Parcel(pytree.map_tensors(lambda t: t.pin_memory() if t.layout == torch.strided else t, self.content))
+    def pin_memory(self) -> "Parcel":
+        return Parcel(pytree.map_tensors(lambda t: t.pin_memory() if t.layout == torch.strided else t, self.content))
 
 
 class _InWorker(Dataset[Any]):
     def __init__(self, reader: SampleReader) -> None:
         self._reader = reader
 
-    def __getitem__(self, request: Request) -> _Parcel:
+    def __getitem__(self, request: Request) -> Parcel:
         try:
             collated = self._reader[request]
         except InputError as error:
-            return _Parcel(BadSampleError(str(error)))  # torch would wrap its message in a traceback
-        for tensor in pytree.tensors_in(collated):
-            if tensor.layout == torch.strided:
-                tensor.untyped_storage().share_memory_()  # a failure on the queue's own thread would be a hang
-        return _Parcel(collated)
+            return Parcel(BadSampleError(str(error)))  # torch would wrap its message in a traceback
+        return Parcel(shared(collated))
+
+
+def shared(collated: Collated) -> Collated:
+    """With its tensors in shared memory. If that failed on the queue's own thread, it would be a hang."""
+    for tensor in pytree.tensors_in(collated):
+        if tensor.layout == torch.strided:
+            tensor.untyped_storage().share_memory_()
+    return collated
 
 
 def _request(micro: MicroBatch) -> Request:

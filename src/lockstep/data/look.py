@@ -6,11 +6,13 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from torch.utils.data import IterableDataset
 
 from lockstep.cluster import forking
 from lockstep.cluster.health.watchdog import Watchdog
-from lockstep.data import fingerprint, seeds
+from lockstep.data import fingerprint, seeds, streams
 from lockstep.data.conventions import Conventions
+from lockstep.data.mix import Mix, Sources
 from lockstep.data.samples import Collate, Request, SampleReader, one_thread
 from lockstep.data.unwrapping import is_plain, unwrap
 
@@ -23,7 +25,7 @@ class Look(NamedTuple):
     arrays: dict[str, str]
     """A hash of each of its attributes that has a row for each sample. It may be only a cache."""
     repeatable: bool
-    """Whether a sample that is read twice under one seed is the same."""
+    """Whether a sample that is read twice under one seed is the same. For a stream, whether its start is."""
 
 
 class Looker:
@@ -35,9 +37,13 @@ class Looker:
         return SampleReader(dataset, self._collate, not self._is_old, whole_batches)
 
     def look(self, dataset: Any) -> Look:
+        if isinstance(dataset, IterableDataset):
+            return self._look_at_stream(dataset)
+        if isinstance(unwrap(dataset)[0], Mix | Sources):
+            return self._look_at_sources(dataset)
         arrays = fingerprint.of_arrays(dataset)
         if is_plain(unwrap(dataset)[0]):
-            return Look(fingerprint.describe(dataset, []), arrays, True)
+            return Look(fingerprint.describe(dataset, [], self._is_old), arrays, True)
         # An old run's dataset was read in its own process, which moved on any generator that it keeps.
         description, repeatable = self._aside(partial(self._read_samples, dataset), here=self._is_old)
         return Look(description, arrays, repeatable)
@@ -47,6 +53,20 @@ class Looker:
         if self._is_old or not callable(getattr(unwrap(dataset)[0], "__getitems__", None)):
             return False
         return self._aside(partial(self._differs_in_batches, dataset))
+
+    def _look_at_stream(self, dataset: Any) -> Look:
+        first, second = (streams.head(dataset, self._watchdog) for _ in range(2))
+        return Look({"length": None, "fingerprint": None if first is None else f"{first:08x}"}, {}, first == second)
+
+    def _look_at_sources(self, dataset: Any) -> Look:
+        base, rows = unwrap(dataset)
+        looks = [self.look(own) for own in (base._sources if isinstance(base, Mix) else base).datasets]
+        content: list[Any] = [own.description for own in looks]
+        if isinstance(base, Mix):
+            content += [base._proportions.weights, repr(rows) if isinstance(rows, range) else rows]
+        arrays = {f"source {n}'s {name}": value for n, own in enumerate(looks) for name, value in own.arrays.items()}
+        description = {"length": len(dataset), "fingerprint": fingerprint.of_values(content)}
+        return Look(description, arrays, all(own.repeatable for own in looks))
 
     def _read_samples(self, dataset: Any, beat: Callable[[], None]) -> tuple[dict[str, Any], bool]:
         reader, indices = self.reader(dataset), _spread(len(dataset), 16)
@@ -61,7 +81,7 @@ class Looker:
             return fingerprint.of_values([reader[Request(indices[:4], 0, 0)]])
 
         with reader.generators.preserved():
-            description = fingerprint.describe(dataset, read())
+            description = fingerprint.describe(dataset, read(), self._is_old)
             if self._is_old:
                 return description, True
             repeatable = fingerprint.of_values(read()) == fingerprint.of_values(read())

@@ -1,4 +1,4 @@
-"""Image data sets, and the cache that they share. Importing this package loads neither torch nor NumPy."""
+"""Images, tokens, shards and mixtures, and the cache. Importing this package loads neither torch nor NumPy."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from lockstep.datasets.cache import cache_dir, once
 
 if TYPE_CHECKING:
+    from lockstep.data.buckets import Buckets
+    from lockstep.data.mix import Mix
     from lockstep.datasets.cifar import cifar10
     from lockstep.datasets.decoding import read_image
     from lockstep.datasets.downloads import download
@@ -13,24 +15,33 @@ if TYPE_CHECKING:
     from lockstep.datasets.idx import mnist
     from lockstep.datasets.images import Images
     from lockstep.datasets.listing import find_images
+    from lockstep.datasets.shards import Shards
+    from lockstep.datasets.tokens import Tokens
 
-__all__ = ["Images", "cache_dir", "cifar10", "download", "find_images", "image_folder", "mnist", "once", "read_image"]
+__all__ = [
+    "Buckets", "Images", "Mix", "Shards", "Tokens", "cache_dir", "cifar10", "download", "find_images", "image_folder",
+    "mnist", "once", "read_image",
+]  # fmt: skip
 
 _HOMES = {
-    "Images": "images",
-    "cifar10": "cifar",
-    "download": "downloads",
-    "find_images": "listing",
-    "image_folder": "folders",
-    "mnist": "idx",
-    "read_image": "decoding",
+    "Buckets": "data.buckets",
+    "Images": "datasets.images",
+    "Mix": "data.mix",
+    "Shards": "datasets.shards",
+    "Tokens": "datasets.tokens",
+    "cifar10": "datasets.cifar",
+    "download": "datasets.downloads",
+    "find_images": "datasets.listing",
+    "image_folder": "datasets.folders",
+    "mnist": "datasets.idx",
+    "read_image": "datasets.decoding",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'lockstep.datasets' has no attribute {name!r}")
-    return getattr(import_module(f"lockstep.datasets.{_HOMES[name]}"), name)
+    return getattr(import_module(f"lockstep.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,12 +1,14 @@
 """What a Trainer was given, checked, and in one form: a plain run has one phase and one validation set, named ""."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
+from torch.utils.data import IterableDataset
 
-from lockstep.data.feeds import check_dataset
+from lockstep.data.checks import check_dataset
+from lockstep.data.mix import Mix
 from lockstep.errors import InputError, check_call
 from lockstep.phase import Phase
 
@@ -19,7 +21,10 @@ class Arguments:
     scheduler: Any
     phases: Any
     batch_loss: Any
-    train: Any
+    train: Any  # what the order's indices point into: for a Mix, its sources
+    sampler: Any = None
+    batch_sampler: Any = None
+    mix: Mix | None = field(default=None, init=False)
     val: Any
     val_step: Any
     validate: Any
@@ -31,6 +36,11 @@ class Arguments:
     def __post_init__(self) -> None:
         if self.train is not None:
             check_dataset(self.train, "train")
+        if self.sampler is not None or self.batch_sampler is not None:
+            self._check_samplers()
+        elif isinstance(self.train, Mix):
+            object.__setattr__(self, "mix", self.train)
+            object.__setattr__(self, "train", self.train._sources)
         for name, dataset in self.val_sets.items():
             check_dataset(dataset, f"val[{name!r}]" if name else "val")
         if self.collate is not None:
@@ -57,6 +67,22 @@ class Arguments:
     @property
     def is_validated(self) -> bool:
         return self.val is not None or self.validate is not None
+
+    @property
+    def is_stream(self) -> bool:
+        return isinstance(self.train, IterableDataset)
+
+    def _check_samplers(self) -> None:
+        if self.sampler is not None and self.batch_sampler is not None:
+            raise InputError("Both sampler and batch_sampler are given, and each decides the order. Leave one out.")
+        name = "sampler" if self.batch_sampler is None else "batch_sampler"
+        if self.train is None:
+            raise InputError(f"A {name} orders the train dataset, but there is none. Pass train=, or leave it out.")
+        if self.is_stream:
+            raise InputError(
+                f"train is an iterable dataset, which has no indices for a {name} to give. Leave the {name} out, or "
+                "give a map-style dataset."
+            )
 
     def _check_phases(self) -> None:
         for name in ("step", "optimizer", "scheduler"):

@@ -70,14 +70,21 @@ def check_folder(config: Config, checkpoint: dict[str, Any] | None) -> None:
             )
 
 
-def origin(config: Config, length: int, parent: dict[str, Any]) -> Place:
-    """Where the new run's batches are counted from. With the parent's sizes it has just the parent's batches."""
-    settings, before = parent["identity"]["settings"], parent["identity"]["data"]["train"]["length"]
-    theirs = Place(*parent.get("origin", ()))
-    if before == length and all(settings[name] == getattr(config, name) for name in _DECIDE_THE_ORDER):
-        return theirs
-    batch = settings["batch_size"]
-    return Order(before, batch, batch, drop_last=settings["drop_last"], origin=theirs).place(parent["step"])
+def origin(config: Config, order: Order, parent: dict[str, Any]) -> Place:
+    """Where the new run's batches are counted from. With the parent's order it has just the parent's batches."""
+    settings, data = parent["identity"]["settings"], parent["identity"]["data"]
+    same = data.get("order") == order.describe() and data.get("order", data["train"])["length"] == order.length
+    if same and all(settings[name] == getattr(config, name) for name in _DECIDE_THE_ORDER):
+        return Place(*parent.get("origin", ()))
+    return Place(*_order_state(parent)["place"])
+
+
+def _order_state(parent: dict[str, Any]) -> dict[str, Any]:
+    if "order" in parent:
+        return dict(parent["order"])
+    settings, length = parent["identity"]["settings"], parent["identity"]["data"]["train"]["length"]
+    batch, theirs = settings["batch_size"], Place(*parent.get("origin", ()))
+    return Order(length, batch, batch, drop_last=settings["drop_last"], origin=theirs).state_dict(parent["step"])
 
 
 def start(
@@ -96,6 +103,10 @@ def start(
             f"The branch would start at step {step}, but ends at step {facts['length']}. "
             "epochs and steps count from the parent's start, so raise them, or branch from an earlier step."
         )
+    place = _order_state(parent.manifest)
+    if before["data"]["train"] != facts["data"]["train"] or before["settings"]["seed"] != facts["settings"]["seed"]:
+        place.pop("stream", None)  # its samples need not be the parent's
+    order.load_state_dict(place, is_branch=True)
     saved = checkpointer.restore(parent.manifest, state.model, parent.folder)
     changes = identity.changes(before, facts, first_topic=False)
     if before["weights"] != facts["weights"]:
@@ -109,13 +120,13 @@ def start(
     if same("optimizer", "scheduler", settings=("scheduler_interval",)):
         state.load_state_dict(saved, step)
     else:
-        chosen = _advanced(state, parent, order, step - saved["unfinished"], before, facts)
+        chosen = _advanced(state, parent, order, saved["unfinished"], before, facts)
         state.load_training(saved, step)
         state.load_scores(saved)
         for group, values in zip(_groups(state), chosen, strict=False):
             group.update(values)
     state.clock.resume({})
-    sets = [{split: own for split, own in side["data"].items() if split != "train"} for side in (before, facts)]
+    sets = [{split: own for split, own in side["data"].items() if split.startswith("val")} for side in (before, facts)]
     if any(identity.differences(sets[0], sets[1], shared=True)) or not same(
         settings=("best_metric", "best_mode", "ema")
     ):
@@ -135,14 +146,15 @@ def _groups(state: TrainState) -> list[dict[str, Any]]:
 
 
 def _advanced(
-    state: TrainState, parent: Parent, order: Order, steps: int, before: dict[str, Any], now: dict[str, Any]
+    state: TrainState, parent: Parent, order: Order, unfinished: bool, before: dict[str, Any], now: dict[str, Any]
 ) -> list[dict[str, Any]]:
-    """Advance the new schedules by so many steps. Returns the values of each group that are the new script's to set.
+    """Advance the new schedules as far as the parent's. Returns each group's values that are the new script's to set.
 
     The others stay the parent's, as an optimizer may keep running state in its groups.
     """
     as_built = [dict(group) for group in _groups(state)]
-    epochs = order.place(steps).epoch
+    epoch, has_ended = order.epoch_after(parent.manifest["step"])
+    steps, epochs = parent.manifest["step"] - unfinished, epoch if has_ended and not unfinished else epoch - 1
     for phase in state.phases:
         for schedule in phase.schedules:
             if schedule.watches:

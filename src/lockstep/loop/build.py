@@ -1,6 +1,7 @@
 """Building a run's parts from a Trainer's arguments, and checking them on the way. Nothing here writes a file."""
 
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,9 +20,9 @@ from lockstep.compute.scoring_weights import MovingAverage, OptimizerModes
 from lockstep.compute.update import Update
 from lockstep.config import Config
 from lockstep.data.conventions import Conventions
-from lockstep.data.order import Order, Place
+from lockstep.data.order import Order, Pass, Place
 from lockstep.errors import InputError
-from lockstep.loop import branching, resume, sharding
+from lockstep.loop import branching, ordering, resume, sharding
 from lockstep.loop.arguments import Arguments, prefix
 from lockstep.loop.checkpointer import Checkpointer
 from lockstep.loop.determinism_checks import DeterminismChecks
@@ -58,7 +59,11 @@ class Training:
 
     @property
     def end(self) -> int | None:
-        return self.replay[-1] if self.replay else self.total_steps
+        """The last step, if that is known yet."""
+        if self.replay:
+            return self.replay[-1]
+        epochs = self.runtime.config.epochs
+        return self.order.steps_until(epochs) if epochs and self.total_steps is None else self.total_steps
 
 
 def build(runtime: Runtime, given: Arguments, owner: Callable[[], Any], replay: Replay | None) -> Training:
@@ -72,21 +77,22 @@ def build(runtime: Runtime, given: Arguments, owner: Callable[[], Any], replay: 
         source = parent.manifest if parent else checkpoint
         if source is None:
             _check_new_run(config, world.size)
-        conventions, length = Conventions.of(source or (replay.launch if replay else None)), len(given.train)
-        origin = (
-            branching.origin(config, length, parent.manifest) if parent else Place(*(source or {}).get("origin", ()))
-        )
-        order = _order(config, length, origin)
-        total_steps = order.steps_until(config.epochs) if config.epochs else config.steps
+        if config.epochs is None and config.steps is None and config.time_limit is None:
+            raise InputError("The run has no end. Set epochs, steps or time_limit.")
+        conventions = Conventions.of(source or (replay.launch if replay else None))
         replica = Replica(runtime, given, conventions, config.init_from, resuming=source is not None)
         _check_batchnorm(runtime, replica.model)
-        goal = _goal(config, given, source)
+        order, goal = ordering.choose(runtime, given, replica), _goal(config, given, source)
         built = {name: optimizers.build(phase.optimizer, replica.model) for name, phase in given.all_phases.items()}
         if device.type == "cuda":
             cuda_graphs.make_workspaces(device)
             # Other optimizers may reshape a weight with view(), which needs its first layout.
             if all(optimizers.is_torch_own(own) for some in built.values() for own in optimizers.as_list(some)):
                 _tune_for_gpu(runtime, replica, given, order)
+        order.origin = (
+            branching.origin(config, order, parent.manifest) if parent else Place(*(source or {}).get("origin", ()))
+        )
+        total_steps = order.steps_until(config.epochs) if config.epochs else config.steps
         state = _state(runtime, given, replica.model, built, goal)
         identity = resume.Identity(runtime, given, replica, state, order, total_steps)
         _check(runtime, given, state, goal)
@@ -95,9 +101,10 @@ def build(runtime: Runtime, given: Arguments, owner: Callable[[], Any], replay: 
         if parent is not None:
             branching.start(runtime, state, parent, checkpointer, identity, order)
         elif checkpoint is not None:
-            resume.restore(runtime, state, checkpoint, checkpointer, identity, goal)
+            resume.restore(runtime, state, checkpoint, checkpointer, identity, order, goal)
     _check_skip_steps(runtime, state, None if replay else total_steps)
-    count = -(-min(config.batch_size, length) // order.micro_batch_size)
+    ordering.check(runtime, given, order, state, total_steps)
+    count = order.most_micro_batches
     _say_what_is_idle(runtime, count)
     return Training(
         runtime=runtime,
@@ -139,19 +146,6 @@ def _state(runtime: Runtime, given: Arguments, model: nn.Module, built: dict[str
         phases.append(PhaseState(name, phase.every, built[name], update, states, schedules))
     modes = OptimizerModes([optimizer for phase in phases for optimizer in phase.update.optimizers], names)
     return TrainState(model, names, Attributes(model), phases, average, modes, given.state, runtime.clock)
-
-
-def _order(config: Config, length: int, origin: Place) -> Order:
-    if config.epochs is None and config.steps is None and config.time_limit is None:
-        raise InputError("The run has no end. Set epochs, steps or time_limit.")
-    micro = config.micro_batch_size or config.batch_size
-    order = Order(length, config.batch_size, micro, config.seed, config.drop_last, config.shuffle, origin)
-    if order.steps_per_epoch == 0:
-        raise InputError(
-            f"batch_size {config.batch_size} is larger than the {length} training samples, so no batch is ever full. "
-            f"Use a --batch-size of at most {length}, or --no-drop-last."
-        )
-    return order
 
 
 def _check_new_run(config: Config, ranks: int) -> None:
@@ -241,11 +235,14 @@ def _tune_for_gpu(runtime: Runtime, replica: Replica, given: Arguments, order: O
     """Give the convolutions the layout that is fastest, if the step can take it."""
 
     def probe() -> None:
-        for item in replica.feeds[given.train].stream(order.batch(order.origin.step).micro_batches[:1]):
-            for step in replica.steps.values() if item.size else ():
-                output = step(replica.model, item.feed.transform(item.feed.upload(item.copy().raw)))
-                if needing := [tensor.sum() for tensor in pytree.tensors_in(output) if tensor.requires_grad]:
-                    torch.autograd.backward(needing)
+        feed, first = replica.feeds[given.train], Pass(order.micro_batch_size, order.seed)
+        inputs = feed.one_pass(given.train, first) if given.is_stream else feed.stream(order.batch(0).micro_batches[:1])
+        with closing(inputs):
+            item = next(inputs)
+        for step in replica.steps.values() if item.size else ():
+            output = step(replica.model, item.feed.transform(item.feed.upload(item.copy().raw)))
+            if needing := [tensor.sum() for tensor in pytree.tensors_in(output) if tensor.requires_grad]:
+                torch.autograd.backward(needing)
 
     wanted = runtime.config.channels_last and runtime.config.strategy != "fsdp"
     if wanted and not models.try_channels_last(replica.model, probe):

@@ -1,6 +1,7 @@
 """Passes over a dataset that change nothing: exact means, and outputs in dataset order."""
 
 import itertools
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.data import IterableDataset
 
 from lockstep import pytree
 from lockstep.cluster.signals import Caught
@@ -20,9 +22,9 @@ from lockstep.compute.metrics import Metrics
 from lockstep.compute.micro_batch import LaterPhaseRunner, Runner, Slot
 from lockstep.compute.rows import RowsRunner, check_alike, join_rows
 from lockstep.compute.step_function import autocast
-from lockstep.data import seeds
-from lockstep.data.inputs import Input
-from lockstep.data.order import evaluation_share
+from lockstep.data import seeds, streams
+from lockstep.data.inputs import Feed, Input
+from lockstep.data.order import Pass
 from lockstep.errors import InputError
 from lockstep.loop.arguments import prefix
 from lockstep.loop.replica import Replica
@@ -30,6 +32,7 @@ from lockstep.loop.runtime import Runtime
 from lockstep.loop.stopping import ReadError, SignalledError
 
 T = TypeVar("T")
+_LINE_SECONDS = 60.0
 
 
 class Evaluator:
@@ -69,7 +72,7 @@ class Evaluator:
         for name, dataset in sets.items():
             results: list[tuple[str, Metrics]] = []
             count, signal, error = 0, None, None
-            with self._reading(dataset, grouped=bool(self._batch_loss), sample=sample) as (groups, slot):
+            with self._reading(dataset, grouped=bool(self._batch_loss), sample=sample) as (groups, slot, feed):
                 for group in groups:
                     signal, error = (
                         caught.signal if caught else None,
@@ -84,7 +87,7 @@ class Evaluator:
                     runner.check_graphs(now=check_graphs)
             read = zip(results, metrics.read([values for _, values in results]), strict=True)
             parts = [{prefix(phase) + key: pair for key, pair in sums.items()} for (phase, _), sums in read]
-            gathered = self._gather((parts, count), error, signal)
+            gathered = self._gather((parts, count), error, signal, None if sample else feed)
             means = metrics.means(metrics.add_up(sums for theirs, _ in gathered for sums in theirs))
             means["count"] = sum(count for _, count in gathered)
             scores |= {prefix(name) + key: value for key, value in means.items()}
@@ -97,18 +100,22 @@ class Evaluator:
                 output = slot.wrapper(function, batch) if slot.wrapper else function(self._replica.model, batch)
                 return pytree.map_tensors(lambda tensor: tensor.to("cpu", copy=True), output)
 
-        outputs, sizes, error = [], [], None
-        with self._reading(dataset) as (groups, slot):
+        stretches: dict[int, list[tuple[Any, int]]] = {}  # of micro-batches in a row, by the number of the first
+        error = None
+        with self._reading(dataset) as (groups, slot, feed):
+            first = last = -2
             for (item,) in groups:
                 if error := item.error:
                     break
+                first, last = first if item.micro.number == last + 1 else item.micro.number, item.micro.number
                 if item.size:
-                    outputs.append(self._replayer.run(partial(run, item), item.feed.upload(item.raw), item.micro.seed))
-                    sizes.append(item.size)
+                    output = self._replayer.run(partial(run, item), item.feed.upload(item.raw), item.micro.seed)
+                    stretches.setdefault(first, []).append((output, item.size))
                 self._runtime.watchdog.beat(step, self._runtime.clock.busy)
         # Joined before they are sent, as each tensor costs far more to send than each byte does.
-        everyone = self._gather((join(outputs, sizes), sum(sizes)) if outputs else None, error, None)
-        if not (parts := [part for part in everyone if part is not None]):
+        own = {n: (join(*zip(*some, strict=True)), sum(size for _, size in some)) for n, some in stretches.items()}
+        joined = {n: part for theirs in self._gather(own, error, None, feed) for n, part in theirs.items()}
+        if not (parts := [joined[n] for n in sorted(joined)]):
             raise InputError("collate has left out every sample, so there is nothing to predict.")
         return join(*zip(*parts, strict=True))
 
@@ -124,32 +131,48 @@ class Evaluator:
                 output = self._batch_loss(self._replica.model, join_rows(outputs))
             yield "", metrics.measure(output, sum(item.size for item in group), self._runtime.device, "batch_loss")[1]
 
-    def _gather(self, own: T, error: Exception | None, signal: Signals | None) -> list[T]:
-        everyone = self._runtime.world.all_gather((own, bool(error), signal))
-        if any(failed for _, failed, _ in everyone):
+    def _gather(self, own: T, error: Exception | None, signal: Signals | None, feed: Feed | None) -> list[T]:
+        everyone = self._runtime.world.all_gather((own, bool(error), signal, feed and feed.checksum))
+        results, failures, signals, checksums = zip(*everyone, strict=True)
+        if any(failures):
             raise ReadError(error, "validation")
-        if signal := next((signal for _, _, signal in everyone if signal), None):
+        if signal := next(filter(None, signals), None):
             raise SignalledError(signal)
-        return [theirs for theirs, _, _ in everyone]
+        if len(set(checksums)) > 1:
+            cause = "The stream to evaluate gives the ranks different samples."
+            raise ReadError(InputError(f"{cause} {streams.REPEATABLE}"), "validation")
+        return list(results)
+
+    def _announcing(self, groups: Iterator[list[Input]]) -> Iterator[list[Input]]:
+        """A stream may have no end, and its evaluation must not look like a hang."""
+        last = time.monotonic()
+        for group in groups:
+            if time.monotonic() - last >= _LINE_SECONDS:
+                last = time.monotonic()
+                self._runtime.console.say(
+                    f"Evaluation has read {group[0].micro.indices[0]:,} samples of its stream, and ends only where "
+                    "that does. Cut an endless one short, as with take() or islice()."
+                )
+            yield group
 
     @contextmanager
     def _reading(
         self, dataset: Any, grouped: bool = False, sample: bool = False
-    ) -> Iterator[tuple[Iterator[list[Input]], Slot]]:
+    ) -> Iterator[tuple[Iterator[list[Input]], Slot, Feed]]:
         """This rank's micro-batches, one at a time, or if they are `grouped`, a whole batch at a time."""
         config, world = self._runtime.config, self._runtime.world
         size, feed, slot = config.micro_batch_size or config.batch_size, self._replica.feeds[dataset], Slot()
         group = config.batch_size // size if grouped else 1
-        work = evaluation_share(len(dataset), size, config.seed, world.size, world.rank, group)
         with (
             determinism.kept(),
             seeds.preserved(self._runtime.device),
             models.evaluating(self._replica.model),
             self._replica.strategy.inference() as slot.wrapper,
-            closing(feed.stream(work[:group] if sample else work)) as stream,
+            closing(feed.one_pass(dataset, Pass(size, config.seed, world.size, world.rank, group))) as stream,
         ):
+            groups = itertools.islice(iter(lambda: list(itertools.islice(stream, group)), []), 1 if sample else None)
             try:
-                yield iter(lambda: list(itertools.islice(stream, group)), []), slot
+                yield self._announcing(groups) if isinstance(dataset, IterableDataset) else groups, slot, feed
             except RuntimeError as error:
                 if "does not require grad" in str(error):
                     error.add_note(

@@ -59,7 +59,11 @@ def changes(old: dict[str, Any], new: dict[str, Any], first_topic: bool = True) 
         before, now = old["data"].get(split), new["data"].get(split)
         if not any(differences(before, now, shared=True)):  # an earlier release took fewer hashes
             return []
+        if split == "order":
+            return _order_changes(before, now)
         sizes = [described["length"] if described else 0 for described in (before, now)]
+        if sizes.count(None) == 1:
+            return [f"the {split} data {'was a stream, and is none now' if sizes[0] is None else 'is a stream now'}"]
         if sizes[0] != sizes[1]:
             return [f"the {split} data had {sizes[0]} samples and now has {sizes[1]}"]
         return [f"the {split} data has other content"]
@@ -73,6 +77,17 @@ def changes(old: dict[str, Any], new: dict[str, Any], first_topic: bool = True) 
         *(compare("optimizer", "the optimizer's"), compare("state", "state"), compare("scheduler", "the scheduler's")),
     ]
     return next(filter(None, topics), []) if first_topic else [change for topic in topics for change in topic]
+
+
+def _order_changes(old: dict[str, Any] | None, new: dict[str, Any] | None) -> list[str]:
+    kinds = [described["kind"] if described else "the dataset" for described in (old, new)]
+    if kinds[0] != kinds[1]:
+        return [f"the order came from {kinds[0]} and now comes from {kinds[1]}"]
+    own = kinds[0].replace("a ", "the ", 1)
+    return [
+        f"{own} gives other indices" if name == "fingerprint" else f"{own} had the {name} {was} and now has {now}"
+        for name, was, now in differences(old, new)
+    ]
 
 
 def with_old_paths(old: dict[str, Any], new: dict[str, Any], old_home: str, new_home: str) -> dict[str, Any]:

@@ -74,7 +74,7 @@ class Pipeline:
 
     def read(self, step: int) -> tuple[Batch, Iterable[Input]]:
         """A step's batch, and this rank's part of it."""
-        batch = self._training.order.batch(step)
+        batch = self._data.batch(step)
         self.report = StepReport({}, {}, [])
         for phase in self._phases:
             phase.runner.set_step(step)

@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from signal import Signals
 
 from lockstep.data.inputs import Feed, Input, Stream
 from lockstep.data.order import Batch, MicroBatch
 from lockstep.errors import InputError
 from lockstep.loop.build import Training
-from lockstep.loop.stopping import ReadError
+from lockstep.loop.stopping import ReadError, SignalledError
 
 
 class TrainingData:
@@ -17,6 +18,11 @@ class TrainingData:
         self.feed = self._current_feed()
         self._stream: Stream | None = None
         self._spare: Input | None = None
+
+    def batch(self, step: int) -> Batch:
+        if self._training.order.reads_at(step):
+            self._read_order(step)
+        return self._training.order.batch(step)
 
     def is_skipped(self, batch: Batch) -> bool:
         return batch.step + 1 in self._skipped
@@ -37,11 +43,41 @@ class TrainingData:
 
     def end_epoch(self) -> bool:
         """Let new loader workers see the dataset as a script has left it. True if it is on the device anew."""
-        self.close()
+        self._close_stream()
+        self._training.order.follow_changes()
         before, self.feed = self.feed, self._current_feed()
         return self.feed is not before
 
     def close(self) -> None:
+        self._close_stream()
+        self._training.order.close()
+
+    def _read_order(self, step: int) -> None:
+        """All ranks must have the same batch before any starts on it. If not, the state is still whole."""
+        runtime, order, caught = self._training.runtime, self._training.order, self._training.votes.caught
+        error, signal, phase = None, None, "data"
+        self._clock.lap("other")
+        try:
+            for line in order.read(step):
+                phase = "setup"  # reading again is no training, and must not use up the time limit
+                if line:
+                    runtime.console.say(line)
+                if signal := caught.signal:
+                    break
+        except Exception as own:
+            error = own
+        self._clock.lap(phase)
+        # The highest of a byte and of its complement show whether all ranks have the same one.
+        checksum = order.checksum().to_bytes(4)
+        both = checksum + bytes(255 - byte for byte in checksum)
+        merged = runtime.world.highest(bytes([signal or 0, error is not None]) + both)
+        self._clock.lap("communication" if phase == "data" else phase)
+        if merged[0]:
+            raise SignalledError(Signals(merged[0]))
+        if merged[1] or merged[2:] != both:
+            raise ReadError(error if merged[1] else InputError(order.explain_difference()), "order")
+
+    def _close_stream(self) -> None:
         if self._stream is not None:
             self._stream.close()
         self._stream = self._spare = None
@@ -53,7 +89,12 @@ class TrainingData:
         """This rank's micro-batches from a step on, for a feed to read ahead in."""
         end = self._training.end
         for step in itertools.count(first) if end is None else range(first, end):
-            batch = self._training.order.batch(step)
+            if step < self._training.state.step:  # this rank has had nothing to read in it
+                continue
+            try:
+                batch = self._training.order.batch(step)
+            except Exception:  # the loop raises it, once the steps before it are done
+                return
             yield from self._share(batch)
             if batch.ends_epoch and self._has_body:
                 return
@@ -68,8 +109,8 @@ class TrainingData:
         return self._spare._replace(micro=item.micro._replace(filler=True)) if self._spare else item
 
     def _current_feed(self) -> Feed:
-        train, length = self._training.given.train, self._training.order.length
-        if len(train) != length:
+        train, length = self._training.given.train, self._training.identity.facts["data"]["train"]["length"]
+        if length is not None and len(train) != length:
             raise InputError(
                 f"The train dataset had {length} samples and now has {len(train)}. The order of a run "
                 "follows from one length, so keep it: repeat samples, or give some a weight of 0 with Weighted."

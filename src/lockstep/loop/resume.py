@@ -6,8 +6,11 @@ from typing import Any
 
 from lockstep.compute import optimizers
 from lockstep.compute.best import Best, Goal, first_release_direction
+from lockstep.data import alone, streams
+from lockstep.data.look import Look
 from lockstep.data.order import Order
 from lockstep.data.unwrapping import unwrap
+from lockstep.errors import InputError
 from lockstep.loop import identity, launch_record
 from lockstep.loop.arguments import Arguments
 from lockstep.loop.checkpointer import Checkpointer
@@ -39,8 +42,15 @@ class Identity:
         }
         datasets = {"train": given.train} | {f"val {name}".strip(): own for name, own in given.val_sets.items()}
         data = {"val": None} | {split: self._look_at(replica, split, dataset) for split, dataset in datasets.items()}
+        if described := order.describe():
+            data["order"] = described
         shared = {name: value for name, value in settings.items() if name not in identity.PER_RANK}
         everyone = world.all_gather({"data": data, "settings": shared, "weights": replica.description["weights"]})
+        if described and any(own["data"].get("order") != everyone[0]["data"].get("order") for own in everyone):
+            raise InputError(order.explain_difference())
+        for split in (split for split, own in data.items() if own and own["length"] is None):
+            if any(own["data"].get(split) != everyone[0]["data"].get(split) for own in everyone):
+                raise InputError(f"The {split} stream gives the ranks different samples. {streams.REPEATABLE}")
         identity.check_ranks(everyone, world.hosts, "data, settings or weights")
         self.facts: dict[str, Any] = replica.description | {
             "recipe": name_of(recipe).rpartition(":")[2] if recipe else None,
@@ -56,9 +66,10 @@ class Identity:
             self.facts["step"] = (
                 listed([f"{p.name} every {p.every}" for p in state.phases], 99) if given.phases else "a batch_loss"
             )
-        base = unwrap(given.train)[0]
-        roots = [*(phase.step for phase in given.all_phases.values()), given.batch_loss, given.collate, base]
-        self.code = function_hashes([*roots, getattr(base, "transform", None), *state.model.modules()])
+        bases = [unwrap(own)[0] for own in (given.train.datasets if given.mix else [given.train])]
+        roots = [*(phase.step for phase in given.all_phases.values()), given.batch_loss, given.collate, *bases]
+        roots += [given.sampler, given.batch_sampler, *(getattr(base, "transform", None) for base in bases)]
+        self.code = function_hashes([*roots, *state.model.modules()])
 
     def schedules(self, steps: int | None) -> Any:
         """The schedules before any step, over a run of this length."""
@@ -93,6 +104,7 @@ class Identity:
             "identity": self.facts,
             "conventions": self._conventions._asdict(),
             "origin": list(self._order.origin),
+            "order": self._order.state_dict(self._state.step),
             "branch": self.branch,
             "cwd": self.cwd,
             "machine": self.machine,
@@ -109,13 +121,26 @@ class Identity:
     def _look_at(self, replica: Replica, split: str, dataset: Any) -> dict[str, Any]:
         look = replica.feeds.looker.look(dataset)
         self.arrays |= {f"{split} dataset's {name}": value for name, value in look.arrays.items()}
-        if not look.repeatable:
+        if look.description["length"] is None:
+            self._check_stream(split, dataset, look)
+        elif not look.repeatable:
             self._runtime.notices.leave_promise(
                 f"a sample of the {split} dataset differs when it is read twice under one seed, so the dataset or "
                 "collate keeps state, or has a generator that Lockstep cannot reach, such as a new default_rng() for "
                 "each sample. Draw from the global generators, or from one that is an attribute"
             )
         return look.description
+
+    def _check_stream(self, split: str, dataset: Any, look: Look) -> None:
+        if look.description["fingerprint"] is None:
+            raise InputError(f"The {split} stream is empty. Check its path, and any filter or split that made it.")
+        if not look.repeatable:
+            raise InputError(
+                f"The {split} stream gives different samples when it is read twice under one seed, so the ranks would "
+                f"disagree, and the run could not resume. {streams.REPEATABLE}"
+            )
+        if fix := alone.chance_seed(dataset):
+            self._runtime.notices.warn(f"the {split} stream may differ in the next launch, and not resume: {fix}.")
 
     def _each(self, what: str, described: list[Any]) -> Any:
         """One description as it is, and several by their names."""
@@ -130,14 +155,16 @@ def _describe(optimizer: Any) -> dict[str, Any]:
 
 
 def restore(
-    runtime: Runtime, state: TrainState, manifest: dict[str, Any], checkpointer: Checkpointer, now: Identity, goal: Goal
-) -> None:
+    runtime: Runtime, state: TrainState, manifest: dict[str, Any], checkpointer: Checkpointer, now: Identity,
+    order: Order, goal: Goal,
+) -> None:  # fmt: skip
     config, notices, step = runtime.config, runtime.notices, manifest["step"]
     if manifest["config"]["strategy"] == "exact":
         manifest["identity"]["settings"].setdefault("sync_batchnorm", False)  # format 1 had no such choice
     identity.check_resume(
         manifest["identity"], now.as_compared_with(manifest), step, Path(config.run_dir), runtime.advice
     )
+    order.load_state_dict(manifest.get("order", {}), is_branch=False)
     state.load_state_dict(checkpointer.restore(manifest, state.model), step)
     now.machine, now.branch = manifest["machine"], manifest.get("branch")
     if changed := [name for name, value in manifest.get("arrays", {}).items() if now.arrays.get(name, value) != value]:

@@ -151,6 +151,8 @@ class Session:
             if failure.activity == "step":
                 fix = f"Repair the data, or go on without that step: {self._runtime.advice.skipping(step + 1)}"
                 failure.own.add_note(f"That was for step {step + 1}. {saved}{fix}")
+            elif failure.activity == "order":
+                failure.own.add_note(f"That was for step {step + 1}. {saved}".rstrip())
             else:
                 failure.own.add_note(
                     f"That was for the validation after step {step}. {saved}Repair the data to resume."
@@ -213,8 +215,10 @@ class Session:
         folder = self._record.folder.shown
         start = f"Resuming {folder} at step {state.step}{length}" if state.step else f"Training {folder}"
         count = sum(parameter.numel() for parameter in state.model.parameters() if parameter.requires_grad)
+        steps = self._training.order.steps_per_epoch
+        epoch = "a stream" if steps is None else f"{steps} steps an epoch"
         runtime.console.say(
-            f"{start}: {counted(count, 'parameter')}, {self._training.order.steps_per_epoch} steps an epoch, "
+            f"{start}: {counted(count, 'parameter')}, {epoch}, "
             f"{counted(self._world.size, 'process')} on {launch_record.describe_device(runtime.device)}, "
             f"{resolve_precision(self.config.precision, runtime.device)}"
         )

@@ -63,7 +63,7 @@ class Nice(lockstep.Recipe):
         from lockstep.recipes.vision import flow, grids
 
         for progress in trainer.steps():
-            epochs = progress.step // trainer.steps_per_epoch
+            epochs = progress.epoch - (not progress.epoch_end)
             due = progress.epoch_end and self.sample_every and (epochs == 1 or epochs % self.sample_every == 0)
             if due or (self.sample_every and progress.step == trainer.total_steps):
                 # The same draws each time, so that the grids show the model change.

@@ -1,0 +1,71 @@
+"""Making a forked reader look like a lone process, so that a stream gives it everything and follows its seed."""
+
+import os
+import random
+import sys
+from multiprocessing.sharedctypes import Synchronized
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from lockstep import compat
+from lockstep.data.generators import reachable
+from lockstep.data.seeds import reseed
+
+_PLACES = ("RANK", "LOCAL_RANK", "NODE_RANK", "WORKER", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_SIZES = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "NUM_WORKERS", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+_LONG_SEED = 2**96  # NumPy takes 128 bits from the system when it is given no seed
+_TYPED_SEED = 9999  # WebDataset draws one up to a million, and people seldom type so long a one
+_groups: list[Any] = []
+
+
+def become_alone(dataset: Any) -> None:
+    """Streams split themselves by the process group, the launcher's variables and the loader's worker."""
+    compat.forget_loader_worker()
+    os.environ |= {name: str(int(name in _SIZES)) for name in (*_PLACES, *_SIZES) if name in os.environ}
+    _groups.append(dist.GroupMember.WORLD)  # its destructor would wait for threads that a fork does not have
+    dist.GroupMember.WORLD = None
+    # A stream may keep its epoch in shared memory. One rank's reader would then set it for another's.
+    for thing in reachable(dataset):
+        if isinstance(thing, torch.Tensor) and thing.numel() == 1 and not thing.is_cuda and thing.is_shared():
+            thing.data = thing.data.clone()
+        elif isinstance(thing, Synchronized):
+            vars(thing)["_obj"] = type(thing.get_obj())(thing.value)
+
+
+def seed_stream(seed: int) -> None:
+    """Its own generators stay as they are: `shuffle(seed=42)` must give what it gives anywhere."""
+    reseed(seed)
+    draws = random.Random(seed)
+
+    def draw(*arguments: object) -> int:
+        return draws.getrandbits(30)
+
+    # Without a seed, WebDataset's shuffle and its resampling make one from these.
+    for name in ("webdataset.filters", "webdataset.shardlists"):
+        if module := sys.modules.get(name):
+            vars(module)["os"] = _Overlay(os, getpid=draw, urandom=draw)
+            vars(module)["time"] = _Overlay(sys.modules["time"], time=draw, time_ns=draw)
+
+
+class _Overlay:
+    def __init__(self, module: Any, **replaced: Any) -> None:
+        vars(self).update(vars(module) | replaced)
+
+
+def chance_seed(dataset: Any) -> str | None:
+    """The fix, if the stream seems to have drawn a seed as it was built. The next launch would draw another."""
+    for generator in (thing for thing in reachable(dataset) if isinstance(thing, np.random.Generator)):
+        if isinstance(seed := getattr(generator.bit_generator.seed_seq, "entropy", None), int) and seed > _LONG_SEED:
+            return "it has a generator that was given no seed. Give it one, as in shuffle(seed=0)"
+    is_drawn = type(dataset).__name__ == "WebDataset" and isinstance(dataset.seed, int) and dataset.seed > _TYPED_SEED
+    if is_drawn and any(_shuffles_with(stage, dataset.seed) for stage in dataset.pipeline):
+        return f"WebDataset draws a seed for its shards unless it is given one. Pass it seed={dataset.seed}"
+    return None
+
+
+def _shuffles_with(stage: Any, seed: int) -> bool:
+    options = getattr(stage, "kw", None) or getattr(stage, "__dict__", {})
+    return options.get("seed") == seed and bool(options.get("bufsize", (*getattr(stage, "args", ()), True)[0]))

@@ -1,0 +1,36 @@
+"""Refusing what is no dataset."""
+
+import math
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from lockstep.errors import InputError
+
+
+def check_dataset(dataset: Any, name: str) -> None:
+    if isinstance(dataset, DataLoader):
+        raise InputError(f"{name} is a DataLoader. Pass its dataset, and any sampler as sampler=: Lockstep batches.")
+    if isinstance(dataset, IterableDataset):
+        return
+    if isinstance(dataset, str | Mapping) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise InputError(
+            f"{name} is a {type(dataset).__name__}, not a dataset. Give an object with __len__ and __getitem__, "
+            "such as lockstep.Tensors(x, y), or an IterableDataset."
+        )
+    if getattr(type(dataset), "__getitem__", None) is Dataset.__getitem__ and not hasattr(dataset, "__getitems__"):
+        raise InputError(f"The {name} dataset has no __getitem__. Give it one that returns the sample at an index.")
+    if isinstance(dataset, tuple) and dataset and all(isinstance(part, torch.Tensor | np.ndarray) for part in dataset):
+        raise InputError(f"{name} is a tuple of tensors. Wrap them: lockstep.Tensors(x, y).")
+    if len(dataset) == 0:
+        raise InputError(f"The {name} dataset is empty. Check its path, and any filter or split that made it.")
+
+
+def check_whole(value: Any, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 1 <= float(value) < math.inf or value % 1:
+        raise InputError(f"{name} is {value!r}. Give a whole number of 1 or more.")
+    return int(value)  # type: ignore[call-overload]

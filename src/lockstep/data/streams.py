@@ -1,0 +1,168 @@
+"""Reading an iterable dataset. Each rank forks one reader, which reads all of it and passes on the rank's share."""
+
+import time
+import traceback
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from itertools import count, islice
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import IterableDataset
+
+from lockstep import compat
+from lockstep.cluster import forking
+from lockstep.cluster.health.watchdog import Watchdog
+from lockstep.cluster.signals import die_with_parent
+from lockstep.data import alone, fingerprint, seeds
+from lockstep.data.inputs import BadSampleError, Feed, Input, Stream
+from lockstep.data.loader import Parcel, shared, start_workers
+from lockstep.data.order import MicroBatch, Pass
+from lockstep.data.samples import Collate, Collated, SampleReader
+from lockstep.errors import InputError
+
+REPEATABLE = (
+    "Each rank must get the whole stream, the same each time, as Lockstep shares it out. Do not split it by rank, and "
+    "give every shuffle a seed, as in WebDataset(..., seed=0) or shuffle(seed=0), or draw from the global generators."
+)
+_HEAD = 32  # the samples that a stream's fingerprint is taken from
+_BEAT_SECONDS = 0.2
+
+
+class Reading:
+    """One epoch of a stream, in the reader."""
+
+    def __init__(self, dataset: Any, epoch: int, seed: int) -> None:
+        alone.seed_stream(seed)
+        if hasattr(dataset, "set_epoch"):
+            dataset.set_epoch(epoch)
+        self._samples = iter(dataset)
+        self.count = self.checksum = 0
+
+    def __iter__(self) -> "Reading":
+        return self
+
+    def __next__(self) -> Any:
+        try:
+            sample = next(self._samples)
+        except StopIteration:
+            self._samples = iter(())
+            raise
+        except Exception as error:
+            error.add_note(f"This happened while reading sample {self.count} of the stream.")
+            raise
+        self.count, self.checksum = self.count + 1, fingerprint.crc(sample, self.checksum)
+        return sample
+
+    def skip(self, samples: int | None) -> Iterator[int]:
+        """So many, or all. It yields its count now and then, as a sign of progress."""
+        last = time.monotonic()
+        for _ in islice(self, samples):
+            if time.monotonic() - last >= _BEAT_SECONDS:
+                yield self.count
+                last = time.monotonic()
+
+
+class _Work(IterableDataset[Parcel]):
+    def __init__(self, dataset: Any, work: Callable[[], Iterable[Any]]) -> None:
+        self._dataset, self._work = dataset, work
+
+    def __iter__(self) -> Iterator[Parcel]:
+        alone.become_alone(self._dataset)
+        try:
+            yield from map(Parcel, self._work())
+        except InputError as error:
+            yield Parcel(BadSampleError(str(error)))  # torch would wrap its message in a traceback
+
+
+def in_reader(dataset: Any, work: Callable[[], Iterable[Any]], pin: bool, watchdog: Watchdog) -> Generator[Any]:
+    """What `work` yields in a process that looks like a lone one. There it runs a little ahead."""
+
+    def start(number: int) -> None:
+        die_with_parent()
+        forking.reopen_files()
+
+    parcels = start_workers(_Work(dataset, work), None, 1, pin, start)
+    try:
+        for parcel in parcels:
+            if isinstance(parcel.content, BadSampleError):
+                raise InputError(str(parcel.content))
+            watchdog.move()
+            yield parcel.content
+    finally:
+        compat.end_loader_workers(parcels)
+
+
+def head(dataset: Any, watchdog: Watchdog) -> int | None:
+    """The checksum of a stream's first samples. None if it has none."""
+
+    def work() -> Iterator[int | None]:
+        yield from (reading := Reading(dataset, 0, seeds.derive("fingerprint"))).skip(_HEAD)
+        yield reading.checksum if reading.count else None
+
+    return list(in_reader(dataset, work, False, watchdog))[-1]
+
+
+class _Part(NamedTuple):
+    number: int
+    stop: int  # the samples up to its end
+    content: Collated | Exception
+
+
+class StreamFeed(Feed):
+    def __init__(self, dataset: Any, collate: Collate | None, device: torch.device, watchdog: Watchdog) -> None:
+        super().__init__(device)
+        self.dataset, self._collate, self._pin, self._watchdog = dataset, collate, device.type == "cuda", watchdog
+        self._reader: SampleReader | None = None
+        self.ready: dict[int, Collated | Exception] = {}
+        """This rank's micro-batches of the current step, by number. The order puts them here, as it reads them."""
+
+    def stream(self, work: Iterable[MicroBatch]) -> Stream:
+        for micro in work:
+            item = self._input(micro, self.ready[micro.number])
+            yield item if self._pin else item.copy()  # a step may change its batch, which may be asked for again
+
+    def one_pass(self, dataset: Any, cut: Pass) -> Stream:
+        """The length is not known, so the ranks take turns."""
+
+        def work() -> Iterator[_Part | int]:
+            reading = Reading(dataset, 0, seeds.derive(cut.seed, "eval-stream"))
+            for number in count():
+                if not (samples := list(islice(reading, cut.size))):
+                    break
+                if number // cut.group % cut.ranks == cut.rank:
+                    yield _Part(number, reading.count, self.collated(samples, cut.micro_batch(number, reading.count)))
+            if not reading.count:
+                raise InputError("The stream to evaluate is empty. Check its path, and any filter that it has.")
+            yield reading.checksum
+
+        self.checksum = None
+        try:
+            with closing(self.in_reader(work)) as parts:
+                for part in parts:
+                    if isinstance(part, _Part):
+                        yield self._input(cut.micro_batch(part.number, part.stop), part.content)
+                    else:
+                        self.checksum = part
+        except Exception as error:
+            yield self._input(cut.micro_batch(0, 1), error)
+
+    def in_reader(self, work: Callable[[], Iterable[Any]]) -> Generator[Any]:
+        return in_reader(self.dataset, work, self._pin, self._watchdog)
+
+    def collated(self, samples: list[Any], micro: MicroBatch) -> Collated | Exception:
+        """In the reader. Each rank collates other samples, so the stream's own draws must stay as they are."""
+        reader = self._reader = self._reader or SampleReader(None, self._collate, seeds_kept=True)
+        where = f"This happened while collating the samples {micro.indices[0]} to {micro.indices[-1]} of the stream."
+        try:
+            with seeds.preserved(), reader.generators.preserved():
+                return shared(reader.collate(samples, len(samples), micro.seed))
+        except InputError as error:
+            return BadSampleError(f"{error}\n{where}")
+        except Exception:
+            return RuntimeError(f"collate has failed in the stream's reader:\n{traceback.format_exc()}{where}")
+
+    def _input(self, micro: MicroBatch, content: Collated | Exception) -> Input:
+        if isinstance(content, Exception):
+            return Input(micro, None, 0, self, content)
+        return Input(micro, content.batch, content.size, self)

@@ -1,0 +1,170 @@
+"""Files of token ids, cut into samples of one length."""
+
+import hashlib
+import io
+import itertools
+import operator
+import struct
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import Dataset
+
+from lockstep.data.checks import check_whole
+from lockstep.datasets import paths
+from lockstep.datasets.display import to_stderr
+from lockstep.errors import InputError, check_call
+
+# llm.c's header is 256 int32: one of these pairs of a magic number and a version, and then the count of tokens.
+_HEADERS, _HEADER_BYTES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}, 1024
+_OTHER_FORMATS = (".gz", ".zst", ".xz", ".bz2", ".zip", ".npz", ".pt", ".txt", ".json", ".jsonl", ".parquet", ".idx")
+_HASHED_BYTES, _BLOCKS = 2**26, 16  # of all the files together; a larger file is hashed by evenly spaced blocks
+
+
+class _Part(NamedTuple):
+    file: paths.File
+    dtype: np.dtype[Any]
+    offset: int
+    tokens: int
+
+
+class Tokens(Dataset[Any]):
+    """Memory-mapped token files. Sample i is the int64 tensor of tokens `i * length` to `(i + 1) * length` inclusive.
+
+    So `sample[:-1]` are the inputs and `sample[1:]` their targets. No sample spans two files.
+
+    Example:
+        Tokens("fineweb/train_*.bin", 1024)
+
+    Args:
+        files: A path, a folder, a pattern with wildcards or braces, or a list of those. Each file is a `.npy`, has the
+            header of llm.c and modded-nanogpt, or is raw.
+        length: The model's context length.
+        dtype: The type in raw files, such as `"uint16"` or `np.uint32`. The other files state their own.
+        transform: Maps each sample.
+    """
+
+    def __init__(
+        self, files: paths.Files, length: int, dtype: Any = None, *, transform: Callable[[Any], Any] | None = None
+    ) -> None:
+        self.length, self.transform = check_whole(length, "The length of Tokens"), transform
+        if transform is not None:
+            check_call(transform, "The transform of Tokens", ("tokens",), "transform=lambda t: (t[:-1], t[1:])")
+        found, raw = paths.expand(files, (".bin", ".npy"), "Tokens"), None if dtype is None else _as_dtype(dtype)
+        self.name, self._parts = paths.name_of(found), [_part(file, raw) for file in found]
+        self._starts = [0, *itertools.accumulate((part.tokens - 1) // self.length for part in self._parts)]
+        if not self._starts[-1]:
+            longest = max(self._parts, key=lambda part: part.tokens)
+            raise InputError(
+                f"A sample needs {self.length + 1} tokens, but the longest file, {longest.file.path}, has "
+                f"{longest.tokens}. Give a smaller length, or longer files."
+            )
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([index])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        samples, every, length, maps = [], range(len(self)), self.length, {}
+        for index in indices:
+            at = every[operator.index(index)]
+            number = bisect_right(self._starts, at) - 1
+            if number not in maps:
+                file, dtype, offset, count = self._parts[number]
+                maps[number] = np.frombuffer(file.mapped(), dtype, count, offset)
+            start = (at - self._starts[number]) * length
+            samples.append(torch.from_numpy(maps[number][start : start + length + 1].astype(np.int64)))
+            if len(maps) > 64:  # each holds a file open
+                maps.clear()
+        return samples if self.transform is None else list(map(self.transform, samples))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(repr([self.length, *((own.dtype.str, own.tokens) for own in self._parts)]).encode())
+        block = max(1024, _HASHED_BYTES // (_BLOCKS * len(self._parts)))
+        for file, dtype, offset, count in self._parts:
+            size = count * dtype.itemsize
+            spaced = [(size - block) * number // (_BLOCKS - 1) for number in range(_BLOCKS)]
+            for start in range(0, size, block) if size <= _BLOCKS * block else spaced:
+                digest.update(file.read(offset + start, min(block, size - start)))
+        return digest.hexdigest()
+
+
+def _as_dtype(given: Any) -> np.dtype[Any]:
+    try:
+        dtype = np.dtype(str(given).removeprefix("torch.") if isinstance(given, torch.dtype) else given)
+    except TypeError:
+        dtype = np.dtype(object)
+    if dtype.kind not in "iu":
+        raise InputError(f'The dtype of Tokens is {given!r}. Give a type of whole numbers: "uint16" or "uint32".')
+    return dtype
+
+
+def _part(file: paths.File, raw: np.dtype[Any] | None) -> _Part:
+    if file.path.lower().endswith(_OTHER_FORMATS):
+        raise InputError(
+            f"{file.path} is not a plain file of tokens. Unpack or tokenize it, and write the ids with np.save()."
+        )
+    start = file.read(0, 2**14)
+    if start.startswith(np.lib.format.MAGIC_PREFIX):
+        part = _npy(file, io.BytesIO(start))
+    elif len(start) >= 12 and (header := struct.unpack_from("<iiI", start))[0] in dict(_HEADERS.keys()):
+        if header[:2] not in _HEADERS:
+            raise InputError(
+                f"{file.path} has llm.c's header in version {header[1]}, which is not known. Write it as a .npy file."
+            )
+        part = _Part(file, np.dtype(_HEADERS[header[:2]]), _HEADER_BYTES, header[2])
+    else:
+        part = _raw(file, start, raw)
+    if file.size != (needed := part.offset + part.tokens * part.dtype.itemsize):
+        raise InputError(
+            f"The header of {file.path} gives {part.tokens:,} tokens, which take {needed:,} bytes, but the file has "
+            f"{file.size:,}. It has been cut or added to, so copy or write it again."
+        )
+    if not part.tokens:
+        raise InputError(f"{file.path} is empty. Write it again, or leave it out.")
+    return part
+
+
+def _npy(file: paths.File, start: io.BytesIO) -> _Part:
+    try:
+        is_first = np.lib.format.read_magic(start) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
+        shape, _, dtype = read(start)
+    except ValueError:
+        raise InputError(f"The header of {file.path} is damaged. Copy or write it again.") from None
+    if dtype.kind not in "iu":
+        raise InputError(f"{file.path} holds {dtype}, but tokens are whole numbers. Save them as uint16 or uint32.")
+    if sum(size > 1 for size in shape) > 1:
+        raise InputError(
+            f"{file.path} has the shape {shape}, but Tokens reads one row of them. Save it flat, or if each row is a "
+            "sample, use lockstep.Tensors(np.load(path, mmap_mode='r'))."
+        )
+    return _Part(file, dtype, start.tell(), int(np.prod(shape)))
+
+
+def _raw(file: paths.File, start: bytes, dtype: np.dtype[Any] | None) -> _Part:
+    if not file.size:
+        return _Part(file, np.dtype(np.uint16), 0, 0)
+    # No vocabulary has 2^21 ids, and two uint16 ids nearly always make a larger number.
+    pairs = np.frombuffer(start, "<u4", len(start) // 4)
+    likely = "uint32" if not file.size % 4 and pairs.max() < 2**21 else "uint16"
+    if dtype is None:
+        raise InputError(
+            f"{file.path} has no header, so the type of its tokens cannot be told. Say what it was written with: "
+            f'dtype="uint16" or dtype="uint32". Its first values look like {likely}.'
+        )
+    if file.size % dtype.itemsize:
+        raise InputError(
+            f"{file.path} has {file.size:,} bytes, which is no whole number of {dtype} tokens. Check the dtype. If "
+            "that is right, the file has been cut, so copy or write it again."
+        )
+    if (dtype == np.uint32 and likely == "uint16") or (dtype == np.uint16 and pairs.any() and pairs.max() < 2**16):
+        to_stderr(f"Warning: {file.path} is read as {dtype}, but its first values look like {likely}. Check the dtype.")
+    return _Part(file, dtype, 0, file.size // dtype.itemsize)
