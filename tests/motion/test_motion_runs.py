@@ -199,7 +199,7 @@ def test_eval_reads_the_custom_set_of_captions_and_scenes(rooms, tmp_path, capfd
 def test_a_kept_step_has_the_weights_of_a_run_that_stopped_there(rooms, tmp_path):
     recipe = rooms["map"][0]
     stopped = train(recipe, tmp_path / "stopped", stop_at=2)
-    run = train(recipe, tmp_path / "run", checkpoint_every=1, keep_checkpoints=4)
+    run = train(recipe, tmp_path / "run", keep_every=2, keep_checkpoints=1)
     for which in ("ema", "last"):
         assert Trained(run, which, 2).weights_digest == Trained(stopped, which).weights_digest
     assert recipe.evaluate(run, step=2, samples=1) == recipe.evaluate(stopped, samples=1)

@@ -9,8 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 import lockstep
@@ -32,7 +30,7 @@ class Trained:
             )
         self.run, self.blueprint = run, Blueprint(**run.info)
         # Not "best": the loss on held-out clips turns up long before the samples stop getting better.
-        self.weights = _weights(run, which or ("ema" if run.config.ema else "last"), step)
+        self.weights = run.weights(which or ("ema" if run.config.ema else "last"), step=step)
 
     @classmethod
     def open(cls, path: Path, step: int | None = None) -> "Trained":
@@ -52,23 +50,6 @@ class Trained:
         model = self.blueprint.model()
         model.load_state_dict(self.weights)
         return model.eval()
-
-
-def _weights(run: lockstep.Run, which: Any, step: int | None) -> dict[str, Tensor]:
-    if step is None:
-        return run.weights(which)
-    kept = {int(folder.name.removeprefix("step-")): folder for folder in run.checkpoints()}
-    if step not in kept:
-        raise InputError(f"{run.path} has no checkpoint of step {step}. Choose from: {', '.join(map(str, kept))}.")
-    try:
-        weights = load_file(kept[step] / ("best.safetensors" if which == "best" else "model.safetensors"))
-        state = load_file(kept[step] / "state.safetensors") if which == "ema" else {}
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"Cannot read the {which} weights in {kept[step]}: {error}. Choose another step.") from None
-    average = {key: state[f"state/average/{key}"] for key in weights if f"state/average/{key}" in state}
-    if which == "ema" and not average:
-        raise InputError(f"{run.path} has no ema weights at step {step}. Use --weights last.")
-    return weights | average
 
 
 def check_pair(map_run: Trained, motion: Mapping[str, Any]) -> None:

@@ -13,6 +13,7 @@ from torch.utils.data import ConcatDataset
 
 import lockstep
 from lockstep import InputError
+from lockstep.datasets import Mix
 from lockstep.recipes.motion import batches, lengths, points, released, representations, statistics, text
 from lockstep.recipes.motion.blueprint import Blueprint
 from lockstep.recipes.motion.caching import digest
@@ -162,7 +163,7 @@ def parts(recipe: Settings, config: lockstep.Config) -> Parts:
     if mixed and (mixed.run.summary or {}).get("status") != "finished":
         notes.append(f"{mixed.run.path} has not finished. If it trains on, this run cannot resume with it.")
     training, validation = ([dataset(split) for split in splits] for splits in (train, val))
-    return Parts(blueprint, model, optimizer, _joined(training), _joined(validation) if val else None, notes)
+    return Parts(blueprint, model, optimizer, _mixed(training), _joined(validation) if val else None, notes)
 
 
 def _load(settings: Settings, sources: list[Source]) -> tuple[list[Split], list[Split]]:
@@ -186,6 +187,11 @@ def _load(settings: Settings, sources: list[Source]) -> tuple[list[Split], list[
         for source, clips in train + val
     ]
     return splits[: len(train)], splits[len(train) :]
+
+
+def _mixed(datasets: list[lockstep.Tensors]) -> Any:
+    """Each set's share of a step is its share of the clips."""
+    return datasets[0] if len(datasets) == 1 else Mix([(dataset, len(dataset)) for dataset in datasets])
 
 
 def _joined(datasets: list[lockstep.Tensors]) -> Any:
