@@ -2,6 +2,7 @@
 
 import statistics
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,13 +13,17 @@ from benchmarks.overheads import step_seconds
 from lockstep.recipes.vision.mobilenet import mobilenet_v2
 
 
-def sync_batchnorm(repeats: int) -> list[Figure]:
-    job = {
+def mobilenet_job() -> dict[str, Any]:
+    return {
         "model": mobilenet_v2,
         "optimizer": lambda model: torch.optim.SGD(model.parameters(), 0.01, momentum=0.9),
         "step": lambda model, batch: {"loss": F.cross_entropy(model(batch[0]), batch[1], reduction="none")},
         "train": lockstep.Tensors(torch.rand(512, 3, 32, 32), torch.randint(10, (512,))),
     }
+
+
+def sync_batchnorm(repeats: int) -> list[Figure]:
+    job = mobilenet_job()
 
     def seconds(strategy: str, size: int) -> float:
         settings = {"batch_size": 2 * size, "micro_batch_size": size, "sync_batchnorm": True, "trackers": ()}
