@@ -2,8 +2,10 @@ import io
 import itertools
 import json
 import math
+import shlex
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -15,6 +17,7 @@ from support.tiny_run import train
 
 from lockstep import Run
 from lockstep.tools.report.charts import BOTTOM, LEFT, RIGHT, TOP, Chart, Series, downsample, number
+from lockstep.tools.report.spikes import find_spikes
 
 HOSTILE = """</script></style></title><img src=x onerror="alert(1)">'"&amp; {{ 7*7 }} 猫"""
 
@@ -200,6 +203,7 @@ def test_validation_sets_share_their_values_charts_and_so_do_the_rates(show, run
 def test_each_phase_has_a_chart_and_the_first_has_every_steps_loss(show, run, tmp_path):
     losses = {"critic/loss": 1.0, "generator/loss": 2.0}
     training = {"split": "train", "critic/lr": 0.1, "critic/lr/1": 0.2, "generator/lr": 0.3} | losses
+    training["lr"] = 0.1
     rows = [{"step": step} | row for step in (2, 4) for row in (training, {"split": "val", "count": 3} | losses)]
     page = show(with_rows(run, tmp_path / "phases", rows, [4, 3, 2, 1], []))
     assert legends(page) == [
@@ -208,6 +212,70 @@ def test_each_phase_has_a_chart_and_the_first_has_every_steps_loss(show, run, tm
         ("learning rate", ["critic/lr", "critic/lr/1", "generator/lr"]),
     ]
     assert page.all("#curves .chart:first-child polyline", "e.points.length") == [4, 2]
+    titles = show(tmp_path / "phases", shutil.copytree(tmp_path / "phases", tmp_path / "again")).all("#curves bdi")
+    assert titles[2:] == ["critic/loss", "generator/loss", "critic/lr", "critic/lr/1", "generator/lr"]
+
+
+def shares(page, selector, x):
+    """Where along the first chart's axis the elements are."""
+    return page.all(f"#curves .chart:first-child {selector}", f"({x} - {LEFT}) / {RIGHT - LEFT}")
+
+
+def test_spikes_and_skipped_steps_are_marked_and_each_has_its_replay_command(show, run, tmp_path):
+    losses = [1 + 0.01 * (step % 3) for step in range(100)]
+    losses[39:41], losses[69:72] = [3, 5], [math.nan] * 3
+    folder = with_rows(run, tmp_path / "it's <b>", [], losses, [])
+    launch = Run(run).launches()[0] | {"command": ["train.py", "a b"], "config": {"skip_steps": [72]}}
+    (folder / "launches.jsonl").write_text(json.dumps(launch) + "\n")
+    page = show(folder)
+    assert shares(page, ".linear .spike", "e.cx.baseVal.value") == pytest.approx([0.4], abs=0.002)
+    assert shares(page, ".skipped", "e.getBBox().x + 3") == pytest.approx([0.7, 0.71, 0.72], abs=0.002)
+    assert page.all("#incidents th") == ["step 40", "steps 70 to 71", "step 72"]
+    assert page.all("#incidents td:not(:last-child)") == [
+        "spike The loss jumps from about 1.01 to 3, and peaks at 5 at step 41.",
+        "skipped A loss or a gradient was not finite.",
+        "skipped In skip_steps.",
+    ]
+    for step, command in zip((40, 70, 72), page.all("#incidents code"), strict=True):
+        words = shlex.split(command)
+        assert words[words.index("replay") :][:5] == ["replay", str(folder), "--step", str(step), "--"]
+        assert words[-2:] == ["train.py", "a b"]
+    assert page.all(".linear a", "document.querySelector(e.getAttribute('href')).cells[0].textContent") == ["step 40"]
+    assert show(folder, width=380).all("#incidents") and not show(run).all("#incidents, .spike, .skipped")
+
+
+def test_a_branch_is_drawn_from_its_fork_and_leaves_its_parent_s_curves_there(show, run, tmp_path):
+    branch = tmp_path / "branch"
+    train(branch, branch_from=f"{run}@20", lr=0.001, epochs=5, skip_steps=[30])
+    page = show(branch)
+    assert shares(page, ".linear .line polyline", "e.points[0].x") == pytest.approx([1 / 20], abs=0.002)
+    assert shares(page, ".skipped", "e.getBBox().x + 3") == pytest.approx([10 / 20], abs=0.002)
+    assert f"Branched from {run} at step 20. Changed: " in page.all(".origin")[0]
+    assert page.all(".origin code") == [f"lockstep report {run} {branch}"]
+    assert page.all("#launches td")[1:3] == ["branched", "21 to 40"]
+
+    page = show(run, branch)
+    assert shares(page, ".fork", "e.x1.baseVal.value") == [20 / 40]
+    points = "[...e.points].map(p => [p.x, p.y])"
+    for section in ("#curves", "#by-time"):
+        losses, scores, own_losses, own_scores = page.all(f"{section} .chart:first-child .linear polyline", points)
+        assert (own_losses[0], own_scores[0]) == (losses[19], scores[1])  # of the steps 20 and 16
+
+    with open(branch / "losses.csv", "w") as file:
+        file.write("step,loss\n21,0.6\n22,50.0\n")
+    assert show(branch).all("#incidents th") == ["step 22"]  # which only the parent's losses show to be one
+
+
+@pytest.mark.parametrize("shift", [0, -2000])
+def test_a_jump_is_a_spike_and_noise_a_fall_and_the_harm_after_a_jump_are_not(shift):
+    steps = np.arange(1, 20_001)
+    losses = shift + 300 + 3000 / steps**0.5 + np.random.default_rng(0).normal(0, 10, len(steps))
+    assert find_spikes(dict(zip(steps.tolist(), losses.tolist(), strict=True))) == []
+    losses[499] += 150
+    losses[9000:9200] += 1000 * 0.95 ** np.arange(200)
+    losses[15_000] = math.nan
+    assert [spike.step for spike in find_spikes(dict(zip(steps.tolist(), losses.tolist(), strict=True)))] == [500, 9001]
+    assert find_spikes({step: 1 + 1e-6 * (step == 50) for step in range(1, 100)}) == []
 
 
 def test_runs_are_compared_by_training_time_without_their_set_up(show, run, tmp_path):
@@ -218,8 +286,8 @@ def test_runs_are_compared_by_training_time_without_their_set_up(show, run, tmp_
         folders.append(with_rows(run, tmp_path / name, rows, [], timing))
     page = show(*folders)
     assert "in minutes" in page.all("#by-time[open] summary")[0]
-    shares = f"[...e.points].map(p => (p.x - {LEFT}) / {RIGHT - LEFT})"
-    assert page.all("#by-time polyline", shares) == [[1 / 4, 1], [1 / 16, 1 / 4]]
+    places = f"[...e.points].map(p => (p.x - {LEFT}) / {RIGHT - LEFT})"
+    assert page.all("#by-time polyline", places) == [[1 / 4, 1], [1 / 16, 1 / 4]]
 
 
 def test_a_value_that_was_logged_once_is_a_figure_and_not_a_chart(show, run, tmp_path):

@@ -27,6 +27,8 @@ class Series:
     colour: int
     kind: str  # "line", "faint" or "marked": a class in page.css
     points: list[Point]
+    spikes: Sequence[tuple[int, float]] = ()  # each one's step and value
+    skipped: Sequence[int] = ()
 
 
 def downsample(values: Sequence[tuple[int, Any]], limit: int = MAX_POINTS) -> list[Point]:
@@ -92,15 +94,19 @@ class Chart:
         end: float,
         restarts: list[tuple[int, int]],
         *,
+        start: float = 0,
+        forks: Sequence[tuple[int, int]] = (),
         from_zero: bool = False,
         unit: str | None = None,
     ) -> None:
         self.title, self.series, self.unit = title, series, unit
-        end = end or 1
-        self._x = _scale(0, end, LEFT, RIGHT)
-        places = [place for place in linear_ticks(0, end, least_gap=0 if unit else 1) if place <= end]
+        end = end if end > start else start + 1
+        self._x = _scale(start, end, LEFT, RIGHT)
+        places = [place for place in linear_ticks(start, end, least_gap=0 if unit else 1) if start <= place <= end]
         self.x_ticks = [(self._x(place), label) for place, label in zip(places, _labels(places), strict=True)]
         self.restarts = [(self._x(step), colour) for step, colour in restarts]
+        self.forks = [(self._x(step), colour) for step, colour in forks]
+        self.skipped = sorted({(round(self._x(step)), each.colour) for each in series for step in each.skipped})
         # What the pointer shows: for each series, the place, step or time, and value of each point.
         self.readout = [
             [each.label, [[self._x(point.x), round(point.x, 3), number(point.mean, 5)] for point in each.points]]
@@ -125,7 +131,14 @@ class Chart:
                 band += [(self._x(point.x), y(point.low)) for point in reversed(each.points)]
             has_dots = len(line) == 1 or (each.kind == "marked" and len(line) <= 40)
             drawn.append({"series": each, "line": _path(line), "band": _path(band), "dots": line if has_dots else []})
-        return {"name": name, "ticks": list(zip(map(y, ticks), _labels(ticks), strict=True)), "drawn": drawn}
+        spikes = [
+            (self._x(step), y(value), step, each.colour)
+            for each in self.series
+            for step, value in each.spikes
+            if abs(value) < _LARGEST
+        ]
+        labelled = list(zip(map(y, ticks), _labels(ticks), strict=True))
+        return {"name": name, "ticks": labelled, "drawn": drawn, "spikes": spikes}
 
 
 def _path(points: list[tuple[float, float]]) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 
 from lockstep.tools.report.charts import MAX_POINTS, Chart, Series, downsample, number
 from lockstep.tools.report.snapshot import COLOURS, Snapshot
+from lockstep.tools.report.spikes import largest
 
 _RATES = "learning rate"
 _SPLIT_COLOURS = {"train": 0, "val": 1, "test": 2}
@@ -42,7 +43,7 @@ def learning(runs: Sequence[Snapshot]) -> Figures:
 
 def by_time(runs: Sequence[Snapshot]) -> tuple[str, list[Chart]]:
     """The unit, and the losses and validation scores against the time that `time_limit` counts."""
-    clocks = {run.name: _clock(run) for run in runs}
+    clocks = {run.name: _clock(run, runs) for run in runs}
     longest = max(clocks[run.name](run.step) for run in runs)
     unit, size = next(((unit, size) for unit, size in _TIME_UNITS if longest >= 2 * size), ("seconds", 1))
     charts = []
@@ -50,9 +51,9 @@ def by_time(runs: Sequence[Snapshot]) -> tuple[str, list[Chart]]:
         series = []
         for run, each in pairs:
             clock = clocks[run.name]
-            if clock(run.step):
+            if clock(run.step) > clock(run.start):
                 points = [point._replace(x=clock(point.x) / size) for point in each.points]
-                series.append(replace(each, points=points))
+                series.append(replace(each, points=points, spikes=(), skipped=()))
         if _has_line(series) and (_is_loss(title) or any(each.kind == "marked" for each in series)):
             charts.append(Chart(title, series, longest / size, [], unit=unit))
     return unit, charts
@@ -74,10 +75,17 @@ def _columns(run: Snapshot) -> Columns:
     for row in run.metrics:
         for name in filter(is_measurement, row):
             columns.setdefault((name, row["split"]), []).append((row["step"], row[name]))
-    if run.losses:  # With phases, losses.csv has the first one's loss.
-        losses = [name for name, split in columns if split == "train" and _is_loss(name)]
-        columns["loss" if "loss" in losses or not losses else losses[0], "train"] = sorted(run.losses.items())
+    if run.losses:
+        columns[_first_loss(run), "train"] = sorted(run.losses.items())
+    if (first_rate := _first_loss(run).removesuffix("loss") + "lr") != "lr" and (first_rate, "train") in columns:
+        columns.pop(("lr", "train"), None)  # it repeats the first phase's
     return dict(sorted(columns.items(), key=lambda item: _SPLIT_COLOURS.get(item[0][1], 3)))
+
+
+def _first_loss(run: Snapshot) -> str:
+    """The name of what losses.csv holds. With phases, that is the first one's loss."""
+    rows = sorted((row for row in run.metrics if row["split"] == "train"), key=lambda row: "epoch" not in row)
+    return next((name for row in rows for name in row if _is_loss(name)), "loss")  # trainer.log's rows have no epoch
 
 
 def _validation_sets(run: Snapshot) -> set[str]:
@@ -88,20 +96,25 @@ def _validation_sets(run: Snapshot) -> set[str]:
 
 
 def _learning_series(runs: Sequence[Snapshot]) -> dict[str, list[tuple[Snapshot, Series]]]:
-    """One run's lines differ in colour. Several runs have a colour each, so there each validation set has a chart."""
+    """One run's lines differ in colour. Several runs have a colour each, so there each set and rate has a chart."""
     found: dict[str, list[tuple[Snapshot, Series]]] = {}
+    tables = {run.name: _columns(run) for run in runs}
     for run in runs:
-        columns, sets = _columns(run), _validation_sets(run)
+        columns, sets, first_loss = tables[run.name], _validation_sets(run), _first_loss(run)
+        parent = run.parent_among(runs)
         for (name, split), values in columns.items():
             title, label = name, split
             prefix, _, rest = name.partition("/")
-            if split == "train" and re.fullmatch(r"(.+/)?lr(/\d+)?", name):
+            if split == "train" and _is_rate(name) and (len(runs) == 1 or name == "lr"):
                 title, label = _RATES, name
             elif prefix in sets and rest and len(runs) == 1:
                 title, label = rest, f"{split} {prefix}"
             points = downsample(values, _LOSS_POINTS if split == "train" and _is_loss(name) else MAX_POINTS)
             if not points:
                 continue
+            if parent:  # the line then leaves its parent's
+                inherited = [pair for pair in tables[parent.name].get((name, split), ()) if pair[0] <= run.start]
+                points[:0] = downsample(inherited[-1:])
             others = found.setdefault(title, [])
             kind = "line" if split == "train" else "marked"
             if len(runs) > 1:
@@ -109,8 +122,12 @@ def _learning_series(runs: Sequence[Snapshot]) -> dict[str, list[tuple[Snapshot,
                 label, colour = f"{run.name} {label}", run.colour
             else:
                 colour = _free_colour(_SPLIT_COLOURS.get(split, 3), [each.colour for _, each in others])
-            others.append((run, Series(label, colour, kind, points)))
-    order = sorted(found, key=lambda title: (not _is_loss(title), title == _RATES, title.endswith("grad_norm")))
+            series = Series(label, colour, kind, points)
+            if (name, split) == (first_loss, "train"):
+                spikes = [(spike.step, spike.loss) for spike in largest(run.spikes)]
+                series = replace(series, spikes=spikes, skipped=run.skipped)
+            others.append((run, series))
+    order = sorted(found, key=lambda title: (not _is_loss(title), _is_rate(title), title.endswith("grad_norm")))
     return {title: found[title] for title in order}
 
 
@@ -122,16 +139,25 @@ def _is_loss(name: str) -> bool:
     return name.rpartition("/")[2] == "loss"
 
 
-def _clock(run: Snapshot) -> Callable[[float], float]:
-    """Seconds of training at a step, between the rows of timing.jsonl. Set-up and time in the queue do not count."""
-    marks = {0: 0.0}
+def _is_rate(name: str) -> bool:
+    return name == _RATES or bool(re.fullmatch(r"(.+/)?lr(/\d+)?", name))
+
+
+def _clock(run: Snapshot, runs: Sequence[Snapshot]) -> Callable[[float], float]:
+    """Seconds of training at a step, between the rows of timing.jsonl. Set-up and time in the queue do not count.
+
+    A branch goes on from its parent's time, if the parent is among the runs.
+    """
+    parent = run.parent_among(runs)
+    before = _clock(parent, [other for other in runs if other is not run]) if parent else lambda step: 0.0
+    marks = {run.start: 0.0}
     for row in run.timing:
         marks[row["step"]] = sum(value for name, value in row.get("seconds", {}).items() if name != "setup")
     last = max(marks)
-    if 0 < last < run.step:  # The steps since the last row go at the pace so far.
-        marks[run.step] = marks[last] * run.step / last
+    if run.start < last < run.step:  # The steps since the last row go at the pace so far.
+        marks[run.step] = marks[last] * (run.step - run.start) / (last - run.start)
     steps, seconds = np.array(sorted(marks.items()), float).T.copy()
-    return lambda step: float(np.interp(step, steps, seconds))
+    return lambda step: before(min(step, run.start)) + float(np.interp(step, steps, seconds))
 
 
 def _has_line(series: list[Series]) -> bool:
@@ -141,14 +167,17 @@ def _has_line(series: list[Series]) -> bool:
 def _figures(
     found: dict[str, list[tuple[Snapshot, Series]]], runs: Sequence[Snapshot], from_zero: bool = False
 ) -> Figures:
-    restarts = sorted({(launch["step"], run.colour) for run in runs for launch in run.launches[1:] if launch["step"]})
+    restarts = sorted({(own["step"], run.colour) for run in runs for own in run.launches if own["step"] > run.start})
     restarts = restarts if len(restarts) <= _MAX_RESTART_LINES else []
+    forks = [(run.start, run.colour) for run in runs if run.fork]
     figures = Figures([], [])
     for title, pairs in found.items():
         series = [each for _, each in pairs]
         if _has_line(series):
             last_step = max([*(run.step for run in runs), *(each.points[-1].x for each in series)])
-            figures.charts.append(Chart(title, series, last_step, restarts, from_zero=from_zero))
+            start = min([*(run.start for run in runs), *(each.points[0].x for each in series)])
+            chart = Chart(title, series, last_step, restarts, start=start, forks=forks, from_zero=from_zero)
+            figures.charts.append(chart)
         else:
             for each in series:
                 name = title if each.label in ("", "lr") else f"{each.label} {title}"

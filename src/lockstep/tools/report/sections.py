@@ -2,6 +2,8 @@
 
 import base64
 import io
+import itertools
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,11 +11,15 @@ from typing import Any
 from PIL import Image
 
 from lockstep.durations import describe
+from lockstep.loop import advice
 from lockstep.run import files
+from lockstep.text import counted
+from lockstep.tools import lineage
 from lockstep.tools.provenance import Launch, differing, facts, stretches
 from lockstep.tools.report.charts import number
 from lockstep.tools.report.curves import is_measurement
 from lockstep.tools.report.snapshot import COLOURS, Snapshot
+from lockstep.tools.report.spikes import MOST_SHOWN, largest
 
 _PICTURES_SHOWN = 4  # of each name
 _PICTURE_PIXELS = 1400  # the longer side
@@ -22,6 +28,8 @@ _PICTURE_PIXELS = 1400  # the longer side
 def headline(run: Snapshot) -> list[tuple[str, str]]:
     """The figures at the top of a run's card."""
     figures = [("steps", f"{run.step:,}")]
+    if run.skipped:
+        figures.append(("skipped", f"{len(run.skipped):,}"))
     if seconds := (run.summary or {}).get("seconds") or sum(run.seconds.values()):
         figures.append(("training time", describe(seconds)))
     figures.append(("launch" if len(run.launches) == 1 else "launches", str(len(run.launches))))
@@ -38,6 +46,47 @@ def _figure(value: Any) -> str:
     return f"{value:,.2f}" if isinstance(value, float) and 100 <= abs(value) < 1e5 else number(value)
 
 
+def origin(run: Snapshot, runs: Sequence[Snapshot]) -> tuple[str, str | None]:
+    """The name of a branch's parent, and the command that draws both, unless this page does or the parent is gone."""
+    assert run.fork
+    if shown := run.parent_among(runs):
+        return shown.name, None
+    if parent := lineage.parent_of(run.run):
+        return str(parent.path), shlex.join(["lockstep", "report", str(parent.path), str(run.run.path)])
+    return run.fork.parent, None
+
+
+def incidents(run: Snapshot) -> tuple[list[dict[str, Any]], list[str]]:
+    """A row for each spike and each stretch of skipped steps, in step order, and words for those that have no room."""
+    rows = []
+    for spike in largest(run.spikes):
+        text = f"The loss jumps from about {number(spike.level)} to {number(spike.loss)}"
+        if spike.peak_step != spike.step:
+            text += f", and peaks at {number(spike.peak)} at step {spike.peak_step:,}"
+        rows.append((spike.step, spike.step, "spike", f"{text}."))
+    skips = _skipped_stretches(run)
+    for first, last, is_listed in skips[:MOST_SHOWN]:
+        rows.append((first, last, "skipped", "In skip_steps." if is_listed else "A loss or a gradient was not finite."))
+    trained_by = [str(word) for launch in run.launches[-1:] for word in launch.get("command") or ()]
+    left_out = {
+        "smaller spike": len(run.spikes) - MOST_SHOWN,
+        "later skipped step": sum(last - first + 1 for first, last, _ in skips[MOST_SHOWN:]),
+    }
+    return [
+        {"first": first, "last": last, "kind": kind, "text": text}
+        | {"command": advice.replay(run.run.path, first, trained_by)}
+        for first, last, kind, text in sorted(rows)
+    ], [counted(count, noun) for noun, count in left_out.items() if count > 0]
+
+
+def _skipped_stretches(run: Snapshot) -> list[tuple[int, int, bool]]:
+    """The first and last step of each, and whether the user has listed them."""
+    listed = {step for launch in run.launches for step in launch.get("config", {}).get("skip_steps", ())}
+    groups = itertools.groupby(enumerate(run.skipped), lambda pair: (pair[1] - pair[0], pair[1] in listed))
+    found = [([step for _, step in group], is_listed) for (_, is_listed), group in groups]
+    return [(steps[0], steps[-1], is_listed) for steps, is_listed in found]
+
+
 def time_line(run: Snapshot) -> list[dict[str, Any]]:
     """Each launch, with the steps that it contributed and what changed with it."""
     sizes = sorted({launch["world_size"] for launch in run.launches})
@@ -49,7 +98,7 @@ def time_line(run: Snapshot) -> list[dict[str, Any]]:
                 "start": start,
                 "end": end,
                 "colour": sizes.index(launch["world_size"]) % COLOURS,
-                "event": _event(previous, launch),
+                "event": _event(previous, launch) if previous else "branched" if run.fork else "started",
                 "changes": _changes(previous, launch) if previous else {},
             }
         )
@@ -57,9 +106,7 @@ def time_line(run: Snapshot) -> list[dict[str, Any]]:
     return rows
 
 
-def _event(previous: Launch | None, launch: Launch) -> str:
-    if previous is None:
-        return "started"
+def _event(previous: Launch, launch: Launch) -> str:
     if previous["world_size"] != launch["world_size"]:
         return f"resized {previous['world_size']} → {launch['world_size']}"
     return "resumed"

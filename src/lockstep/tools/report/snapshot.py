@@ -1,13 +1,19 @@
 """A run as it stood at one moment, so that the parts of a page agree about a run in progress."""
 
+import math
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from lockstep.errors import InputError
 from lockstep.run.reader import Run
+from lockstep.tools import lineage
 from lockstep.tools.provenance import Launch
+from lockstep.tools.report.spikes import Spike, find_spikes
 
 COLOURS = 8  # in page.css
 
@@ -22,10 +28,40 @@ class Snapshot:
     losses: dict[int, float]
     metrics: list[dict[str, Any]]
     timing: list[dict[str, Any]]
+    fork: lineage.Fork | None
 
     @property
+    def start(self) -> int:
+        """The steps that were done before the run's own."""
+        return self.fork.step if self.fork else 0
+
+    @cached_property
     def step(self) -> int:
-        return max([(self.summary or {}).get("step") or 0, *self.losses, *(row["step"] for row in self.metrics)])
+        logged = [*self.losses, *(row["step"] for row in self.metrics)]
+        return max([self.start, (self.summary or {}).get("step") or 0, *logged])
+
+    @cached_property
+    def spikes(self) -> list[Spike]:
+        """A branch often begins just before one, so its first steps are judged by its parent's last."""
+        losses = self.losses
+        with suppress(InputError):
+            losses = lineage.losses(self.run) | losses if self.fork else losses
+        return [spike for spike in find_spikes(losses, after=self.start) if spike.peak_step in self.losses]
+
+    @cached_property
+    def skipped(self) -> list[int]:
+        """A skipped step has no loss. Nor has one that counted nothing, which only a full summary tells apart."""
+        steps = sorted(step for step, loss in self.losses.items() if math.isnan(loss))
+        if not self.summary or self.status == "failed":
+            return steps
+        return sorted(set(steps).intersection(self.summary.get("skipped_steps", ())))
+
+    @property
+    def has_incidents(self) -> bool:
+        return bool(self.spikes or self.skipped)
+
+    def parent_among(self, runs: Sequence["Snapshot"]) -> "Snapshot | None":
+        return next((run for run in runs if self.fork and run is not self and run.run.id == self.fork.parent_id), None)
 
     @property
     def status(self) -> str:
@@ -38,11 +74,11 @@ class Snapshot:
 
 
 def take_snapshots(runs: Sequence[Run]) -> list[Snapshot]:
-    names = short_names([run.path for run in runs])
-    return [
-        Snapshot(run, name, index % COLOURS, run.summary, run.launches(), run.losses(), run.metrics(), run.timing())
-        for index, (run, name) in enumerate(zip(runs, names, strict=True))
-    ]
+    snapshots = []
+    for index, (run, name) in enumerate(zip(runs, short_names([run.path for run in runs]), strict=True)):
+        records = run.summary, run.launches(), run.losses(), run.metrics(), run.timing()
+        snapshots.append(Snapshot(run, name, index % COLOURS, *records, lineage.fork_of(run)))
+    return snapshots
 
 
 def short_names(paths: Sequence[Path]) -> list[str]:
