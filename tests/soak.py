@@ -6,7 +6,7 @@ After each fault the job must end by itself, leave no process, and keep its newe
 one, a small tmpfs, which needs root. Without root that fault is left out.
 
 Between the faults, steps ahead are added to skip_steps, and the run goes on as a branch from one of its checkpoints.
-The unbroken run skips the same steps.
+The unbroken run skips the same steps. Launches take turns at the layouts, so each resumes what another has saved.
 """
 
 import argparse
@@ -14,6 +14,7 @@ import collections
 import contextlib
 import ctypes
 import errno
+import itertools
 import os
 import random
 import shutil
@@ -30,17 +31,23 @@ from support.jobs import Job, alive, command_line, free_ports, rows_of, summary_
 from lockstep.run import manifest
 
 RECIPE = ["train", "digits", "--width", 16, "--trackers", "none", "--device", "cpu"]
+LAYOUTS = {"replicated": [], "shard_optimizer": ["--shard-optimizer"]}
 _CLONE_NEWNS = 0x20000
 
 
 class Soak:
-    def __init__(self, folder, disk, seed):
+    def __init__(self, folder, disk, seed, layouts):
         self.folder, self.disk, self.run = folder, disk, disk / "run"
         self.random = random.Random(seed)
         self.jobs, self.kept, self.nproc = [], 0, 0
         self.steps = 10**6  # until the last launch, so that the run is never over before a fault
+        self.layouts, self.layout = self.in_turns(layouts), layouts[0]
         self.skipped, self.branches, self.on_nonfinite = set(), 0, "stop"
         self.parent, self.fork, self.inherited = None, 0, []  # the last is the losses up to the fork
+
+    def in_turns(self, items):
+        """Round after round, each in a new order."""
+        return itertools.chain.from_iterable(self.random.sample(items, len(items)) for _ in itertools.count())
 
     def skip_ahead(self):
         self.skipped |= {max(self.fork, self.newest()) + self.random.randint(1, 12) for _ in range(2)}
@@ -64,7 +71,7 @@ class Soak:
 
     def add(self, *flags):
         words = [*RECIPE, "--run-dir", self.run, "--steps", self.steps, "--checkpoint-every", 4, "--nproc", self.nproc]
-        words += ["--keep-every", 500, "--on-nonfinite", self.on_nonfinite, *self.skip_flags()]
+        words += ["--keep-every", 500, "--on-nonfinite", self.on_nonfinite, *self.skip_flags(), *LAYOUTS[self.layout]]
         if self.parent:
             words += ["--branch-from", f"{self.parent}@{self.fork}"]
         self.jobs.append(Job(command_line(*words, *flags), self.folder / f"{len(self.jobs)}.log"))
@@ -110,7 +117,7 @@ class Soak:
             assert job.status is None, f"no save was seen:\n{job.output}"
 
     def half_written(self):
-        return any(name.startswith(".tmp-step-") for name in os.listdir(self.run / "checkpoints"))
+        return any(name.startswith((".tmp-step-", ".tmp-shards-")) for name in os.listdir(self.run / "checkpoints"))
 
     def check(self):
         for job in self.jobs:
@@ -150,7 +157,13 @@ def kill_launcher(soak):
 
 
 def kill_worker_in_a_save(soak):
-    soak.stop_in_a_save(soak.start()).kill()
+    """Where all ranks write, the leader may be left waiting for the part of one that has died."""
+    job = soak.start()
+    leader = soak.stop_in_a_save(job)
+    victim = leader if soak.layout == "replicated" else soak.random.choice(soak.ranks(job))
+    victim.kill()
+    if victim != leader:
+        leader.resume()
 
 
 def kill_launcher_in_a_save(soak):
@@ -224,9 +237,9 @@ def small_disk(path):
             subprocess.run(["umount", "--lazy", path], check=True)
 
 
-def run(folder, count, seed):
+def run(folder, count, seed, layouts):
     (folder / "disk").mkdir()
-    soak, made, began = Soak(folder, folder / "disk", seed), collections.Counter(), time.monotonic()
+    soak, made, began = Soak(folder, folder / "disk", seed, layouts), collections.Counter(), time.monotonic()
     with small_disk(soak.disk) as can_fill, contextlib.ExitStack() as cleanup:
         cleanup.callback(lambda: [job.stop() for job in soak.jobs])
         kinds = [fault for fault in FAULTS if can_fill or fault is not fill_the_disk]
@@ -237,13 +250,15 @@ def run(folder, count, seed):
                 soak.branch()
             if number % 3 == 0:
                 soak.skip_ahead()
+            soak.layout = next(soak.layouts)
             fault(soak)
             soak.check()
-            made[fault.__name__] += 1
-            print(f"{number:3}  {fault.__name__:24} on {soak.nproc}: checkpoint {soak.kept}", flush=True)
+            made.update([fault.__name__, soak.layout])
+            print(f"{number:3}  {fault.__name__:24} on {soak.nproc}, {soak.layout}: checkpoint {soak.kept}", flush=True)
         soak.steps = max(soak.kept, soak.fork, *soak.skipped) + 30
         last = soak.add()
         assert last.wait() == 0, last.output
+        assert not list(soak.run.rglob(".tmp*")), "a killed write has left files behind"
         summary, losses = summary_of(soak.run), soak.inherited + losses_of(soak.run)
     assert not alive(psutil.Process().children(recursive=True))
 
@@ -253,7 +268,8 @@ def run(folder, count, seed):
     assert weights == summary_of(folder / "unbroken")["weights_sha256"], "the weights differ from the unbroken run's"
     assert losses == losses_of(folder / "unbroken"), "the losses differ from the unbroken run's"
     assert summary.get("skipped_steps", []) == sorted(soak.skipped)
-    print(", ".join(f"{times} {name}" for name, times in sorted(made.items())))
+    for names in (sorted(made.keys() - LAYOUTS), layouts):
+        print(", ".join(f"{made[name]} {name}" for name in names))
     print(f"{count} faults in {soak.steps} steps and {time.monotonic() - began:.0f} s.")
     print(f"The run branched {soak.branches} times, and skipped {len(soak.skipped)} steps.")
     print(f"Every loss and the weights ({weights[:16]}) equal the unbroken run's.")
@@ -263,6 +279,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--faults", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--layouts", nargs="+", choices=LAYOUTS, default=list(LAYOUTS))
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="lockstep-soak-") as scratch:
-        run(Path(scratch), arguments.faults, arguments.seed)
+        run(Path(scratch), arguments.faults, arguments.seed, arguments.layouts)
