@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from null_cuda import stop_before_values
 from safetensors.torch import load_file, save_file
+from support import plain, toys
 from support.cli import assert_refused, contents, lockstep_here, succeeded
 from support.pictures import class_folders
 from support.tiny_run import Points, command, train
@@ -315,3 +316,11 @@ def test_only_devices_and_libraries_stand_in_the_way_of_a_replay():
     assert "AVX512" in obstacle([launch()], launch("cpu (AVX512)"))
     assert "partly" in obstacle([launch(), launch(torch="2.13.0")], None)
     assert "the replay runs outside" in obstacle([launch()], launch() | {"outside_promise": ["ddp"]})
+
+
+def test_best_weights_stand_when_the_loops_body_changes_the_model_after_the_last_validation(tmp_path, capfd):
+    trainer = toys.trainer(tmp_path, **plain.job(val=plain.DATA, steps=4))
+    for _ in trainer.steps():
+        trainer.model[0].weight.detach().clamp_(-0.1, 0.1)
+    assert Run(tmp_path).summary["best"]["step"] == 4
+    assert line(lockstep_here(capfd, "verify", tmp_path), "best.safetensors").startswith("ok")

@@ -113,7 +113,9 @@ def _derived(run: Run, summary: dict[str, Any], last: Mark | None, name: str) ->
         found = weights.read(run.path / name)
     except InputError:
         return Finding(Verdict.FAILED, name, _unreadable(run.path / name))
-    if name == BEST and summary["best"]["step"] != last.step:
+    # Only a closing validation follows the checkpoint. After any other, a loop's body may have changed the weights.
+    _, best_when_saved, _ = last.content["state"]["best"]["items"]
+    if name == BEST and (summary["best"]["step"] != last.step or best_when_saved == last.step):
         if BEST not in last.content["files"]:
             return Finding(Verdict.FAILED, name, "the last checkpoint has no best weights")
         names = compare.unequal(found, weights.read(last.folder / BEST))
