@@ -7,6 +7,7 @@ from lockstep.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from lockstep import datasets
+    from lockstep.adapters.lightning import from_lightning
     from lockstep.cluster.launch.entry import launch
     from lockstep.compute.metrics import Weighted
     from lockstep.config import Config
@@ -29,6 +30,7 @@ __all__ = [
     "Trainer",
     "Weighted",
     "datasets",
+    "from_lightning",
     "launch",
 ]
 
@@ -42,6 +44,7 @@ _HOMES = {
     "Tensors": "data.tensors",
     "Trainer": "trainer",
     "Weighted": "compute.metrics",
+    "from_lightning": "adapters.lightning",
     "launch": "cluster.launch.entry",
 }
 

@@ -21,6 +21,7 @@ from lockstep.loop import build, loop
 from lockstep.loop.arguments import Arguments, named_sets
 from lockstep.loop.console import describe_values
 from lockstep.loop.evaluation import Evaluator
+from lockstep.loop.hooks import Hooks
 from lockstep.loop.progress import Progress
 from lockstep.loop.replica import Replica
 from lockstep.loop.runtime import Runtime
@@ -69,6 +70,8 @@ class Trainer:
         recipe: The recipe that built this trainer, whose fields the run folder records.
     """
 
+    _hooks = Hooks()  # an adapter sets its own
+
     def __init__(
         self,
         config: Config,
@@ -98,7 +101,7 @@ class Trainer:
         given = self._given = Arguments(
             model=model, step=step, optimizer=optimizer, scheduler=scheduler, phases=phases, batch_loss=batch_loss,
             train=train, val=val, val_step=val_step, validate=validate, collate=collate, state=dict(state or {}),
-            info=dict(info or {}), recipe=recipe, sampler=sampler, batch_sampler=batch_sampler,
+            info=dict(info or {}), recipe=recipe, sampler=sampler, batch_sampler=batch_sampler, hooks=self._hooks,
         )  # fmt: skip
         # A run's own config names the weights that it started from, which are not the ones to evaluate.
         init_from = None if (Path(config.run_dir) / "run.json").exists() else config.init_from

@@ -38,6 +38,7 @@ MEMBERS = {
     "datasets": (
         "Buckets Images Mix Shards Tokens cache_dir cifar10 download find_images image_folder mnist once read_image"
     ),
+    "from_lightning": "",
     "launch": "",
 }
 PARAMETERS = {
@@ -53,6 +54,7 @@ PARAMETERS = {
     "Weighted": "total count",
     "Run": "path",
     "Run.weights": "which step",
+    "from_lightning": "make_module config train val datamodule",
     "launch": "main nproc max_restarts",
 }
 FLAGS = {

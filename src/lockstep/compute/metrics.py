@@ -10,6 +10,8 @@ import torch
 from lockstep.errors import InputError
 
 RESERVED = ("step", "split", "epoch", "count")
+EFFECTS = "$effects"
+"""Under this key an adapter's step returns what else it has done. That is no value, and is handed on as it is."""
 
 Sums = dict[str, tuple[float, float]]  # name -> total, count
 
@@ -32,6 +34,7 @@ class Metrics(NamedTuple):
     names: tuple[str, ...]  # "loss" is first
     row: torch.Tensor  # float64: a total and a count for each name
     losses: torch.Tensor | None  # one for each example, if the step gave them
+    effects: Any = None
 
     @classmethod
     def empty(cls, device: torch.device) -> "Metrics":
@@ -44,14 +47,16 @@ def measure(output: Any, size: int, device: torch.device, source: str = "The ste
     if not isinstance(output, Mapping) or not output or ("loss" not in output and source != "val_step"):
         got = f"the keys {list(output)}" if isinstance(output, Mapping) else f"a {type(output).__name__}"
         raise InputError(f'{source} returned {got}. It must return a dict with a "loss", as in {{"loss": losses}}.')
-    names = ("loss", *(name for name in output if name != "loss")) if "loss" in output else tuple(output)
+    names = ("loss", *(name for name in output if name not in ("loss", EFFECTS))) if "loss" in output else tuple(output)
     examples = _sum("count", size, device)
     pairs = [_total_and_count(name, output[name], size, examples) for name in names]
     loss = output.get("loss")
     each = loss.detach() if isinstance(loss, torch.Tensor) and loss.dim() else None
     if each is not None and each.is_cuda:
         each = each.double()  # as the row is, so that one kernel copies both out of a graph
-    return pairs[0][0], Metrics(names, torch.stack([part.detach() for pair in pairs for part in pair]), each)
+    return pairs[0][0], Metrics(
+        names, torch.stack([part.detach() for pair in pairs for part in pair]), each, output.get(EFFECTS)
+    )
 
 
 def _total_and_count(name: Any, value: Any, size: int, count: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -10,6 +10,7 @@ from torch.utils.data import IterableDataset
 from lockstep.data.checks import check_dataset
 from lockstep.data.mix import Mix
 from lockstep.errors import InputError, check_call
+from lockstep.loop.hooks import Hooks
 from lockstep.phase import Phase
 
 
@@ -32,6 +33,7 @@ class Arguments:
     state: dict[str, Any]
     info: dict[str, Any]
     recipe: Any
+    hooks: Hooks
 
     def __post_init__(self) -> None:
         if self.train is not None:

@@ -83,16 +83,17 @@ def build(runtime: Runtime, given: Arguments, owner: Callable[[], Any], replay: 
         replica = Replica(runtime, given, conventions, config.init_from, resuming=source is not None)
         _check_batchnorm(runtime, replica.model)
         order, goal = ordering.choose(runtime, given, replica), _goal(config, given, source)
+        order.origin = (
+            branching.origin(config, order, parent.manifest) if parent else Place(*(source or {}).get("origin", ()))
+        )
+        total_steps = order.steps_until(config.epochs) if config.epochs else config.steps
+        given.hooks.plan(order, total_steps)
         built = {name: optimizers.build(phase.optimizer, replica.model) for name, phase in given.all_phases.items()}
         if device.type == "cuda":
             cuda_graphs.make_workspaces(device)
             # Other optimizers may reshape a weight with view(), which needs its first layout.
             if all(optimizers.is_torch_own(own) for some in built.values() for own in optimizers.as_list(some)):
                 _tune_for_gpu(runtime, replica, given, order)
-        order.origin = (
-            branching.origin(config, order, parent.manifest) if parent else Place(*(source or {}).get("origin", ()))
-        )
-        total_steps = order.steps_until(config.epochs) if config.epochs else config.steps
         state = _state(runtime, given, replica.model, built, goal)
         identity = resume.Identity(runtime, given, replica, state, order, total_steps)
         _check(runtime, given, state, goal)
@@ -141,6 +142,7 @@ def _state(runtime: Runtime, given: Arguments, model: nn.Module, built: dict[str
         schedules = [
             Schedule(phase.scheduler, optimizer, config.scheduler_interval == "epoch", goal) for optimizer in own
         ]
+        schedules = [schedule for default in schedules for schedule in given.hooks.schedules(default)]
         update = Update(own, average, config, runtime.device, shard)
         states = [OptimizerState(one, names, update.sharding.owned(one)) for one in own]
         phases.append(PhaseState(name, phase.every, built[name], update, states, schedules))
@@ -236,7 +238,11 @@ def _tune_for_gpu(runtime: Runtime, replica: Replica, given: Arguments, order: O
 
     def probe() -> None:
         feed, first = replica.feeds[given.train], Pass(order.micro_batch_size, order.seed)
-        inputs = feed.one_pass(given.train, first) if given.is_stream else feed.stream(order.batch(0).micro_batches[:1])
+        inputs = (
+            feed.one_pass(given.train, first)
+            if given.is_stream
+            else feed.stream(order.batch(order.origin.step).micro_batches[:1])
+        )
         with closing(inputs):
             item = next(inputs)
         for step in replica.steps.values() if item.size else ():

@@ -32,7 +32,7 @@ def function_hashes(roots: Iterable[Any]) -> dict[str, str]:
                 hashes.setdefault(thing.__qualname__, set()).add(_describe(thing.__code__, thing.__doc__))
                 waiting += [value for value in used_globals(thing) if isinstance(value, types.FunctionType)]
         else:
-            methods = ("forward", "__call__", "__getitem__", "__getitems__", "__iter__")
+            methods = ("forward", "__call__", "__getitem__", "__getitems__", "__iter__", "training_step")
             waiting += [
                 method for name in methods if isinstance(method := getattr(type(thing), name, None), types.FunctionType)
             ]

@@ -44,20 +44,24 @@ def sum_gradients(
 
 def train(training: Training, has_body: bool) -> Generator[Progress, None, None]:
     """`has_body` says that the caller runs its own code between the steps, as under `steps()`."""
-    state, session = training.state, Session(training, has_body)
+    state, hooks = training.state, training.given.hooks  # only an adapter has hooks that do anything
+    session = Session(training, has_body or hooks.may_stop)
     with session.running(), pipeline_for(training, has_body) as pipeline:
         validator = Validator(training, pipeline.evaluator, has_body)
         try:
             ending = session.ending_at_start(pipeline)
             while ending is None:
                 if not state.validation_pending:  # else the last launch was cut short at this point
+                    hooks.before_step(pipeline.follow_changes)
                     train_step(state, pipeline, session)
                 session.check_and_open(validator)
+                hooks.after_step()
                 epoch, ends_epoch = training.order.epoch_after(state.step)
                 scores = None
                 if validator.is_due(ends_epoch):
                     state.best, state.validation = validator.run()
                     _, scores = state.validation
+                hooks.after_validation()
                 state.advance_schedules(epoch, ends_epoch, scores)
                 state.validation_pending = False
                 if has_body:
@@ -70,3 +74,4 @@ def train(training: Training, has_body: bool) -> Generator[Progress, None, None]
         except ReadError as failure:
             session.save_and_raise(failure, pipeline)
         session.finish(ending, pipeline, validator)
+    hooks.after_run()

@@ -129,10 +129,12 @@ class Pipeline:
         for phase in self._phases:
             phase.runner.check_graphs(now=True)
 
-    def follow_changes(self, ends_epoch: bool) -> None:
+    def follow_changes(self, ends_epoch: bool, drop_graphs: bool = False) -> None:
         """The body of a `steps()` loop may freeze parameters, assign buffers, and change the dataset between epochs."""
         determinism.use_threads(self._runtime.config.threads)
         self._buffers.rebind()
+        if drop_graphs:
+            self._graphs.drop()
         if (trained := self._trained_now()) != self._trained:
             self._release()
             self._trained = trained

@@ -41,6 +41,7 @@ class Identity:
             name: codec.plain(value) for name, value in own.items() if name not in ("data", *recipe.may_change)
         }
         datasets = {"train": given.train} | {f"val {name}".strip(): own for name, own in given.val_sets.items()}
+        datasets |= given.hooks.datasets()
         data = {"val": None} | {split: self._look_at(replica, split, dataset) for split, dataset in datasets.items()}
         if described := order.describe():
             data["order"] = described
@@ -144,7 +145,8 @@ class Identity:
 
     def _each(self, what: str, described: list[Any]) -> Any:
         """One description as it is, and several by their names."""
-        keys = [phase.key(what, number) for phase in self._state.phases for number in range(len(phase.optimizers))]
+        parts = [(phase, phase.schedules if what == "scheduler" else phase.optimizers) for phase in self._state.phases]
+        keys = [phase.key(what, number) for phase, own in parts for number in range(len(own))]
         return described[0] if keys == [what] else dict(zip(keys, described, strict=True))
 
 

@@ -20,7 +20,7 @@ from lockstep.compute import models
 from lockstep.compute.attributes import Attributes, Name
 from lockstep.compute.buffers import Buffers
 from lockstep.compute.graph_replay import Replayer
-from lockstep.compute.metrics import Weighted, means, measure, read
+from lockstep.compute.metrics import EFFECTS, Weighted, means, measure, read
 from lockstep.compute.micro_batch import Runner, Slot
 from lockstep.compute.rows import check_rows
 from lockstep.compute.step_function import StepFunction
@@ -139,7 +139,7 @@ class Parts:
             scalars = [
                 name
                 for name, value in output.items()
-                if not isinstance(value, Weighted) and not getattr(value, "ndim", 0)
+                if name != EFFECTS and not isinstance(value, Weighted) and not getattr(value, "ndim", 0)
             ]
             names = [name for name in output if (with_loss if name == "loss" else name in scalars)]
             if count < 2 or not names or seeds.state(self._step.device) != untouched:  # parts would draw other numbers

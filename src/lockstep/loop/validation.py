@@ -97,7 +97,7 @@ class Validator:
 
 
 def _score(name: Any, value: Any, others: Scores) -> float:
-    if not isinstance(name, str) or name in RESERVED or name in others:
+    if not isinstance(name, str) or name in {*RESERVED} - {"count"} or name in others:
         raise InputError(f"validate returned a value named {name!r}, which the validation row has already. Rename it.")
     if not isinstance(value, numbers.Real) and math.prod(getattr(value, "shape", [0])) != 1:
         got = f"has the shape {tuple(value.shape)}" if hasattr(value, "shape") else f"is a {type(value).__name__}"

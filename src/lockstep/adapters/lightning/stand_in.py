@@ -1,0 +1,155 @@
+"""What a module finds as `self.trainer`, `self.logger` and `self.log`.
+
+The module sees one device that runs the whole batch, so that nothing it computes depends on the launch.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+import torch
+from torchmetrics import Metric
+
+from lockstep.adapters.lightning import logs
+from lockstep.adapters.lightning.effects import Call, current
+from lockstep.adapters.lightning.metric_objects import MetricObjects
+from lockstep.cluster.world import World
+from lockstep.config import Config
+from lockstep.errors import InputError
+
+_PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
+_CANNOT_LOG = ("setup", "configure_model", "configure_optimizers", "on_fit_start", "on_train_end", "on_fit_end")
+
+
+class UnsupportedError(InputError, AttributeError):
+    """An AttributeError too, so that a module's own `hasattr` gets its answer."""
+
+
+class Refusing:
+    """Has the given attributes, and refuses any other use by name."""
+
+    def __init__(self, name: str, fix: str, /, **attributes: Any) -> None:
+        vars(self).update(attributes, _name=name, _fix=fix)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_fix" not in vars(self):
+            raise AttributeError(name)
+        raise UnsupportedError(f"The module uses {self._name}.{name}, which Lockstep does not have. {self._fix}")
+
+
+class Missing(Refusing):
+    """An argument that no rank has the whole of."""
+
+    def __bool__(self) -> bool:
+        return True
+
+    def _refuse(self, *arguments: Any) -> NoReturn:
+        raise InputError(f"The module uses {self._name}, which Lockstep does not have. {self._fix}")
+
+    __getitem__ = __iter__ = __len__ = __float__ = _refuse
+
+
+class StandIn(Refusing):
+    def __init__(self, config: Config, world: World, datamodule: Any) -> None:
+        folder, micro_batches = str(config.run_dir), config.batch_size // (config.micro_batch_size or config.batch_size)
+        fix = "Give the module that value as an argument, or do that work in a loop over trainer.steps()."
+        super().__init__("self.trainer", fix)
+        self.changing: dict[str, Callable[[], Any]] = {}
+        """The attributes that differ from step to step."""
+        self.world_size = self.num_devices = self.num_nodes = self.accumulate_grad_batches = 1
+        self.global_rank, self.local_rank, self.is_global_zero = world.rank, world.local_rank, world.is_leader
+        self.datamodule, self.default_root_dir, self.log_dir = datamodule, folder, folder
+        self.gradient_clip_val, self.log_every_n_steps = config.clip_grad_norm, config.log_every
+        self.sanity_checking = self.testing = self.predicting = self.fast_dev_run = self.should_stop = False
+        self.progress_bar_callback = None
+        if config.epochs or config.steps:
+            self.max_epochs, self.max_steps = config.epochs or -1, config.steps or -1
+        if config.precision in _PRECISIONS:
+            self.precision = _PRECISIONS[config.precision]
+        self.logger = _logger(folder)
+        self.loggers = [self.logger]
+        self.strategy = _Strategy(self, is_split=micro_batches > 1)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in vars(self).get("changing", ()):
+            if call := current.get():
+                call.reads.append(name)
+            return self.changing[name]()
+        if name in ("estimated_stepping_batches", "num_training_batches", "max_epochs", "max_steps"):
+            raise UnsupportedError(
+                f"The module uses self.trainer.{name}, which is not known. It is from configure_optimizers on, if "
+                "Config has steps, or has epochs and the dataset has a length."
+            )
+        return super().__getattr__(name)
+
+
+class _Strategy(Refusing):
+    def __init__(self, trainer: StandIn, is_split: bool) -> None:
+        super().__init__("self.trainer.strategy", "Leave it out: hooks see the whole batch's results on every rank.")
+        self._trainer, self._is_split = trainer, is_split
+
+    @property
+    def _lightning_optimizers(self) -> list[Any]:
+        return self._trainer.wrapped_optimizers
+
+    def all_gather(self, tensor: torch.Tensor, *arguments: Any, **options: Any) -> torch.Tensor:
+        if self._is_split and _call("all_gather").name == "training_step":
+            raise InputError(
+                "training_step calls self.all_gather, but it sees one micro-batch at a time. For a loss that compares "
+                "the examples of the whole batch, give a lockstep.Trainer batch_loss=."
+            )
+        return tensor
+
+    reduce = all_gather
+
+    def barrier(self, name: str | None = None) -> None:
+        pass
+
+
+def _call(what: str) -> Call:
+    if (call := current.get()) is None or (call.name in _CANNOT_LOG and what == "log"):
+        raise InputError(f"self.{what} was called outside the steps and the epoch hooks. Call it in one of those.")
+    return call
+
+
+def _logger(folder: str) -> Refusing:
+    """TensorBoard's, as far as a run folder has a place for it. Each value is kept at the run's own step."""
+
+    def add_scalar(tag: str, scalar_value: Any, *step: Any, **options: Any) -> None:
+        _call("logger").effects.writes.append((logs.name_for(tag), logs.scalar(tag, scalar_value)))
+
+    def log_metrics(metrics: Mapping[str, Any], step: int | None = None) -> None:
+        for name, value in metrics.items():
+            add_scalar(name, value)
+
+    def add_image(tag: str, img_tensor: Any, *step: Any, dataformats: str = "CHW", **options: Any) -> None:
+        image = torch.as_tensor(img_tensor)
+        _call("logger").effects.writes.append((tag, image.movedim(-1, 0) if dataformats == "HWC" else image))
+
+    def log_hyperparams(params: Any, metrics: Mapping[str, Any] | None = None) -> None:
+        log_metrics(metrics or {})  # the run has recorded the module's hparams already
+
+    fix = "Use self.log, self.logger.log_metrics, or self.logger.experiment's add_scalar and add_image."
+    experiment = Refusing("self.logger.experiment", fix, add_scalar=add_scalar, add_image=add_image)
+    methods = {"log_metrics": log_metrics, "log_hyperparams": log_hyperparams}
+    return Refusing("self.logger", fix, experiment=experiment, log_dir=folder, save_dir=folder, **methods)
+
+
+def log_for(metrics: MetricObjects) -> Callable[..., None]:
+    """`self.log`, with Lightning's parameters. Values are always over all ranks, and always written."""
+
+    def log(
+        name: str, value: Any, prog_bar: bool = False, logger: bool | None = None, on_step: bool | None = None,
+        on_epoch: bool | None = None, reduce_fx: Any = "mean", enable_graph: bool = False, sync_dist: bool = False,
+        sync_dist_group: Any = None, add_dataloader_idx: bool = True, batch_size: int | None = None,
+        metric_attribute: str | None = None, rank_zero_only: bool = False,
+    ) -> None:  # fmt: skip
+        call = _call("log")
+        each_step = call.name == "training_step" or call.name.startswith("on_train_batch")
+        value = metrics.path_of(value, name) if isinstance(value, Metric) else logs.scalar(name, value)
+        when = (each_step if on_step is None else on_step), (not each_step if on_epoch is None else on_epoch)
+        reduction = logs.reduction_for(name, reduce_fx)
+        call.effects.logs.append(
+            logs.Logged(logs.name_for(name), value, *when, reduction, batch_size, add_dataloader_idx)
+        )
+
+    return log

@@ -1,0 +1,110 @@
+"""Building a Trainer around a LightningModule."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lockstep.adapters.lightning import effects, inspection, loaders
+from lockstep.adapters.lightning.driver import Driver
+from lockstep.adapters.lightning.hooks import ModuleHooks
+from lockstep.adapters.lightning.inspection import overrides
+from lockstep.cluster import world
+from lockstep.compute import determinism
+from lockstep.compute.buffers import Buffers
+from lockstep.config import Config
+from lockstep.data import seeds
+from lockstep.data.checks import check_dataset
+from lockstep.errors import InputError, check_call
+from lockstep.trainer import Trainer, Which
+
+
+class LightningTrainer(Trainer):
+    _hooks: ModuleHooks
+
+    def __init__(self, make_module: Callable[[], Any], config: Config, train: Any, val: Any, datamodule: Any) -> None:
+        _check_arguments(make_module, config, train, val, datamodule)
+        with determinism.enforced(config.threads, seeds.CPU):
+            driver = _set_up(make_module, config, datamodule)
+            module, source = driver.module, driver.module if datamodule is None else datamodule
+            if val is not None and not overrides(module, "validation_step"):
+                raise InputError(f"val is given, but {type(module).__name__} has no validation_step. Give it one.")
+            if train is None and not overrides(source, "train_dataloader"):
+                raise InputError("There is no data. Give train=, or a datamodule= or a module with train_dataloader.")
+            train = source.train_dataloader() if train is None else train
+            is_offered = val is None and overrides(source, "val_dataloader")
+            val = source.val_dataloader() if is_offered and overrides(module, "validation_step") else val
+            sets = _validation_sets(val, config)
+        driver.trainer.train_dataloader, driver.trainer.val_dataloaders = train, val
+        hooks = self._hooks = ModuleHooks(driver, sets)
+        counts = "train_dataloader" in inspection.attributes_used(module, ("setup", "configure_optimizers"))
+        hooks.warnings += loaders.overruled(train, config, counts)
+        if is_offered and val is None:
+            hooks.warnings.append("there is a val_dataloader, but the module has no validation_step to run on it.")
+        super().__init__(
+            dataclasses.replace(config, workers=config.workers or getattr(train, "num_workers", 0)),
+            model=lambda: module,
+            step=hooks.step,
+            optimizer=hooks.optimizer,
+            validate=(lambda trainer: hooks.validate()) if sets else None,
+            state={"module": hooks},
+            info={"hyper_parameters": dict(module.hparams)},
+            **loaders.for_training(train),
+        )
+        hooks.attach(self._needs_training())
+
+    def evaluate(self, dataset: Any = None, *, weights: Which | None = None) -> dict[str, float]:
+        """What `validation_step` and its hooks log, on a dataset or a DataLoader. Unset, on the validation data."""
+        if not overrides(self.model, "validation_step"):
+            raise InputError(f"{type(self.model).__name__} has no validation_step to evaluate with. Give it one.")
+        sets = _validation_sets(dataset, self.config) or self._hooks.sets
+        if not sets:
+            raise InputError("There is nothing to evaluate. Pass a dataset, or give from_lightning val=.")
+        with self._evaluating([], weights), Buffers(self.model).restored():
+            return self._hooks.validate(sets)
+
+
+def _check_arguments(make_module: Any, config: Any, train: Any, val: Any, datamodule: Any) -> None:
+    example = "from_lightning(lambda: MyModule(lr=0.1), config, train=dataset)"
+    if isinstance(make_module, torch.nn.Module):
+        raise InputError(f"Give a function that builds the module, so that Lockstep can seed it first: {example}.")
+    check_call(make_module, "make_module", (), example)
+    if not isinstance(config, Config):
+        raise InputError(f"config is a {type(config).__name__}. Give a lockstep.Config, as in Config(**values).")
+    if datamodule is not None and (train is not None or val is not None):
+        raise InputError(f"Both datamodule and {'val' if train is None else 'train'} are given. Leave one out.")
+    if datamodule is not None and not inspection.is_a(datamodule, "LightningDataModule"):
+        raise InputError(f"datamodule is a {type(datamodule).__name__}. Give a LightningDataModule, as in MyData().")
+
+
+def _set_up(make_module: Callable[[], Any], config: Config, datamodule: Any) -> Driver:
+    """Every rank draws the same numbers here, so a random_split in `setup` needs no generator."""
+    ranks, seed = world.current(), config.seed if config.seed < 2**32 else seeds.derive(config.seed, "model")
+    torch.manual_seed(seed)  # the GPUs' too
+    seeds.reseed(seed)
+    module = make_module()
+    inspection.check(module)
+    driver = Driver(module, datamodule, config, ranks)
+    driver.attach()
+    owners = [own for own in (datamodule, module) if own is not None]
+    for own in (own for own in owners if overrides(own, "prepare_data")):
+        with seeds.preserved():
+            if ranks.local_rank == 0 if getattr(own, "prepare_data_per_node", True) else ranks.is_leader:
+                own.prepare_data()
+        ranks.barrier()
+    with effects.calling("setup"):
+        for own in owners:
+            own.setup(stage="fit")
+        module.configure_model()
+    driver.attach()
+    return driver
+
+
+def _validation_sets(val: Any, config: Config) -> list[loaders.ValidationSet]:
+    with seeds.preserved():
+        seeds.reseed(seeds.derive(config.seed, "val sampler"))
+        sets = loaders.for_validation(val, config)
+    for own in sets:
+        check_dataset(own.dataset, "val")
+    return sets

@@ -1,0 +1,147 @@
+"""`training_step` as a Lockstep step, and the way of its logged values and effects to every rank."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from lockstep.adapters.lightning import effects, inspection, logs
+from lockstep.adapters.lightning.driver import Driver
+from lockstep.adapters.lightning.effects import Call, Effects
+from lockstep.compute.metrics import EFFECTS, Metrics, Sums, Weighted
+from lockstep.data.order import MicroBatch
+from lockstep.errors import InputError
+from lockstep.loop.metric_buffer import MetricBuffer, StepValues
+
+# Means travel as the step's own values, which needs no wait for the device. This ends the name of an epoch's.
+_ON_EPOCH = " (on_epoch)"
+
+
+class TrainingStep:
+    def __init__(self, driver: Driver) -> None:
+        self._driver, module = driver, driver.module
+        self.batch_idx = 0
+        self.never_a_graph = [
+            f"the module has {name}"
+            for name in ("on_train_batch_start", "on_train_batch_end")
+            if inspection.overrides(module, name)
+        ]
+        if inspection.reads_argument(module.training_step, 1):
+            self.never_a_graph.append("training_step reads batch_idx")
+
+    @torch.compiler.disable(recursive=False)
+    def __call__(self, module: Any, batch: Any) -> dict[str, Any]:
+        driver = self._driver
+        before = inspection.marks(vars(module), driver.read_by_hooks)
+        with effects.recording("training_step", module, driver.metrics) as call:
+            output = inspection.with_its_arguments(module.training_step, driver.transfer(batch, 0), self.batch_idx)
+        self._check(call, inspection.changed(before, inspection.marks(vars(module), driver.read_by_hooks)))
+        values = {"loss": _loss(output)}
+        logged, call.effects.logs = call.effects.logs, []
+        for own in logged:
+            self._place(own, values, call)
+        if module.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            self._refuse_a_graph(call)
+        return values | {EFFECTS: call.effects} if call.effects else values
+
+    def _place(self, logged: logs.Logged, values: dict[str, Any], call: Call) -> None:
+        name, value = logged.name, logged.value
+        if isinstance(value, str):
+            call.effects.logs.append(logged)
+            return
+        if isinstance(value, float):
+            call.reads.append(f"the number that it logs as {name}")
+        if logged.on_step:
+            values["logged_loss" if name == "loss" else name] = value
+        if logged.on_epoch and (logged.reduction != "mean" or name + _ON_EPOCH in values):
+            call.effects.logs.append(logged)
+        elif logged.on_epoch:
+            size = logged.batch_size
+            values[name + _ON_EPOCH] = value if size is None else Weighted(value * size, size)
+
+    def _check(self, call: Call, changed: list[str]) -> None:
+        for name in call.lists_read:
+            raise InputError(
+                f"training_step both reads and changes the list self.{name}, but its micro-batches run side by side. "
+                "Only append to it there, and do the rest in on_train_batch_end."
+            )
+        for name in changed:
+            raise InputError(
+                f"training_step changes self.{name} and a hook reads it, but each rank runs only some micro-batches. "
+                "Append to a list that is an attribute of the module, update a torchmetrics object such as SumMetric, "
+                "or use self.log with on_epoch=True. Lockstep gathers those."
+            )
+        for path in call.metrics_read:
+            raise InputError(
+                f"training_step computes or resets self.{path}, which would see only one micro-batch. Log the metric "
+                f"itself, as in self.log(name, self.{path}), or compute it in on_train_epoch_end."
+            )
+
+    def _refuse_a_graph(self, call: Call) -> None:
+        """An error while a graph is recorded becomes the reason why the step runs eagerly."""
+        reasons = self.never_a_graph + [f"training_step reads {name}" for name in call.reads]
+        if reasons or call.effects:
+            raise RuntimeError(reasons[0] if reasons else "training_step updates a metric, a list or a logger")
+
+
+def _loss(output: Any) -> Any:
+    loss = output.get("loss", output) if isinstance(output, Mapping) else output
+    if loss is None:
+        return Weighted(0, 0)
+    if not isinstance(loss, torch.Tensor | Weighted):
+        raise InputError(f'training_step returned a {type(loss).__name__}. Return the loss, or a dict with a "loss".')
+    return loss
+
+
+class TrainingLog(MetricBuffer):
+    """Applies each step's effects when its values are collected."""
+
+    def __init__(self, driver: Driver) -> None:
+        super().__init__(driver.world)
+        self._driver = driver
+        self._effects: list[tuple[Any, ...]] = []
+        self.epoch = logs.Totals()
+        self.loss = 0.0  # of the last step
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._reports)
+
+    def add(self, step: int, prefix: str, micro: MicroBatch, values: Metrics) -> None:
+        super().add(step, prefix, micro, values._replace(effects=None))
+        if values.effects:
+            self._effects.append(((step, micro.number), micro.size, values.effects))
+
+    def collect(self) -> dict[int, StepValues]:
+        collected, driver, by_step = super().collect(), self._driver, defaultdict(list)
+        own, self._effects = self._effects, []
+        for (step, _), size, done in effects.gather(own, driver.world, driver.module.device):
+            by_step[step].append((size, done))
+        for step, (sums, fault) in collected.items():
+            if fault is None:  # else the step is skipped, or ends the run
+                self._take(step, sums, by_step[step])
+        return collected
+
+    def _take(self, step: int, sums: Sums, parts: list[tuple[int, Effects]]) -> None:
+        driver, asked = self._driver, {}
+        for size, done in parts:
+            driver.apply(done, step)
+            for logged in done.logs:
+                if logged.on_epoch:
+                    self.epoch.add(logged.name, logged, size)
+                if isinstance(path := logged.value, str):
+                    self.epoch.to_reset[path] = True
+                    if logged.on_step and path in done.updates and done.updates[path].forward:
+                        asked[logged.name] = path
+        for name, path in asked.items():
+            updates = [done.updates[path] for _, done in parts if path in done.updates]
+            sums[name] = float(logs.scalar(name, driver.metrics.value(path, updates))), 1.0
+        for name in [name for name in sums if name.endswith(_ON_EPOCH)]:
+            self.epoch.add_sum(name.removesuffix(_ON_EPOCH), *sums.pop(name))
+        if "logged_loss" in sums and sums["logged_loss"] == sums["loss"]:
+            del sums["logged_loss"]
+        means = {name: total / count for name, (total, count) in sums.items() if count}
+        self.epoch.each_step |= dict.fromkeys(means, True)
+        self.loss = means.get("loss", float("nan"))
+        driver.latest |= means | {f"{name}_step": means[name] for name in means if name in self.epoch}

@@ -1,0 +1,37 @@
+"""The points at which an adapter runs another framework's hooks. A plain Trainer's do nothing."""
+
+from collections.abc import Callable
+from typing import Any
+
+from lockstep.compute.schedule import Schedule
+from lockstep.data.order import Order
+
+
+class Hooks:
+    """Every rank calls each method, in this order."""
+
+    may_stop = False
+    """Whether a hook may stop the run, so that the ranks have to vote after it."""
+
+    def datasets(self) -> dict[str, Any]:
+        """Those that it validates on by itself, for a resume to compare."""
+        return {}
+
+    def plan(self, order: Order, total_steps: int | None) -> None:
+        """The model is built, and the optimizers are not yet."""
+
+    def schedules(self, default: Schedule) -> list[Schedule]:
+        """Those of one optimizer. No checkpoint has been restored yet."""
+        return [default]
+
+    def before_step(self, follow_changes: Callable[..., None]) -> None:
+        """`follow_changes` is the pipeline's."""
+
+    def after_step(self) -> None:
+        """A launch repeats this if the last one was cut short in the validation that followed."""
+
+    def after_validation(self) -> None:
+        """After each step, with or without one, and before the schedules advance."""
+
+    def after_run(self) -> None:
+        """The run's files have been written."""

@@ -1,0 +1,360 @@
+"""`from_lightning`. The expected values are those of Lightning's own Trainer, on one device and the whole batch."""
+
+import os
+import sys
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+import torchmetrics
+from PIL import Image
+from sklearn.metrics import f1_score
+from support import plain, toys
+from support.cli import REPOSITORY, lockstep_here, python, succeeded
+from support.lightning_modules import TRAIN, VAL, Busy, Data, Plain, X, Y, ours, theirs, with_everything
+from torch.optim import lr_scheduler as schedulers
+from torch.utils.data import DataLoader, IterableDataset
+
+import lockstep
+from lockstep import InputError
+
+
+def fit(make, run_dir, nproc=1, data=None, **settings):
+    return lockstep.launch(lambda: ours(make, run_dir, data, **settings).fit(), nproc)
+
+
+def last_values(run_dir):
+    return {name: value for row in lockstep.Run(run_dir).metrics() for name, value in row.items()}
+
+
+def assert_as_lightning(run_dir, trainer, leave_out=("train_loss", "train_f1")):
+    """A training row has the mean of its steps, and Lightning the last step's value."""
+    plain.assert_close(run_dir, trainer.lightning_module)
+    logged = {name: float(value) for name, value in trainer.callback_metrics.items() if not name.endswith("_step")}
+    expected, found = {name: logged[name] for name in logged.keys() - leave_out}, last_values(run_dir)
+    assert {name: found.get(name) for name in expected} == pytest.approx(expected, abs=1e-5)
+
+
+def variant(base=Plain, **members):
+    return type(base.__name__, (base,), members)
+
+
+@pytest.mark.parametrize(("nproc", "strategy"), [(4, "exact"), (2, "ddp")])
+def test_a_module_with_hooks_metrics_lists_and_schedulers_trains_as_in_lightning(tmp_path, capfd, nproc, strategy):
+    fit(Busy, tmp_path, nproc, clip_grad_norm=0.8, strategy=strategy)
+    assert_as_lightning(tmp_path, theirs(Busy, gradient_clip_val=0.8))
+    printed = capfd.readouterr().out
+    assert [line for line in printed.splitlines() if "Warning" in line and "idle" not in line] == []
+    assert "Every rank runs" not in printed
+    assert lockstep.Run(tmp_path).info == {"hyper_parameters": {"lr": 0.1, "noisy": False}}
+
+
+def test_a_sharded_module_trains_as_in_lightning(tmp_path):
+    module = variant(Busy, on_train_batch_end=Plain.on_train_batch_end, on_train_epoch_start=Plain.on_train_epoch_start)
+    fit(module, tmp_path, 2, strategy="fsdp")
+    assert_as_lightning(tmp_path, theirs(module))
+
+
+def test_equal_bits_on_three_ranks_after_a_kill_in_the_middle_of_an_epoch(tmp_path):
+    make = partial(with_everything, precision="fp16")
+    make(tmp_path / "a").fit()
+    plain.killed_after(8, lambda: make(tmp_path / "b"), nproc=3)
+    history = lockstep.launch(lambda: (trainer := make(tmp_path / "b")).fit() and trainer.model.history, 2)
+    assert toys.outcome(tmp_path / "b") == toys.outcome(tmp_path / "a")
+    assert history == [[0, 4], [1, 8], [2, 12]]
+    assert [launch["outside_promise"] for launch in lockstep.Run(tmp_path / "b").launches()] == [[], []]
+
+
+def test_a_run_is_verified_and_its_branch_has_its_bits(tmp_path, capfd, monkeypatch):
+    parent = lockstep.launch(lambda: with_everything(tmp_path / "a", keep_checkpoints=2).fit(), 3)
+    branch = with_everything(tmp_path / "b", branch_from=f"{tmp_path / 'a'}@9").fit()
+    assert branch["weights_sha256"] == parent["weights_sha256"]
+    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY / "tests"), prepend=os.pathsep)
+    command = sys.executable, "-m", "support.lightning_modules", "other"
+    succeeded(lockstep_here(capfd, "verify", tmp_path / "a", "--", *command))
+
+
+def test_the_older_package_a_short_last_batch_and_a_modules_own_loaders(tmp_path):
+    import pytorch_lightning
+
+    class Older(pytorch_lightning.LightningModule):
+        validation_step = Plain.validation_step
+
+        def setup(self, stage):
+            self.net = torch.nn.Linear(5, 2)
+
+        def training_step(self, batch):
+            return None if self.global_step == 2 else Plain.training_step(self, batch, 0)
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.Adam(self.parameters())
+            cycle = schedulers.OneCycleLR(optimizer, 0.1, total_steps=self.trainer.estimated_stepping_batches)
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": cycle, "interval": "step"}}
+
+        def train_dataloader(self):
+            return DataLoader(TRAIN, 20)
+
+        def val_dataloader(self):
+            return DataLoader(VAL, 7)
+
+    summary = fit(Older, tmp_path, 3, {}, batch_size=20, drop_last=False)
+    assert_as_lightning(tmp_path, theirs(Older, {}, pytorch_lightning))
+    assert summary["best"]["value"] == min(row.get("val_loss", 9) for row in lockstep.Run(tmp_path).metrics())
+
+
+def test_a_data_module_with_a_collate_function_and_two_validation_loaders(tmp_path):
+    (other := tmp_path / "other").mkdir()
+    summary = fit(Plain, tmp_path / "run", 3, {"datamodule": Data(tmp_path)}, best_metric="val_loss")
+    assert_as_lightning(tmp_path / "run", theirs(Plain, {"datamodule": Data(other)}))
+    scores = summary["metrics"]["val"]
+    assert (scores["val_loss"], scores["count/dataloader_idx_1"]) == (scores["val_loss/dataloader_idx_0"], 8)
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return (self.rows[number] for number in range(len(self.rows)))
+
+
+ORDER = [number * 7 % 20 for number in range(24)]
+THIRDS = [ORDER[start : start + 4] for start in range(0, 24, 4)]
+
+
+@pytest.mark.parametrize(
+    ("train", "whole"),
+    [
+        (DataLoader(TRAIN, 12, sampler=ORDER), None),
+        (DataLoader(TRAIN, batch_sampler=THIRDS), DataLoader(TRAIN, 12, sampler=ORDER)),
+        (DataLoader(Stream(TRAIN), 12), None),
+    ],
+    ids=["sampler", "batch_sampler", "iterable"],
+)
+def test_a_loaders_own_order_is_followed(tmp_path, train, whole):
+    module = variant(Busy, configure_optimizers=Plain.configure_optimizers)
+    val = DataLoader(Stream(VAL), 5)
+    steps, nproc = (12, 2) if isinstance(train.dataset, Stream) else (6, 1)
+    fit(module, tmp_path, nproc, {"train": train, "val": val}, steps=steps)
+    assert_as_lightning(tmp_path, theirs(module, {"train": whole or train, "val": val}, max_steps=steps))
+
+
+def test_hooks_come_in_lightnings_order_with_its_counters(tmp_path):
+    def noting(name):
+        def hook(self, *arguments, **options):
+            counts = [own for own in arguments[:3] if isinstance(own, int)][:1]
+            self.calls.append((name, self.global_step, self.current_epoch, self.training, *counts))
+            return getattr(Plain, name)(self, *arguments, **options)
+
+        return hook
+
+    stages = ("fit", "train", "train_epoch", "train_batch", "validation", "validation_epoch", "validation_batch")
+    names = [f"on_{stage}_{end}" for stage in stages for end in ("start", "end")]
+    names += ["prepare_data", "setup", "configure_model", "configure_optimizers", "validation_step", "teardown"]
+
+    def make():
+        (module := variant(**{name: noting(name) for name in names})()).calls = []
+        return module
+
+    calls = lockstep.launch(lambda: (trainer := ours(make, tmp_path, eval_every=2)).fit() and trainer.model.calls, 1)
+    assert calls == theirs(make, val_check_interval=2).lightning_module.calls
+
+
+def test_a_metric_that_is_logged_on_each_step_has_its_value_on_the_whole_batch(tmp_path):
+    fit(partial(variant(Busy, configure_optimizers=sgd), lr=0.0), tmp_path, 3, steps=4, log_every=1)
+    guesses = plain.seeded(Busy).net(X).argmax(1)
+    expected = [f1_score(Y[start : start + 12], guesses[start : start + 12]) for start in range(0, 48, 12)]
+    rows = lockstep.Run(tmp_path).metrics()
+    assert [row["train_f1"] for row in rows if "train_f1" in row] == pytest.approx(expected)
+    assert last_values(tmp_path)["train_f1_epoch"] == pytest.approx(f1_score(Y[:48], guesses[:48]))
+
+
+class Meter:
+    total = 0.0
+
+
+def add_to_a_number(self, batch):
+    self.total += float(batch[0].sum())
+
+
+def add_to_an_object(self, batch):
+    self.meter.total += float(batch[0].sum())
+
+
+def keep_the_first_two(self, batch):
+    if len(self.rows) < 2:
+        self.rows.append(batch[0].sum())
+
+
+@pytest.mark.parametrize("keep", [add_to_a_number, add_to_an_object, keep_the_first_two])
+def test_a_validation_that_keeps_its_own_state_runs_whole_on_every_rank(tmp_path, capfd, keep):
+    class Counting(Plain):
+        def on_validation_epoch_start(self):
+            self.total, self.meter, self.rows = 0.0, Meter(), []
+
+        def validation_step(self, batch, batch_idx):
+            keep(self, batch)
+
+        def on_validation_epoch_end(self):
+            self.log("sum", self.total + self.meter.total + sum(self.rows))
+            del self.meter
+
+    fit(Counting, tmp_path, 2, epochs=1)
+    assert_as_lightning(tmp_path, theirs(Counting, max_epochs=1))
+    assert "Every rank runs all of validation" in capfd.readouterr().out
+
+
+def sgd(module):
+    return Plain.configure_optimizers(module)
+
+
+def timm_cosine(module):
+    from timm.scheduler import CosineLRScheduler
+
+    return [optimizer := sgd(module)], [{"scheduler": CosineLRScheduler(optimizer, 3)}]
+
+
+def plateau(optimizer):
+    return schedulers.ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=10)
+
+
+FORMS = {
+    "a list": lambda m: [sgd(m)],
+    "two lists": lambda m: ([o := sgd(m)], [schedulers.StepLR(o, 1)]),
+    "a list of dicts": lambda m: [{"optimizer": (o := sgd(m)), "lr_scheduler": schedulers.ExponentialLR(o, 0.5)}],
+    "every second epoch": lambda m: ([o := sgd(m)], {"scheduler": schedulers.StepLR(o, 1), "frequency": 2}),
+    "a training value": lambda m: {"optimizer": (o := sgd(m)), "lr_scheduler": plateau(o), "monitor": "train_loss"},
+    "L-BFGS": lambda m: torch.optim.LBFGS(m.parameters(), lr=0.05, max_iter=2),
+    "timm": timm_cosine,
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_forms_of_configure_optimizers(tmp_path, form):
+    by_epoch = {"lr_scheduler_step": lambda self, scheduler, metric: scheduler.step(epoch=self.current_epoch)}
+    module = variant(configure_optimizers=FORMS[form], **by_epoch if form == "timm" else {})
+    ours(module, tmp_path, {"train": TRAIN}).fit()
+    plain.assert_close(tmp_path, theirs(module, {"train": DataLoader(TRAIN, 12)}).lightning_module)
+
+
+def test_a_scheduler_that_a_hook_steps_goes_on_after_a_resume(tmp_path):
+    class Stepping(Plain):
+        def configure_optimizers(self):
+            self.cycle = schedulers.StepLR(optimizer := sgd(self), 3, 0.5)
+            return optimizer
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            self.cycle.step()
+
+    for steps in (5, 12):
+        ours(Stepping, tmp_path, steps=steps).fit()
+    plain.assert_close(tmp_path, theirs(Stepping).lightning_module)
+
+
+def test_the_logger_should_stop_the_checkpoint_hooks_and_evaluate(tmp_path):
+    class Drawing(Plain):
+        def validation_step(self, batch, batch_idx, dataloader_idx=0):
+            if batch_idx == 1:
+                self.logger.experiment.add_image("inputs", batch[0][None].sigmoid(), self.global_step)
+            return F.cross_entropy(self.net(batch[0]), batch[1])
+
+        def on_train_epoch_end(self):
+            self.logger.log_metrics({"rate": self.optimizers().optimizer.param_groups[0]["lr"]})
+            self.trainer.should_stop = self.current_epoch == 1
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["mine"] = checkpoint["global_step"]
+
+        def on_load_checkpoint(self, checkpoint):
+            self.loaded = checkpoint["mine"]
+
+    data = {"train": TRAIN, "val": {"in": VAL, "ood": TRAIN}}
+    summary = fit(Drawing, tmp_path, 3, data)
+    assert (summary["status"], summary["step"], last_values(tmp_path)["rate"]) == ("stopped", 8, 0.1)
+    assert Image.open(tmp_path / "images/inputs/step-00000008.png").size == (5, 4)
+    trainer = ours(Drawing, tmp_path, data)
+    expected = F.cross_entropy(trainer.model.net(X[48:]), Y[48:]).item()
+    assert trainer.model.loaded == 8 and summary["metrics"]["val"]["loss"] == pytest.approx(expected)
+    assert trainer.evaluate(DataLoader(VAL, 9)) == pytest.approx({"loss": expected, "count": 23})
+    assert trainer.evaluate(weights="best")["loss"] == summary["best"]["value"]
+
+
+def test_what_config_overrules_and_what_has_changed_is_named(tmp_path, capsys):
+    data = {"train": DataLoader(TRAIN, 16, shuffle=True, worker_init_fn=print)}
+    ours(Plain, tmp_path, data, batch_size=20, epochs=1).fit()
+    printed = capsys.readouterr().out
+    assert all(words in printed for words in ("batch_size=16", "shuffle=True", "drop_last=False", "worker_init_fn"))
+    ours(partial(variant(configure_optimizers=lambda m: plain.sgd(m)), lr=0.2), tmp_path, data, batch_size=20).fit()
+    assert "the module's lr was 0.1 and is now 0.2" in capsys.readouterr().out
+
+
+def doing(action, **members):
+    def training_step(self, batch, batch_idx):
+        action(self, batch)
+        return Plain.training_step(self, batch, batch_idx)
+
+    def setup(self, stage):
+        self.total, self.rows, self.sum = 0.0, [], torchmetrics.SumMetric()
+
+    return variant(training_step=training_step, setup=setup, **members)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (Plain(), "a function that builds the module"),
+        (plain.network, "returned a Sequential"),
+        (variant(automatic_optimization=False), "manual optimization.*lockstep.Phase"),
+        (variant(training_step=lambda self, batch, batch_idx, optimizer_idx: 0), "optimizer_idx.*phases="),
+        (variant(training_step=lambda self, dataloader_iter: 0), "dataloader_iter"),
+        (variant(training_step=lambda self, batch: {"total": 0}), 'a dict with a "loss"'),
+        (variant(optimizer_step=lambda *arguments: 0), "overrides optimizer_step.*warm-up"),
+        (variant(on_after_backward=lambda self: 0), "on_after_backward.*register_step_pre_hook"),
+        (variant(configure_callbacks=lambda self: []), "configure_callbacks.*patience"),
+        (variant(validation_epoch_end=lambda self, outputs: 0), "on_validation_epoch_end"),
+        (variant(validation_step=Plain.__base__.validation_step), "no validation_step"),
+        (variant(configure_optimizers=lambda m: [sgd(m), sgd(m)]), "2 optimizers.*phases="),
+        (variant(configure_optimizers=lambda m: None), "Return an optimizer"),
+        (variant(configure_optimizers=lambda m: {"optimizer": sgd(m), "scheduler": 0}), "Did you mean lr_scheduler"),
+        (variant(configure_optimizers=lambda m: ([o := sgd(m)], [plateau(o)])), "no monitor"),
+        (variant(setup=lambda self, stage: self.trainer.estimated_stepping_batches), "from configure_optimizers on"),
+        (variant(on_train_batch_start=lambda self, batch, batch_idx: batch[0]), "the batch in on_train_batch_start"),
+        (doing(lambda self, batch: self.trainer.checkpoint_callback), "self.trainer.checkpoint_callback"),
+        (doing(lambda self, batch: self.logger.experiment.add_histogram), "add_histogram.*add_image"),
+        (doing(lambda self, batch: self.all_gather(batch[0])), "all_gather.*batch_loss="),
+        (doing(lambda self, batch: self.log("x", batch[0])), r"'x'\) got the shape \(4, 5\)"),
+        (doing(lambda self, batch: self.log("x", 1, reduce_fx=torch.median)), "reduce_fx=median"),
+        (doing(lambda self, batch: self.log("x", torchmetrics.SumMetric())), "Make it an attribute"),
+        (doing(lambda self, batch: self.sum.compute()), "computes or resets self.sum"),
+        (doing(keep_the_first_two), "reads and changes the list self.rows"),
+        (doing(add_to_a_number, on_train_epoch_end=lambda self: self.total), "changes self.total and a hook reads it"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name_and_leaves_no_folder(tmp_path, make, message):
+    with pytest.raises(InputError, match=message):
+        ours(make, tmp_path / "run").fit()
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ({}, "There is no data"),
+        ({"train": TRAIN, "datamodule": object()}, "Both datamodule and train"),
+        ({"datamodule": Data}, "Give a LightningDataModule"),
+        ({"train": {"a": DataLoader(TRAIN), "b": DataLoader(VAL)}}, "2 training loaders.*StackDataset"),
+        ({"train": DataLoader(TRAIN, None)}, "batch_size=None"),
+        ({"train": TRAIN, "val": DataLoader(VAL, batch_sampler=THIRDS)}, "Give it a batch_size"),
+        ({"train": TRAIN, "val": []}, "empty"),
+    ],
+)
+def test_bad_data_is_refused(tmp_path, data, message):
+    with pytest.raises(InputError, match=message):
+        ours(Plain, tmp_path, data)
+
+
+def test_lockstep_does_not_import_lightning(tmp_path):
+    code = "import sys, lockstep; lockstep.from_lightning; print([m for m in sys.modules if m.startswith(NAMES)])"
+    names = "NAMES = 'lightning', 'pytorch_lightning', 'torchmetrics'"
+    assert succeeded(python("-c", f"{names}; {code}", cwd=tmp_path)).out.strip() == "[]"

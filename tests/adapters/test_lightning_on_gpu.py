@@ -1,0 +1,33 @@
+"""LightningModules on the null runtime: what is captured, and what a graph must not freeze."""
+
+import null_cuda
+from support.lightning_modules import TRAIN, Busy, Plain, X, Y, ours
+
+import lockstep
+
+
+class Ramp(Plain):
+    def training_step(self, batch):
+        return min(self.global_step / 100, 1) * super().training_step(batch, 0)
+
+
+def test_a_step_is_captured_and_never_waits_unless_it_reads_a_counter(null_gpu, tmp_path):
+    def both():
+        data = {"train": lockstep.Tensors(X.repeat(4, 1), Y.repeat(4))}
+        trainer = ours(Plain, tmp_path / "plain", data, device="cuda", graphs=True, precision="bf16", steps=16)
+        marks = [null_cuda.counters() for _ in trainer.steps()]
+        ours(Ramp, tmp_path / "ramp", {"train": TRAIN}, device="cuda").fit()
+        return min((marks[step] - marks[step - 1] for step in (9, 12, 14)), key=lambda spent: spent.syncs)
+
+    outcome = null_gpu.call(both)
+    assert (outcome.value.replays, outcome.value.syncs) == (3 + 1, 0)
+    (reason,) = [line for line in outcome.output.splitlines() if "eagerly" in line]
+    assert "training_step reads global_step" in reason
+
+
+def test_three_nccl_ranks_make_calls_that_pair_up(null_gpu, tmp_path):
+    def fit():
+        return ours(Busy, tmp_path, device="cuda", epochs=1).fit()
+
+    outcome = null_gpu.call(lambda: lockstep.launch(fit, 3), gpus=3)
+    assert outcome.value["status"] == "finished" and outcome.nccl and not null_cuda.unpaired(outcome.nccl)
