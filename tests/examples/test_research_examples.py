@@ -66,3 +66,14 @@ def test_lora_improves_on_distilgpt2_in_small_checkpoints_and_its_export_loads(c
     assert model(ids, labels=ids).loss.item() == pytest.approx(reported, abs=1e-5)
     with model.disable_adapter():
         assert reported < model(ids, labels=ids).loss.item() - 0.1
+
+
+def test_lightnings_own_trainer_gives_the_examples_best_weights_the_same_score(capfd):
+    script = example("lightning_module.py")
+    summary = script["main"](["--epochs", "3", "--nproc", "3"])
+    assert "Warning" not in capfd.readouterr().out
+    (module := script["Classifier"]()).load_state_dict(lockstep.Run("runs/lightning").weights())
+    data = lockstep.from_lightning(script["Classifier"], lockstep.Config(epochs=1), datamodule=script["Digits"]())
+    theirs = script["lightning"].Trainer(accelerator="cpu", logger=False, enable_progress_bar=False)
+    (scores,) = theirs.validate(module, data.model.trainer.val_dataloaders, verbose=False)
+    assert summary["best"]["value"] == pytest.approx(scores["val_f1"]) and scores["val_f1"] > 0.9
