@@ -88,6 +88,15 @@ def test_no_checkpoint_after_the_last_good_audit_is_trusted(tmp_path, capfd):
     assert toys.outcome(tmp_path / "b") == toys.outcome(tmp_path / "a")
 
 
+def test_a_restart_with_the_faulty_device_does_not_train_on(tmp_path, capfd):
+    job = plain.job(step=flipping(1, 3, lambda: (0, 22)), checkpoint_every=1)
+    for audit_every in (2, None, None):  # with no failed audit on record, these would only leave the promise
+        with pytest.raises(SystemExit):
+            toys.fit(tmp_path, 2, audit_every=audit_every, **job)
+        assert "One of the two devices is faulty" in capfd.readouterr().err
+        assert lockstep.Run(tmp_path).checkpoints()[-1].name == "step-00000002"
+
+
 def test_a_step_that_stops_being_repeatable_is_no_faulty_device(tmp_path, capfd):
     def step(model, batch, step_number):
         return {"loss": plain.step(model, batch)["loss"] * (random.SystemRandom().random() if step_number > 2 else 1)}

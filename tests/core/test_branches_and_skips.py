@@ -82,6 +82,20 @@ def test_a_branch_takes_the_new_rate_schedule_clipping_and_batch_size_at_that_st
     assert re.search("Changed: batch_size was 12 and is now 8;.*lr was 0.1 and is now 0.04", capsys.readouterr().out)
 
 
+def test_a_branch_records_new_skips_and_edited_code(tmp_path):
+    def step(model, batch):
+        return plain.step(model, batch)
+
+    toys.fit(tmp_path / "a", **plain.job(step=step, keep_every=4, skip_steps=(2, 5)))
+
+    def step(model, batch):
+        return {"loss": plain.step(model, batch)["loss"].sqrt()}
+
+    toys.fit(tmp_path / "b", **plain.job(step=step, branch_from=f"{tmp_path}/a@4", skip_steps=(6,)))
+    skips, code = json.loads((tmp_path / "b/run.json").read_text())["branch"]["changes"]
+    assert skips == "skip_steps was [5] and is now [6]" and code.endswith("step has other code")
+
+
 @given(st.integers(8, 60), st.integers(1, 8), st.integers(1, 8), st.integers(0, 40), st.booleans())
 def test_a_branch_with_another_batch_size_reads_on_from_the_same_sample(length, before, after, step, drop_last):
     old = Order(length, before, before, drop_last=drop_last)
@@ -180,3 +194,18 @@ def test_skipping_what_is_not_finite_equals_listing_it(tmp_path, how, nproc, opt
 def test_a_run_that_does_nothing_but_skip_stops(tmp_path, at, steps, message):
     with pytest.raises(RunError, match=f"All {message}.* nothing but skip"):
         toys.trainer(tmp_path, step=spoiling(at, "loss"), on_nonfinite="skip", steps=steps).fit()
+
+
+def test_listed_steps_do_not_count_as_doing_nothing_but_skip(tmp_path):
+    job = {"step": spoiling([2, 30], "loss"), "on_nonfinite": "skip", "skip_steps": range(3, 30), "steps": 31}
+    assert toys.fit(tmp_path, **job)["skipped_steps"] == list(range(2, 31))
+
+
+def test_an_fp16_run_whose_gradient_is_never_finite_again_stops(tmp_path):
+    def step(model, batch, step_number):
+        loss = plain.step(model, batch)["loss"]
+        return {"loss": loss + (loss * 0 + (step_number < 30)).sqrt()}
+
+    job = plain.job(step=step, precision="fp16", steps=200, keep_every=10)
+    with pytest.raises(RunError, match=r"(?s)from step 31 on.*nothing but skip.*--step 94.*@30"):
+        toys.trainer(tmp_path, **job).fit()

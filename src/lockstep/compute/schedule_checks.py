@@ -31,7 +31,7 @@ def check(schedule: Schedule, steps: int | None, steps_per_epoch: int | None, is
     if isinstance(total, int) and calls > total:
         raise InputError(
             f"{kind} ends after {total} {'epochs' if schedule.by_epoch else 'steps'}, but the run has {calls}. Make "
-            "them equal. To train a finished run further, start a new one from its weights with --init-from."
+            "them equal. To train a finished run further, do so in a new run, with --branch-from or --init-from."
         )
     if not schedule.by_epoch:
         if 1 < epochs < steps / 2 and epochs in _values(scheduler, _LENGTHS[:3]):

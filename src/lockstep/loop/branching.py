@@ -26,6 +26,7 @@ class Parent(NamedTuple):
     id: str
     manifest: dict[str, Any]
     scores: dict[int, dict[str, Any]]  # of its validations, by step
+    config: Config  # of its last launch
 
 
 def find_parent(config: Config) -> Parent:
@@ -43,7 +44,7 @@ def find_parent(config: Config) -> Parent:
             f"{checkpoint} is damaged: {fault}. Branch from another of the steps {listed(list(kept), 40)}."
         )
     scores = {row["step"]: row for row in run.metrics() if row["split"] == "val" and "epoch" in row}
-    return Parent(folder.absolute(), run.id, manifest.read(checkpoint), scores)
+    return Parent(folder.absolute(), run.id, manifest.read(checkpoint), scores, run.config)
 
 
 def check_folder(config: Config, checkpoint: dict[str, Any] | None) -> None:
@@ -108,7 +109,7 @@ def start(
         place.pop("stream", None)  # its samples need not be the parent's
     order.load_state_dict(place, is_branch=True)
     saved = checkpointer.restore(parent.manifest, state.model, parent.folder)
-    changes = identity.changes(before, facts, first_topic=False)
+    changes = identity.changes(before, facts, first_topic=False) + _other_changes(runtime.config, parent, now)
     if before["weights"] != facts["weights"]:
         saved.pop("modes", None)  # the new script freezes other parameters
 
@@ -139,6 +140,20 @@ def start(
     runtime.notices.say(
         f"Branching from {manifest.parse_place(runtime.config.branch_from or '')[0]} at step {step}. {changed}"
     )
+
+
+def _other_changes(config: Config, parent: Parent, now: Identity) -> list[str]:
+    """Those that a resume would allow too, but that part a branch from its parent."""
+    old, new = (
+        {"strategy": own.strategy, "skip_steps": [n for n in own.skip_steps if n > parent.manifest["step"]] or None}
+        for own in (parent.config, config)
+    )
+    settings = identity.differences(old, new)
+    return [
+        *(f"{name} was {identity.show(was)} and is now {identity.show(is_now)}" for name, was, is_now in settings),
+        *(f"the {name} has other content" for name in now.changed_arrays(parent.manifest)),
+        *(f"{name} has other code" for name in now.edited_functions(parent.manifest)),
+    ]
 
 
 def _groups(state: TrainState) -> list[dict[str, Any]]:

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 from unittest.mock import patch
 
@@ -35,11 +36,13 @@ from lockstep.loop.replica import Replica
 from lockstep.loop.runtime import Runtime
 from lockstep.loop.state import PhaseState, TrainState
 from lockstep.loop.state_checks import StateChecks
+from lockstep.run import summary
 from lockstep.text import listed
 
 T = TypeVar("T")
 AUDIT_SHARE = 0.005  # of the time, unless audit_every is set
 _LEAST_STEPS = 200  # between two such audits
+_FAILED = "The audit of step"  # how that message starts
 
 
 class FaultyDeviceError(RunError):
@@ -129,7 +132,7 @@ class DeterminismChecks:
         carried = [".".join(filter(None, name)) for own in everyone for name in own.carried]
         results = [own.checksums for own in everyone]
         verdict = judge(results) if all(results) else Judgement(Cause.NONE, [])
-        if verdict.cause is Cause.FAULTY_DEVICE and self._every:
+        if self._is_fault(verdict):
             self._settle(results, self._state.step + 1)
         elif verdict.cause is not Cause.NONE:
             self._give_up(verdict, carried)
@@ -139,6 +142,21 @@ class DeterminismChecks:
                 "If the result depends on it, keep it in a buffer, or compute it from step_number."
             )
         self.audits &= not carried and all(results)
+
+    def _is_fault(self, verdict: Judgement) -> bool:
+        """At the start, a rank with other bits may just be a step that looks at its rank, which is allowed.
+
+        Not so once an audit has stopped the run: an automatic restart would train on with the faulty device.
+        """
+
+        def audit_has_failed() -> bool:
+            ended = None if self._runtime.advice.holds_other_run else summary.read(Path(self._runtime.config.run_dir))
+            return _FAILED in str((ended or {}).get("reason"))
+
+        if not self.audits or verdict.cause not in (Cause.FAULTY_DEVICE, Cause.ONE_OF_TWO):
+            return False
+        is_asked_for = bool(self._every) and verdict.cause is Cause.FAULTY_DEVICE
+        return is_asked_for or self._world.on_leader(audit_has_failed)
 
     def _examine(self, item: Input, beat: Callable[[], None]) -> _Findings:
         found, state = _Findings(), self._state
@@ -216,7 +234,7 @@ class DeterminismChecks:
             )
             what += "each other and with themselves. The step is repeatable, so that device is faulty."
         raise FaultyDeviceError(
-            f"The audit of step {step} has failed: {what} The last step that passed is {self.passed}, and no later "
+            f"{_FAILED} {step} has failed: {what} The last step that passed is {self.passed}, and no later "
             "checkpoint is trusted. Run the same command without that device to resume."
         )
 

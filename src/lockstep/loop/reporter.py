@@ -29,6 +29,7 @@ SPLITS = ("train", "val", "test")
 _STEP_PHASES = ("data", "compute", "communication", "update", "other")
 _MOST_WAITING = 256  # steps
 _MOST_SKIPPED = 20  # in a row
+_MOST_OVERFLOWS = 64  # in a row. Each halves the loss scale, so after these no finite gradient overflows
 
 
 class _Step(NamedTuple):
@@ -53,6 +54,7 @@ class Reporter:
         self._folder: Folder | None = None
         self._start_trackers: Callable[[int], Trackers] | None = None
         self._trackers: Trackers | None = None
+        self._overflows: dict[str, list[int]] = {}  # for each phase, the steps since its last update in fp16
         self._examples = 0
         self._marks: list[tuple[int, float, int]] = []  # step, seconds and examples at the latest reports
         self._timed = 0, self._clock.seconds  # examples and seconds at the last timing row
@@ -94,7 +96,7 @@ class Reporter:
         rows, timings, losses, error = [], [], {}, None
         for step in steps:
             sums, fault = collected[step.number]
-            if error := fault and self._error_for(fault):
+            if error := self._error_for(fault) if fault else self._error_for_overflows(step.number, sums):
                 break
             if step.number in self._config.skip_steps or (fault and self._config.on_nonfinite == "skip"):
                 state.skipped.append(step.number)
@@ -116,12 +118,13 @@ class Reporter:
     def _error_for(self, fault: Fault) -> RunError | None:
         advice, skipped = self._runtime.advice, self._state.skipped
         if self._config.on_nonfinite == "skip":
-            in_a_row = next(count for count in itertools.count(1) if fault.step - count not in skipped[-count:])
+            start = next(fault.step - n + 1 for n in itertools.count(1) if fault.step - n not in skipped[-n:])
+            steps = [step for step in range(start, fault.step + 1) if step not in self._config.skip_steps]
+            start, in_a_row = steps[0], len(steps)
             if in_a_row < _MOST_SKIPPED and not in_a_row == fault.step == self._total_steps:
                 if in_a_row == 1:
                     self._console.say(f"Skipped step {fault.step}. {fault.text}")
                 return None
-            start = fault.step - in_a_row + 1
             return RunError(
                 f"All {in_a_row} steps from step {start} on were not finite, so the run does nothing but skip. "
                 f"{fault.text}\n"
@@ -142,6 +145,23 @@ class Reporter:
             "To go on with a lower rate, clip_grad_norm or repaired data, change that in: "
             f"{advice.branch(before=fault.step)}"
         )
+
+    def _error_for_overflows(self, step: int, sums: metrics.Sums) -> RunError | None:
+        """In fp16 a gradient that is NaN looks like an overflow. A step that has one reports no norm."""
+        for name in [prefix(phase.name) for phase in self._state.phases if phase.update.fp16]:
+            if f"{name}grad_norm" in sums:
+                self._overflows.pop(name, None)
+            elif f"{name}loss" in sums:
+                self._overflows.setdefault(name, []).append(step)
+        advice = self._runtime.advice
+        for first, *_ in [steps for steps in self._overflows.values() if len(steps) >= _MOST_OVERFLOWS]:
+            return RunError(
+                f"The fp16 gradient has not been finite in {_MOST_OVERFLOWS} steps from step {first} on, however small "
+                "the loss scale, so the run does nothing but skip. Look for sqrt, log, pow or a division at 0.\n"
+                f"To look at it: {advice.replay(step)}\n"
+                f"To go back before that with other settings, such as bf16: {advice.branch(before=first)}"
+            )
+        return None
 
     def end_window(self) -> None:
         """The row for the last few steps of a run. The window stays open, as the run may be extended."""

@@ -119,6 +119,14 @@ class Identity:
         facts = identity.with_old_paths(before, self.facts, manifest.get("cwd", self.cwd), self.cwd)
         return facts | {"scheduler": self.schedules(before["length"])}
 
+    def changed_arrays(self, manifest: dict[str, Any]) -> list[str]:
+        return [name for name, value in manifest.get("arrays", {}).items() if self.arrays.get(name, value) != value]
+
+    def edited_functions(self, manifest: dict[str, Any]) -> list[str]:
+        code = manifest.get("code", {})
+        functions = code["functions"] if code.get("python") == platform.python_version_tuple()[1] else {}
+        return sorted(name for name, value in functions.items() if self.code.get(name, value) != value)
+
     def _look_at(self, replica: Replica, split: str, dataset: Any) -> dict[str, Any]:
         look = replica.feeds.looker.look(dataset)
         self.arrays |= {f"{split} dataset's {name}": value for name, value in look.arrays.items()}
@@ -169,13 +177,11 @@ def restore(
     order.load_state_dict(manifest.get("order", {}), is_branch=False)
     state.load_state_dict(checkpointer.restore(manifest, state.model), step)
     now.machine, now.branch = manifest["machine"], manifest.get("branch")
-    if changed := [name for name, value in manifest.get("arrays", {}).items() if now.arrays.get(name, value) != value]:
+    if changed := now.changed_arrays(manifest):
         notices.leave_promise(f"the {changed[0]} has other content than in the last launch")
-    code = manifest.get("code", {})
-    functions = code["functions"] if code.get("python") == platform.python_version_tuple()[1] else {}
-    if edited := [name for name, value in functions.items() if now.code.get(name, value) != value]:
+    if edited := now.edited_functions(manifest):
         notices.warn(
-            f"the code of {listed(sorted(edited), 4)} has changed, and the run's {step} steps were trained with the "
+            f"the code of {listed(edited, 4)} has changed, and the run's {step} steps were trained with the "
             "old code. To train with the new code from the start, use --fresh (fresh=True) or another run_dir."
         )
     guessed = "conventions" not in manifest and config.best_mode == "auto" and state.best.step is not None

@@ -132,7 +132,13 @@ class Session:
         vote = self._votes.count(again=self._has_body or (validation is not None and validation[0] == step))
         if vote.write_failed:
             self._training.checkpointer.wait()
-        checks.audit_if_due(vote.audit)
+        try:
+            checks.audit_if_due(vote.audit)
+        except FaultyDeviceError:
+            # All ranks wait for this, as a launcher may kill the leader once one of them has exited.
+            with self._runtime.watchdog.patient("saving"):
+                self._world.on_leader(lambda: self._training.checkpointer.distrust_after(checks.passed))
+            raise
         ending = self._ending(vote)
         if not ending and (vote.save or step in self._training.replay or any(not step % n for n in self._intervals)):
             self._save(pipeline)
@@ -317,8 +323,6 @@ class Session:
         self._runtime.announce(alone=True)
         if not self._record.folder.is_owned:
             return failures.attach(None)
-        if isinstance(error, FaultyDeviceError):
-            self._training.checkpointer.distrust_after(self._training.checks.passed)
         with suppress(OSError, RunError):
             if not self._opened:
                 self._open_folder()

@@ -14,6 +14,7 @@ from torch.utils.data import ConcatDataset
 import lockstep
 from lockstep import InputError
 from lockstep.datasets import Mix
+from lockstep.loop.advice import Advice
 from lockstep.recipes.motion import batches, lengths, points, released, representations, statistics, text
 from lockstep.recipes.motion.blueprint import Blueprint
 from lockstep.recipes.motion.caching import digest
@@ -223,16 +224,17 @@ def _earlier(config: lockstep.Config) -> lockstep.Run | None:
 
 def _check_same_maps(earlier: Blueprint, mixed: Trained | None, config: lockstep.Config) -> None:
     """The fingerprint would refuse this resume too, but only after predicting every map, and without the cause."""
+    branch = f"To go on with the change: {Advice(config).branch()}"
     if bool(earlier.map_weights) != bool(mixed):
         how, fix = ("with", "Give the same --map-run") if earlier.map_weights else ("without", "Leave --map-run out")
         raise InputError(
             f"The run in {config.run_dir} cannot resume: it was trained {how} predicted maps. "
-            f"{fix}, or start again with --fresh."
+            f"{fix}, or start again with --fresh.\n{branch}"
         )
     if mixed and earlier.map_weights != mixed.weights_digest:
         raise InputError(
             f"The run in {config.run_dir} cannot resume: the map run {mixed.run.path} has other weights than those "
-            "it was trained with. Give --map-run the earlier run, or start again with --fresh."
+            f"it was trained with. Give --map-run the earlier run, or start again with --fresh.\n{branch}"
         )
 
 
