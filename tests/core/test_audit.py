@@ -89,7 +89,7 @@ def test_no_checkpoint_after_the_last_good_audit_is_trusted(tmp_path, capfd):
 
 
 def test_a_restart_with_the_faulty_device_does_not_train_on(tmp_path, capfd):
-    job = plain.job(step=flipping(1, 3, lambda: (0, 22)), checkpoint_every=1)
+    job = plain.job(step=flipping(1, 3, lambda: (0, 22)), checkpoint_every=1, shard_optimizer=True)
     for audit_every in (2, None, None):  # with no failed audit on record, these would only leave the promise
         with pytest.raises(SystemExit):
             toys.fit(tmp_path, 2, audit_every=audit_every, **job)

@@ -207,5 +207,5 @@ def test_an_fp16_run_whose_gradient_is_never_finite_again_stops(tmp_path):
         return {"loss": loss + (loss * 0 + (step_number < 30)).sqrt()}
 
     job = plain.job(step=step, precision="fp16", steps=200, keep_every=10)
-    with pytest.raises(RunError, match=r"(?s)from step 31 on.*nothing but skip.*--step 94.*@30"):
+    with pytest.raises(RunError, match=r"(?s)from step 31 on.*nothing but skip.*--step 31.*@30"):
         toys.trainer(tmp_path, **job).fit()

@@ -474,3 +474,12 @@ def test_a_bad_setting_is_refused_with_the_fix(run, tmp_path, name, flags, words
     result = run(*small(name, tmp_path), *flags, "--run-dir", tmp_path / "run", "--nproc", 1)
     assert result.status == 2 and words in result.err and "Traceback" not in result.err
     assert not (tmp_path / "run").exists()
+
+
+def test_a_branch_needs_no_first_weights_and_is_told_of_other_classes(run, tmp_path):
+    argv = (*small("finetune", tmp_path), "--steps", 1, "--nproc", 1)
+    succeeded(run(*argv, "--run-dir", tmp_path / "a"))
+    (tmp_path / "start.safetensors").unlink()
+    min((tmp_path / "data").iterdir()).rename(tmp_path / "data/zebra")
+    result = succeeded(run(*argv, "--run-dir", tmp_path / "b", "--branch-from", tmp_path / "a@1"))
+    assert "was trained on other classes" in result.out

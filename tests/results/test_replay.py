@@ -6,7 +6,9 @@ import multiprocessing
 import os
 import re
 import shutil
+import tarfile
 
+import numpy as np
 import pytest
 import torch
 from support import plain, spiky, step_kinds, toys
@@ -18,6 +20,7 @@ import lockstep
 from lockstep import Run
 from lockstep.cluster import redirect
 from lockstep.data.names import file_of
+from lockstep.datasets import Mix, Shards, Tokens
 from lockstep.tools import replay
 
 
@@ -126,6 +129,11 @@ def weighted_step(model, batch):
     return {"loss": lockstep.Weighted(3 * plain.step(model, batch)["loss"], torch.full_like(batch[1], 3))}
 
 
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return zip(plain.X, plain.Y, strict=True)
+
+
 def reversing(samples):
     return torch.utils.data.default_collate(samples[::-1])
 
@@ -138,8 +146,14 @@ def reversing(samples):
         {"step": weighted_step, "strategy": "ddp"},
         {"train": torch.utils.data.TensorDataset(plain.X, plain.Y), "collate": reversing},
         {"step": plain.step, "batch_loss": lambda model, outputs: outputs},
+        {"train": Stream(), "step": mean_step, "shuffle": True},
+        {
+            "batch_sampler": [list(range(at, at + 4)) for at in range(0, 48, 4)],
+            "shuffle": True,
+            "shard_optimizer": True,
+        },
     ],
-    ids=["a loss for each row", "a mean", "Weighted under ddp", "collate", "batch_loss"],
+    ids=["a loss for each row", "a mean", "Weighted under ddp", "collate", "batch_loss", "a stream", "a sampler"],
 )
 def test_losses_and_gradient_norms_are_those_of_a_plain_loop(tmp_path, options):
     optimizer = plain.sgd(model := plain.seeded())
@@ -192,9 +206,40 @@ def test_the_sample_that_is_not_finite_comes_first_even_if_batchnorm_spreads_it(
     assert found["samples"][0]["index"] == 17
 
 
+def test_a_spike_that_overflows_under_fp16_s_loss_scale_still_has_its_gradient_norm(tmp_path):
+    y = plain.Y.clone()
+    y[7] = 100
+    plain.backward(model := plain.seeded(), (plain.X[7:8], y[7:8]))
+    norm = nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()]).item()
+    (found,) = inspected(tmp_path, 1, plain.job(train=lockstep.Tensors(plain.X, y), precision="fp16"))
+    assert (found["samples"][0]["index"], found["samples"][0]["norm"]) == (7, pytest.approx(norm, rel=0.01))
+
+
+@pytest.mark.parametrize("kind", ["phases", "batch_loss"])
+def test_a_step_is_examined_on_a_gpu_after_steps_that_were_graphs(null_gpu, tmp_path, kind):
+    job = plain.job(**step_kinds.KINDS[kind] | {"device": "cuda", "precision": "bf16"})
+    found = null_gpu.call(lambda: inspected(tmp_path, 6, job)).value
+    assert sorted(own["number"] for own in found[0]["micro_batches"]) == [0, 1, 2]
+
+
 def test_with_no_time_only_the_likeliest_samples_get_a_gradient(tmp_path):
     (found,) = inspected(tmp_path, 1, plain.job(), top=2, seconds=0)
     assert [own["norm"] is not None for own in found["samples"]] == [True] * 2 + [False] * 10
+
+
+def test_the_samples_of_a_mix_of_token_files_and_shards_are_named(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(17, dtype=np.uint16))
+    with tarfile.open(tmp_path / "b.tar", "w") as shard:
+        for key in "pq":
+            shard.addfile(tarfile.TarInfo(f"{key}.txt"))
+    shards = Shards(tmp_path / "b.tar", transform=lambda sample: torch.full((5,), ord(sample["__key__"])))
+    mix = Mix([(Tokens(tmp_path / "a.npy", 4), 2), (shards, 1)])
+    job = plain.job(train=mix, batch_size=6, micro_batch_size=2, step=lambda m, rows: {"loss": m(rows.float())[:, 0]})
+    (found,) = inspected(tmp_path, 1, job)
+    names = [f"a.npy: from token {first}" for first in (0, 4, 8, 12)] + ["b.tar: p", "b.tar: q"]
+    assert {own["index"]: own["file"] for own in found["samples"]} == {
+        index: f"{tmp_path}/{name}" for index, name in enumerate(names)
+    }
 
 
 def test_a_sample_s_file_is_found_through_subsets_and_concatenations():

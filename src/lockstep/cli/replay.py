@@ -112,7 +112,7 @@ def _describe(found: dict[str, Any], top: int) -> str:
         heading = ["sample", "micro-batch", "loss", "gradient norm", "its rank", "file"]
         parts.append(table([heading, *rows], right=range(5)))
     count, measured = sum(own["size"] for own in micros), sum(own["norm"] is not None for own in samples)
-    notes = [f"The step has {counted(count, 'sample')} of epoch {found['epoch']}, numbered as in the train dataset."]
+    notes = [f"The step has {counted(count, 'sample')} of epoch {found['epoch']}, numbered {found['numbering']}."]
     if any(own["alone"] for own in samples):
         notes.append("Where their micro-batch cannot tell them apart, they ran alone: without dropout, and with")
         notes.append("BatchNorm's running statistics.")

@@ -50,12 +50,20 @@ class Shards(Dataset[Any]):
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def __getitem__(self, index: int) -> Any:
+    def _entry(self, index: int) -> tuple[paths.File, Any]:
         at = range(len(self))[operator.index(index)]
         number = bisect_right(self._starts, at) - 1
-        shard, table = self._shards[number], self._indexes[number]
+        table = self._indexes[number]
         start, stop = SPAN.unpack(table.read(HEADER.size + 8 * (at - self._starts[number]), SPAN.size))
-        key, expected, members = json.loads(table.read(start, stop - start))
+        return self._shards[number], json.loads(table.read(start, stop - start))
+
+    def _place_in_file(self, index: int) -> str:
+        """For `lockstep replay`."""
+        shard, (key, *_) = self._entry(index)
+        return f"{shard.path}: {key}"
+
+    def __getitem__(self, index: int) -> Any:
+        shard, (key, expected, members) = self._entry(index)
         first = members[0][1]
         content = shard.read(first, members[-1][1] + members[-1][2] - first)
         sample, crc = {"__key__": key}, 0

@@ -84,6 +84,11 @@ class Tokens(Dataset[Any]):
                 maps.clear()
         return samples if self.transform is None else list(map(self.transform, samples))
 
+    def _place_in_file(self, index: int) -> str:
+        """For `lockstep replay`."""
+        number = bisect_right(self._starts, index) - 1
+        return f"{self._parts[number].file.path}: from token {(index - self._starts[number]) * self.length}"
+
     @cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr([self.length, *((own.dtype.str, own.tokens) for own in self._parts)]).encode())

@@ -217,9 +217,7 @@ class DeterminismChecks:
         self.of_state.compare_ranks()
         device = self._runtime.device
         lenient = torch.is_deterministic_algorithms_warn_only_enabled()
-        ranks = self._world.all_gather(
-            (launch_record.machine(device), lenient, f"{device}, {launch_record.describe_device(device)}")
-        )
+        ranks = self._world.all_gather((launch_record.machine(device), lenient, _name_of(device)))
         innocent = not self.of_state.ranks_agree or any(own[1] or own[0] != ranks[0][0] for own in ranks)
         if innocent or verdict.cause not in (Cause.FAULTY_DEVICE, Cause.ONE_OF_TWO):
             self._give_up(verdict, [])
@@ -316,6 +314,11 @@ class DeterminismChecks:
                 yield
         finally:
             attributes.put_back(before)
+
+
+def _name_of(device: torch.device) -> str:
+    """Such as `cuda:3, NVIDIA H100`."""
+    return f"{device}, {launch_record.describe_device(device).removeprefix(f'{device.type} (').removesuffix(')')}"
 
 
 @contextmanager

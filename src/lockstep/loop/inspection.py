@@ -1,7 +1,6 @@
 """The end of `lockstep replay` that runs in the user's script: train up to a step, hand on what it holds, and exit."""
 
 import json
-import math
 import pdb
 import sys
 import time
@@ -11,16 +10,18 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+from torch.utils.data import IterableDataset
 
 from lockstep.cluster import redirect
 from lockstep.data.inputs import Input
+from lockstep.data.mix import Sources
 from lockstep.data.names import file_of
 from lockstep.data.order import Batch
 from lockstep.errors import InputError
 from lockstep.loop import launch_record
 from lockstep.loop.build import Training
 from lockstep.loop.pipeline import ActivePhase, Pipeline
-from lockstep.loop.ranking import Ranking
+from lockstep.loop.ranking import ranking_of
 from lockstep.loop.reading import Repeatable
 from lockstep.loop.stopping import ReadError
 from lockstep.run import files
@@ -70,8 +71,8 @@ class _InspectingPipeline(Pipeline):
         """False if the phase is not finite, so that no later one would have run."""
         wanted, runtime = self._wanted, self._runtime
         try:
-            ranking = Ranking(self._training, phase, batch, self._inputs, self._data.feed)
-            samples = ranking.samples(wanted.top, wanted.seconds)
+            with ranking_of(self._training, phase, batch, self._inputs, self._data.feed) as ranking:
+                samples = ranking.samples(wanted.top, wanted.seconds)
         except Exception as error:
             if wanted.pdb:
                 traceback.print_exception(error)
@@ -81,6 +82,7 @@ class _InspectingPipeline(Pipeline):
         found = {
             "phase": phase.state.name,
             "epoch": batch.epoch,
+            "numbering": _numbering(self._training.given.train),
             "loss": ranking.loss,
             "micro_batches": [micro._asdict() for micro in ranking.micro_batches],
             "samples": [own._asdict() | {"file": file_of(self._training.given.train, own.index)} for own in samples],
@@ -92,11 +94,17 @@ class _InspectingPipeline(Pipeline):
             print(f"\nStopping in micro-batch {number}, which has the samples {ranking.indices(number)}.", flush=True)
             with torch.compiler.set_stance("force_eager"):
                 ranking.debug(number, pdb.Pdb(skip=["torch.*"], nosigint=True))
-        return all(math.isfinite(micro.norm + (micro.loss or 0)) for micro in ranking.micro_batches)
+        return ranking.is_finite
 
     def _leave(self) -> NoReturn:
         self._training.record.in_use = False
         sys.exit(0)  # the rest of the script might write outside the scratch folder
+
+
+def _numbering(train: Any) -> str:
+    if isinstance(train, Sources):
+        return "as in the Mix's sources, laid end to end"
+    return "by their place in the stream" if isinstance(train, IterableDataset) else "as in the train dataset"
 
 
 def _hand_over(file: Path, found: dict[str, Any]) -> None:

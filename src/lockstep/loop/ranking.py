@@ -10,8 +10,8 @@ import bdb
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, closing, nullcontext, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -86,6 +86,10 @@ class Ranking:
         self.loss = metrics.means(sums).get("loss", math.nan)
         self.micro_batches = _worst_first([score for own, _ in everyone for score in own])
         self._norms = {score.number: score.norm for score in self.micro_batches}
+
+    @property
+    def is_finite(self) -> bool:
+        return all(math.isfinite(micro.norm + (micro.loss or 0)) for micro in self.micro_batches)
 
     def indices(self, number: int) -> list[int]:
         return self._micros[number].indices.tolist()
@@ -235,7 +239,24 @@ class Ranking:
         with self._calling(around), nullcontext() if is_whole else torch.compiler.set_stance("force_eager"):
             values, _ = (runner or self._runner).run(item.copy(), slot)
         self._training.runtime.watchdog.move()
-        return values, slot.norm / self._scale
+        return values, slot.norm / self._scale if self._scale else math.nan  # fp16 may have halved it to 0
+
+
+@contextmanager
+def ranking_of(
+    training: Training, phase: ActivePhase, batch: Batch, inputs: Iterable[Input], feed: Feed
+) -> Iterator[Ranking]:
+    """A spike is likely to overflow under fp16's loss scale, so that is lowered while the ranking is in use."""
+    update, unscaled = phase.state.update, 1 / training.runtime.config.batch_size
+    scale = update.backward_scale.clone()
+    try:
+        ranking = Ranking(training, phase, batch, inputs, feed)
+        while update.fp16 and not ranking.is_finite and update.backward_scale.item() > unscaled:
+            update.backward_scale.div_(16)
+            ranking = Ranking(training, phase, batch, inputs, feed)
+        yield ranking
+    finally:
+        update.backward_scale.copy_(scale)
 
 
 def _batch_of(item: Input, device: torch.device) -> Any:

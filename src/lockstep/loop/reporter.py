@@ -158,7 +158,7 @@ class Reporter:
             return RunError(
                 f"The fp16 gradient has not been finite in {_MOST_OVERFLOWS} steps from step {first} on, however small "
                 "the loss scale, so the run does nothing but skip. Look for sqrt, log, pow or a division at 0.\n"
-                f"To look at it: {advice.replay(step)}\n"
+                f"To look at it: {advice.replay(first)}\n"
                 f"To go back before that with other settings, such as bf16: {advice.branch(before=first)}"
             )
         return None

@@ -13,6 +13,7 @@ import lockstep
 from lockstep.recipes.vision.checks import require
 from lockstep.recipes.vision.classifier import Classifier, Split
 from lockstep.recipes.vision.preprocessing import Preprocessing
+from lockstep.run import manifest
 
 _NEW_SPLIT = (
     "When a folder changes, its validation split changes too and takes in images that the run trained on, which "
@@ -84,9 +85,12 @@ class FolderClassifier(Classifier):
         if "val" in data:
             info |= {"val_fingerprint": data["val"].fingerprint, "val_names": _names_digest(data["val"])}
 
-        if (source := config.init_from or self.weights) and not _resumes(config):
-            held_out = "val" in data and data["val"].held_out
-            notes += _compare_with_source(Path(source), info, takes_head=bool(config.init_from), held_out=held_out)
+        parent = manifest.parse_place(config.branch_from)[0] if config.branch_from else None
+        if (source := parent or config.init_from or self.weights) and not _resumes(config):
+            held_out, takes_head = "val" in data and data["val"].held_out, bool(config.init_from and not parent)
+            notes += _compare_with_source(Path(source), info, takes_head=takes_head, held_out=held_out)
+            if parent and _info_of(parent).get("classes", info["classes"]) != info["classes"]:
+                notes.append(f"Warning: {parent} was trained on other classes, and the head goes on in their order.")
         if self.freeze_backbone and not (has_weights or config.init_from):
             notes.append("Warning: --freeze-backbone freezes random weights. Add --pretrained or --weights.")
         if self.optimizer != "sgd" and self.momentum != type(self).momentum:
@@ -108,7 +112,7 @@ class FolderClassifier(Classifier):
                 info=info,
             )
 
-        trainer = make(replaced=bool(config.init_from) or _resumes(config))
+        trainer = make(replaced=bool(config.init_from or parent) or _resumes(config))
         if has_weights and trainer.step == 0 and trainer.config.run_dir != config.run_dir:
             # `lockstep verify` replays from step 0 in another folder, whatever checkpoints this one has.
             del trainer
