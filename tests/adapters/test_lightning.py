@@ -50,6 +50,27 @@ def test_a_module_with_hooks_metrics_lists_and_schedulers_trains_as_in_lightning
     assert lockstep.Run(tmp_path).info == {"hyper_parameters": {"lr": 0.1, "noisy": False}}
 
 
+def test_sync_batchnorm_gives_what_lightning_gives_on_the_whole_batch(tmp_path):
+    def make():
+        module = Busy(noisy=True)
+        module.net[2].p = module.teacher[2].p = 0.0  # dropout
+        return module
+
+    fit(make, tmp_path, sync_batchnorm=True, epochs=2)
+    assert_as_lightning(tmp_path, theirs(make, max_epochs=2))
+
+
+def test_a_step_that_is_not_finite_is_skipped_as_a_listed_one_is_and_its_hook_changes_nothing(tmp_path):
+    class Spiking(Busy):
+        def training_step(self, batch, batch_idx):
+            return super().training_step(batch, batch_idx)["loss"] / (self.global_step != 1)
+
+    found = fit(Spiking, tmp_path / "found", on_nonfinite="skip", steps=6)
+    listed = fit(Spiking, tmp_path / "listed", skip_steps=(2,), steps=6, checkpoint_every=1, keep_checkpoints=6)
+    assert (found["weights_sha256"], found["metrics"]) == (listed["weights_sha256"], listed["metrics"])
+    torch.testing.assert_close(*(lockstep.Run(tmp_path / "listed").weights(step=n) for n in (1, 2)), atol=0, rtol=0)
+
+
 def test_a_sharded_module_trains_as_in_lightning(tmp_path):
     module = variant(Busy, on_train_batch_end=Plain.on_train_batch_end, on_train_epoch_start=Plain.on_train_epoch_start)
     fit(module, tmp_path, 2, strategy="fsdp")

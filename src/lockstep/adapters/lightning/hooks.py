@@ -121,7 +121,8 @@ class ModuleHooks(Hooks):
             self._flush()
             outputs = _Outputs(loss=torch.tensor(self._log.loss, device=self._module.device))
             batch = Missing("the batch in on_train_batch_end", _IN_THE_STEP)
-            self._hook("on_train_batch_end", outputs, batch, step - 1 - self._epoch_began)
+            if step not in self._training.state.skipped:  # which has no loss, and must change no weight
+                self._hook("on_train_batch_end", outputs, batch, step - 1 - self._epoch_began)
         self._ended = step
 
     def validate(self, sets: list[ValidationSet] | None = None) -> dict[str, float]:
