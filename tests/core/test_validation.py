@@ -3,8 +3,9 @@
 import pytest
 import torch
 from sklearn.metrics import roc_auc_score
-from support import plain, toys
+from support import plain, toys, trackers
 from support.ranks import on_ranks
+from support.step_kinds import with_everything
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import lockstep
@@ -61,6 +62,20 @@ def test_validate_may_ask_for_the_last_weights(tmp_path):
 
     scores = toys.fit(tmp_path, **RISING, val=ONES, validate=both, ema=0.5, steps=2)["metrics"]["val"]
     assert scores == pytest.approx({"loss": -1.25, "count": 6, "last": 2, "ema": 1.25})
+
+
+def test_validate_may_only_log_pictures(tmp_path):
+    job = plain.job(validate=lambda trainer: trainer.log_image("noise", torch.rand(4, 4)))
+    assert toys.fit(tmp_path, **job)["best"] is None
+    first, second = (path.read_bytes() for path in tmp_path.glob("images/noise/*.png"))
+    assert first == second
+
+
+def test_a_tracker_gets_the_values_of_each_set_each_phase_and_validate(tmp_path):
+    toys.fit(tmp_path, **with_everything("phases", precision="fp32", trackers=["tensorboard"]))
+    series = trackers.without_timing(trackers.from_tensorboard(tmp_path))
+    assert series == trackers.from_metrics_file(tmp_path, trackers.as_float32)
+    assert {"val/a/critic/loss", "val/b/generator/loss", "val/spread", "train/critic/grad_norm"} <= series.keys()
 
 
 @pytest.mark.parametrize(

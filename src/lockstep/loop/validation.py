@@ -63,7 +63,8 @@ class Validator:
         reporter.add(step, "val", {"epoch": epoch} | scores)
         reporter.flush()
         shown = describe_values({name: value for name, value in scores.items() if name.split("/")[-1] != "count"})
-        runtime.console.say(f"epoch {epoch}  step {step}  val {shown}{'  (best)' if best.step == step else ''}")
+        if scores:
+            runtime.console.say(f"epoch {epoch}  step {step}  val {shown}{'  (best)' if best.step == step else ''}")
         if best.step == step:
             self.save_weights(BEST)
         return best, (step, scores)
@@ -81,6 +82,7 @@ class Validator:
             seeds.reseed(seeds.derive(runtime.config.seed, "validate"), runtime.device)
             with runtime.watchdog.counting_any_work():
                 given = self._given.validate(self._training.owner())
+        given = {} if given is None else given  # it may only log pictures
         if not isinstance(given, Mapping):
             raise InputError(f'validate returned a {type(given).__name__}. Return a dict, as in {{"auroc": 0.9}}.')
         first, *rest = runtime.world.all_gather({name: _score(name, value, others) for name, value in given.items()})
