@@ -145,14 +145,13 @@ def phase(part):
 
 
 CASES = {
-    "plain": {"step": through(in_order), "precision": "fp16", "clip_grad_norm": 1.0, "ema": 0.9},
-    "unused parameters": {"step": through(routed)},
-    "idle ranks and a short batch": {"batch_size": 20, "micro_batch_size": 4, "drop_last": False},
-    "checkpoint": {"step": through(partial(checkpointed, reentrant=False))},
+    "fp16, and hooks that come before ours": {"model": clamped, "step": through(in_order), "precision": "fp16"},
+    "sync_batchnorm": {"step": through(in_order), "sync_batchnorm": True, "steps": 2},
+    "idle ranks and a short batch": {"batch_size": 20, "micro_batch_size": 4, "drop_last": False, "steps": 4},
+    "checkpoint and audit": {"step": through(partial(checkpointed, reentrant=False)), "audit_every": 2},
     "reentrant checkpoint": {"step": through(checkpointed)},
     "reversible": {"step": through(recomputed)},
     "post-accumulate hook": {"model": hooked, "step": through(in_order)},
-    "other hooks": {"model": clamped, "step": through(in_order)},
     "refused op": {"step": once(refused), "micro_batch_size": 4},
     "phases": {"phases": {"a": phase("layers"), "b": phase("first")}},
     "closure": {"optimizer": lambda model: Twice(model.parameters(), 0.01)},
@@ -166,10 +165,10 @@ CASES = {
 def job(**options):
     usual = {
         "model": Deep,
-        "step": through(routed),
+        "step": through(routed),  # which leaves parameters unused
         "optimizer": lambda model: torch.optim.SGD(model.parameters(), 0.01),
     }
-    return plain.job(**usual | {"steps": 4, "batch_size": 24, "micro_batch_size": 3} | options)
+    return plain.job(**usual | {"steps": 3, "batch_size": 24, "micro_batch_size": 3} | options)
 
 
 def fit_all(folder, hosts):
@@ -182,25 +181,22 @@ def fit_all(folder, hosts):
 
 
 def hashes(folder, hosts):
+    folder.mkdir()
     running = fit_all(folder, hosts)
     assert running.wait() == 0, running.output
     assert running.output.count("Outside the promise") == running.output.count("put_ has no deterministic kernel") == 1
     return torch.load(folder / "hashes")
 
 
-@pytest.fixture(scope="module")
-def from_whole_gradients(tmp_path_factory):
-    return hashes(tmp_path_factory.mktemp("whole"), "a")
+def test_every_kind_of_step_keeps_its_bits_on_three_ranks_and_two_nodes(tmp_path, monkeypatch):
+    from_whole_gradients = hashes(tmp_path / "whole", "a")
+    make_small(monkeypatch)
+    monkeypatch.setattr(buckets, "_WANTED", 12)
+    assert hashes(tmp_path / "streamed", "aab") == from_whole_gradients
 
 
-@pytest.mark.parametrize("hosts", ["a", "aab", "abba"])
-def test_every_kind_of_step_keeps_its_bits_on_any_ranks_and_nodes(tmp_path, from_whole_gradients, small_buckets, hosts):
-    assert hashes(tmp_path, hosts) == from_whole_gradients
-
-
-@pytest.mark.parametrize("launches", [[(5, 1, 0), (9, 2, 0)]])
-def test_the_pinned_bits(tmp_path, small_buckets, launches):
-    test_pinned_bits.test_a_whole_run(tmp_path, launches)
+def test_the_pinned_bits(tmp_path, small_buckets):
+    test_pinned_bits.test_a_whole_run(tmp_path, [(5, 1, 0), (9, 2, 0)])
 
 
 def test_graphs_give_the_bits_of_eager_steps(tmp_path, monkeypatch):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import nn
@@ -28,7 +29,7 @@ class History:
         self.parameters, self._modules = parameters, list(model.modules())
         self.arrivals = bytes(len(parameters))
         """For each parameter, how late in the last pass it got its gradient, from 0 to 255."""
-        self._kinds: set[type] = set()
+        self._kinds: WeakSet[type] = WeakSet()  # a step may define its own Function anew in each call
         self._surprised = False
 
     def is_watched(self) -> bool:
@@ -36,12 +37,12 @@ class History:
         return compat.has_gradient_hooks(self._modules, self.parameters)
 
     def vouches_for(self, kinds: set[type]) -> bool:
-        return not self._surprised and kinds <= self._kinds
+        return not self._surprised and all(kind in self._kinds for kind in kinds)
 
     def note(self, kinds: set[type], arrived: list[int], surprised: bool) -> None:
         self._surprised |= surprised
         # A checkpoint that has held no trained parameter so far may hold one the next time.
-        self._kinds |= {kind for kind in kinds if "Checkpoint" not in kind.__name__}
+        self._kinds.update(kind for kind in kinds if "Checkpoint" not in kind.__name__)
         arrivals = bytearray(len(self.parameters))
         for position, number in enumerate(arrived):
             arrivals[number] = 256 * position // len(arrived)
