@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from lockstep.parallel.flat import padded
 
-LEAST_BYTES = {"cpu": 2 << 20, "cuda": 32 << 20}
+LEAST_BYTES = {"cpu": 8 << 20, "cuda": 32 << 20}
 """Below this, the work for each bucket would outweigh its transfer."""
 MOST_BYTES = 128 << 20
 """This bounds the inbox, which holds about one bucket."""
