@@ -1,4 +1,4 @@
-"""Tensors that are read a few megabytes at a time, so that writing or hashing one needs no memory to speak of."""
+"""Tensors that are read a megabyte at a time, so that writing or hashing one needs no memory to speak of."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from safetensors.torch import load, save
 
 from lockstep.pytree import raw_bytes
 
-BYTES = 2**22
+BYTES = 2**20
 
 
 class Pieces(NamedTuple):
