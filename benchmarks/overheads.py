@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -21,6 +22,8 @@ from torch.utils.data import DataLoader, TensorDataset
 import lockstep
 from benchmarks.measuring import Figure, Stopwatch, alternate, ratios
 from lockstep.recipes.vision import flow
+
+_FLOW_BYTES = 19_158_352 * 4
 
 
 def from_all_ranks(value: Any) -> list[Any]:
@@ -142,6 +145,28 @@ def startup(repeats: int) -> list[Figure]:
     ]
 
 
+def weight_copies(plain: bool = False) -> float:
+    """The peak memory of a whole run with Adam and 8 micro-batches, saves included. Call it in a fresh process."""
+
+    def train(job: dict[str, Any]) -> None:
+        if not plain:
+            with scratch_trainer(job, steps=3, batch_size=16, micro_batch_size=2, checkpoint_every=2) as trainer:
+                trainer.fit()
+            return
+        optimizer = job["optimizer"](model := job["model"]())
+        for rows in job["train"].tensors[0][:48].split(16):
+            optimizer.zero_grad()
+            for micro in rows.split(2):
+                job["step"](model, [micro])["loss"].sum().backward()
+            optimizer.step()
+
+    small, large = flow_job(8), flow_job()
+    train(small)  # loads the libraries
+    before = psutil.Process().memory_info().rss
+    train(large)
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before) / _FLOW_BYTES
+
+
 def memory(repeats: int) -> list[Figure]:
     def peak(job: dict[str, Any], **settings: Any) -> float:
         with scratch_trainer(job, trackers=(), **settings) as trainer:
@@ -156,9 +181,12 @@ def memory(repeats: int) -> list[Figure]:
         return [(after - before) / unit for before, after in zip(*results.values(), strict=True)], detail
 
     wide = partial(peak, flow_job(), steps=2, micro_batch_size=2)
-    copies, sizes = growth(partial(wide, batch_size=8), partial(wide, batch_size=80), 19_158_352 * 4 / 2**20)
+    copies, sizes = growth(partial(wide, batch_size=8), partial(wide, batch_size=80), _FLOW_BYTES / 2**20)
     drift, lengths = growth(*(partial(peak, tiny_job(), steps=steps) for steps in (3000, 30_000)), 1)
+    ours, plain = alternate({"ours": weight_copies, "plain": partial(weight_copies, True)}, repeats).values()
+    beside = f"a plain loop {statistics.median(plain):.1f}"
     return [
+        Figure("peak memory with 8 micro-batches", ours, at_most=7.4, unit=" copies of the weights", detail=beside),
         Figure("memory added from 4 to 40 micro-batches", copies, at_most=4.0, unit=" gradients", detail=sizes),
         Figure("memory added from 3,000 to 30,000 steps", drift, at_most=2.0, unit=" MiB", detail=lengths),
     ]
