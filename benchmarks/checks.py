@@ -55,14 +55,15 @@ def digits_job() -> Job:
 _JOBS: dict[str, tuple[Callable[[], Job], int, int, int]] = {
     "tiny model": (tiny_job, 32, 16, _RUN),
     "digits": (digits_job, 64, 16, _RUN),
-    "19 M parameters": (flow_job, 256, 64, 20),
-    "MobileNetV2": (mobilenet_job, 64, 16, 20),
+    "19 M parameters": (flow_job, 256, 64, 12),
+    "MobileNetV2": (mobilenet_job, 16, 4, 12),
 }
+_AUDITED = ("tiny model", "digits", "19 M parameters")
 
 
 @contextmanager
 def _timing(functions: tuple[tuple[Any, str], ...]) -> Iterator[list[float]]:
-    """Gives the seconds of each call, which grow in number. None of the functions may call another."""
+    """Gives a list that gets the seconds of each call. None of the functions may call another."""
     calls: list[float] = []
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -139,7 +140,7 @@ def _audits(name: str, count: int) -> list[tuple[float, float]]:
 def audit(repeats: int) -> list[Figure]:
     """The default spaces audits by their own time, so a round lasts about 200 times as long as one."""
     figures = []
-    for name in ("tiny model", "digits", "19 M parameters"):
+    for name in _AUDITED:
         rounds = isolated(partial(lockstep.launch, partial(_audits, name, repeats), 2))
         cost, gap = map(statistics.median, zip(*rounds, strict=True))
         shares, detail = [100 * cost / gap for cost, gap in rounds], f"{cost * 1e3:,.0f} ms every {gap:,.0f} s"
