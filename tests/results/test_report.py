@@ -271,7 +271,7 @@ def test_a_jump_is_a_spike_and_noise_a_fall_and_the_harm_after_a_jump_are_not(sh
     steps = np.arange(1, 20_001)
     losses = shift + 300 + 3000 / steps**0.5 + np.random.default_rng(0).normal(0, 10, len(steps))
     assert find_spikes(dict(zip(steps.tolist(), losses.tolist(), strict=True))) == []
-    losses[499] += 150
+    losses[499] = losses[480:499].mean() + 8 * 10
     losses[9000:9200] += 1000 * 0.95 ** np.arange(200)
     losses[15_000] = math.nan
     assert [spike.step for spike in find_spikes(dict(zip(steps.tolist(), losses.tolist(), strict=True)))] == [500, 9001]

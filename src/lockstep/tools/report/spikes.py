@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 _RECENT = 15  # steps, whose median is the level that a loss is expected at
 _HISTORY = 100  # steps, whose changes from one to the next show the noise
-_FACTOR = 4.0  # times the change that nine in ten stay under: about nine standard deviations of normal noise
+_FACTOR = 3.5  # times the change that three in four stay under: about six standard deviations of normal noise
 _LEAST_RISE = 0.02  # of the level, for a curve that has no noise
 MOST_SHOWN = 10
 
@@ -51,5 +51,5 @@ def _noise(values: np.ndarray) -> np.ndarray:
     while at < len(values):
         before = np.sort(changes[max(0, at - 1 - _HISTORY) : at - 1])
         end = at + min(at // 10, _HISTORY // 4)  # it changes slowly, and a run may have millions of steps
-        noise[at:end], at = before[len(before) * 9 // 10], end
+        noise[at:end], at = before[len(before) * 3 // 4], end
     return noise[_RECENT:]
