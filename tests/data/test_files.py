@@ -141,6 +141,15 @@ def test_shards_give_what_webdataset_does_and_are_indexed_once(tmp_path, capsys)
     assert capsys.readouterr().err == ""
 
 
+def test_a_damaged_index_is_named(tmp_path):
+    shards = Shards(pattern := write_shards(tmp_path, 20))
+    os.truncate(index := shards._indexes[0].path, 300)
+    with pytest.raises(InputError, match=r"is damaged\. Delete it"):
+        Shards(pattern)
+    os.remove(index)
+    assert len(Shards(pattern)) == 20
+
+
 def test_a_shard_from_the_tar_command_reads_as_in_webdataset(tmp_path):
     (folder := tmp_path / "files" / ("long" * 30) / "v1.2").mkdir(parents=True)
     for name in ("a.JPG", "a.seg.png", "b.jpg", "empty.txt", "é.txt", "README"):

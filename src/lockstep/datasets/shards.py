@@ -38,7 +38,7 @@ class Shards(Dataset[Any]):
         self._shards = paths.expand(files, (".tar", ".tar.gz", ".tgz"), "Shards")
         self.name, self.transform = paths.name_of(self._shards), transform
         self._indexes = [paths.File.at(path) for path in _indexed(self._shards)]
-        counts, hashes = zip(*(HEADER.unpack(own.read(0, HEADER.size)) for own in self._indexes), strict=True)
+        counts, hashes = zip(*(tar_index.header(own) for own in self._indexes), strict=True)
         self._starts = [0, *itertools.accumulate(counts)]
         self.fingerprint = hashlib.sha256(b"".join(hashes)).hexdigest()
         if not self._starts[-1]:

@@ -31,6 +31,13 @@ def path_of(shard: File) -> Path:
     return cache_dir() / "shards" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.index1"
 
 
+def header(index: File) -> tuple[int, bytes]:
+    count, digest = HEADER.unpack(index.read(0, HEADER.size).ljust(HEADER.size, b"\0"))
+    if 8 * count > index.size or index.read(HEADER.size + 8 * count, 8) != struct.pack("<Q", index.size):
+        raise InputError(f"{index.path}, the index of a shard, is damaged. Delete it, and it will be made again.")
+    return count, digest
+
+
 def build(task: tuple[File, Path]) -> None:
     shard, path = task
     try:
