@@ -121,6 +121,18 @@ def test_a_mix_within_a_mix_shares_its_weight_out(tmp_path):
     assert counts == [{0: 2, 1: 1, 2: 3}] * 8
 
 
+def test_an_error_names_the_source_and_its_own_index(tmp_path):
+    class InBatches(torch.utils.data.Dataset):
+        def __len__(self):
+            return 100
+
+        def __getitems__(self, indices):
+            return [1 // (index - 57) for index in indices]
+
+    with pytest.raises(ZeroDivisionError, match="sample 57 of Mix source 1"):
+        toys.trainer(tmp_path, **job(train=Mix([(Ids(9), 1), (InBatches(), 99)]))).fit()
+
+
 def test_a_wrapped_mix_trains_on_its_fixed_draw_with_a_warning(tmp_path, capsys):
     epochs = by_epoch(seen(tmp_path, train=Subset(mix(), range(12)), epochs=2))
     assert sorted(epochs[0]) == sorted(epochs[1]) == sorted(list(mix())[:12])

@@ -3,6 +3,7 @@
 import math
 import numbers
 import operator
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
@@ -16,6 +17,7 @@ from lockstep.data.checks import check_dataset, check_whole
 from lockstep.data.order import Order, Place, Samples
 from lockstep.data.permutation import permute
 from lockstep.data.proportions import Proportions
+from lockstep.data.samples import one_sample
 from lockstep.data.seeds import derive
 from lockstep.data.unwrapping import unwrap
 from lockstep.errors import InputError
@@ -56,6 +58,19 @@ class Sources(ConcatDataset[Any]):
 
     def __len__(self) -> int:
         return sum(map(len, self.datasets))  # type: ignore[arg-type]
+
+    def __getitem__(self, index: int) -> Any:
+        number = bisect_right(self.cumulative_sizes, index)
+        source, at = self.datasets[number], index - (number and self.cumulative_sizes[number - 1])
+        try:
+            return one_sample(source, at)
+        except Exception as error:
+            error.add_note(f"It comes from sample {at} of Mix source {number}, which is the Mix's sample {index}.")
+            raise
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        """With this, samples that need no random draws are not seeded one by one."""
+        return [self[index] for index in indices]
 
     @property
     def lengths(self) -> list[int]:

@@ -43,9 +43,7 @@ class SampleReader:
     def sample(self, index: Any, seed: int) -> Any:
         self.reseed(seed)
         with _naming(lambda: f"reading sample {index}"):
-            if getattr(type(self._dataset), "__getitem__", None) is Dataset.__getitem__:
-                return self._dataset.__getitems__([index])[0]
-            return self._dataset[index]
+            return one_sample(self._dataset, index)
 
     def __getitem__(self, request: Request) -> Collated:
         indices, sample_seed, seed = request
@@ -69,6 +67,13 @@ class SampleReader:
             size = count if given is None else _examples_in(batch, given, self._collate)
         # torch stacks into another layout in a worker than in this process, and layout changes sums.
         return Collated(pytree.map_tensors(_contiguous, batch), size)
+
+
+def one_sample(dataset: Any, index: Any) -> Any:
+    """A dataset may have only `__getitems__`."""
+    if getattr(type(dataset), "__getitem__", None) is Dataset.__getitem__:
+        return dataset.__getitems__([index])[0]
+    return dataset[index]
 
 
 @contextmanager
