@@ -1,6 +1,7 @@
 """Every difference between the supported versions of torch (2.11 to 2.14), and the private names that training uses."""
 
 import inspect
+import multiprocessing
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -69,6 +70,11 @@ def end_loader_workers(iterator: Any) -> None:
         if worker.is_alive():  # torch's last resort is TERM, which our workers block
             worker.kill()
             worker.join()
+
+
+def allow_child_processes() -> None:
+    """In a loader worker, which is a daemon. Its `daemon` property cannot be set once it has started."""
+    multiprocessing.current_process()._config["daemon"] = False  # type: ignore[attr-defined]
 
 
 def forget_loader_worker() -> None:

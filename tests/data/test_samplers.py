@@ -164,6 +164,7 @@ def test_bad_buckets_are_named(lengths, budget, message):
         ({"sampler": data.DistributedSampler(Ids(12), 1, 0)}, "DistributedSampler, which gives each rank"),
         ({"batch_sampler": data.BatchSampler(data.DistributedSampler(Ids(12), 2, 0), 2, True)}, "DistributedSampler"),
         ({"sampler": iter(range(12))}, "has __len__"),
+        ({"batch_sampler": data.BatchSampler(sources.Counting(12), 2, True)}, "has __len__"),
         ({"sampler": []}, "empty"),
         ({"sampler": range(13)}, "index 12, but the train dataset has 12"),
         ({"sampler": [[0, 1]] * 6}, "use batch_sampler="),
@@ -212,6 +213,19 @@ def test_a_changed_sampler_is_noticed_on_a_resume(tmp_path, sampler, message):
         toys.trainer(tmp_path / "a", **job(train=Ids(12), sampler=sampler)).fit()
     assert toys.contents(tmp_path / "a/checkpoints") == before
     assert len(seen(tmp_path / "b", train=Ids(12), sampler=sampler, steps=7, branch_from=tmp_path / "a")) == 2
+
+
+def test_workers_do_not_read_ahead_of_what_validate_does_to_the_sampler(tmp_path):
+    indices = list(range(12))
+
+    def validate(trainer):
+        indices.reverse()
+        return {"loss": 0.0}
+
+    steps = seen(tmp_path / "steps", train=Ids(12), sampler=indices, validate=validate, epochs=2)
+    assert by_epoch(steps) == [[*range(12)], [*range(11, -1, -1)]]
+    toys.trainer(tmp_path / "fit", **job(train=Ids(12), sampler=indices, validate=validate, epochs=2, workers=2)).fit()
+    assert toys.outcome(tmp_path / "fit") == toys.outcome(tmp_path / "steps")
 
 
 def test_weights_that_the_script_changes_resume_through_state(tmp_path):

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import webdataset
 from support import plain, sources, toys
 from support.sources import Counting, Ids, by_epoch, job, seen, write_rows, write_shards
-from torch.utils.data import IterableDataset, default_collate, get_worker_info
+from torch.utils.data import IterableDataset, Subset, default_collate, get_worker_info
 
 import lockstep
 from lockstep import InputError
@@ -54,6 +54,10 @@ class GoesOn(IterableDataset):
 def from_hugging_face(folder, **shuffle):
     rows = datasets.load_dataset("json", data_files=write_rows(folder), streaming=True, cache_dir=str(folder))["train"]
     return rows.shuffle(buffer_size=8, **shuffle)
+
+
+def one_cycle(optimizer):
+    return torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=2)
 
 
 def take_n(samples):
@@ -138,6 +142,23 @@ def test_a_stream_with_state_gives_what_a_lone_reader_gets_across_resumes(tmp_pa
     assert by_epoch(steps) == [list(alone)[:12] for _ in range(4)]
 
 
+def test_a_stream_may_have_workers_of_its_own(tmp_path):
+    shards = webdataset.WebDataset(write_shards(tmp_path, 20), shardshuffle=False).map(label)
+    loader = webdataset.WebLoader(shards, batch_size=None, num_workers=2)
+    in_turns = [first + n for n in range(9) for first in (0, 10)]
+    assert by_epoch(seen(tmp_path / "run", train=loader, epochs=1)) == [in_turns]
+
+
+def test_workers_collate_all_but_what_cannot_be_sent_as_it_is(tmp_path):
+    samples = [torch.ones(2), 1, torch.ones(10**5)[:2], 1, lambda: 1, 1] * 2
+
+    def is_in_a_worker(samples, rank=os.getpid()):  # noqa: B008
+        return torch.tensor([os.getppid() != rank] * len(samples))
+
+    steps = seen(tmp_path, train=Stream(lambda _: samples), collate=is_in_a_worker, workers=2, epochs=1)
+    assert by_epoch(steps) == [[True, True, False, False, False, False] * 2]
+
+
 def test_the_reader_sees_what_the_body_did_at_an_epoch_s_end(tmp_path):
     train, ends = Counting(6), []
     for progress in toys.trainer(tmp_path, **job(train=train, epochs=3)).steps():
@@ -209,6 +230,9 @@ def test_a_stream_that_differs_between_ranks_is_named(tmp_path, capfd, split, st
         ({"train": Stream(lambda _: os.urandom(20))}, "read twice under one seed"),
         ({"train": Counting(0)}, "train stream is empty"),
         ({"train": Ids(9), "val": Counting(0)}, "val stream is empty"),
+        ({"train": Subset(Counting(9), [0])}, "Subset of an iterable dataset"),
+        ({"train": {"train": Counting(9)}}, r"give one of them, such as \['train'\]"),
+        ({"train": Counting(9), "scheduler": one_cycle, "scheduler_interval": "step"}, "ends after 2 steps"),
         ({"train": Counting(5)}, "gave 5 samples in epoch 1, so no batch is ever full"),
         ({"train": Stream(lambda _, once=iter(range(12)): once)}, "(?s)0 samples in epoch 2.*Step 2 is saved"),  # noqa: B008
         ({"train": Stream(lambda _: map(torch.zeros, range(9)))}, "cannot be stacked"),
@@ -236,7 +260,7 @@ def test_a_seed_that_was_drawn_by_chance_gets_a_warning(tmp_path, capsys):
 def test_an_error_in_the_stream_comes_after_a_save_and_the_repaired_stream_resumes(tmp_path):
     broken = Stream(lambda _: (number + 0 // (number - 40) for number in range(60)))
     with pytest.raises(ZeroDivisionError, match=r"(?s)reading sample 40 of the stream.*Step 6 is saved"):
-        toys.trainer(tmp_path, **job(train=broken)).fit()
+        toys.trainer(tmp_path, **job(train=broken, collate=torch.tensor, workers=2)).fit()
     assert by_epoch(seen(tmp_path, train=Counting(60), epochs=1)) == [[*range(36, 60)]]
 
 

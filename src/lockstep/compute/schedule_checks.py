@@ -24,9 +24,9 @@ def check(schedule: Schedule, steps: int | None, steps_per_epoch: int | None, is
         warning = f"{kind} counts epochs (t_in_epochs), but advances every step. Set scheduler_interval to epoch."
     else:
         warning = None
-    if steps is None or steps_per_epoch is None:
+    if steps is None:
         return warning
-    epochs = steps // steps_per_epoch
+    epochs = steps // steps_per_epoch if steps_per_epoch else 0  # a stream's are not known
     calls, total = epochs if schedule.by_epoch else steps, getattr(scheduler, "total_steps", None)
     if isinstance(total, int) and calls > total:
         raise InputError(
@@ -36,6 +36,8 @@ def check(schedule: Schedule, steps: int | None, steps_per_epoch: int | None, is
     if not schedule.by_epoch:
         if 1 < epochs < steps / 2 and epochs in _values(scheduler, _LENGTHS[:3]):
             return f"{kind} is as long as the run's {epochs} epochs, but advances every step. Is that meant?"
+        return warning
+    if steps_per_epoch is None:
         return warning
     never = f"{kind} advances once an epoch, so never in this run of {steps} steps with {steps_per_epoch} an epoch"
     if steps <= steps_per_epoch and is_new and not any(group.get("lr", 1) for group in schedule.optimizer.param_groups):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from lockstep.errors import InputError
 
@@ -17,6 +17,16 @@ def check_dataset(dataset: Any, name: str) -> None:
         raise InputError(f"{name} is a DataLoader. Pass its dataset, and any sampler as sampler=: Lockstep batches.")
     if isinstance(dataset, IterableDataset):
         return
+    if isinstance(dataset, Subset) and isinstance(dataset.dataset, IterableDataset):
+        raise InputError(
+            f"{name} is a Subset of an iterable dataset, which has no indices. Cut the stream itself, as with take() "
+            "or islice(), or give a map-style dataset."
+        )
+    if isinstance(dataset, Mapping) and dataset and all(isinstance(key, str) for key in dataset):
+        raise InputError(
+            f"{name} is a {type(dataset).__name__}, not a dataset. If it holds splits, give one of them, such as "
+            f"[{next(iter(dataset))!r}]. If it holds columns, wrap them: lockstep.Tensors(x, y)."
+        )
     if isinstance(dataset, str | Mapping) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise InputError(
             f"{name} is a {type(dataset).__name__}, not a dataset. Give an object with __len__ and __getitem__, "

@@ -65,7 +65,7 @@ class Feeds:
     def _make(self, dataset: Any) -> Feed:
         (base, rows), device = unwrap(dataset), self._device
         if isinstance(dataset, IterableDataset):
-            return StreamFeed(dataset, self._collate, device, self._watchdog)
+            return StreamFeed(dataset, self._collate, self._workers, device, self._watchdog)
         if not is_plain(base) or self._collate is not None:
             reader = partial(self.looker.reader, dataset, self.looker.needs_whole_batches(dataset))
             return LoaderFeed(reader, device, self._workers)

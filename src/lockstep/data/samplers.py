@@ -4,7 +4,7 @@ import operator
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
@@ -163,11 +163,18 @@ def _nested(sampler: Any) -> Iterator[Any]:
             return
 
 
+def _has_length(sampler: Any) -> TypeGuard[Sized]:
+    try:
+        return len(sampler) >= 0
+    except (TypeError, NotImplementedError):  # a BatchSampler asks the one that it wraps
+        return False
+
+
 def _check(sampler: Any, name: str, samples: int) -> None:
-    if isinstance(sampler, Iterator | str) or not (isinstance(sampler, Iterable) and isinstance(sampler, Sized)):
+    if isinstance(sampler, Iterator | str) or not isinstance(sampler, Iterable) or not _has_length(sampler):
         raise InputError(
-            f"{name} is a {type(sampler).__name__}. Give a Sampler or a list: something that has __len__, and can be "
-            "gone through once for each epoch."
+            f"{name} is a {type(sampler).__name__}. Give a Sampler or a list: something that has __len__, as must any "
+            "sampler that it wraps, and can be gone through once for each epoch."
         )
     for own in _nested(sampler):
         if isinstance(own, DistributedSampler) or getattr(own, "num_replicas", 1) not in (1, None):

@@ -2,7 +2,8 @@
 
 import itertools
 import time
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Container, Generator, Iterator, Mapping
+from contextlib import closing
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ import torch
 from lockstep import compat
 from lockstep.config import Config
 from lockstep.data import fingerprint, streams
+from lockstep.data.collators import Collators, Pending
 from lockstep.data.generators import reachable
 from lockstep.data.order import Batch, MicroBatch, Order, Place, Samples
 from lockstep.data.samples import Collated
@@ -42,6 +44,12 @@ class _Step(NamedTuple):
     mark: Mark
     size: int
     own: dict[int, Collated | Exception]
+
+
+class _Begun(NamedTuple):
+    mark: Mark
+    size: int
+    own: dict[int, Pending]
 
 
 class _Skipping(NamedTuple):
@@ -198,20 +206,27 @@ class StreamOrder(Order):
         return Reading(self._feed.dataset, epoch, derive(self.seed, "stream", epoch))
 
     def _rest_of(self, reading: Reading, step: int, epoch: int) -> Iterator[_Step]:
-        """A step is passed on once the next has been read, which tells whether it ends the epoch."""
         full = self._share(self._batch(Mark(step + 1, epoch, self.batch_size), self.batch_size))
         # With drop_last every step is shared out alike, so the other ranks' samples need no memory.
         kept = {at for micro in full for at in micro.indices.tolist()} if self.drop_last else range(self.batch_size)
+        with closing(self._feed.collators()) as collators:
+            for begun in collators.ahead(self._begun(reading, step, epoch, kept, collators), len(full)):
+                yield _Step(begun.mark, begun.size, {number: pending() for number, pending in begun.own.items()})
 
-        def next_step() -> _Step | None:
+    def _begun(
+        self, reading: Reading, step: int, epoch: int, kept: Container[int], collators: Collators
+    ) -> Iterator[_Begun]:
+        """A step is passed on once the next has been read, which tells whether it ends the epoch."""
+
+        def next_step() -> _Begun | None:
             nonlocal step
             samples = [own if at in kept else None for at, own in enumerate(itertools.islice(reading, self.batch_size))]
             if not self._steps_in(len(samples)):
                 return None
             mark = Mark(step := step + 1, epoch, reading.count, False, reading.checksum)
             micros = {micro.number: micro for micro in self._share(self._batch(mark, len(samples)))}
-            own = {n: self._feed.collated(samples[micro.start : micro.stop], micro) for n, micro in micros.items()}
-            return _Step(mark, len(samples), own)
+            own = {n: collators.start(samples[micro.start : micro.stop], micro) for n, micro in micros.items()}
+            return _Begun(mark, len(samples), own)
 
         held = next_step()
         while held is not None:

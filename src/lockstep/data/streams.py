@@ -1,9 +1,11 @@
 """Reading an iterable dataset. Each rank forks one reader, which reads all of it and passes on the rank's share."""
 
+import os
+import signal
 import time
-import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
+from functools import partial
 from itertools import count, islice
 from typing import Any, NamedTuple
 
@@ -15,10 +17,11 @@ from lockstep.cluster import forking
 from lockstep.cluster.health.watchdog import Watchdog
 from lockstep.cluster.signals import die_with_parent
 from lockstep.data import alone, fingerprint, seeds
+from lockstep.data.collators import Collators, Pending
 from lockstep.data.inputs import BadSampleError, Feed, Input, Stream
-from lockstep.data.loader import Parcel, shared, start_workers
+from lockstep.data.loader import Parcel, start_workers
 from lockstep.data.order import MicroBatch, Pass
-from lockstep.data.samples import Collate, Collated, SampleReader
+from lockstep.data.samples import Collate, Collated
 from lockstep.errors import InputError
 
 REPEATABLE = (
@@ -81,6 +84,8 @@ def in_reader(dataset: Any, work: Callable[[], Iterable[Any]], pin: bool, watchd
     def start(number: int) -> None:
         die_with_parent()
         forking.reopen_files()
+        compat.allow_child_processes()  # a stream may have workers of its own, as a WebLoader does
+        os.register_at_fork(after_in_child=_start_child)
 
     parcels = start_workers(_Work(dataset, work), None, 1, pin, start)
     try:
@@ -91,6 +96,11 @@ def in_reader(dataset: Any, work: Callable[[], Iterable[Any]], pin: bool, watchd
             yield parcel.content
     finally:
         compat.end_loader_workers(parcels)
+
+
+def _start_child() -> None:
+    die_with_parent()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # which is how a pool ends its processes
 
 
 def head(dataset: Any, watchdog: Watchdog) -> int | None:
@@ -110,10 +120,12 @@ class _Part(NamedTuple):
 
 
 class StreamFeed(Feed):
-    def __init__(self, dataset: Any, collate: Collate | None, device: torch.device, watchdog: Watchdog) -> None:
+    def __init__(
+        self, dataset: Any, collate: Collate | None, workers: int, device: torch.device, watchdog: Watchdog
+    ) -> None:
         super().__init__(device)
-        self.dataset, self._collate, self._pin, self._watchdog = dataset, collate, device.type == "cuda", watchdog
-        self._reader: SampleReader | None = None
+        self.dataset, self._pin, self._watchdog = dataset, device.type == "cuda", watchdog
+        self.collators = partial(Collators, collate, workers)
         self.ready: dict[int, Collated | Exception] = {}
         """This rank's micro-batches of the current step, by number. The order puts them here, as it reads them."""
 
@@ -125,13 +137,18 @@ class StreamFeed(Feed):
     def one_pass(self, dataset: Any, cut: Pass) -> Stream:
         """The length is not known, so the ranks take turns."""
 
-        def work() -> Iterator[_Part | int]:
-            reading = Reading(dataset, 0, seeds.derive(cut.seed, "eval-stream"))
+        def started(reading: Reading, collators: Collators) -> Iterator[tuple[int, int, Pending]]:
             for number in count():
                 if not (samples := list(islice(reading, cut.size))):
-                    break
+                    return
                 if number // cut.group % cut.ranks == cut.rank:
-                    yield _Part(number, reading.count, self.collated(samples, cut.micro_batch(number, reading.count)))
+                    yield number, reading.count, collators.start(samples, cut.micro_batch(number, reading.count))
+
+        def work() -> Iterator[_Part | int]:
+            reading = Reading(dataset, 0, seeds.derive(cut.seed, "eval-stream"))
+            with closing(self.collators()) as collators:
+                for number, stop, pending in collators.ahead(started(reading, collators), 1):
+                    yield _Part(number, stop, pending())
             if not reading.count:
                 raise InputError("The stream to evaluate is empty. Check its path, and any filter that it has.")
             yield reading.checksum
@@ -149,18 +166,6 @@ class StreamFeed(Feed):
 
     def in_reader(self, work: Callable[[], Iterable[Any]]) -> Generator[Any]:
         return in_reader(self.dataset, work, self._pin, self._watchdog)
-
-    def collated(self, samples: list[Any], micro: MicroBatch) -> Collated | Exception:
-        """In the reader. Each rank collates other samples, so the stream's own draws must stay as they are."""
-        reader = self._reader = self._reader or SampleReader(None, self._collate, seeds_kept=True)
-        where = f"This happened while collating the samples {micro.indices[0]} to {micro.indices[-1]} of the stream."
-        try:
-            with seeds.preserved(), reader.generators.preserved():
-                return shared(reader.collate(samples, len(samples), micro.seed))
-        except InputError as error:
-            return BadSampleError(f"{error}\n{where}")
-        except Exception:
-            return RuntimeError(f"collate has failed in the stream's reader:\n{traceback.format_exc()}{where}")
 
     def _input(self, micro: MicroBatch, content: Collated | Exception) -> Input:
         if isinstance(content, Exception):

@@ -68,6 +68,8 @@ def train(training: Training, has_body: bool) -> Generator[Progress, None, None]
                     with session.paused():
                         yield Progress(state.step, epoch, ends_epoch, scores, state.stats)
                     pipeline.follow_changes(ends_epoch)
+                elif ends_epoch and pipeline.data_may_change:
+                    pipeline.end_epoch()
                 ending = session.decide(pipeline)  # audit, report or save, if that is due
         except SignalledError as signalled:
             ending = Ending.by_signal(signalled.signal)

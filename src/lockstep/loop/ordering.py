@@ -55,8 +55,8 @@ def check(runtime: Runtime, given: Arguments, order: Order, state: TrainState, t
                 f"{counted(config.epochs, 'epoch')}. Raise epochs, or branch from an earlier step."
             )
         notices.say(
-            "The train dataset is a stream, so shuffle and workers do not apply. Each rank reads all of it, in one "
-            f"process, and a resume reads the current epoch again. {SEEKABLE}"
+            "The train dataset is a stream, so shuffle does not apply, and workers only run collate. Each rank reads "
+            f"all of it, and a resume reads the current epoch again. {SEEKABLE}"
         )
         if not config.epochs and any(own.scheduler is not None and own.by_epoch for own in state.schedules):
             notices.warn(

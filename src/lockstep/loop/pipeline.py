@@ -20,6 +20,7 @@ from lockstep.data.seeds import derive, reseed
 from lockstep.loop.arguments import prefix
 from lockstep.loop.build import Training
 from lockstep.loop.evaluation import Evaluator
+from lockstep.loop.hooks import Hooks
 from lockstep.loop.metric_buffer import StepReport
 from lockstep.loop.reading import Repeatable, TrainingData
 from lockstep.loop.state import PhaseState
@@ -53,7 +54,9 @@ class Pipeline:
         self._graphs = Graphs(recorder, device, runtime.notices)
         self._throttle = cuda_graphs.Throttle() if device.type == "cuda" else None
         self._buffers = Buffers(state.model)
-        self._data = TrainingData(training, has_body)
+        has_hooks = training.given.validate is not None or type(training.given.hooks) is not Hooks
+        self.data_may_change = has_body or has_hooks
+        self._data = TrainingData(training, self.data_may_change)
         self._trained = self._trained_now()
         self._phases = [self._activate(phase) for phase in state.phases]
         self.evaluator = Evaluator(runtime, training.replica, self._buffers, self._graphs)
@@ -141,8 +144,12 @@ class Pipeline:
             self._phases = [self._activate(phase) for phase in self._state.phases]
         if ends_epoch:
             models.check_parameters(self._state.model, self._state.names)
-            if self._data.end_epoch():
-                self._graphs.drop()
+            self.end_epoch()
+
+    def end_epoch(self) -> None:
+        """The user's code may have changed the dataset, or the weights of its sampler."""
+        if self._data.end_epoch():
+            self._graphs.drop()
 
     def _trained_now(self) -> list[int]:
         groups = (

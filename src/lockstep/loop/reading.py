@@ -12,9 +12,10 @@ from lockstep.loop.stopping import ReadError, SignalledError
 
 
 class TrainingData:
-    def __init__(self, training: Training, has_body: bool) -> None:
+    def __init__(self, training: Training, may_change: bool) -> None:
+        """If the user's code runs between two epochs, the data `may_change`, so nothing is read ahead of that."""
         self._training, self._strategy, self._clock = training, training.replica.strategy, training.runtime.clock
-        self._has_body, self._skipped = has_body, frozenset(training.runtime.config.skip_steps)
+        self._may_change, self._skipped = may_change, frozenset(training.runtime.config.skip_steps)
         self.feed = self._current_feed()
         self._stream: Stream | None = None
         self._spare: Input | None = None
@@ -65,7 +66,7 @@ class TrainingData:
                 if signal := caught.signal:
                     break
         except Exception as own:
-            error = own
+            error, signal = own, caught.signal  # a signal to the whole job ends a stream's own workers too
         self._clock.lap(phase)
         # The highest of a byte and of its complement show whether all ranks have the same one.
         checksum = order.checksum().to_bytes(4)
@@ -96,7 +97,7 @@ class TrainingData:
             except Exception:  # the loop raises it, once the steps before it are done
                 return
             yield from self._share(batch)
-            if batch.ends_epoch and self._has_body:
+            if batch.ends_epoch and self._may_change:
                 return
 
     def _or_filler(self, item: Input) -> Input:
