@@ -184,13 +184,53 @@ def hungry(model, batch, step_number):
     return plain.step(model, batch)
 
 
-def test_out_of_memory_gives_a_script_fields_that_go_on():
-    job = plain.job(step=hungry, checkpoint_every=2, fresh=True)
-    with pytest.raises(RunError, match="Out of memory") as failed:
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, changed=None):
+        self.changed = changed
+
+    def __iter__(self):
+        return ((x, y + (at == self.changed)) for at, (x, y) in enumerate(zip(plain.X, plain.Y, strict=True)))
+
+
+def lists(size):
+    return {"batch_sampler": torch.arange(48).view(-1, size).tolist(), "shuffle": True}
+
+
+@pytest.mark.parametrize(
+    ("options", "words", "change"),
+    [
+        ({"fresh": True}, "from 4 to 2", {}),
+        ({"train": Stream(), "shuffle": True}, "from 4 to 2", {}),
+        (lists(4), "batch sampler decides", lists(2)),
+    ],
+)
+def test_out_of_memory_gives_a_script_fields_that_go_on(options, words, change):
+    job = plain.job(step=hungry, checkpoint_every=2, **options)
+    with pytest.raises(RunError, match=f"Out of memory.*{words}") as failed:
         toys.trainer("a", **job).fit()
     (advice,) = advised(failed.value).values()
-    toys.trainer(**job | fields(advice)).fit()
+    toys.trainer(**job | change | fields(advice)).fit()
     assert launched_at("a-2") == 4
+
+
+def test_out_of_memory_with_sync_batchnorm_goes_on_without_it(train, paste):
+    (line,) = advised(train("--full-at 6 --sync-batchnorm --seed 1").err).values()
+    succeeded(paste(f"{line} --full-at 0"))
+    assert launched_at(f"{RUN}-2") == 4 and not Run(f"{RUN}-2").config.sync_batchnorm
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [({"train": Stream()}, {"train": Stream(35)}), ({"sampler": [*range(48)]}, {"sampler": [*range(46), 47, 46]})],
+)
+def test_a_resume_that_finds_another_order_gives_fields_that_work(before, after):
+    toys.fit_until(3, "a", **plain.job(shuffle=True, **before))
+    job = plain.job(shuffle=True, **after)
+    with pytest.raises(InputError, match="cannot resume") as refused:
+        toys.trainer("a", **job).fit()
+    (advice,) = advised(refused.value).values()
+    toys.trainer(**job | fields(advice)).fit()
+    assert launched_at("a-2") == 3
 
 
 @pytest.mark.parametrize(

@@ -10,10 +10,15 @@ import numpy as np
 
 from lockstep.data.permutation import permute
 from lockstep.data.seeds import derive
+from lockstep.errors import InputError
 
 MOST_HELD = 2**24
 """The shuffled order of a set of up to this many samples is built whole."""
 _WINDOW = 2**16  # any other order is built in pieces of about this many samples
+
+
+class OtherOrderError(InputError):
+    """A resume finds other samples than the run has trained on. A branch may go on with them."""
 
 
 class MicroBatch(NamedTuple):

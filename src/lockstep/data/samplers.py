@@ -14,7 +14,7 @@ from lockstep.config import Config
 from lockstep.data import fingerprint, seeds
 from lockstep.data.buckets import Buckets
 from lockstep.data.generators import KeptGenerators
-from lockstep.data.order import Order, Place, Samples
+from lockstep.data.order import Order, OtherOrderError, Place, Samples
 from lockstep.errors import InputError
 
 # The samplers of these modules carry nothing from one epoch to the next, apart from a generator.
@@ -77,7 +77,7 @@ class SamplerOrder(Order):
         if self._expected not in (None, self._epoch(epoch).checksum):
             self._epochs = {epoch: self._read_epoch(epoch)}  # by now it has what the Trainer's `state` has kept
         if self._expected not in (None, self._epoch(epoch).checksum):
-            raise InputError(
+            raise OtherOrderError(
                 f"The run cannot resume: the {self._name} gives other indices for epoch {epoch + 1} than it did in the "
                 "last launch. Put it back as it was, and if the script changes it, keep it in the Trainer's state=. "
                 "To go on with the new indices, start a new run with branch_from."

@@ -14,7 +14,7 @@ from lockstep.config import Config
 from lockstep.data import fingerprint, streams
 from lockstep.data.collators import Collators, Pending
 from lockstep.data.generators import reachable
-from lockstep.data.order import Batch, MicroBatch, Order, Place, Samples
+from lockstep.data.order import Batch, MicroBatch, Order, OtherOrderError, Place, Samples
 from lockstep.data.samples import Collated
 from lockstep.data.seeds import derive
 from lockstep.data.streams import Reading, StreamFeed
@@ -121,7 +121,7 @@ class StreamOrder(Order):
         except _DiffersError:
             pass
         if not mark.inherited:
-            raise InputError(
+            raise OtherOrderError(
                 f"The run cannot resume: the first {counted(mark.used, 'sample')} of the stream's epoch "
                 f"{mark.epoch + 1} are not those that it trained on. Put the data back as it was, and if the script "
                 "changes the stream, keep that in the Trainer's state=. To go on with the stream as it is now, start a "

@@ -15,7 +15,8 @@ from lockstep.errors import InputError
 from lockstep.run import manifest
 from lockstep.run.reader import read_header
 
-_VALUES = {"--fresh": "true|false|yes|no|on|off|0|1", "--skip-steps": r"[\d,]+"}  # other flags take any one word
+_SWITCH = "true|false|yes|no|on|off|0|1"
+_VALUES = {"--fresh": _SWITCH, "--sync-batchnorm": _SWITCH, "--skip-steps": r"[\d,]+"}  # other flags take any one word
 _OTHER_NODES = ("--nnodes", "--rdzv-endpoint")
 _LAUNCH = ("--nproc", "--max-restarts", *_OTHER_NODES)  # config.yaml does not hold these
 

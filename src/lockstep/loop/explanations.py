@@ -9,7 +9,7 @@ from lockstep.errors import ExplainedError, InputError, RunError
 from lockstep.loop.advice import Advice
 
 
-def explain(error: BaseException, config: Config, advice: Advice) -> ExplainedError | None:
+def explain(error: BaseException, config: Config, advice: Advice, has_batch_sampler: bool) -> ExplainedError | None:
     if not isinstance(error, Exception) or isinstance(error, ExplainedError):
         return None
     text, micro = str(error), config.micro_batch_size or config.batch_size
@@ -29,15 +29,30 @@ def explain(error: BaseException, config: Config, advice: Advice) -> ExplainedEr
     if getattr(error, "errno", None) == errno.EMFILE or "Too many open files" in text:
         return RunError(f"This process may not open enough files. Raise `ulimit -n`, or lower --workers.\n{detail}")
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in text:
-        smaller = next((size for size in range(micro // 2, 0, -1) if micro % size == 0), None)
-        others = "--precision bf16, --shard-optimizer and --strategy fsdp need less"
-        if smaller is None:
-            return RunError(f"Out of memory. {others}. To go on, add one to: {advice.branch()}\n{detail}")
-        return RunError(
-            f"Out of memory. Lower --micro-batch-size from {micro} to {smaller}; the batch stays the same: "
-            f"{advice.branch(micro_batch_size=smaller)}\n{others} too.\n{detail}"
-        )
+        return RunError(f"Out of memory. {_less_memory(config, advice, has_batch_sampler)}\n{detail}")
     return None
+
+
+def _less_memory(config: Config, advice: Advice, has_batch_sampler: bool) -> str:
+    micro = config.micro_batch_size or config.batch_size
+    smaller = next((size for size in range(micro // 2, 0, -1) if micro % size == 0), None)
+    others = "--precision bf16, --shard-optimizer and --strategy fsdp need less"
+    if has_batch_sampler:
+        return (
+            f"The batch sampler decides how large a micro-batch is. {others} too.\n"
+            f"To go on, have it give smaller ones, as with a lower max_tokens, in: {advice.branch()}"
+        )
+    if config.sync_batchnorm and config.strategy == "exact":
+        return (
+            "With sync_batchnorm a process holds all its micro-batches at once, so use more processes and resume.\n"
+            f"To go on with BatchNorm over each micro-batch: {advice.branch(sync_batchnorm=False)}"
+        )
+    if smaller is None:
+        return f"{others}. To go on, add one to: {advice.branch()}"
+    return (
+        f"Lower --micro-batch-size from {micro} to {smaller}; the batch stays the same: "
+        f"{advice.branch(micro_batch_size=smaller)}\n{others} too."
+    )
 
 
 def _in_optimizer(error: Exception) -> bool:

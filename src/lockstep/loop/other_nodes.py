@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from lockstep.cluster.world import World
 from lockstep.errors import InputError
+from lockstep.loop.advice import Advice
 from lockstep.run import files, manifest
 from lockstep.run.reader import read_header
 
@@ -18,7 +19,7 @@ class Holding(NamedTuple):
     step: int  # of its newest checkpoint, or 0
 
 
-def check(world: World, run_dir: Path) -> None:
+def check(world: World, run_dir: Path, advice: Advice) -> None:
     """Refuse to repeat steps that another node has saved. Every rank must call this."""
     if len(set(world.hosts)) == 1:
         return
@@ -29,7 +30,7 @@ def check(world: World, run_dir: Path) -> None:
         raise InputError(
             f"The run in {run_dir} is saved up to step {holding.step} on {there}, but rank 0 is now on {here}, which "
             f"does not have that checkpoint. Put rank 0 on {there}, copy the folder to {here}, or start again with "
-            "--fresh."
+            f"--fresh: {advice.again(fresh=True)}"
         )
 
 

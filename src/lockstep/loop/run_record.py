@@ -54,7 +54,7 @@ class RunRecord:
         try:
             found = self._world.on_leader(find)
             if not self.fresh:
-                other_nodes.check(self._world, self.folder.shown)
+                other_nodes.check(self._world, self.folder.shown, self._runtime.advice)
             yield found
         finally:
             self.folder.unlock()

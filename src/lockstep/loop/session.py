@@ -11,7 +11,7 @@ from lockstep.compute.step_function import resolve_precision
 from lockstep.compute.update import SKIPPED, Stats
 from lockstep.data import seeds
 from lockstep.data.inputs import Input
-from lockstep.data.order import Batch
+from lockstep.data.order import Batch, OtherOrderError
 from lockstep.errors import InputError, Interrupted, RunError
 from lockstep.loop import launch_record, stopping
 from lockstep.loop.arguments import prefix
@@ -152,7 +152,9 @@ class Session:
         if self._opened:
             self._save(pipeline)
             self._training.checkpointer.wait()
-        if failure.own is not None:
+        if isinstance(failure.own, OtherOrderError):
+            failure.own = InputError(f"{failure.own}\nTo go on with the change: {self._runtime.advice.branch()}")
+        elif failure.own is not None:
             saved = f"Step {step} is saved. " if self._opened else ""
             if failure.activity == "step":
                 fix = f"Repair the data, or go on without that step: {self._runtime.advice.skipping(step + 1)}"
@@ -240,7 +242,9 @@ class Session:
         except BaseException as error:
             if not self._record.in_use:  # it has finished, and now leaves with its exit status
                 raise
-            explained = explain(error, self.config, self._runtime.advice)
+            explained = explain(
+                error, self.config, self._runtime.advice, self._training.given.batch_sampler is not None
+            )
             self._fail(explained or error)
             if explained is None:
                 raise
