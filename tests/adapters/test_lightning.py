@@ -71,6 +71,18 @@ def test_a_step_that_is_not_finite_is_skipped_as_a_listed_one_is_and_its_hook_ch
     torch.testing.assert_close(*(lockstep.Run(tmp_path / "listed").weights(step=n) for n in (1, 2)), atol=0, rtol=0)
 
 
+def test_compile_takes_the_networks_and_does_not_start_again_for_each_step(tmp_path):
+    graphs = []
+
+    def main():
+        with torch.compiler.set_stance(force_backend=lambda graph, inputs: graphs.append(graph) or graph.forward):
+            return [len(graphs) for _ in ours(Busy, tmp_path, compile=True, epochs=1).steps()]
+
+    first, _, third, _ = lockstep.launch(main, 2)
+    assert first == third > 0
+    assert_as_lightning(tmp_path, theirs(Busy, max_epochs=1))
+
+
 def test_a_sharded_module_trains_as_in_lightning(tmp_path):
     module = variant(Busy, on_train_batch_end=Plain.on_train_batch_end, on_train_epoch_start=Plain.on_train_epoch_start)
     fit(module, tmp_path, 2, strategy="fsdp")

@@ -98,7 +98,18 @@ def _set_up(make_module: Callable[[], Any], config: Config, datamodule: Any) -> 
             own.setup(stage="fit")
         module.configure_model()
     driver.attach()
+    if config.compile:
+        _compile_networks(module)
     return driver
+
+
+def _compile_networks(module: torch.nn.Module) -> None:
+    """Not `training_step`: each new `global_step` or length of a list would compile it again, until torch gave up."""
+    for own in module.children():
+        if type(own).forward is torch.nn.Module.forward or inspection.is_a(own, "LightningModule"):
+            _compile_networks(own)  # a container
+        elif next(own.parameters(), None) is not None:
+            own.compile(dynamic=False)
 
 
 def _validation_sets(val: Any, config: Config) -> list[loaders.ValidationSet]:

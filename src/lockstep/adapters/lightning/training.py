@@ -30,7 +30,7 @@ class TrainingStep:
         if inspection.reads_argument(module.training_step, 1):
             self.never_a_graph.append("training_step reads batch_idx")
 
-    @torch.compiler.disable(recursive=False)
+    @torch.compiler.disable  # the module's networks are compiled instead
     def __call__(self, module: Any, batch: Any) -> dict[str, Any]:
         driver = self._driver
         before = inspection.marks(vars(module), driver.read_by_hooks)
