@@ -256,10 +256,32 @@ def rows_of(parameter: Any) -> slice:
     return slice(min(rows, mesh.get_local_rank() * each), min(rows, (mesh.get_local_rank() + 1) * each))
 
 
-def sharded_like(parameter: Any, rows: torch.Tensor) -> torch.Tensor:
+def rows_by_rank(tensors: Many, ranks: int) -> torch.Tensor:
+    """Line r has rank r's rows of all the tensors, each padded to the same number on every rank."""
+    return torch._chunk_cat(list(tensors), 0, ranks)
+
+
+def copy_hooks(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """Those from `register_hook`. Returns the target."""
+    for hook in (source._backward_hooks or {}).values() if target.requires_grad else ():
+        target.register_hook(hook)
+    return target
+
+
+def after_this_backward(call: Callable[[], None]) -> None:
+    """From a hook: run `call` when the innermost backward pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(call)
+
+
+def reset_fsdp(root: Any) -> None:
+    """Free all gathered weights, and forget any pass that has not ended."""
+    (getattr(root, "reset_iter_state", None) or root._get_fsdp_state()._root_post_backward_final_callback)()
+
+
+def sharded_like(parameter: Any, rows: torch.Tensor, copy: bool = True) -> torch.Tensor:
     """A tensor that is sharded as the parameter is, from this rank's rows."""
     from torch.distributed.tensor import DTensor
 
     mesh, placements = parameter.device_mesh, parameter.placements
-    own = rows.to(local(parameter).device, copy=True)
+    own = rows.to(local(parameter).device, copy=copy)
     return DTensor.from_local(own, mesh, placements, shape=parameter.shape, stride=parameter.stride())

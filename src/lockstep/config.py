@@ -114,7 +114,7 @@ class Config:
     """CPU threads for each process. On a CPU the number changes the bits, so a run keeps it."""
 
     strategy: Literal["exact", "ddp", "fsdp"] = "exact"
-    """How gradients are summed. Only exact gives equal bits on any number of processes."""
+    """How gradients are summed. exact and fsdp give equal bits on any number of processes."""
     shard_optimizer: bool = False
     """Spread the optimizer's state over the processes. The bits stay the same, so it may change on a resume."""
     backend: Literal["auto", "gloo", "nccl"] = "auto"

@@ -26,7 +26,6 @@ from lockstep.loop.progress import Progress
 from lockstep.loop.replica import Replica
 from lockstep.loop.runtime import Runtime
 from lockstep.loop.stopping import ReadError
-from lockstep.parallel import sharing
 from lockstep.phase import Phase
 from lockstep.run.reader import WEIGHT_FILES, Run
 from lockstep.run.weights import read
@@ -277,8 +276,9 @@ class Trainer:
         model, run_dir = self.model, self._training.record.folder.path if self._training else self.config.run_dir
         if self._training is not None:
             self._training.checkpointer.wait()
-        world = self._runtime.world
-        stored = sharing.from_leader(world, lambda: models.fitted(model, Run(run_dir).weights(which), run_dir))
+        stored = self._replica.from_leader(
+            self._runtime, lambda: models.fitted(model, Run(run_dir).weights(which), run_dir)
+        )
         live = {key: value for key, value in models.entries(model).items() if key in stored}
         kept = {key: own.detach().clone() if torch.is_tensor(own) else copy.deepcopy(own) for key, own in live.items()}
         models.load(model, stored)

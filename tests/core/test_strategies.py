@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import lockstep
-from lockstep.parallel.fsdp import blocks
+from lockstep.parallel.units import blocks
 
 
 def momentum(model):
@@ -25,10 +25,10 @@ def test_a_checkpoint_from_any_strategy_resumes_under_any_other(tmp_path, capfd)
     for which in ("last", "ema", "best"):
         mixed, exact = (lockstep.Run(tmp_path / name).weights(which) for name in "ba")
         torch.testing.assert_close(mixed, exact, atol=1e-5, rtol=0)
-    assert capfd.readouterr().out.count("Outside the promise of equal bits: the fsdp strategy") == 3
+    assert capfd.readouterr().out.count("and exact rounds the clipping norm differently") == 1
 
 
-@pytest.mark.parametrize(("strategy", "precision"), [("ddp", "fp32"), ("fsdp", "fp32"), ("fsdp", "fp16")])
+@pytest.mark.parametrize(("strategy", "precision"), [("ddp", "fp32"), ("fsdp", "fp16")])
 def test_at_one_size_they_resume_exactly(tmp_path, strategy, precision):
     options = {"strategy": strategy, "precision": precision, "steps": 10}
     options["optimizer"] = lambda model: torch.optim.AdamW(model.parameters(), fused=True)
@@ -67,16 +67,14 @@ class Branching(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(2, 2) for _ in range(2))
-        self.heads = nn.ModuleDict({"a": nn.Linear(2, 1), "b": nn.Linear(2, 1)})
+        self.heads = nn.ModuleDict({"a": nn.Linear(2, 1)})
 
 
 @pytest.mark.parametrize(
     ("choose", "first", "message"),
     [
-        (lambda model, x, odd: model.heads["ab"[odd]](x), 1, "part at heads.a.bias"),
         (lambda model, x, odd: model.heads.a(x if odd else model.layers[0](x)), 1, "part at layers.0"),
         (lambda model, x, odd: model.heads.a(model.layers[odd](x)), 40, "part at layers.0"),
-        (lambda model, x, odd: lockstep.Weighted(0, 0) if odd else model.heads.a(x), 1, "part at heads.a.bias"),
     ],
 )
 def test_fsdp_refuses_ranks_that_take_different_paths(tmp_path, capfd, choose, first, message):

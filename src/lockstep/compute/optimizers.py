@@ -76,6 +76,11 @@ def is_torch_own(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.optim")
 
 
+def takes_plain_rows(optimizer: Optimizer) -> bool:
+    """Under fsdp. Any other gets DTensors, where a norm or a product is still that of the whole tensor."""
+    return is_torch_own(optimizer) and not compat.has_step_hooks(optimizer)
+
+
 def keeps_own_state(optimizer: Optimizer) -> bool:
     """Wrappers such as Lookahead hold state that only their own `state_dict` knows of."""
     return type(optimizer).state_dict is not Optimizer.state_dict
@@ -101,8 +106,8 @@ def tune(optimizer: Optimizer, on_host: bool) -> bool:
     This does not depend on whether graphs are on, so that a graph and an eager run give the same bits.
     """
     groups = [*optimizer.param_groups, optimizer.defaults]  # a group that is added later takes the defaults
-    sharded = any(map(compat.is_sharded, parameters_of(optimizer)))
-    if sharded and isinstance(optimizer, SGD):  # its fused kernel takes no sharded tensors
+    sharded = any(map(compat.is_sharded, parameters_of(optimizer))) and not takes_plain_rows(optimizer)
+    if sharded and isinstance(optimizer, SGD):  # its fused kernel takes no DTensors
         for group in groups:
             group.update(fused=False, foreach=None)
         return False

@@ -31,13 +31,13 @@ class Total(NamedTuple):
     buffers: Buffers
     buffer_change: torch.Tensor
     averaging: bool  # whether there were several micro-batches
-    vector: torch.Tensor | None = None  # all the gradients, if they are views of one
+    vector: torch.Tensor | None = None  # all the gradients, if they are views of one, or else the largest of them
 
     def probe(self) -> Any:
         """A number that is finite if the gradients are: a float on the host, and a tensor on a GPU."""
         on_host = is_host(self.loss.device)
-        if self.vector is None:  # no maximum, as a shard may be empty
-            probe = compat.whole(nn.utils.get_total_norm([grad for grad in self.grads if grad is not None]))
+        if self.vector is None:
+            probe = nn.utils.get_total_norm([grad for grad in self.grads if grad is not None])
         elif on_host and math.isfinite(quick := self.vector.sum().item()):  # far quicker, but it may overflow
             return quick
         else:
@@ -184,7 +184,7 @@ class Update:
         clip = self._config.clip_grad_norm
         if not (clip or self.fp16):
             return None
-        norm = compat.whole(nn.utils.get_total_norm(grads)).to(self._device)
+        norm = self.sharding.norm(grads).to(self._device)
         if clip:
             self._scale(grads, (clip / (norm + 1e-6)).clamp(max=1.0))
         return norm

@@ -170,8 +170,10 @@ def _check(runtime: Runtime, given: Arguments, state: TrainState, goal: Goal) ->
         raise InputError(f"{needs} watches a validation value. Give the Trainer a val dataset, or validate=.")
     if config.strategy == "fsdp":
         _check_fsdp(given, state)
-    if config.strategy != "exact":
-        notices.leave_promise(f"the {config.strategy} strategy sums in its own order")
+    if config.strategy == "fsdp" and config.compile:
+        notices.leave_promise("on several processes, fsdp makes compile fuse other kernels than on one")
+    if config.strategy == "ddp":
+        notices.leave_promise("the ddp strategy sums in its own order")
     for name, holder in given.state.items():
         codec.encode(holder.state_dict(), {}, f"state[{name!r}]")
     if parts := models.left_in_eval_mode(state.model):

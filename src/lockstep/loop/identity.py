@@ -22,7 +22,7 @@ PER_RANK = ("run_dir", "workers", "trackers", "init_from", "branch_from", "hang_
 
 def fixed_settings(config: Config) -> dict[str, Any]:
     values = config.to_dict()
-    return {name: values[name] for name in (*FIXED, *(["sync_batchnorm"] if config.strategy == "exact" else []))}
+    return {name: values[name] for name in (*FIXED, *(["sync_batchnorm"] if config.strategy != "ddp" else []))}
 
 
 def digest(identity: dict[str, Any]) -> str:

@@ -1,10 +1,13 @@
 """This rank's copy of the model, with all that running it needs, for training and evaluation alike."""
 
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
+from lockstep import compat
 from lockstep.compute import models
 from lockstep.compute.step_function import StepFunction
 from lockstep.data.conventions import Conventions
@@ -35,27 +38,44 @@ class Replica:
         self.model = models.build(given.model, config.seed, device)
         self.description = models.describe(self.model)
         # Without a source, all take the leader's weights, in case the model function has ignored the seed.
+        first = None
         if not resuming and (runtime.world.size > 1 or init_from is not None):
             shapes = runtime.world.all_gather({"weights": self.description["weights"]})
             identity.check_ranks(shapes, runtime.world.hosts, "weights")
-            models.load(self.model, sharing.from_leader(runtime.world, lambda: self._first_weights(init_from)))
-        self.model.to(device)
+            first = dict[str, torch.Tensor]()
+            runtime.world.on_leader(lambda: first.update(self._first_weights(init_from)))
         self.strategy = _strategy(runtime, self.model)
+        if first is not None:
+            models.load(self.model, self.from_leader(runtime, lambda: first))
+
+    def from_leader(self, runtime: Runtime, load: Callable[[], Mapping[str, Any]]) -> dict[str, Any]:
+        """The weights that `load` gives on the leader. Of a sharded one, each rank keeps only its rows."""
+        sharded = {key: own for key, own in models.entries(self.model).items() if compat.is_sharded(own)}
+
+        def keep(key: str, whole: torch.Tensor) -> torch.Tensor:
+            return compat.sharded_like(sharded[key], whole[compat.rows_of(sharded[key])]) if key in sharded else whole
+
+        return sharing.from_leader(runtime.world, load, keep, runtime.link if sharded else None)
 
     def _first_weights(self, source: str | Path | None) -> dict[str, torch.Tensor]:
         if source is None:
-            return {key: value for key, value in models.entries(self.model).items() if torch.is_tensor(value)}
+            return {key: own.detach() for key, own in models.entries(self.model).items() if torch.is_tensor(own)}
         return models.fitted(self.model, weight_sources.read_any(Path(source)), source)
 
 
 def _strategy(runtime: Runtime, model: nn.Module) -> Strategy:
+    """It puts the model on the device."""
     config, world, link = runtime.config, runtime.world, runtime.link
+    if config.strategy == "fsdp":
+        for parameter in model.parameters():  # on one process too, as a layout decides which kernels run
+            parameter.data = parameter.data.contiguous()
+        if world.size > 1:
+            from lockstep.parallel.fsdp import Fsdp
+
+            return Fsdp(model, world, link, runtime.notices)
+    model.to(link.device)
     if config.strategy == "ddp" and world.size > 1:
         from lockstep.parallel.ddp import Ddp
 
         return Ddp(model, world, link, config)
-    if config.strategy == "fsdp" and world.size > 1:
-        from lockstep.parallel.fsdp import Fsdp
-
-        return Fsdp(model, world, link)
     return Exact(model, world, link)

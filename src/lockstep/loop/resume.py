@@ -169,7 +169,7 @@ def restore(
     order: Order, goal: Goal,
 ) -> None:  # fmt: skip
     config, notices, step = runtime.config, runtime.notices, manifest["step"]
-    if manifest["config"]["strategy"] == "exact":
+    if manifest["config"]["strategy"] != "ddp":
         manifest["identity"]["settings"].setdefault("sync_batchnorm", False)  # format 1 had no such choice
     identity.check_resume(
         manifest["identity"], now.as_compared_with(manifest), step, Path(config.run_dir), runtime.advice
@@ -188,6 +188,11 @@ def restore(
     if guessed and goal.higher != first_release_direction(goal.metric):
         state.best = Best()
         notices.warn(f"an earlier Lockstep kept the worst {goal.metric} as the best. The search starts again here.")
+    if {was := manifest["config"]["strategy"], config.strategy} == {"exact", "fsdp"}:
+        if config.clip_grad_norm:
+            notices.leave_promise(f"the strategy was {was}, and {config.strategy} rounds the clipping norm differently")
+        elif config.channels_last and runtime.device.type == "cuda" and any(p.dim() == 4 for p in state.names):
+            notices.leave_promise(f"the strategy was {was}, and only exact makes convolutions channels-last")
     if manifest["config"]["eval_every"] != config.eval_every:
         if any(schedule.watches and not schedule.by_epoch for schedule in state.schedules):
             notices.leave_promise("eval_every changed, and the schedule follows it")

@@ -11,6 +11,7 @@ from lockstep.compute import optimizers
 from lockstep.compute.sharding import Sharding
 from lockstep.loop.runtime import Runtime
 from lockstep.parallel.owners import ByOwner, owners_of
+from lockstep.parallel.row_update import ByRows
 
 
 def chosen(
@@ -18,7 +19,9 @@ def chosen(
 ) -> Callable[[list[Optimizer]], Sharding]:
     """Given all phases' optimizers, what shards those of one phase."""
     config, world = runtime.config, runtime.world
-    if config.shard_optimizer and world.size > 1 and config.strategy != "fsdp":
+    if config.strategy == "fsdp":
+        return partial(ByRows, names, runtime.link, runtime.notices)
+    if config.shard_optimizer and world.size > 1:
         owners = owners_of(names, [own for some in built.values() for own in optimizers.as_list(some)], world.size)
         return partial(ByOwner, owners, names, world, runtime.link, runtime.notices)
     return lambda own: Sharding()

@@ -84,7 +84,7 @@ class StateChecks:
 
     def _frozen_parameters(self) -> Marks:
         names = models.names(self._model)
-        return _marks({name: p for p, name in names.items() if not (p.requires_grad or compat.is_sharded(p))})
+        return _marks({name: compat.local(p) for p, name in names.items() if not p.requires_grad})
 
 
 def _changed(before: Marks, now: Marks) -> list[str]:

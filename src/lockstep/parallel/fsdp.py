@@ -1,106 +1,135 @@
-"""The `fsdp` strategy: FSDP2, where each rank holds only its rows of the weights, gradients and optimizer state."""
+"""The `fsdp` strategy: each rank holds only its rows of the weights, gradients and optimizer state.
 
-from collections import Counter
+FSDP2 gathers the weights (`units.py`), the fixed sum takes the place of its reduce-scatter (`fsdp_reducer.py`), and the
+update gives each row the bits that it has in a whole tensor (`row_update.py`).
+"""
+
+import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from contextlib import contextmanager
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
 
 from lockstep import compat
+from lockstep.cluster.notices import Notices
 from lockstep.cluster.world import Link, World
 from lockstep.compute.buffers import Buffers
 from lockstep.compute.step_function import Caller
+from lockstep.data.order import Batch, MicroBatch
 from lockstep.errors import InputError
+from lockstep.parallel.fsdp_reducer import FsdpReducer, refuse_gradients
 from lockstep.parallel.paths import Paths
-from lockstep.parallel.reducer import Reducer
-from lockstep.parallel.rounds import InRounds, RoundsReducer
+from lockstep.parallel.reducer import Reducer, Strategy
+from lockstep.parallel.units import Call, Listener, Unit, blocks, listen
+
+_GATHERED_SHARE = 0.25  # of a rank's free memory, which the whole weights may take outside a step
 
 
-class Fsdp(InRounds):
-    def __init__(self, model: nn.Module, world: World, link: Link) -> None:
+class Fsdp(Strategy):
+    needs_fillers = True
+
+    def __init__(self, model: nn.Module, world: World, link: Link, notices: Notices) -> None:
+        """The model may be on the host. It reaches the device one block at a time."""
         super().__init__(model, world, link)
+        self._notices, self._paths, extras = notices, Paths(world), {}
         for name, parameter in model.named_parameters():
             if parameter.dim() == 0:
                 raise InputError(f"fsdp cannot shard the scalar parameter {name}. Give it the shape (1,).")
-            parameter.data = parameter.data.contiguous()
+            extras[name] = compat.copy_hooks(parameter, torch.empty(0, requires_grad=True)), vars(parameter)
         assert link.group is not None
-        mesh = DeviceMesh.from_group(link.group, link.device.type)
-        self._blocks: list[Any] = list(blocks(model))
-        for block in self._blocks:
-            block.register_forward_hook(_no_views)
-            fully_shard(block, mesh=mesh, reshard_after_forward=True)
-        self._root: Any = Caller(model)
-        fully_shard(self._root, mesh=mesh, reshard_after_forward=False)
-        units: list[Any] = [*self._blocks, self._root]
-        self._paths = Paths(model, self._blocks, self._root, world)
-        for unit in units:
-            unit.set_gradient_divide_factor(1.0)
-            unit.set_force_sum_reduction_for_comms(True)
-            # Around FSDP's own hook, which gathers.
-            unit.register_forward_pre_hook(torch.compiler.disable(world.waits.begin), prepend=True)
-            unit.register_forward_pre_hook(torch.compiler.disable(world.waits.end))
+        shared = DeviceMesh.from_group(link.group, link.device.type), link.device, world.waits
+        names = {module: name for name, module in model.named_modules()}
+        self._blocks = [Unit(names[block], block.to(link.device), *shared) for block in dict.fromkeys(blocks(model))]
+        self._root = Unit("the model", Caller(model.to(link.device)), *shared, is_root=True)
+        self._units = [*self._blocks, self._root]
+        for name, parameter in model.named_parameters():  # optimizers' groups are often chosen by such attributes
+            hooks, attributes = extras[name]
+            vars(compat.copy_hooks(hooks, parameter)).update(attributes)
+
+    def share(self, batch: Batch) -> list[MicroBatch]:
+        """Dealt like cards. A rank that gets none in the last round runs a filler, whose gradient is dropped."""
+        own, rounds = (
+            batch.micro_batches[self.world.rank :: self.world.size],
+            -(-len(batch.micro_batches) // self.world.size),
+        )
+        return own + [batch.micro_batches[0]._replace(filler=True)] * (rounds - len(own))
 
     def reducer(self, parameters: list[nn.Parameter], buffers: Buffers) -> Reducer:
-        return _FsdpReducer(parameters, buffers, self.world, self.link, self._root, self._paths)
+        return FsdpReducer(parameters, buffers, self._units, self._paths, self.world, self.link, self._notices)
 
     @contextmanager
-    def inference(self) -> Iterator[Callable[..., Any]]:
-        # With the weights gathered once, ranks may run any code, for any number of batches, and never wait.
-        with torch.no_grad():
-            self._root(lambda model: None)  # FSDP sets itself up in the root's first forward pass
-        for block in self._blocks:
-            block.set_reshard_after_forward(False, recurse=False)
-            block.unshard()
+    def inference(self) -> Iterator[Callable[..., object]]:
+        with self.alone() as is_gathered:
+            if is_gathered:
+                yield self._root.module
+                return
+            listen(self._units, server := _OnDemand(self._blocks, self.world))
+            try:
+                yield self._root.module
+            except RuntimeError as error:
+                if "DTensor" in str(error):
+                    error.add_note(
+                        "This model is too large to be gathered whole, so a block has its weights only while it is "
+                        "called. Call the blocks themselves, not their parts or other methods."
+                    )
+                raise
+            while server.gather(None):
+                pass
+
+    @contextmanager
+    def alone(self) -> Iterator[bool]:
+        size = sum(parameter.nbytes for block in self._blocks for parameter in block.parameters)
+        too_large = any(self.world.highest(bytes([size > _GATHERED_SHARE * self._free_bytes()])))
+        gathered = [] if too_large else self._blocks
         try:
-            yield self._root
+            with torch.no_grad():
+                self._root.module(lambda model: None)  # FSDP sets itself up in the root's first forward pass
+            for block in gathered:
+                block.module.set_reshard_after_forward(False, recurse=False)
+                block.module.unshard()
+            yield not too_large
         finally:
-            for block in self._blocks:
-                block.set_reshard_after_forward(True, recurse=False)
-                block.reshard()
-            self._root.reshard()
+            listen(self._units, Listener())
+            for block in gathered:
+                block.module.set_reshard_after_forward(True, recurse=False)
+            for unit in self._units:
+                for weight in unit.gathered:
+                    weight.grad = None
+            compat.reset_fsdp(self._root.module)
+
+    def _free_bytes(self) -> float:
+        device = self.link.device
+        if device.type == "cpu":
+            return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / self.world.local_size
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
 
 
-class _FsdpReducer(RoundsReducer):
-    def __init__(
-        self, parameters: list[nn.Parameter], buffers: Buffers, world: World, link: Link, root: Any, paths: Paths
-    ) -> None:
-        super().__init__(parameters, buffers, world, link, root)
-        self._paths = paths
+class _OnDemand(Listener):
+    """Before each block the ranks say which they need, and all join every gather.
 
-    def around(self, last: bool, filler: bool) -> AbstractContextManager[Any]:
-        self._paths.begin()
-        return nullcontext()
+    So they may still run any code for any number of batches, as generating text does.
+    """
 
-    def before_backward(self, loss: torch.Tensor) -> None:
-        self._paths.end(loss)
+    def __init__(self, blocks: list[Unit], world: World) -> None:
+        self._blocks, self._world = blocks, world
 
+    def entering(self, unit: Unit) -> None:
+        if not unit.is_root:
+            unit.module.reshard()  # a call that has failed leaves it gathered
+            self.gather(unit)
 
-def blocks(model: nn.Module) -> list[nn.Module]:
-    """The modules that are gathered one at a time: members of a Sequential or ModuleList, unless they share weights."""
-    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
-    half = sum(parameter.numel() for parameter in uses) / 2
+    def called(self, unit: Unit, call: Call) -> None:
+        refuse_gradients(unit, call, self)
 
-    def inside(parent: nn.Module) -> list[nn.Module]:
-        found = []
-        for child in parent.children():
-            own = Counter(parameter for _, parameter in child.named_parameters(remove_duplicate=False))
-            is_member = (
-                isinstance(parent, nn.Sequential | nn.ModuleList) and type(child).forward is not nn.Module.forward
-            )
-            is_block = is_member and own and all(uses[parameter] == times for parameter, times in own.items())
-            if is_block and sum(parameter.numel() for parameter in own) <= half:
-                found.append(child)
-            else:
-                found += inside(child) or ([child] if is_block else [])
-        return found
-
-    return inside(model)
-
-
-def _no_views(module: nn.Module, inputs: Any, output: Any) -> Any:
-    # FSDP hooks the backward pass onto a block's output, and an in-place ReLU on a view would drop that hook.
-    return output.clone() if isinstance(output, torch.Tensor) and compat.is_view(output) else output
+    def gather(self, own: Unit | None) -> bool:
+        """False once no rank needs any."""
+        with self._world.waits, torch.inference_mode(False), torch.no_grad():
+            wanted = self._world.highest(bytes(block is own for block in self._blocks))
+            for block in (block for block, flag in zip(self._blocks, wanted, strict=True) if flag):
+                block.module.unshard()
+                if block is not own:
+                    block.module.reshard()
+        return any(wanted)

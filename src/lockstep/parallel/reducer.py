@@ -56,6 +56,10 @@ class Strategy:
     def reducer(self, parameters: list[nn.Parameter], buffers: Buffers) -> Reducer:
         raise NotImplementedError
 
+    def alone(self) -> AbstractContextManager[bool]:
+        """Gives whether, inside it, a rank can run the bare model forward and backward without the others."""
+        return nullcontext(not self.needs_fillers)
+
     def inference(self) -> AbstractContextManager[Callable[..., Any] | None]:
         """Inside this, a rank can run the model without the others. It gives the wrapper to call, if any."""
         return nullcontext()

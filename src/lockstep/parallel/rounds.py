@@ -1,4 +1,4 @@
-"""What `ddp` and `fsdp` share: their engines need every rank to run equally many forward and backward passes."""
+"""Rounds, for `ddp`: its engine needs every rank to run equally many forward and backward passes."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -42,9 +42,6 @@ class RoundsReducer:
     def around(self, last: bool, filler: bool) -> AbstractContextManager[Any]:
         raise NotImplementedError
 
-    def before_backward(self, loss: torch.Tensor) -> None:
-        pass
-
     def begin(self, batch: Batch) -> None:
         self._count = len(batch.micro_batches)
         self._rounds_left = -(-self._count // self.world.size)
@@ -85,16 +82,14 @@ class _Round(Slot):
 
     def backward(self, loss: torch.Tensor, scale: torch.Tensor, only: list[nn.Parameter] | None) -> None:
         with self._reducer.world.waits:
-            self._reducer.before_backward(loss)
             gain = 0 if self._filler else self._reducer.gain
             backward(loss, scale if gain == 1 else scale * gain, only)
         self._has_gradient = True
 
     def add(self, buffer_change: torch.Tensor | None, loss: torch.Tensor) -> bytes:
         if not self._has_gradient:
-            self._reducer.before_backward(loss)  # the other ranks are waiting there
             raise InputError(
-                "Under ddp and fsdp, even a micro-batch that counts nothing must call the model. "
+                "Under ddp, even a micro-batch that counts nothing must call the model. "
                 "Return Weighted(losses * mask, mask), or use --strategy exact."
             )
         if not self._filler:
