@@ -15,11 +15,12 @@ from typing import Any
 import null_cuda
 import torch
 
-from benchmarks import batchnorm, checks, exchange, host, jobs, output, overheads, reading, step_kinds
+from benchmarks import batchnorm, checks, exchange, host, jobs, output, overheads, reading, sharding, step_kinds
 from benchmarks.measuring import DRY_RUN, Figure, cores, gpu_computes, isolated
 from benchmarks.recipes import JOBS
 
 OTHERS = overheads.PARTS | exchange.PARTS | step_kinds.PARTS | batchnorm.PARTS | checks.PARTS | reading.PARTS
+OTHERS |= sharding.PARTS
 
 
 def parse() -> argparse.Namespace:

@@ -30,6 +30,10 @@ def scale_each(targets: Many, factor: float | torch.Tensor) -> None:
         torch._foreach_mul_(list(targets), factor)
 
 
+def norm_each(tensors: Many, order: float) -> list[torch.Tensor]:
+    return list(torch._foreach_norm(list(tensors), order)) if tensors else []
+
+
 def lerp_each(targets: Many, sources: Many, weight: float) -> None:
     if targets:
         torch._foreach_lerp_(list(targets), list(sources), weight)

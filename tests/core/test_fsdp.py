@@ -1,7 +1,7 @@
 """fsdp has equal bits on any number of processes, and those of `exact` when nothing is clipped."""
 
 import math
-import re
+import random
 
 import pytest
 import timm.optim
@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lockstep
 from lockstep.cluster import world
-from lockstep.parallel import fsdp, row_update
+from lockstep.parallel import fsdp, fsdp_reducer, row_update
 from lockstep.run import checkpoints, manifest
 
 
@@ -43,6 +43,12 @@ class Net(nn.Module):
         for layer in (*self.layers, self.layers[0]):
             x = x + call(layer, x)
         return head(x).float() * self.gain
+
+
+@pytest.fixture(autouse=True)
+def small_buckets(monkeypatch):
+    """One for each Gated block, and one for the stem's two together."""
+    monkeypatch.setattr(fsdp_reducer, "_BUCKET", 300)
 
 
 def adamw(**options):
@@ -133,10 +139,14 @@ def test_what_would_break_the_bits_is_said_and_still_trains_correctly(tmp_path):
         "Lars": {"optimizer": lambda model: timm.optim.Lars(model.parameters(), 0.1, weight_decay=0.1)},
         "put_": {"step": unpooled, "threads": 2, "optimizer": sgd},
     }
-    dropped = {"max_norm": {"model": lambda: nn.Sequential(Bounded(2, 5, max_norm=0.1), nn.Linear(5, 3))}}
-    fit_all(tmp_path / "fsdp", jobs | dropped, 2, strategy="fsdp", steps=2)
+    dropped = {
+        "max_norm": {"model": lambda: nn.Sequential(Bounded(2, 5, max_norm=0.1), nn.Linear(5, 3))},
+        "not repeatable": {"step": lambda model, batch: toys.classify(model, (batch[0] + hidden.random(), batch[1]))},
+    }
+    hidden = random.Random(0)
+    fit_all(tmp_path / "fsdp", dropped | jobs, 2, strategy="fsdp", steps=2)
     for name in jobs | dropped:
-        assert re.search(name, lockstep.Run(tmp_path / "fsdp" / name).launches()[0]["outside_promise"][0])
+        assert name in " ".join(lockstep.Run(tmp_path / "fsdp" / name).launches()[0]["outside_promise"])
     fit_all(tmp_path / "exact", jobs, 1, steps=2, threads=1)
     for name in jobs:
         torch.testing.assert_close(

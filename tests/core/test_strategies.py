@@ -25,7 +25,7 @@ def test_a_checkpoint_from_any_strategy_resumes_under_any_other(tmp_path, capfd)
     for which in ("last", "ema", "best"):
         mixed, exact = (lockstep.Run(tmp_path / name).weights(which) for name in "ba")
         torch.testing.assert_close(mixed, exact, atol=1e-5, rtol=0)
-    assert capfd.readouterr().out.count("and exact rounds the clipping norm differently") == 1
+    assert capfd.readouterr().out.count("the strategy was fsdp, and exact rounds the gradient's norm otherwise") == 1
 
 
 @pytest.mark.parametrize(("strategy", "precision"), [("ddp", "fp32"), ("fsdp", "fp16")])

@@ -1,6 +1,8 @@
 """Sharding on the null runtime: memory, graphs and NCCL's calls."""
 
 import itertools
+import resource
+import signal
 
 import null_cuda
 import pytest
@@ -9,6 +11,7 @@ from support import toys
 from support.ranks import on_ranks
 
 import lockstep
+from lockstep.errors import RunError
 from lockstep.loop import writer
 
 
@@ -28,4 +31,33 @@ def test_a_sharded_optimizer_is_captured_and_its_calls_pair_up(null_gpu, tmp_pat
     assert "eagerly" not in outcome.output and "whole on every rank" not in outcome.output
     assert all(step.replays for steps in outcome.value for step in steps)  # the idle rank's are its updates
     assert all(min(step.syncs for step in steps) == 0 for steps in outcome.value)
+    assert not null_cuda.unpaired(outcome.nccl)
+
+
+def test_a_7b_llama_trains_on_eight_gpus_and_never_has_to_fit_on_one(null_gpu, tmp_path):
+    def llama():
+        from transformers import LlamaConfig, LlamaForCausalLM
+
+        with torch.device("meta"):  # so that its weights are untouched pages of the host, which cost no memory
+            model = LlamaForCausalLM(LlamaConfig(use_cache=False))
+        return model.to_empty(device="cpu")
+
+    def main():
+        data = lockstep.Tensors(torch.randint(32000, (8, 256)))
+        job = {"model": llama, "step": lambda model, batch: {"loss": model(batch[0], labels=batch[0]).loss}}
+        job |= {"train": data, "val": None, "batch_size": 8, "micro_batch_size": 1, "steps": 1, "precision": "bf16"}
+        trainer = toys.trainer(tmp_path, strategy="fsdp", device="cuda", clip_grad_norm=1.0, **job)
+        trainer.evaluate(torch.utils.data.Subset(data, range(3)))
+        before_training = null_cuda.counters()
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2**26, 2**26))  # the save begins, but 75 GiB are not written
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        with pytest.raises(RunError, match="Could not write"):
+            trainer.fit()
+        return sum(p.nbytes for p in trainer.model.parameters()), before_training, null_cuda.counters()
+
+    outcome = null_gpu.call(lambda: on_ranks(main, 8), gpus=8, memory_mb=80_000)
+    for weights, before_training, at_the_end in outcome.value:
+        print(weights, before_training, at_the_end)
+        assert weights == 4 * 6_738_415_616 > 2 * before_training.peak_device_bytes
+        assert 2**30 < at_the_end.peak_pinned_bytes <= 8 * 2**30
     assert not null_cuda.unpaired(outcome.nccl)

@@ -153,9 +153,7 @@ def test_the_recipes_with_sgd_train_under_fsdp(name, run, tmp_path):
     argv = (*small(name, tmp_path), "--steps", 1)
     succeeded(run(*argv, "--run-dir", tmp_path / "fsdp", "--strategy", "fsdp", "--nproc", 2))
     succeeded(run(*argv, "--run-dir", tmp_path / "exact", "--nproc", 1))
-    torch.testing.assert_close(
-        *(lockstep.Run(tmp_path / n).weights("last") for n in ("fsdp", "exact")), atol=1e-4, rtol=0
-    )
+    torch.testing.assert_close(*(lockstep.Run(tmp_path / n).weights("last") for n in ("fsdp", "exact")), atol=0, rtol=0)
 
 
 def test_nice_samples_under_fsdp_with_rmsprop(run, tmp_path):

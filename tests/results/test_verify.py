@@ -181,6 +181,12 @@ def test_steps_outside_the_promise_are_not_verifiable_and_the_rest_are_replayed(
     assert line(result, "steps 11 to 15").startswith("ok")
 
 
+def test_a_clipped_fsdp_run_is_replayed_as_one_on_one_process(tmp_path, capfd):
+    train(tmp_path / "run", 3, steps=10, strategy="fsdp", clip_grad_norm=0.1, ema=0.9)
+    result = verify(capfd, tmp_path / "run", steps=10, clip_grad_norm=0.1, ema=0.9)
+    assert result.status == 0 and "the same bits on 1 process" in line(result, "steps 6 to 10")
+
+
 def test_steps_from_another_torch_are_not_verifiable_even_if_the_bits_would_match(run, capfd):
     edit_json(run / "launches.jsonl", lambda launch: launch["versions"].update(torch="2.0.0"))
     result = verify(capfd, run)

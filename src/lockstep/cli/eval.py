@@ -37,7 +37,7 @@ def _validate(
             branch_from=None,
             ema=None,
             trackers=(),
-            strategy="exact",
+            strategy="fsdp" if run.config.strategy == "fsdp" and len(set(current().hosts)) == 1 else "exact",
             grad_compression="none",
         )
         trainer = recipe.build(config)

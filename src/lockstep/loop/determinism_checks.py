@@ -66,7 +66,7 @@ class DeterminismChecks:
         self.of_state = StateChecks(runtime, state)
         self._every = runtime.config.audit_every
         self._started = False
-        self._can_run = not replica.strategy.needs_fillers  # DDP's and FSDP's hooks expect their own passes
+        self._can_run = replica.strategy.may_run_alone
         self.audits = self._can_run and self._every != 0 and (self._world.size > 1 or self._every is not None)
         self.passed = state.step
         """The last step that an audit has vouched for, or that this launch started from."""
@@ -106,9 +106,9 @@ class DeterminismChecks:
             return
         for own in self._replica.steps.values():
             own.set_step(step - 1)
-        results = self._world.all_gather([self._checksum_aside(item)])
+        results = self._checksums(item, 1)
         if len(results) == 1 or any(own != results[0] for own in results):
-            more = self._world.all_gather([self._checksum_aside(item), self._checksum_aside(item)])
+            more = self._checksums(item, 2)
             self._settle([first + others for first, others in zip(results, more, strict=True)], step)
         self.passed, self._next_time = step, time.monotonic() + (time.monotonic() - began) / AUDIT_SHARE
 
@@ -116,12 +116,16 @@ class DeterminismChecks:
         """This rank's micro-batches whose gradient is not finite. Ask before the update has spoilt the weights."""
         if not self._can_run or self._replica.batch_loss or phase is not self._state.phases[0]:
             return []
-        with closing(inputs), self._leaving_no_trace():
-            return [item.micro for item in inputs if item.size and not self._trial(phase, item).finite]
+        with closing(inputs), self._replica.strategy.alone() as possible, self._leaving_no_trace():
+            own = (item for item in (inputs if possible else ()) if item.size and not item.micro.filler)
+            return [item.micro for item in own if not self._trial(phase, item).finite]
 
     def _check_start(self, item: Input | None) -> None:
         began = time.monotonic()
-        found = (item and self._aside(partial(self._examine, item))) or _Findings()
+        with self._replica.strategy.alone() as possible:
+            found = (possible and item and self._aside(partial(self._examine, item))) or _Findings()
+        if not possible:
+            self._notices.say("The model is too large for one rank to repeat a micro-batch, so there are no audits.")
         everyone = self._world.all_gather(found)
         self._next_time = time.monotonic() + (time.monotonic() - began) / AUDIT_SHARE
         self._state.attributes.of_the_step |= {name for own in everyone for name in own.written}
@@ -202,7 +206,8 @@ class DeterminismChecks:
 
     def _collective(self, name: str) -> None:
         self.audits = False
-        if name not in ("allreduce", "barrier") or self._count % self._world.size:
+        may_hang = name not in ("allreduce", "barrier") or self._count % self._world.size
+        if may_hang and not self._replica.strategy.needs_fillers:
             raise InputError(
                 f"The step talks to the other ranks ({name}), so its result would depend on their number, and uneven "
                 "shares would hang. For a loss that compares examples, as in CLIP, return their rows from the step and "
@@ -270,9 +275,12 @@ class DeterminismChecks:
         micro, raw, size = pickle.loads(content)
         return Input(micro, raw, size, self._feed)
 
-    def _checksum_aside(self, item: Input) -> Any:
-        """An audit that the user has not asked for must not show in the step's own counts and logs."""
-        return self._aside(partial(self._checksum, item), here=self._every is not None)
+    def _checksums(self, item: Input, repeats: int) -> list[list[Any]]:
+        """Of each rank. An audit that the user has not asked for must not show in the step's own counts and logs."""
+        work, here = partial(self._checksum, item), self._every is not None
+        with self._replica.strategy.alone() as possible:
+            own = [self._aside(work, here) if possible else None for _ in range(repeats)]
+        return self._world.all_gather(own)
 
     def _checksum(self, item: Input, beat: Callable[[], None]) -> Any:
         beat()
@@ -285,7 +293,7 @@ class DeterminismChecks:
             replica.steps[phase.name],
             phase.update.backward_scale,
             Replayer("step", Graphs(None, runtime.device, runtime.notices)),
-            optimizers.trained_by(None, self._state.names),
+            optimizers.trained_by(None, replica.model.parameters()),
             gives_rows=replica.batch_loss is not None,
         )
         return runner.run(item.copy(), Slot())

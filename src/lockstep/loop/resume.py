@@ -189,8 +189,8 @@ def restore(
         state.best = Best()
         notices.warn(f"an earlier Lockstep kept the worst {goal.metric} as the best. The search starts again here.")
     if {was := manifest["config"]["strategy"], config.strategy} == {"exact", "fsdp"}:
-        if config.clip_grad_norm:
-            notices.leave_promise(f"the strategy was {was}, and {config.strategy} rounds the clipping norm differently")
+        if config.clip_grad_norm or state.phases[0].update.fp16:
+            notices.leave_promise(f"the strategy was {was}, and {config.strategy} rounds the gradient's norm otherwise")
         elif config.channels_last and runtime.device.type == "cuda" and any(p.dim() == 4 for p in state.names):
             notices.leave_promise(f"the strategy was {was}, and only exact makes convolutions channels-last")
     if manifest["config"]["eval_every"] != config.eval_every:

@@ -23,6 +23,7 @@ from lockstep.parallel.row_sum import RowSum
 from lockstep.parallel.row_update import largest
 from lockstep.parallel.units import Call, Listener, Unit, listen
 
+_BUCKET = 2**20  # values at least, so that small blocks travel together
 _WATCHED_ROUNDS, _SAMPLED = 4, 4096  # at a launch's start, and values of each weight: to see if a call changes it
 
 
@@ -35,23 +36,30 @@ class FsdpReducer:
         self.parameters, self.buffers, self.units, self.paths = parameters, buffers, units, paths
         self.world, self._link, self.notices = world, link, notices
         dtype, trained = sum_dtype(parameters), set(parameters)
-        self.trained = {unit: own for unit in units if (own := [p for p in unit.parameters if p in trained])}
-        self._sums = {unit: RowSum(own, dtype, link) for unit, own in self.trained.items()}
-        self._head_size = 2 + buffers.size  # the loss's total and count, and the buffers' changes
-        self._head = RowSum([torch.empty(self._head_size, dtype=dtype, device="meta")], dtype, link)
+        own = {unit: found for unit in units if (found := [p for p in unit.parameters if p in trained])}
+        self.buckets, self.bucket_of = list[list[nn.Parameter]]([[]]), dict[Unit, int]()
+        for unit in filter(own.__contains__, [*units[-2::-1], units[-1]]):  # as a backward pass tends to meet them
+            self.bucket_of[unit] = len(self.buckets) - 1
+            self.buckets[-1] += own[unit]
+            if not unit.is_root and sum(parameter.numel() for parameter in self.buckets[-1]) >= _BUCKET:
+                self.buckets.append([])
+        self.last = len(self.buckets) - 1
+        """That bucket goes after the backward pass, with the head: the loss's total and count, and buffer changes."""
+        self._head = torch.empty(2 + buffers.size, dtype=dtype, device="meta")
+        self._sums = [RowSum(like, dtype, link) for like in (*self.buckets[:-1], [*self.buckets[-1], self._head])]
         self._grads = {
             parameter: compat.sharded_like(parameter, rows[: len(compat.local(parameter))], copy=False)
-            for unit, own in self.trained.items()
-            for parameter, rows in zip(own, self._sums[unit].rows, strict=True)
+            for bucket, summed in zip(self.buckets, self._sums, strict=True)
+            for parameter, rows in zip(bucket, summed.rows, strict=False)
         }
-        self._arriving: list[Callable[[], None]] = []
+        self._arrive: Callable[[], None] | None = None
         self._count = self._first = 0
         self._is_empty, self.used = False, b""
 
     def begin(self, batch: Batch) -> None:
         self._count, self._first = len(batch.micro_batches), -self.world.size
         self.used = bytes(len(self.parameters))
-        for own in (self._head, *self._sums.values()):
+        for own in self._sums:
             own.begin(self._count)
         for parameter in self.parameters:
             parameter.grad = None
@@ -61,18 +69,14 @@ class FsdpReducer:
         self._is_empty = micro.filler
         return _Round(self, Role.of(micro.number, self._count), micro.filler)
 
-    def send(self, unit: Unit, grads: list[torch.Tensor | None]) -> None:
-        """One block's gradient travels while the next block's backward pass runs."""
-        self._receive()
-        self._arriving.append(self._sums[unit].send(grads, self._first))
+    def send(self, bucket: int, tensors: list[torch.Tensor | None]) -> None:
+        """One bucket travels while the next is computed."""
+        self.exchange()
+        self._arrive = self._sums[bucket].send(tensors, self._first)
 
-    def send_head(self, loss: torch.Tensor, change: torch.Tensor | None) -> None:
-        head = self._head.total.new_zeros(self._head_size)
-        if not self._is_empty:
-            head[:2] = loss
-            if change is not None:
-                head[2:] = change
-        self._arriving.append(self._head.send([head], self._first))
+    def head(self, loss: torch.Tensor, change: torch.Tensor | None) -> torch.Tensor:
+        change = loss.new_zeros(self.buffers.size) if change is None else change
+        return torch.cat([loss, change]).to(self._head.dtype)
 
     def add(self, used: bytes) -> None:
         self.used = bytes(map(max, self.used, used))
@@ -80,32 +84,30 @@ class FsdpReducer:
             self.buffers.change(Role.of(0, self._count), 0)
 
     def exchange(self) -> None:
-        with self.world.waits:
-            self._receive()
+        arrive, self._arrive = self._arrive, None
+        if arrive is not None:
+            with self.world.waits:
+                arrive()
 
     def finish(self, used: bytes) -> Total:
         assert self._link.group is not None
-        for own in (self._head, *self._sums.values()):
+        for own in self._sums:
             own.finish()
-        # One message gives every rank the loss, and whether any rank's rows are not finite.
-        ours = torch.cat(
-            [self._head.total, largest([own.total for own in self._sums.values()], self._head.total)[None]]
-        )
+        # One message gives every rank the head, and whether any rank's rows are not finite.
+        head, totals = self._sums[-1].rows[-1], [own.total for own in self._sums]
+        head = head.real if head.is_complex() else head
+        ours = torch.cat([head, largest([*totals[:-1], totals[-1][: -len(head)]], head)[None]])
         everyone = ours.new_empty(self.world.size, len(ours))
         with self.world.waits:
             dist.all_gather(list(everyone), ours, group=self._link.group)
             self.buffers.share(self._link.group, averaging := self._count > 1)
-        head, grads = everyone[:, :-1].flatten()[: self._head_size], [self._grads[p] for p in self.parameters]
+        head, grads = everyone[:, :-1].flatten()[: len(self._head)], [self._grads[p] for p in self.parameters]
         return Total(self.parameters, grads, used, head[:2], self.buffers, head[2:], averaging, everyone[:, -1])
 
     def close(self) -> None:
-        self._arriving.clear()
+        self._arrive = None
         self._sums.clear()
         self._grads.clear()
-
-    def _receive(self) -> None:
-        while self._arriving:
-            self._arriving.pop(0)()
 
 
 class _Round(Slot, Listener):
@@ -116,6 +118,7 @@ class _Round(Slot, Listener):
         self._grads: dict[nn.Parameter, torch.Tensor] = {}
         self._used: set[nn.Parameter] = set()
         self._before: dict[Unit, Any] = {}
+        self._hooked: set[int] = set()  # buckets
         self._due = self._sent = 0  # they differ while a round is run again
         self._has_begun = False
 
@@ -126,6 +129,7 @@ class _Round(Slot, Listener):
             self._paths.compare()
             compat.reset_fsdp(self.wrapper)
         self._has_begun, self.in_backward, self._due, self._closings, self._grads = True, False, 0, {}, {}
+        self._hooked = {self._reducer.last}
         self._paths.begin()
         listen(self._reducer.units, self)
         try:
@@ -141,9 +145,9 @@ class _Round(Slot, Listener):
         # On one thread, autograd keeps to the order in which the nodes were made.
         with self._reducer.world.waits, torch.autograd.set_multithreading_enabled(False):
             backward(loss, scale)
-            for unit, own in self._reducer.trained.items():
-                if any(parameter in self._grads for parameter in own):
-                    self._send(unit)
+            for number, bucket in enumerate(self._reducer.buckets[:-1]):  # of a block that has returned None
+                if any(parameter in self._grads for parameter in bucket):
+                    self._send(number)
 
     def add(self, buffer_change: torch.Tensor | None, loss: torch.Tensor) -> bytes:
         if not self.in_backward:  # it counts nothing, but the other ranks need it in their collectives
@@ -157,7 +161,7 @@ class _Round(Slot, Listener):
                 "The step reads a block's weights outside that block's call, where fsdp has only this rank's rows. "
                 "Read them inside its forward method, use the optimizer's weight_decay, or use --strategy exact."
             )
-        self._reducer.send_head(loss, buffer_change)
+        self._send(self._reducer.last, None if self._filler else self._reducer.head(loss, buffer_change))
         return bytes(parameter in self._used for parameter in self._reducer.parameters)
 
     def entering(self, unit: Unit) -> None:
@@ -174,11 +178,12 @@ class _Round(Slot, Listener):
                 f"the step changes a weight of {unit.name}, as max_norm does, and fsdp drops that change"
             )
         tensors = pytree.tensors_in([call.inputs, call.output])
-        needed = unit.is_root or unit in self._reducer.trained or any(own.requires_grad for own in tensors)
+        needed = unit.is_root or unit in self._reducer.bucket_of or any(own.requires_grad for own in tensors)
         if needed and call.closing.requires_grad:
             self._paths.note(f"the gradient of {unit.name}")
-            if unit in self._reducer.trained and unit not in self._closings:  # a backward pass ends at the first call
-                call.opening.register_hook(lambda grad: self._send(unit))
+            if (bucket := self._reducer.bucket_of.get(unit, self._reducer.last)) not in self._hooked:
+                self._hooked.add(bucket)  # a backward pass comes to the first call last
+                call.opening.register_hook(lambda grad: self._send(bucket))
             self._closings.setdefault(unit, []).append(call.closing)
             refuse_gradients(unit, call, self)
 
@@ -203,15 +208,15 @@ class _Round(Slot, Listener):
             "reentrant activation checkpointing may sum in another order under fsdp. Pass use_reentrant=False"
         )
         compat.after_this_backward(unit.module.reshard)  # FSDP forgets that for a block that is called twice
-        if unit in self._reducer.trained:
-            compat.after_this_backward(partial(self._send, unit))
+        if (bucket := self._reducer.bucket_of.get(unit, self._reducer.last)) != self._reducer.last:
+            compat.after_this_backward(partial(self._send, bucket))
 
-    def _send(self, unit: Unit) -> None:
-        grads = [self._grads.pop(parameter, None) for parameter in self._reducer.trained[unit]]
+    def _send(self, bucket: int, *head: torch.Tensor | None) -> None:
+        grads = [self._grads.pop(parameter, None) for parameter in self._reducer.buckets[bucket]]
         self._due += 1
         if self._due > self._sent:
             self._sent = self._due
-            self._reducer.send(unit, grads)
+            self._reducer.send(bucket, [*grads, *head])
 
 
 def refuse_gradients(unit: Unit, call: Call, listener: Listener) -> None:

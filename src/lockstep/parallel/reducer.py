@@ -44,6 +44,7 @@ class Strategy:
 
     needs_fillers = False
     """Whether every rank must run equally many forward and backward passes, through the strategy's wrapper."""
+    may_run_alone = True
 
     def __init__(self, model: nn.Module, world: World, link: Link) -> None:
         self.model, self.world, self.link = model, world, link
@@ -58,7 +59,7 @@ class Strategy:
 
     def alone(self) -> AbstractContextManager[bool]:
         """Gives whether, inside it, a rank can run the bare model forward and backward without the others."""
-        return nullcontext(not self.needs_fillers)
+        return nullcontext(self.may_run_alone)
 
     def inference(self) -> AbstractContextManager[Callable[..., Any] | None]:
         """Inside this, a rank can run the model without the others. It gives the wrapper to call, if any."""

@@ -56,7 +56,7 @@ class ByRows(Sharding):
             [chunk.to(dtype).div_(unit).square_().round_().long().sum() for chunk in chunks] or [zero.long()]
         )
         high, low = self._over_ranks(torch.stack([sums >> 31, sums & 2**31 - 1]).sum(1), dist.ReduceOp.SUM).double()
-        return torch.where(top.isfinite(), ((high * 2**31 + low).sqrt() * unit).to(dtype), top)
+        return torch.where(top < math.inf, (low.add(high, alpha=2**31).sqrt() * unit).to(dtype), top)
 
     @contextmanager
     def stepping(self, optimizer: Optimizer) -> Iterator[None]:
@@ -131,8 +131,10 @@ class _Window:
 
 def largest(tensors: Sequence[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
     """The largest magnitude, with the type and device of `like`. It is NaN if any value is."""
-    ends = [end for tensor in tensors if tensor.numel() for end in _real(tensor).aminmax()]
-    return torch.stack(ends).abs().max().to(like) if ends else like.new_zeros(())
+    values = [_real(tensor) for tensor in tensors if tensor.numel()]
+    # On a CPU, aminmax is many times quicker than a norm.
+    ends = [end for own in values for end in own.aminmax()] if like.is_cpu else compat.norm_each(values, math.inf)
+    return torch.linalg.vector_norm(torch.stack(ends), math.inf).to(like) if ends else like.new_zeros(())
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:

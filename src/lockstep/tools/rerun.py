@@ -133,6 +133,8 @@ class Replayer:
             "on_nonfinite": "skip" if skipped - listed else "stop",
             "branch_from": parent and f"{parent.path.absolute()}@{lineage.start_of(self.run)}",
         }
+        if "fsdp" in (strategies := [config.get("strategy") for config in (*configs, launch.get("config", {}))]):
+            settings["strategy"] = "fsdp" if strategies[-1] == "fsdp" else "exact"  # they clip to other bits
         return {"settings": settings, "launch": {name: launch[name] for name in ("conventions",) if name in launch}}
 
     def _fill(self, folder: Path, checkpoint: Path | None) -> None:
@@ -157,7 +159,7 @@ class Replayer:
         values = self.run.config.to_dict() | {name: value for name, value in self.run.settings.items() if name in known}
         gpu = "auto" if inspects else "cuda"
         values |= {"device": gpu if str(launch.get("device")).startswith("cuda") else "cpu", "backend": "auto"}
-        values |= {"strategy": "exact", "grad_compression": "none"}  # as these spans had
+        values |= {"strategy": "exact", "grad_compression": "none"}  # `_as_it_ran` may choose fsdp
         ran = launch.get("config", {})
         values["sync_batchnorm"] = (inspects or ran.get("strategy") == "exact") and ran.get("sync_batchnorm", False)
         values |= {"run_dir": str(file.with_name("run"))} | ({"data": str(self.data)} if self.data else {})
