@@ -31,7 +31,7 @@ def scale_each(targets: Many, factor: float | torch.Tensor) -> None:
 
 
 def norm_each(tensors: Many, order: float) -> list[torch.Tensor]:
-    return list(torch._foreach_norm(list(tensors), order)) if tensors else []
+    return list(torch._foreach_norm(list(tensors), order))
 
 
 def lerp_each(targets: Many, sources: Many, weight: float) -> None:

@@ -57,7 +57,6 @@ def test_a_7b_llama_trains_on_eight_gpus_and_never_has_to_fit_on_one(null_gpu, t
 
     outcome = null_gpu.call(lambda: on_ranks(main, 8), gpus=8, memory_mb=80_000)
     for weights, before_training, at_the_end in outcome.value:
-        print(weights, before_training, at_the_end)
         assert weights == 4 * 6_738_415_616 > 2 * before_training.peak_device_bytes
         assert 2**30 < at_the_end.peak_pinned_bytes <= 8 * 2**30
     assert not null_cuda.unpaired(outcome.nccl)

@@ -31,12 +31,15 @@ class Total(NamedTuple):
     buffers: Buffers
     buffer_change: torch.Tensor
     averaging: bool  # whether there were several micro-batches
-    vector: torch.Tensor | None = None  # all the gradients, if they are views of one, or else the largest of them
+    vector: torch.Tensor | None = None  # all the gradients, if they are views of one
+    largest: Callable[[], torch.Tensor] | None = None  # their largest magnitude, if each rank has only a part
 
     def probe(self) -> Any:
         """A number that is finite if the gradients are: a float on the host, and a tensor on a GPU."""
         on_host = is_host(self.loss.device)
-        if self.vector is None:
+        if self.largest is not None:
+            probe = self.largest()
+        elif self.vector is None:
             probe = nn.utils.get_total_norm([grad for grad in self.grads if grad is not None])
         elif on_host and math.isfinite(quick := self.vector.sum().item()):  # far quicker, but it may overflow
             return quick

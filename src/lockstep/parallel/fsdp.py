@@ -44,6 +44,7 @@ class Fsdp(Strategy):
         self._blocks = [Unit(names[block], block.to(link.device), *shared) for block in dict.fromkeys(blocks(model))]
         self._root = Unit("the model", Caller(model.to(link.device)), *shared, is_root=True)
         self._units = [*self._blocks, self._root]
+        self._keep_gathered(self._blocks[-1:])  # the backward pass needs that one at once
         for name, parameter in model.named_parameters():  # optimizers' groups are often chosen by such attributes
             hooks, attributes = extras[name]
             vars(compat.copy_hooks(hooks, parameter)).update(attributes)
@@ -86,18 +87,22 @@ class Fsdp(Strategy):
         try:
             with torch.no_grad():
                 self._root.module(lambda model: None)  # FSDP sets itself up in the root's first forward pass
+            self._keep_gathered(gathered)
             for block in gathered:
-                block.module.set_reshard_after_forward(False, recurse=False)
                 block.module.unshard()
             yield not too_large
         finally:
             listen(self._units, Listener())
-            for block in gathered:
-                block.module.set_reshard_after_forward(True, recurse=False)
+            self._keep_gathered(self._blocks[-1:])
             for unit in self._units:
                 for weight in unit.gathered:
                     weight.grad = None
             compat.reset_fsdp(self._root.module)
+
+    def _keep_gathered(self, kept: list[Unit]) -> None:
+        """Which blocks are not freed when their call ends."""
+        for block in self._blocks:
+            block.module.set_reshard_after_forward(block not in kept, recurse=False)
 
     def _free_bytes(self) -> float:
         device = self.link.device

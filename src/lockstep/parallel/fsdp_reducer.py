@@ -46,7 +46,8 @@ class FsdpReducer:
         self.last = len(self.buckets) - 1
         """That bucket goes after the backward pass, with the head: the loss's total and count, and buffer changes."""
         self._head = torch.empty(2 + buffers.size, dtype=dtype, device="meta")
-        self._sums = [RowSum(like, dtype, link) for like in (*self.buckets[:-1], [*self.buckets[-1], self._head])]
+        self._sums = [RowSum(bucket, dtype, link) for bucket in self.buckets[:-1]]
+        self._sums.append(RowSum([*self.buckets[-1], self._head], dtype, link))
         self._grads = {
             parameter: compat.sharded_like(parameter, rows[: len(compat.local(parameter))], copy=False)
             for bucket, summed in zip(self.buckets, self._sums, strict=True)
@@ -75,8 +76,8 @@ class FsdpReducer:
         self._arrive = self._sums[bucket].send(tensors, self._first)
 
     def head(self, loss: torch.Tensor, change: torch.Tensor | None) -> torch.Tensor:
-        change = loss.new_zeros(self.buffers.size) if change is None else change
-        return torch.cat([loss, change]).to(self._head.dtype)
+        loss = loss.to(self._head.dtype)
+        return torch.cat([loss, loss.new_zeros(self.buffers.size) if change is None else change.to(loss)])
 
     def add(self, used: bytes) -> None:
         self.used = bytes(map(max, self.used, used))
@@ -93,16 +94,18 @@ class FsdpReducer:
         assert self._link.group is not None
         for own in self._sums:
             own.finish()
-        # One message gives every rank the head, and whether any rank's rows are not finite.
-        head, totals = self._sums[-1].rows[-1], [own.total for own in self._sums]
-        head = head.real if head.is_complex() else head
-        ours = torch.cat([head, largest([*totals[:-1], totals[-1][: -len(head)]], head)[None]])
-        everyone = ours.new_empty(self.world.size, len(ours))
+        ours = self._sums[-1].rows[-1].real.contiguous()
+        head = ours.new_empty(self.world.size * len(ours))
         with self.world.waits:
-            dist.all_gather(list(everyone), ours, group=self._link.group)
+            if self._link.backend == "nccl":
+                compat.all_gather_in_place(head, ours, self._link.group)
+            else:
+                dist.all_gather(list(head.chunk(self.world.size)), ours, group=self._link.group)
             self.buffers.share(self._link.group, averaging := self._count > 1)
-        head, grads = everyone[:, :-1].flatten()[: len(self._head)], [self._grads[p] for p in self.parameters]
-        return Total(self.parameters, grads, used, head[:2], self.buffers, head[2:], averaging, everyone[:, -1])
+        grads, change = [self._grads[p] for p in self.parameters], head[2 : len(self._head)]
+        *totals, last = (own.total for own in self._sums)
+        peak = partial(largest, [*totals, last[: -len(ours)]], ours.dtype, self._link)
+        return Total(self.parameters, grads, used, head[:2], self.buffers, change, averaging, largest=peak)
 
     def close(self) -> None:
         self._arrive = None
@@ -140,7 +143,7 @@ class _Round(Slot, Listener):
     def backward(self, loss: torch.Tensor, scale: torch.Tensor, only: list[nn.Parameter] | None) -> None:
         self._paths.compare()
         if loss.requires_grad:
-            loss = loss + torch.cat([closing for own in self._closings.values() for closing in own]).sum()
+            loss = _AlsoReaching.apply(loss, *(closing for own in self._closings.values() for closing in own))
         self.in_backward = True
         # On one thread, autograd keeps to the order in which the nodes were made.
         with self._reducer.world.waits, torch.autograd.set_multithreading_enabled(False):
@@ -152,7 +155,7 @@ class _Round(Slot, Listener):
     def add(self, buffer_change: torch.Tensor | None, loss: torch.Tensor) -> bytes:
         if not self.in_backward:  # it counts nothing, but the other ranks need it in their collectives
             if not self._closings:
-                self.wrapper(lambda model: 0)
+                self._reducer.units[-1].module(lambda model: 0)
             nothing = loss.new_zeros((), requires_grad=True)
             self.backward(nothing, nothing.detach(), None)
         self._closings.clear()
@@ -217,6 +220,19 @@ class _Round(Slot, Listener):
         if self._due > self._sent:
             self._sent = self._due
             self._reducer.send(bucket, [*grads, *head])
+
+
+class _AlsoReaching(torch.autograd.Function):
+    """The loss as it is, but its backward pass also reaches some empty tensors."""
+
+    @staticmethod
+    def forward(context: Any, loss: torch.Tensor, *empty: torch.Tensor) -> torch.Tensor:
+        context.grads = [tensor.detach() for tensor in empty]
+        return loss.detach()
+
+    @staticmethod
+    def backward(context: Any, grad: torch.Tensor) -> Any:  # type: ignore[override]
+        return grad, *context.grads
 
 
 def refuse_gradients(unit: Unit, call: Call, listener: Listener) -> None:

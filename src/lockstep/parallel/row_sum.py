@@ -7,6 +7,7 @@ the tree in `tree.py`, which it folds as far as they go. A rank sends the bytes 
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -44,7 +45,7 @@ class RowSum:
         ]
         outgoing = compat.rows_by_rank(whole, self._ranks)
         inbox = torch.empty_like(outgoing)
-        work = dist.all_to_all_single(inbox, outgoing, group=self._group, async_op=True)
+        work: Any = dist.all_to_all_single(inbox, outgoing, group=self._group, async_op=True)
 
         def receive() -> None:
             work.wait()

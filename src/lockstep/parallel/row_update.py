@@ -45,18 +45,13 @@ class ByRows(Sharding):
     def norm(self, grads: list[torch.Tensor]) -> torch.Tensor:
         """The squares are rounded to whole multiples of one small unit, and integers add up alike in any order."""
         dtype = reduce(torch.promote_types, (grad.dtype.to_real() for grad in grads), torch.float32)
-        own, zero = (
-            [_real(compat.local(grad)) for grad in grads],
-            torch.zeros((), dtype=dtype, device=self._link.device),
-        )
-        top = self._over_ranks(largest(own, zero).nan_to_num(math.inf, math.inf), dist.ReduceOp.MAX)
-        unit = top.clamp(min=1e-30) / 2**_BITS
-        chunks = _chunks(own, _CHUNKS[self._link.device.type])
-        sums = torch.stack(
-            [chunk.to(dtype).div_(unit).square_().round_().long().sum() for chunk in chunks] or [zero.long()]
-        )
-        high, low = self._over_ranks(torch.stack([sums >> 31, sums & 2**31 - 1]).sum(1), dist.ReduceOp.SUM).double()
-        return torch.where(top < math.inf, (low.add(high, alpha=2**31).sqrt() * unit).to(dtype), top)
+        own, device = [_real(compat.local(grad)) for grad in grads], self._link.device
+        unit = largest(own, dtype, self._link).clamp(min=1e-30) / 2**_BITS
+        chunks = _chunks(own or [torch.zeros(1, device=device)], _CHUNKS[device.type])
+        sums = torch.stack([chunk.to(dtype).div_(unit).square_().round_().long().sum() for chunk in chunks])
+        halves = torch.stack([sums >> 31, sums & 2**31 - 1]).sum(1)
+        high, low = _over_ranks(halves, dist.ReduceOp.SUM, self._link).double()
+        return low.add(high, alpha=2**31).sqrt().to(dtype) * unit
 
     @contextmanager
     def stepping(self, optimizer: Optimizer) -> Iterator[None]:
@@ -88,11 +83,6 @@ class ByRows(Sharding):
         if reason:
             self._unknown.remove(optimizer)
             self._notices.leave_promise(f"{type(optimizer).__name__} may step fsdp's rows to other bits, as {reason}")
-
-    def _over_ranks(self, tensor: torch.Tensor, op: Any) -> torch.Tensor:
-        if self._link.group is not None:
-            dist.all_reduce(tensor, op, self._link.group)
-        return tensor
 
 
 class _Window:
@@ -129,12 +119,19 @@ class _Window:
         return tensor.narrow(0, self._padding[0], self._own.numel()).view_as(self._own) if self._padding else tensor
 
 
-def largest(tensors: Sequence[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
-    """The largest magnitude, with the type and device of `like`. It is NaN if any value is."""
-    values = [_real(tensor) for tensor in tensors if tensor.numel()]
+def largest(tensors: Sequence[torch.Tensor], dtype: torch.dtype, link: Link) -> torch.Tensor:
+    """The largest magnitude on any rank. It is infinite if any value is not finite."""
+    values = [_real(tensor) for tensor in tensors if tensor.numel()] or [torch.zeros(1, device=link.device)]
     # On a CPU, aminmax is many times quicker than a norm.
-    ends = [end for own in values for end in own.aminmax()] if like.is_cpu else compat.norm_each(values, math.inf)
-    return torch.linalg.vector_norm(torch.stack(ends), math.inf).to(like) if ends else like.new_zeros(())
+    ends = [end for own in values for end in own.aminmax()] if values[0].is_cpu else compat.norm_each(values, math.inf)
+    own = torch.linalg.vector_norm(torch.stack(ends), math.inf).to(dtype).nan_to_num(math.inf, math.inf)
+    return _over_ranks(own, dist.ReduceOp.MAX, link)
+
+
+def _over_ranks(tensor: torch.Tensor, op: Any, link: Link) -> torch.Tensor:
+    if link.group is not None:
+        dist.all_reduce(tensor, op, link.group)
+    return tensor
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:

@@ -57,7 +57,9 @@ class Unit:
         self.listener = Listener()
         self._keys = [key for key, parameter in module.named_parameters() if not compat.is_sharded(parameter)]
         self._token = torch.empty(0, dtype=torch.float32, device=device, requires_grad=True)
-        self._inputs = self._opening = self._output = None
+        self._inputs: Any = None  # this and the next two, of the call that is under way
+        self._opening: Any = None
+        self._output: Any = None
         self._watched: set[int] = set()
         self.gathered: list[torch.Tensor] = []  # FSDP keeps these, and only frees their memory
         hook = torch.compiler.disable
