@@ -72,7 +72,7 @@ def test_a_stack_that_merges_siblings_gives_each_rank_its_subtrees(count, ranks)
         stack = {}
         for number, place in zip(share(count, ranks, rank), tree.own_positions(count, ranks, rank), strict=True):
             stack[place.level] = (stack[place.level], number) if place.adds else number
-            for level in range(place.level, place.level - place.merges, -1):
+            for level in place.merged:
                 stack[level - 1] = (stack[level - 1], stack.pop(level))
         assert list(stack.values()) == [bracketed(list(node)) for node in tree.pieces(count, ranks)[rank]]
 

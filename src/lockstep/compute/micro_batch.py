@@ -18,6 +18,8 @@ from lockstep.data.order import Batch
 from lockstep.data.seeds import derive, reseed
 from lockstep.errors import InputError
 
+NO_CONTEXT = nullcontext()
+
 
 class Slot:
     """Where a micro-batch's gradient goes. A reducer gives out one for each. This plain one keeps nothing."""
@@ -34,11 +36,11 @@ class Slot:
 
     def eagerly(self) -> AbstractContextManager[Any]:
         """Entered around a run that neither records nor checks a graph. Only then may `backward` change `tensors`."""
-        return nullcontext()
+        return NO_CONTEXT
 
     def collecting(self) -> AbstractContextManager[Any]:
         """Entered around the forward and the backward pass."""
-        return nullcontext()
+        return NO_CONTEXT
 
     def backward(self, loss: torch.Tensor, scale: torch.Tensor, only: list[nn.Parameter] | None) -> None:
         backward(loss, scale, only)

@@ -9,7 +9,7 @@ from torch import nn
 
 from lockstep.cluster.world import Link, World
 from lockstep.compute.buffers import Buffers, Role
-from lockstep.compute.micro_batch import Slot
+from lockstep.compute.micro_batch import NO_CONTEXT, Slot
 from lockstep.compute.update import Total
 from lockstep.data.order import Batch, MicroBatch
 from lockstep.parallel import tree
@@ -41,7 +41,7 @@ class FixedSum:
         self._exchange = None if link.group is None else Exchange(world, link, self._buckets)
         self._stack: list[Flat] = []
         self._positions: list[tree.Position] = []
-        self._position, self._taken, self._count, self.used = tree.Position(0, adds=False), 0, 0, b""
+        self._merged, self._taken, self._count, self.used = range(0), 0, 0, b""
 
     def begin(self, batch: Batch) -> None:
         self._count, self._taken, self.used = len(batch.micro_batches), 0, bytes(len(self._parameters))
@@ -50,10 +50,10 @@ class FixedSum:
     def slot(self, micro: MicroBatch) -> Slot:
         position, send = self._positions[self._taken], None
         flat, role = self._level(position.level), Role.of(micro.number, self._count)
-        self._position, self._taken = position, self._taken + 1
+        self._merged, self._taken = position.merged, self._taken + 1
         if self._exchange is not None and self._taken == len(self._positions):
             self._exchange.prepare(self._stack, self._count)
-            self._position, send = position._replace(merges=0), self._exchange.start  # it merges bucket by bucket
+            self._merged, send = range(0), self._exchange.start  # it merges bucket by bucket
         if self._history is None:
             return _FlatSlot(self._parameters, flat, position.adds, role)
         stream = Stream(self._history, flat, position.adds, send)
@@ -61,7 +61,7 @@ class FixedSum:
 
     def add(self, used: bytes) -> None:
         self.used = (int.from_bytes(self.used) | int.from_bytes(used)).to_bytes(len(used))
-        for level in range(self._position.level, self._position.level - self._position.merges, -1):
+        for level in self._merged:
             self._stack[level - 1].data.add_(self._stack[level].data)
 
     def exchange(self) -> None:
@@ -111,13 +111,13 @@ class _FlatSlot(Slot):
 
     def collecting(self) -> AbstractContextManager[Any]:
         self._clear()
-        return nullcontext()
+        return NO_CONTEXT
 
     def add(self, buffer_change: torch.Tensor | None, loss: torch.Tensor) -> bytes:
         grads = [parameter.grad for parameter in self._parameters]
         self._flat.put(enumerate(grads), buffer_change, loss, add=self._adds)
         self._clear()
-        return bytes(grad is not None for grad in grads)
+        return bytes([grad is not None for grad in grads])
 
     def _clear(self) -> None:
         for parameter in self._parameters:

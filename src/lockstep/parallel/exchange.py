@@ -59,7 +59,7 @@ class Exchange:
         length = max(own.inbox for own in planned) * ALIGN
         inboxes = [self._total.new_empty(length) for _ in range(max(1, len(self._lanes)))]
         last = tree.own_positions(count, world.size, world.rank)[-1:]
-        merged = [level for place in last for level in range(place.level, place.level - place.merges, -1)]
+        merged = [level for place in last for level in place.merged]
         for span, own, inbox in zip(self._buckets.spans, planned, itertools.cycle(inboxes)):
             sums = {level: flat.data[span.start : span.stop] for level, flat in enumerate(stack)}
             merges = _Stage([], [], [(sums[level - 1], sums[level]) for level in merged], [])

@@ -56,10 +56,11 @@ class Flat:
         Each gradient comes with its parameter's number.
         """
         targets, sources = [], []
-        for view, given in ((self.loss, loss), (self.buffer_change, change)):
-            if given is not None:
-                targets.append(view)
-                sources.append(given.to(view.dtype))
+        if loss is not None:
+            targets, sources = [self.loss], [loss.to(self.loss.dtype)]
+        if change is not None:
+            targets.append(self.buffer_change)
+            sources.append(change.to(self.loss.dtype))
         for number, grad in grads:
             view = self.grads[number]
             if grad is not None:

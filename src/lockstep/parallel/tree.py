@@ -14,7 +14,7 @@ class Position(NamedTuple):
 
     level: int
     adds: bool  # to the sum that is there; otherwise it starts a new one
-    merges: int = 0  # how often the top of the stack is then added to the sum below it
+    merged: range = range(0)  # the levels that are then added, each to the one below it, from the top down
 
 
 def halves(node: range) -> tuple[range, range]:
@@ -45,7 +45,7 @@ def positions(node: range, level: int) -> list[Position]:
     if len(right) == 1:
         return [*positions(left, level), Position(level, adds=True)]
     *earlier, last = positions(left, level) + positions(right, level + 1)
-    return [*earlier, last._replace(merges=last.merges + 1)]
+    return [*earlier, last._replace(merged=range(last.level, level, -1))]
 
 
 @lru_cache(maxsize=8)
