@@ -4,7 +4,7 @@ import inspect
 import multiprocessing
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -206,6 +206,17 @@ def has_gradient_hooks(modules: Sequence[torch.nn.Module], parameters: Many) -> 
     """Those that are called once `.grad` has been set: a module's backward hook, or a post-accumulate one."""
     hooked = any(module._backward_hooks for module in modules) or bool(torch.nn.modules.module._global_backward_hooks)
     return hooked or any(parameter._post_accumulate_grad_hooks for parameter in parameters)
+
+
+def leaf_nodes(graph: Iterable[Any]) -> dict[int, Any]:
+    """The nodes of an autograd graph that fill a tensor's `.grad`, by that tensor's id."""
+    kind = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+    return {id(node.variable): node for node in graph if type(node) is kind}
+
+
+def current_stream_id(like: torch.Tensor) -> int:
+    """On that tensor's device. `torch.cuda.current_stream` is too slow to call for every parameter."""
+    return torch._C._cuda_getCurrentRawStream(like.get_device()) if like.is_cuda else 0
 
 
 def is_view(tensor: torch.Tensor) -> bool:

@@ -19,7 +19,7 @@ import lockstep
 from lockstep.cluster import world
 from lockstep.compute import cuda_graphs, graph_replay
 from lockstep.errors import RunError
-from lockstep.parallel import buckets, streaming
+from lockstep.parallel import buckets
 
 WIDTH = 24
 
@@ -27,7 +27,6 @@ WIDTH = 24
 def make_small(monkeypatch):
     """Treat these models as large ones."""
     monkeypatch.setitem(buckets.LEAST_BYTES, "cpu", 1)
-    monkeypatch.setattr(streaming, "_GROUP_BYTES", 500)
 
 
 @pytest.fixture

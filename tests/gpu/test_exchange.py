@@ -119,3 +119,26 @@ def test_buckets_go_during_the_backward_pass_in_calls_that_pair_up(null_gpu, tmp
     if "backend" not in options:
         assert {call.rank for call in outcome.nccl} == set(range(len(hosts))) and not null_cuda.unpaired(outcome.nccl)
         assert early_calls or options["graphs"]
+
+
+def test_a_gradient_from_another_stream_stays_until_the_pass_has_ended(null_gpu, tmp_path):
+    def main():
+        side, kept = torch.cuda.Stream(), []
+
+        def step(model, batch):
+            hidden = model[0](batch[0])
+            hidden.register_hook(lambda grad: kept.append([layer.weight.grad is not None for layer in model[3:5]]))
+            hidden = model[1:4](hidden)
+            with torch.cuda.stream(side):
+                hidden = model[4](hidden)
+            return {"loss": model[5:](hidden).sum(1)}
+
+        data = lockstep.Tensors(torch.ones(2, 2048))
+        job = {"model": wide, "step": step, "optimizer": toys.plain_sgd, "train": data, "val": None, "device": "cuda"}
+        with suppress(EnoughError):
+            for progress in toys.trainer(tmp_path, **job, batch_size=1, micro_batch_size=1, steps=3).steps():
+                if progress.step == 2:
+                    raise EnoughError
+        return kept[-1]
+
+    assert null_gpu.call(main).value == [False, True]

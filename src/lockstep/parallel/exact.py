@@ -37,7 +37,7 @@ class FixedSum:
         each = bucket_length(length, sum_dtype(parameters).itemsize, link.device.type, multiple)
         self._buckets, self._sorted = Buckets(parts, length, each), False
         # With one bucket nothing could be sent early, and hooks would cost more time than they save memory.
-        self._history = History(model, parameters) if parameters and each < length else None
+        self._history = History(model, parameters, each) if parameters and each < length else None
         self._exchange = None if link.group is None else Exchange(world, link, self._buckets)
         self._stack: list[Flat] = []
         self._positions: list[tree.Position] = []

@@ -6,27 +6,29 @@ weight gets several. So a gradient is added or sent early only in a graph whose 
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from weakref import WeakSet
 
 import torch
 from torch import nn
-from torch.autograd.graph import Node, get_gradient_edge
+from torch.autograd.graph import Node
 
 from lockstep import compat
 from lockstep.errors import RunError
 from lockstep.parallel.flat import Flat
 
-_GROUP_BYTES = 1 << 20  # small gradients wait for others, and then share a kernel
+_GROUPS_A_BUCKET = 4  # small gradients wait for others, and then share a kernel
 
 
 class History:
     """What the backward passes of a step function have done so far."""
 
-    def __init__(self, model: nn.Module, parameters: list[nn.Parameter]) -> None:
+    def __init__(self, model: nn.Module, parameters: list[nn.Parameter], bucket_length: int) -> None:
         self.parameters, self._modules = parameters, list(model.modules())
+        self.numbers = {id(parameter): number for number, parameter in enumerate(parameters)}
+        self.group_length = bucket_length // _GROUPS_A_BUCKET
         self.arrivals = bytes(len(parameters))
         """For each parameter, how late in the last pass it got its gradient, from 0 to 255."""
         self._kinds: WeakSet[type] = WeakSet()  # a step may define its own Function anew in each call
@@ -60,16 +62,17 @@ class Stream:
         self._final = False  # what has been moved cannot be taken back
         self._settled: dict[int, bool] = {}  # what a try that failed had moved for good
         self._waiting: set[int] = set()
-        self._waiting_bytes = 0
+        self._waiting_length = 0
         self._arrived: list[int] = []
         self._expected: set[int] = set()
         self._kinds: set[type] = set()
+        self._stream = 0
 
     def restart(self) -> None:
         """Before each try. A micro-batch runs again after an op that torch refused, or once graphs have made room."""
         if self._final:
             self._settled |= self._moved
-        self._moved, self._final, self._waiting, self._waiting_bytes = {}, False, set(), 0
+        self._moved, self._final, self._waiting, self._waiting_length = {}, False, set(), 0
         self._arrived, self._expected, self._kinds = [], set(), set()
 
     @contextmanager
@@ -78,17 +81,19 @@ class Stream:
         if self._history.is_watched():
             yield
             return
-        graph = _graph_of(loss)
-        leaves = {number: get_gradient_edge(p).node for number, p in enumerate(self._parameters) if p.requires_grad}
-        self._kinds, self._expected = set(map(type, graph)), {n for n, leaf in leaves.items() if leaf in graph}
+        graph, numbers = _graph_of(loss), self._history.numbers
+        leaves = {numbers[key]: node for key, node in compat.leaf_nodes(graph).items() if key in numbers}
+        self._kinds, self._expected = set(map(type, graph)), set(leaves)
         self._final = (self._adds or self._send is not None) and self._history.vouches_for(self._kinds)
         if self._final and self._send is not None:
             self._move(set(range(len(self._parameters))) - self._expected - self._settled.keys())
-        stream = torch.cuda.current_stream(loss.device) if loss.is_cuda else None
-        with ExitStack() as hooks:
-            for number, leaf in leaves.items():
-                hooks.enter_context(leaf.register_hook(partial(self._arrive, number, stream)))
+        self._stream = compat.current_stream_id(self._flat.data)
+        hooks = [leaf.register_hook(partial(self._arrive, number)) for number, leaf in leaves.items()]
+        try:
             yield
+        finally:
+            for hook in hooks:
+                hook.remove()
 
     def finish(self, change: torch.Tensor | None, loss: torch.Tensor) -> bytes:
         """Move all that is left. Returns a flag for each parameter, which is 1 if it had a gradient."""
@@ -103,7 +108,7 @@ class Stream:
         used |= {number: grad is not None for number, grad in rest.items()}
         return bytes(used[number] for number in range(len(used)))
 
-    def _arrive(self, number: int, stream: torch.cuda.Stream | None, *hook_arguments: Any) -> None:
+    def _arrive(self, number: int, *hook_arguments: Any) -> None:
         parameter = self._parameters[number]
         self._arrived.append(number)
         if number in self._settled:
@@ -112,14 +117,14 @@ class Stream:
         if number in self._moved and parameter.grad is not None:
             self._take_back(number)
         # Only at the end of the pass does autograd make the caller's stream wait for any other that the model uses.
-        elsewhere = stream is not None and torch.cuda.current_stream(stream.device) != stream
+        elsewhere = compat.current_stream_id(self._flat.data) != self._stream
         if number in self._moved or elsewhere or (self._adds and not self._final):
             return
         self._waiting.add(number)
-        self._waiting_bytes += parameter.nbytes
-        if self._waiting_bytes >= _GROUP_BYTES:
+        self._waiting_length += parameter.numel()
+        if self._waiting_length >= self._history.group_length:
             self._move(self._waiting)
-            self._waiting, self._waiting_bytes = set(), 0
+            self._waiting, self._waiting_length = set(), 0
 
     def _move(self, numbers: set[int]) -> None:
         grads = {number: self._parameters[number].grad for number in sorted(numbers)}
