@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import plain, toys
-from support.cli import lockstep_here, python, succeeded, write_recipe
+from support.cli import lockstep_here, succeeded, write_recipe
 from torch import nn
 from torch.optim import lr_scheduler as schedulers
 
@@ -167,9 +167,12 @@ lockstep.Trainer(
 """
 
 
-def test_after_a_nan_a_script_s_command_and_fields_work():
+def test_after_a_nan_a_script_s_command_and_fields_work(monkeypatch):
     Path("my train.py").write_text(SCRIPT)
-    look, skip, branch = advised(python("my train.py", cwd=".").err).values()
+    monkeypatch.setattr("sys.argv", ["my train.py"])
+    with pytest.raises(RunError) as failed:
+        exec(SCRIPT, {})
+    look, skip, branch = advised(failed.value).values()
     looked = subprocess.run(look, shell=True, capture_output=True, text=True, check=True).stdout
     assert re.search(r"(?m)^sample .*\n +21 +0 +nan", looked)
     repaired = SCRIPT.replace("torch.nan", "0").replace('run_dir="a b", ', "")
