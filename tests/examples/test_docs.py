@@ -20,7 +20,7 @@ PAGES = [
     REPOSITORY / "examples/README.md",
     *sorted(REPOSITORY.glob("docs/*.md")),
 ]
-FENCE = re.compile(r"^ *(<!-- not run: .+ -->\s*)?```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
+FENCE = re.compile(r"^ *(<!-- not run: [^\n]+ -->\s*)?```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 
 
 def blocks(page, *languages):
