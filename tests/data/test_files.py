@@ -55,6 +55,16 @@ def test_each_format_gives_the_same_samples(tmp_path, capsys, write, dtype):
     assert (tokens[-1].dtype, capsys.readouterr().err) == (torch.int64, "")
 
 
+def test_a_subclass_of_tokens_gives_its_own_samples_in_a_batch_too(tmp_path):
+    class Inputs(Tokens):
+        def __getitem__(self, index):
+            return super().__getitem__(index)[:-1]
+
+    assert next(iter(torch.utils.data.DataLoader(Inputs(npy(tmp_path / "a.npy", IDS), 4), 2))).tolist() == [
+        IDS[:4].tolist(), IDS[4:8].tolist(),
+    ]  # fmt: skip
+
+
 def test_no_sample_spans_two_files_however_they_are_named(tmp_path):
     files = [npy(tmp_path / f"part{n}.npy", IDS[:size]) for n, size in enumerate([16, 3, 17])]
     (tmp_path / "README.txt").write_text("")

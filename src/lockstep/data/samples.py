@@ -58,10 +58,10 @@ class SampleReader:
                 return self.collate(samples, len(indices), seed)
 
     def collate(self, samples: Any, count: int, seed: int) -> Collated:
-        self.reseed(derive(seed, "collate"))
         if self._collate is None:
             batch, size = _stack(samples), len(samples)
         else:
+            self.reseed(derive(seed, "collate"))
             given = list(samples) if isinstance(samples, list) else None
             batch = self._collate(samples)
             size = count if given is None else _examples_in(batch, given, self._collate)

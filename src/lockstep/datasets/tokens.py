@@ -3,9 +3,9 @@
 import hashlib
 import io
 import itertools
-import operator
 import struct
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -68,21 +68,28 @@ class Tokens(Dataset[Any]):
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Any:
-        return self.__getitems__([index])[0]
+        return self._read([index])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        samples, every, length, maps = [], range(len(self)), self.length, {}
-        for index in indices:
-            at = every[operator.index(index)]
-            number = bisect_right(self._starts, at) - 1
-            if number not in maps:
-                file, dtype, offset, count = self._parts[number]
-                maps[number] = np.frombuffer(file.mapped(), dtype, count, offset)
-            start = (at - self._starts[number]) * length
-            samples.append(torch.from_numpy(maps[number][start : start + length + 1].astype(np.int64)))
-            if len(maps) > 64:  # each holds a file open
-                maps.clear()
-        return samples if self.transform is None else list(map(self.transform, samples))
+        if type(self).__getitem__ is not Tokens.__getitem__:  # a subclass's must not be passed over
+            return [self[index] for index in indices]
+        return self._read(indices)
+
+    def _read(self, indices: Sequence[int]) -> list[Any]:
+        """One gather from each file, into one block, whose rows are the samples."""
+        every, starts, length = range(len(self)), self._starts, self.length
+        by_file: dict[int, dict[int, int]] = defaultdict(dict)
+        for row, index in enumerate(indices):
+            number = bisect_right(starts, at := every[index]) - 1
+            by_file[number][row] = at - starts[number]
+        block = np.empty((len(indices), length + 1), np.int64)
+        for number, rows in by_file.items():
+            file, dtype, offset, _ = self._parts[number]
+            shape, size = (starts[number + 1] - starts[number], length + 1), dtype.itemsize
+            samples = np.ndarray(shape, dtype, file.mapped(), offset, strides=(length * size, size))
+            block[list(rows) if len(by_file) > 1 else ...] = samples[list(rows.values())]
+        read = torch.from_numpy(block).unbind()
+        return list(read if self.transform is None else map(self.transform, read))
 
     def _place_in_file(self, index: int) -> str:
         """For `lockstep replay`."""
