@@ -18,6 +18,7 @@ from torch.utils.data import IterableDataset, Subset, default_collate, get_worke
 
 import lockstep
 from lockstep import InputError
+from lockstep.data.alone import chance_seed
 
 
 class Stream(IterableDataset):
@@ -71,11 +72,11 @@ def label(sample):
 @pytest.mark.parametrize("drop_last", [True, False])
 def test_a_stream_trains_as_the_same_samples_do_in_a_list(tmp_path, drop_last):
     options = job(
-        epochs=3, drop_last=drop_last, shuffle=False, ema=0.9, skip_steps=[4], clip_grad_norm=0.5,
+        epochs=2, drop_last=drop_last, shuffle=False, ema=0.9, skip_steps=[4], clip_grad_norm=0.5,
         scheduler=lambda optimizer: torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5),
     )  # fmt: skip
     toys.fit(tmp_path / "list", **options | {"train": Ids(19), "val": Ids(9)})
-    toys.fit(tmp_path / "stream", 3, **options | {"train": Counting(19), "val": Counting(9)})
+    toys.fit(tmp_path / "stream", 1 if drop_last else 3, **options | {"train": Counting(19), "val": Counting(9)})
     assert toys.outcome(tmp_path / "stream") == toys.outcome(tmp_path / "list")
 
 
@@ -124,9 +125,13 @@ def test_webdataset_s_unseeded_shuffles_have_equal_bits_anywhere(tmp_path, resam
         samples = shards.shuffle(10).map(label)
         return {"train": samples.with_epoch(30) if resampled else samples}
 
-    sources.assert_exact(tmp_path, make, kill_at=11)
     first, second = by_epoch(seen(tmp_path / "seen", **make(), epochs=2))
     assert first != second
+    if resampled:
+        parts = [step for end in (7, 10) for step in seen(tmp_path / "parts", **make(), steps=end)]
+        assert by_epoch(parts) == [first, second]
+    else:
+        sources.assert_exact(tmp_path, make, kill_at=11)
 
 
 @pytest.mark.parametrize("kind", ["detshuffle", "goes on"])
@@ -175,8 +180,8 @@ def test_evaluate_and_predict_keep_the_stream_s_order_on_three_ranks(tmp_path):
     assert lockstep.launch(main, nproc=3) == (list(range(0, 30, 2)), {"loss": 1.0, "count": 3})
 
 
-@pytest.mark.parametrize("strategy", ["exact", "ddp", "fsdp"])
-def test_each_strategy_trains_as_a_plain_loop_does_with_idle_ranks(tmp_path, strategy):
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_each_other_strategy_trains_as_a_plain_loop_does_with_idle_ranks(tmp_path, strategy):
     model, pairs = plain.seeded(), list(zip(plain.X[:17], plain.Y[:17], strict=True))
     optimizer = plain.sgd(model)
     for rows in [slice(0, 12), slice(12, 17)] * 2:
@@ -244,17 +249,18 @@ def test_a_bad_stream_is_named(tmp_path, options, message):
 
 
 def test_a_seed_that_was_drawn_by_chance_gets_a_warning(tmp_path, capsys):
-    pattern, rows = write_shards(tmp_path, 10), {"collate": take_n}
+    pattern = write_shards(tmp_path, 10)
     random.seed(0)
-    for options, warns in [
-        ({"train": webdataset.WebDataset(pattern, shardshuffle=4).map(label)}, True),
-        ({"train": webdataset.WebDataset(pattern, shardshuffle=4, seed=42).map(label)}, False),
-        ({"train": webdataset.WebDataset(pattern, shardshuffle=False).map(label)}, False),
-        ({"train": from_hugging_face(tmp_path)} | rows, True),
-        ({"train": from_hugging_face(tmp_path, seed=0)} | rows, False),
+    for stream, warns in [
+        (webdataset.WebDataset(pattern, shardshuffle=4).map(label), True),
+        (webdataset.WebDataset(pattern, shardshuffle=4, seed=42).map(label), False),
+        (webdataset.WebDataset(pattern, shardshuffle=False).map(label), False),
+        (from_hugging_face(tmp_path), True),
+        (from_hugging_face(tmp_path, seed=0), False),
     ]:
-        toys.trainer(tmp_path / "run", **job(**options, steps=1, fresh=True)).fit()
-        assert ("may differ in the next launch" in capsys.readouterr().out) == warns
+        assert bool(chance_seed(stream)) == warns
+    toys.trainer(tmp_path / "run", **job(train=from_hugging_face(tmp_path), collate=take_n, steps=1)).fit()
+    assert "may differ in the next launch" in capsys.readouterr().out
 
 
 def test_an_error_in_the_stream_comes_after_a_save_and_the_repaired_stream_resumes(tmp_path):

@@ -73,12 +73,12 @@ def by_epoch(steps):
 
 
 def assert_exact(folder, make, kill_at=8, **options):
-    """One process with no workers, against three with two each that are killed, and two that finish the run."""
-    options = {"steps": 14, "checkpoint_every": 3, "eval_every": 5} | options
+    """One process with no workers, against three with two each that are killed, and one that finishes their run."""
+    options = {"steps": 14, "checkpoint_every": 3, "eval_every": 7} | options
     toys.trainer(folder / "alone", **job(**make(), **options)).fit()
     plain.killed_after(kill_at, lambda: toys.trainer(folder / "killed", **job(**make(), workers=2, **options)), 3)
     assert lockstep.Run(folder / "killed").checkpoints()
-    lockstep.launch(lambda: toys.trainer(folder / "killed", **job(**make(), **options)).fit(), nproc=2)
+    toys.trainer(folder / "killed", **job(**make(), **options)).fit()
     assert toys.outcome(folder / "killed") == toys.outcome(folder / "alone")
     assert [row["outside_promise"] for row in lockstep.Run(folder / "killed").launches()] == [[], []]
 

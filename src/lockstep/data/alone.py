@@ -28,7 +28,7 @@ def become_alone(dataset: Any) -> None:
     _groups.append(dist.GroupMember.WORLD)  # its destructor would wait for threads that a fork does not have
     dist.GroupMember.WORLD = None
     # A stream may keep its epoch in shared memory. One rank's reader would then set it for another's.
-    for thing in reachable(dataset):
+    for thing in reachable(dataset, through_libraries=False):
         if isinstance(thing, torch.Tensor) and thing.numel() == 1 and not thing.is_cuda and thing.is_shared():
             thing.data = thing.data.clone()
         elif isinstance(thing, Synchronized):
@@ -57,7 +57,8 @@ class _Overlay:
 
 def chance_seed(dataset: Any) -> str | None:
     """The fix, if the stream seems to have drawn a seed as it was built. The next launch would draw another."""
-    for generator in (thing for thing in reachable(dataset) if isinstance(thing, np.random.Generator)):
+    things = reachable(dataset, through_libraries=False)
+    for generator in (thing for thing in things if isinstance(thing, np.random.Generator)):
         if isinstance(seed := getattr(generator.bit_generator.seed_seq, "entropy", None), int) and seed > _LONG_SEED:
             return "it has a generator that was given no seed. Give it one, as in shuffle(seed=0)"
     is_drawn = type(dataset).__name__ == "WebDataset" and isinstance(dataset.seed, int) and dataset.seed > _TYPED_SEED

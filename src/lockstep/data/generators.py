@@ -2,6 +2,7 @@
 
 import functools
 import random
+import sys
 import types
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -54,8 +55,11 @@ class KeptGenerators:
                     (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
 
 
-def reachable(*owners: Any) -> Iterator[Any]:
-    """The objects that these can reach, the nearest first, apart from the global generators."""
+def reachable(*owners: Any, through_libraries: bool = True) -> Iterator[Any]:
+    """The objects that these can reach, the nearest first, apart from the global generators.
+
+    A library's classes and globals lead to tens of thousands of them, and to caches that change by themselves.
+    """
     seen = {id(torch.default_generator), id(random.random.__self__), id(np.random.mtrand._rand)}  # type: ignore[attr-defined]
     waiting = deque(owners)
     while waiting and len(seen) < _MOST_OBJECTS:
@@ -63,9 +67,16 @@ def reachable(*owners: Any) -> Iterator[Any]:
             yield thing
         elif id(thing) not in seen:
             seen.add(id(thing))
-            if not isinstance(thing, _KINDS):
+            if not through_libraries and isinstance(thing, type | types.FunctionType) and _is_installed(thing):
+                waiting.extend(() if isinstance(thing, type) else _closure(thing))
+            elif not isinstance(thing, _KINDS):
                 waiting.extend(_parts(thing))
             yield thing
+
+
+def _is_installed(code: type | types.FunctionType) -> bool:
+    file = getattr(sys.modules.get(code.__module__), "__file__", None) or ""
+    return "-packages/" in file or str(code.__module__).partition(".")[0] in sys.stdlib_module_names
 
 
 def _state(generator: Any) -> Any:

@@ -257,4 +257,4 @@ def _values_in(dataset: Any) -> list[Any]:
             return thing
         return type(thing), len(thing) if isinstance(thing, list | dict | set) else None
 
-    return list(map(value, reachable(dataset)))
+    return list(map(value, reachable(dataset, through_libraries=False)))
