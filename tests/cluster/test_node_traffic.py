@@ -7,14 +7,12 @@ from torch import nn
 
 import lockstep
 from lockstep.cluster import world
-from lockstep.parallel import buckets
 
 
-def test_fewer_bytes_leave_a_node_than_in_a_ring_and_the_bits_stay(start, tmp_path, hosts, monkeypatch):
+def test_fewer_bytes_leave_a_node_than_in_a_ring_and_the_bits_stay(start, tmp_path, hosts):
     def model():
         return nn.Sequential(nn.Linear(5, 800), *(nn.Linear(800, 800) for _ in range(3)), nn.Linear(800, 1))
 
-    monkeypatch.setitem(buckets.LEAST_BYTES, "cpu", 1 << 20)
     job = plain.job(model=model, optimizer=lambda model: torch.optim.SGD(model.parameters(), 1e-3), steps=4)
     job |= {"batch_size": 8, "micro_batch_size": 1}
 

@@ -11,9 +11,12 @@ MOST_BYTES = 128 << 20
 _WANTED = 32  # nothing hides the transfer of the last one
 
 
-def bucket_length(length: int, item_size: int, device: str, multiple: int) -> int:
+def bucket_length(length: int, item_size: int, device: str, multiple: int, nodes: int = 1) -> int:
     """For a vector of this length."""
-    size = max(LEAST_BYTES.get(device, MOST_BYTES), min(MOST_BYTES, length * item_size // _WANTED))
+    least = LEAST_BYTES.get(device, MOST_BYTES)
+    if device == "cpu" and nodes > 1:
+        least //= 4  # a transfer takes longer on a network, and starting the first one early counts for more
+    size = max(least, min(MOST_BYTES, length * item_size // _WANTED))
     count = max(1, length * item_size // size)
     return padded(-(-length // count), multiple)
 

@@ -34,7 +34,7 @@ class FixedSum:
         self._parameters, self._buffers, self._world, self._link = parameters, buffers, world, link
         parts, multiple = layout(parameters, buffers.size), ALIGN * world.size
         length = padded(parts[-1].stop, multiple)
-        each = bucket_length(length, sum_dtype(parameters).itemsize, link.device.type, multiple)
+        each = bucket_length(length, sum_dtype(parameters).itemsize, link.device.type, multiple, len(set(world.hosts)))
         self._buckets, self._sorted = Buckets(parts, length, each), False
         # With one bucket nothing could be sent early, and hooks would cost more time than they save memory.
         self._history = History(model, parameters, each) if parameters and each < length else None
