@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import toys
+from support import plain, toys
+from torch import nn
 
 import lockstep
 from lockstep.run.manifest import FORMAT
@@ -40,3 +41,22 @@ def test_a_stored_run_opens_and_resumes(tmp_path, version):
     assert [run.weights(which)["w"].item() for which in ("last", "ema")] == [4.796875, 4.0859375]
     rows = [(row["step"], row["loss"]) for row in run.metrics() if row["split"] == "train"]
     assert rows == [(2, -0.5), (4, -2.9375), (5, -4.3125)]
+
+
+def test_a_run_that_the_first_release_sharded_on_two_ranks_resumes_on_three(tmp_path):
+    """The stored run is 3 steps of this."""
+    x = torch.arange(12.0).view(6, 2) / 8
+    job = {"model": lambda: nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1)), "train": lockstep.Tensors(x)}
+    job["optimizer"] = lambda model: torch.optim.AdamW(model.parameters(), 0.1)
+    job["step"] = lambda model, batch: {"loss": model(batch[0])[:, 0] ** 2}
+    run = lockstep.Run(shutil.copytree(STORED / "1-fsdp", tmp_path / "run"))
+    toys.fit(run.path, 3, strategy="fsdp", steps=6, ema=0.5, clip_grad_norm=0.1, val=None, **job)
+
+    model = plain.seeded(job["model"])
+    optimizer = job["optimizer"](model)
+    for _ in range(6):
+        plain.backward(model, [x], job["step"])
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+    plain.assert_close(run.path, model)
+    assert [(launch["step"], bool(launch["outside_promise"])) for launch in run.launches()] == [(0, True), (3, False)]
