@@ -276,6 +276,15 @@ def rows_by_rank(tensors: Many, ranks: int) -> torch.Tensor:
     return torch._chunk_cat(list(tensors), 0, ranks)
 
 
+def cast_from(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The trainable leaf of which this is a plain cast, or a view of one."""
+    cast = tensor if tensor._base is None else tensor._base
+    if cast.grad_fn is None or cast.grad_fn.name() != "ToCopyBackward0" or cast._version or cast.dtype != tensor.dtype:
+        return None
+    leaf = getattr(cast.grad_fn.next_functions[0][0], "variable", None)
+    return leaf if leaf is not None and (leaf.device, leaf.stride()) == (cast.device, cast.stride()) else None
+
+
 def copy_hooks(source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
     """Those from `register_hook`. Returns the target."""
     for hook in (source._backward_hooks or {}).values() if target.requires_grad else ():

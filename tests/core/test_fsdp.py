@@ -10,10 +10,12 @@ from support import plain, toys
 from support.ranks import on_ranks
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.data import default_collate
 
 import lockstep
 from lockstep.cluster import world
 from lockstep.parallel import fsdp, fsdp_reducer, row_update
+from lockstep.parallel.recasting import recasting
 from lockstep.run import checkpoints, manifest
 
 
@@ -101,6 +103,7 @@ def test_unclipped_it_has_the_bits_of_exact(tmp_path, capfd, monkeypatch):
         kink = (0 * model.gain).sqrt() if step_number == 1 else 0  # only rank 0 has the row that is not finite
         return {"loss": loss + kink if batch[1][0] else lockstep.Weighted(0, 0)}
 
+    with_gaps = [None if n // 2 in (7, 10, 14) else (torch.eye(6)[None] * n / 9, n % 3) for n in range(42)]
     jobs = {
         "fused": {"optimizer": adamw(fused=True), "train": toys.Pictures(18), "drop_last": False},
         "bf16 weights": {
@@ -109,8 +112,14 @@ def test_unclipped_it_has_the_bits_of_exact(tmp_path, capfd, monkeypatch):
         },
         "hooks": {"model": masked, "optimizer": by_attribute, "step": recomputed, "batch_size": 2},
         "skips": {"step": spoilt, "on_nonfinite": "skip", "precision": "bf16"},
+        "empty": {
+            "train": with_gaps,
+            "collate": lambda own: own[0] and default_collate(own),
+            "val": None,
+            "shuffle": False,
+        },
     }
-    monkeypatch.setattr(fsdp, "_GATHERED_SHARE", 0)  # so validation gathers block by block
+    monkeypatch.setattr(fsdp, "_GATHERED_SHARE", 0)  # so validation gathers block by block, and casts are made again
     fit_all(tmp_path / "exact", jobs, 1)
     fit_all(tmp_path / "fsdp", jobs, 3, strategy="fsdp")
     for name in jobs:
@@ -182,6 +191,17 @@ def test_the_norm_is_right_and_the_same_however_the_values_are_cut(monkeypatch):
             assert norm(list(values.flip(0).split([0, 1, 1234, 3765]))) == whole
     assert norm([]) == 0 == norm([torch.zeros(3)])
     assert all(not norm([torch.tensor([1.0, bad])]).isfinite() for bad in (math.nan, math.inf))
+
+
+def test_a_weight_s_cast_is_made_again_and_a_change_in_place_is_still_noticed():
+    weight, x = nn.Parameter(torch.ones(2, 3)), torch.ones(1, 3, requires_grad=True)
+    with recasting(lambda: [weight]), torch.autocast("cpu"):
+        y, spoilt = nn.functional.linear(x, weight), x.exp().add_(1)
+    weight.data.fill_(2)
+    y.sum().backward()
+    assert x.grad.tolist() == [[4, 4, 4]]
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        spoilt.sum().backward()
 
 
 def test_a_gradient_through_a_block_is_refused(tmp_path, capfd):

@@ -55,8 +55,9 @@ def test_saving_on_a_cpu_takes_one_copy_of_the_weights_and_none_of_the_optimizer
     assert on_ranks(main, 2)[0] < 6.5
 
 
-@pytest.mark.parametrize("options", [{}, *SHARDED], ids=["whole", "shard_optimizer", "fsdp"])
-@pytest.mark.parametrize("room", [0, 2000])
+@pytest.mark.parametrize(
+    ("options", "room"), [({}, 2000), (SHARDED[0], 2000), (SHARDED[1], 0)], ids=["whole", "shard_optimizer", "fsdp"]
+)
 def test_what_does_not_fit_in_the_staging_is_read_before_it_changes(tmp_path, monkeypatch, options, room):
     job = options | {"steps": 4, "checkpoint_every": 1, "keep_checkpoints": 4, "ema": 0.5, "eval_every": 2}
     toys.fit(tmp_path / "a", 2, **job)

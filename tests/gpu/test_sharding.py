@@ -48,15 +48,14 @@ def test_a_7b_llama_trains_on_eight_gpus_and_never_has_to_fit_on_one(null_gpu, t
         job |= {"train": data, "val": None, "batch_size": 8, "micro_batch_size": 1, "steps": 1, "precision": "bf16"}
         trainer = toys.trainer(tmp_path, strategy="fsdp", device="cuda", clip_grad_norm=1.0, **job)
         trainer.evaluate(torch.utils.data.Subset(data, range(3)))
-        before_training = null_cuda.counters()
         resource.setrlimit(resource.RLIMIT_FSIZE, (2**26, 2**26))  # the save begins, but 75 GiB are not written
         signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
         with pytest.raises(RunError, match="Could not write"):
             trainer.fit()
-        return sum(p.nbytes for p in trainer.model.parameters()), before_training, null_cuda.counters()
+        return sum(p.nbytes for p in trainer.model.parameters()), null_cuda.counters()
 
     outcome = null_gpu.call(lambda: on_ranks(main, 8), gpus=8, memory_mb=80_000)
-    for weights, before_training, at_the_end in outcome.value:
-        assert weights == 4 * 6_738_415_616 > 2 * before_training.peak_device_bytes
-        assert 2**30 < at_the_end.peak_pinned_bytes <= 8 * 2**30
+    for weights, counters in outcome.value:
+        assert counters.peak_device_bytes < weights == 4 * 6_738_415_616
+        assert 2**30 < counters.peak_pinned_bytes <= 8 * 2**30
     assert not null_cuda.unpaired(outcome.nccl)

@@ -9,7 +9,7 @@ from torch import nn
 
 from lockstep import compat
 from lockstep.compute import models
-from lockstep.compute.step_function import StepFunction
+from lockstep.compute.step_function import StepFunction, resolve_precision
 from lockstep.data.conventions import Conventions
 from lockstep.data.feeds import Feeds
 from lockstep.loop import identity
@@ -72,7 +72,7 @@ def _strategy(runtime: Runtime, model: nn.Module) -> Strategy:
         if world.size > 1:
             from lockstep.parallel.fsdp import Fsdp
 
-            return Fsdp(model, world, link, runtime.notices)
+            return Fsdp(model, world, link, runtime.notices, resolve_precision(config.precision, link.device) != "fp32")
     model.to(link.device)
     if config.strategy == "ddp" and world.size > 1:
         from lockstep.parallel.ddp import Ddp

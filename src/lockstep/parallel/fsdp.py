@@ -30,10 +30,10 @@ _GATHERED_SHARE = 0.25  # of a rank's free memory, which the whole weights may t
 class Fsdp(Strategy):
     needs_fillers = True
 
-    def __init__(self, model: nn.Module, world: World, link: Link, notices: Notices) -> None:
+    def __init__(self, model: nn.Module, world: World, link: Link, notices: Notices, autocasts: bool) -> None:
         """The model may be on the host. It reaches the device one block at a time."""
         super().__init__(model, world, link)
-        self._notices, self._paths, extras = notices, Paths(world), {}
+        self._notices, self._autocasts, self._paths, extras = notices, autocasts, Paths(world), {}
         for name, parameter in model.named_parameters():
             if parameter.dim() == 0:
                 raise InputError(f"fsdp cannot shard the scalar parameter {name}. Give it the shape (1,).")
@@ -58,7 +58,8 @@ class Fsdp(Strategy):
         return own + [batch.micro_batches[0]._replace(filler=True)] * (rounds - len(own))
 
     def reducer(self, parameters: list[nn.Parameter], buffers: Buffers) -> Reducer:
-        return FsdpReducer(parameters, buffers, self._units, self._paths, self.world, self.link, self._notices)
+        shared, recasts = (self._paths, self.world, self.link, self._notices), self._autocasts and self._is_too_large()
+        return FsdpReducer(parameters, buffers, self._units, *shared, recasts)
 
     @contextmanager
     def inference(self) -> Iterator[Callable[..., object]]:
@@ -81,8 +82,7 @@ class Fsdp(Strategy):
 
     @contextmanager
     def alone(self) -> Iterator[bool]:
-        size = sum(parameter.nbytes for block in self._blocks for parameter in block.parameters)
-        too_large = any(self.world.highest(bytes([size > _GATHERED_SHARE * self._free_bytes()])))
+        too_large = any(self.world.highest(bytes([self._is_too_large()])))
         gathered = [] if too_large else self._blocks
         try:
             with torch.no_grad():
@@ -103,6 +103,10 @@ class Fsdp(Strategy):
         """Which blocks are not freed when their call ends."""
         for block in self._blocks:
             block.module.set_reshard_after_forward(block not in kept, recurse=False)
+
+    def _is_too_large(self) -> bool:
+        size = sum(parameter.nbytes for block in self._blocks for parameter in block.parameters)
+        return size > _GATHERED_SHARE * self._free_bytes()
 
     def _free_bytes(self) -> float:
         device = self.link.device

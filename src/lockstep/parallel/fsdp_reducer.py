@@ -1,7 +1,7 @@
 """A step under `fsdp`: in a round every rank runs one micro-batch, and sends each block's gradient when it is done."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from lockstep.data.order import Batch, MicroBatch
 from lockstep.errors import InputError
 from lockstep.parallel.flat import sum_dtype
 from lockstep.parallel.paths import Paths
+from lockstep.parallel.recasting import recasting
 from lockstep.parallel.row_sum import RowSum
 from lockstep.parallel.row_update import largest
 from lockstep.parallel.units import Call, Listener, Unit, listen
@@ -30,11 +31,11 @@ _WATCHED_ROUNDS, _SAMPLED = 4, 4096  # at a launch's start, and values of each w
 class FsdpReducer:
     def __init__(
         self, parameters: list[nn.Parameter], buffers: Buffers, units: list[Unit], paths: Paths, world: World,
-        link: Link, notices: Notices,
+        link: Link, notices: Notices, recasts: bool,
     ) -> None:  # fmt: skip
         """The last of the `units` is the root."""
         self.parameters, self.buffers, self.units, self.paths = parameters, buffers, units, paths
-        self.world, self._link, self.notices = world, link, notices
+        self.world, self._link, self.notices, self.recasts = world, link, notices, recasts
         dtype, trained = sum_dtype(parameters), set(parameters)
         own = {unit: found for unit in units if (found := [p for p in unit.parameters if p in trained])}
         self.buckets, self.bucket_of = list[list[nn.Parameter]]([[]]), dict[Unit, int]()
@@ -121,6 +122,7 @@ class _Round(Slot, Listener):
         self._grads: dict[nn.Parameter, torch.Tensor] = {}
         self._used: set[nn.Parameter] = set()
         self._before: dict[Unit, Any] = {}
+        self._weights: list[torch.Tensor] = []  # of the block that is being called
         self._hooked: set[int] = set()  # buckets
         self._due = self._sent = 0  # they differ while a round is run again
         self._has_begun = False
@@ -136,7 +138,8 @@ class _Round(Slot, Listener):
         self._paths.begin()
         listen(self._reducer.units, self)
         try:
-            yield
+            with recasting(lambda: self._weights) if self._reducer.recasts else nullcontext():
+                yield
         finally:
             listen(self._reducer.units, Listener())
 
@@ -172,10 +175,12 @@ class _Round(Slot, Listener):
             self._paths.enter(unit.name)
 
     def entered(self, unit: Unit) -> None:
+        self._weights = [] if unit.is_root or self.in_backward else unit.gathered
         if self._paths.rounds <= _WATCHED_ROUNDS and not self.in_backward:
             self._before[unit] = _marks(unit)
 
     def called(self, unit: Unit, call: Call) -> None:
+        self._weights = []
         if unit in self._before and not pytree.same_bits(self._before.pop(unit), _marks(unit)):
             self._reducer.notices.leave_promise(
                 f"the step changes a weight of {unit.name}, as max_norm does, and fsdp drops that change"
