@@ -31,7 +31,7 @@ from support.jobs import Job, alive, command_line, free_ports, rows_of, summary_
 from lockstep.run import manifest
 
 RECIPE = ["train", "digits", "--width", 16, "--trackers", "none", "--device", "cpu"]
-LAYOUTS = {"replicated": [], "shard_optimizer": ["--shard-optimizer"]}
+LAYOUTS = {"replicated": [], "shard_optimizer": ["--shard-optimizer"], "fsdp": ["--strategy", "fsdp"]}
 _CLONE_NEWNS = 0x20000
 
 
