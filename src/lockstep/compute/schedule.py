@@ -27,9 +27,12 @@ class Schedule:
         if factory is not None:
             check_call(factory, "scheduler", ("optimizer",), "scheduler=lambda optimizer: StepLR(optimizer, 30)")
         self.scheduler: Any = factory(optimizer) if factory else None
-        needed = ("step", "state_dict", "load_state_dict")
-        if self.scheduler is not None and not all(hasattr(self.scheduler, name) for name in needed):
-            raise InputError(f"The scheduler function returned a {type(self.scheduler).__name__}, not a scheduler.")
+        missing = [name for name in ("step", "state_dict", "load_state_dict") if not hasattr(self.scheduler, name)]
+        if self.scheduler is not None and missing:
+            raise InputError(
+                f"The scheduler function returned a {type(self.scheduler).__name__}, not a scheduler: it has no "
+                f"{missing[0]}(). Write the schedule as a LambdaLR, or chain several with SequentialLR."
+            )
         parameters = inspect.signature(self.scheduler.step).parameters if self.scheduler is not None else {}
         required = [
             name for name, p in parameters.items() if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD
