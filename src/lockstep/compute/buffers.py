@@ -6,7 +6,7 @@ a buffer that nothing changed keeps its bits. Integer buffers take the values th
 
 import enum
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 import torch.distributed as dist
@@ -77,9 +77,12 @@ class Buffers:
                 tensor.copy_(table[name].detach())
                 table[name] = tensor
 
-    @contextmanager
-    def restored(self) -> Iterator[None]:
+    def restored(self) -> AbstractContextManager[None]:
         """Around a micro-batch, which must not see what another has done to the buffers."""
+        return self._restoring() if self._packs else nullcontext()
+
+    @contextmanager
+    def _restoring(self) -> Iterator[None]:
         for pack in self._packs:
             compat.copy_each(pack.start_views, pack.live)
         try:

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -48,15 +49,25 @@ def measure(output: Any, size: int, device: torch.device, source: str = "The ste
         got = f"the keys {list(output)}" if isinstance(output, Mapping) else f"a {type(output).__name__}"
         raise InputError(f'{source} returned {got}. It must return a dict with a "loss", as in {{"loss": losses}}.')
     names = ("loss", *(name for name in output if name not in ("loss", EFFECTS))) if "loss" in output else tuple(output)
-    examples = _sum("count", size, device)
+    examples = _host_count(size) if device.type == "cpu" else _sum("count", size, device)
     pairs = [_total_and_count(name, output[name], size, examples) for name in names]
     loss = output.get("loss")
     each = loss.detach() if isinstance(loss, torch.Tensor) and loss.dim() else None
     if each is not None and each.is_cuda:
         each = each.double()  # as the row is, so that one kernel copies both out of a graph
     return pairs[0][0], Metrics(
-        names, torch.stack([part.detach() for pair in pairs for part in pair]), each, output.get(EFFECTS)
+        names,
+        torch.stack([part for total, count in pairs for part in (total.detach(), count)]),
+        each,
+        output.get(EFFECTS),
     )
+
+
+@lru_cache(maxsize=16)
+def _host_count(size: int) -> torch.Tensor:
+    """Making a tensor takes 2% of a tiny model's step. A GPU's is not kept, as it may lie in a graph's memory."""
+    with torch.inference_mode(False):
+        return torch.tensor(size, dtype=torch.float64, device="cpu")
 
 
 def _total_and_count(name: Any, value: Any, size: int, count: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

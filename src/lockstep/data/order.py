@@ -15,6 +15,7 @@ from lockstep.errors import InputError
 MOST_HELD = 2**24
 """The shuffled order of a set of up to this many samples is built whole."""
 _WINDOW = 2**16  # any other order is built in pieces of about this many samples
+_epoch_seed = lru_cache(maxsize=8)(derive)
 
 
 class OtherOrderError(InputError):
@@ -111,11 +112,11 @@ class Order:
     def _samples(self, place: Place, count: int) -> "Samples":
         """Those of the step that starts at this place."""
         if self.shuffle and self.length <= self.most_held:
-            order, first = _shuffled(self.length, derive(self.seed, "order", place.epoch)), place.start
+            order, first = _shuffled(self.length, _epoch_seed(self.seed, "order", place.epoch)), place.start
         else:
             size = _window_size(self.batch_size)
             start = place.start - place.start % size // self.batch_size * self.batch_size
-            key = derive(self.seed, "order", place.epoch) if self.shuffle else None
+            key = _epoch_seed(self.seed, "order", place.epoch) if self.shuffle else None
             order, first = _window(start, min(start + size, self.length), self.length, key), place.start - start
         return Samples(order, self._edges(first, count))
 
@@ -124,7 +125,7 @@ class Order:
 
     def _cut(self, place: Place, samples: "Samples", ends_epoch: bool) -> Batch:
         (step, epoch, _), (order, edges, repeats) = place, samples
-        sample_seed = derive(self.seed, "sample", epoch)
+        sample_seed = _epoch_seed(self.seed, "sample", epoch)
         micro_batches = [
             MicroBatch(
                 n, order, start, stop, derive(self.seed, "train", step, n),

@@ -19,13 +19,13 @@ class TrainingData:
         self.feed = self._current_feed()
         self._stream: Stream | None = None
         self._spare: Input | None = None
-        self._batch: Batch | None = None  # the loop's, which a feed that does not read ahead asks for next
+        self._latest: Batch | None = None  # a feed that does not read ahead asks for it again
 
     def batch(self, step: int) -> Batch:
         if self._training.order.reads_at(step):
             self._read_order(step)
-        self._batch = self._training.order.batch(step)
-        return self._batch
+        self._latest = self._training.order.batch(step)
+        return self._latest
 
     def is_skipped(self, batch: Batch) -> bool:
         return batch.step + 1 in self._skipped
@@ -95,7 +95,8 @@ class TrainingData:
             if step < self._training.state.step:  # this rank has had nothing to read in it
                 continue
             try:
-                batch = self._batch if self._batch and self._batch.step == step else self._training.order.batch(step)
+                latest = self._latest
+                batch = latest if latest and latest.step == step else self._training.order.batch(step)
             except Exception:  # the loop raises it, once the steps before it are done
                 return
             yield from self._share(batch)
