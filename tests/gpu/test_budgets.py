@@ -1,6 +1,7 @@
 """What the jobs ask of a GPU, counted on the null runtime. Nothing here is a time, or a value that a GPU computed."""
 
 import itertools
+import math
 import statistics
 from dataclasses import dataclass, fields
 
@@ -11,6 +12,7 @@ from support import toys
 from support.motion_data import write_encoder
 
 import lockstep
+from lockstep.loop import stopping
 from lockstep.recipes.cifar10 import Cifar10
 from lockstep.recipes.classify import Classify
 from lockstep.recipes.digits import Digits
@@ -58,6 +60,8 @@ BUDGETS = {
 
 def count_steps(make_trainer):
     """Train to the end. Returns (validated, counters) for each step after the second validation, and the totals."""
+    # The progress line goes by the clock, so a busy machine would print more of them. `make bench` counts them in.
+    stopping._REPORT_SECONDS = math.inf
     trainer = make_trainer()
     marks = [(progress.val is not None, null_cuda.counters()) for progress in trainer.steps()]
     second = [number for number, (validated, _) in enumerate(marks) if validated][1]
