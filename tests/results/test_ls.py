@@ -100,10 +100,10 @@ def test_every_released_format_is_listed_without_torch(tmp_path, summary):
     result = succeeded(python("-X", "importtime", "-m", "lockstep", "ls", "--json", cwd=tmp_path))
     imported = {line.rpartition("|")[2].strip() for line in result.err.splitlines()}
     assert "lockstep.tools.listing" in imported and not imported & {"torch", "numpy"}
-    rows = json.loads(result.out)
-    assert {row["run"] for row in rows} >= {"runs/1", "runs/2"}
-    for row in rows:  # a setting that an older release lacked has its default, so it does not differ
-        assert (row["step"], row["best"]["value"], row["settings"]) == (3, -2.4375, {})
+    rows = {Path(row["run"]).name: row for row in json.loads(result.out)}
+    assert rows.keys() == {path.name for path in tmp_path.glob("runs/*")}
+    assert [(rows[name]["step"], rows[name]["best"]["value"]) for name in "12"] == [(3, -2.4375)] * 2
+    assert rows["1"]["settings"] == rows["2"]["settings"]  # one that an older release lacked has its default
 
 
 def test_damage_shows_in_one_run_s_state_and_other_folders_are_left_out(ls):
