@@ -90,6 +90,17 @@ def test_state_that_micro_batches_cannot_share_is_said(tmp_path, capfd, name):
     assert bool(lockstep.Run(tmp_path).launches()[0]["outside_promise"]) == line.startswith("Outside")
 
 
+def test_a_step_that_cannot_run_in_a_fork_is_checked_too(tmp_path, capfd):
+    home = os.getpid()
+
+    def write(model, x):
+        assert os.getpid() == home
+        return OWN.random()
+
+    toys.trainer(tmp_path, **plain.job(model=lambda: Writing(write), steps=1)).fit()
+    assert "not repeatable" in capfd.readouterr().out
+
+
 def test_the_checks_do_not_disturb_a_step_that_has_state(tmp_path):
     optimizer = plain.sgd(model := plain.seeded(lambda: Writing(carry)))
     for batch in plain.batches(8):

@@ -308,7 +308,8 @@ class DeterminismChecks:
 
         with suppress(Exception):
             if self._runtime.device.type == "cpu" and not here:
-                return forking.aside(eagerly, watchdog.move, watchdog.timeout, may_block=True)
+                with suppress(forking.AsideError):  # the step may need threads, which a fork leaves behind
+                    return forking.aside(eagerly, watchdog.move, watchdog.timeout, may_block=True)
             with self._leaving_no_trace():
                 return eagerly(watchdog.move)
         return None

@@ -224,7 +224,7 @@ class Session:
         start = f"Resuming {folder} at step {state.step}{length}" if state.step else f"Training {folder}"
         count = sum(parameter.numel() for parameter in state.model.parameters() if parameter.requires_grad)
         steps = self._training.order.steps_per_epoch
-        epoch = "a stream" if steps is None else f"{steps} steps an epoch"
+        epoch = "a stream" if steps is None else f"{counted(steps, 'step')} an epoch"
         runtime.console.say(
             f"{start}: {counted(count, 'parameter')}, {epoch}, "
             f"{counted(self._world.size, 'process')} on {launch_record.describe_device(runtime.device)}, "
