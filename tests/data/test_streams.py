@@ -270,6 +270,16 @@ def test_an_error_in_the_stream_comes_after_a_save_and_the_repaired_stream_resum
     assert by_epoch(seen(tmp_path, train=Counting(60), epochs=1)) == [[*range(36, 60)]]
 
 
+def test_a_worker_that_is_killed_ends_the_run_after_a_save(tmp_path):
+    def collate(samples):
+        if 100 in samples:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return torch.tensor(samples)
+
+    with pytest.raises(RuntimeError, match=r"(?s)terminated abruptly.*is saved"):
+        toys.trainer(tmp_path, **job(train=Counting(200), collate=collate, workers=2)).fit()
+
+
 def test_a_signal_cuts_the_reading_again_short(tmp_path):
     def signalling(epoch):
         yield from range(40)

@@ -10,6 +10,8 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
 
 import numpy as np
@@ -36,6 +38,7 @@ class Collators:
         self._reader = SampleReader(None, collate, seeds_kept=True)
         self._workers = workers if collate else 0  # stacking samples costs less than sending them
         self._pool: ProcessPoolExecutor | None = None
+        self._processes: set[BaseProcess] = set()
 
     def start(self, samples: list[Any], micro: MicroBatch) -> Pending:
         task = micro.seed, int(micro.indices[0])
@@ -45,8 +48,10 @@ class Collators:
         if self._pool is None:
             fork = multiprocessing.get_context("fork")
             self._pool = ProcessPoolExecutor(self._workers, fork, _start_worker, (self._reader,))
+            others = multiprocessing.active_children()
             with forking.garbage_frozen(), warnings.catch_warnings(action="ignore"):
                 self._pool.submit(int)
+            self._processes = set(multiprocessing.active_children()).difference(others)
         return self._pool.submit(_in_worker, sent, *task).result
 
     def ahead(self, items: Iterable[T], each: int) -> Iterator[T]:
@@ -63,6 +68,9 @@ class Collators:
         yield from waiting
 
     def close(self) -> None:
+        if wait([process.sentinel for process in self._processes], 0):
+            for process in self._processes:  # one has died, and the pool would wait for TERM to end the others
+                process.kill()
         if self._pool is not None:
             self._pool.shutdown(cancel_futures=True)
 
