@@ -24,6 +24,16 @@ def test_named_sets_share_one_row_and_the_first_picks_the_best(tmp_path):
     assert other.fit()["best"]["step"] == 4 and other.evaluate().keys() == summary["metrics"]["val"].keys()
 
 
+@pytest.mark.parametrize(
+    ("asked", "meant"), [("loss", "in/up/loss"), ("down/loss", "in/down/loss"), ("ood/loss", "ood/up/loss")]
+)
+def test_best_metric_may_leave_out_the_first_set_or_the_first_phase(tmp_path, asked, meant):
+    phases = {name: lockstep.Phase(RISING["step"], toys.plain_sgd) for name in ("up", "down")}
+    config = lockstep.Config(run_dir=tmp_path, steps=1, batch_size=6, best_metric=asked, trackers=())
+    trainer = lockstep.Trainer(config, model=toys.Scalar, phases=phases, train=ONES, val={"in": ONES, "ood": ONES})
+    assert trainer.fit()["best"]["metric"] == meant
+
+
 def test_val_step_replaces_the_step_and_needs_no_loss(tmp_path, capsys):
     job = RISING | {"val": ONES, "val_step": lambda model, batch: {"distance": (model.w - 2).abs()}, "steps": 4}
     summary = toys.fit(tmp_path / "a", **job, best_metric="distance")

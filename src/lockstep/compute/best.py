@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from lockstep.errors import InputError, suggest
@@ -42,7 +42,8 @@ class Goal:
 
     metric: str
     higher: bool | None  # None if it cannot be told
-    prefixes: Sequence[str] = ("",)  # where an unprefixed name is looked for: the first set, the first phase
+    first_set: str = ""  # these prefixes stand in where a name has no set's or no phase's
+    first_phase: str = ""
 
     def is_higher_better(self) -> bool:
         if self.higher is None:
@@ -52,7 +53,10 @@ class Goal:
         return self.higher
 
     def find(self, names: Collection[str], metric: str | None = None) -> str | None:
-        return next((name for prefix in self.prefixes if (name := prefix + (metric or self.metric)) in names), None)
+        name, first_set, first_phase = metric or self.metric, self.first_set, self.first_phase
+        meanings = [prefix + name for prefix in ("", first_set, first_phase, first_set + first_phase)]
+        meanings.append(name.replace("/", f"/{first_phase}", 1))  # it has a set's prefix only
+        return next((meaning for meaning in meanings if meaning in names), None)
 
     def require(self, names: Collection[str], metric: str | None = None) -> str:
         if (name := self.find(names, metric)) is None:

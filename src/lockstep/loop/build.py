@@ -131,7 +131,7 @@ def _goal(config: Config, given: Arguments, checkpoint: dict[str, Any] | None) -
     if higher is None and checkpoint is not None and "conventions" not in checkpoint:
         higher = first_release_direction(config.best_metric)
     first_set, first_phase = (prefix(next(iter(named), "")) for named in (given.val_sets, given.all_phases))
-    return Goal(config.best_metric, higher, ("", first_set, first_phase, first_set + first_phase))
+    return Goal(config.best_metric, higher, first_set, first_phase)
 
 
 def _state(runtime: Runtime, given: Arguments, model: nn.Module, built: dict[str, Any], goal: Goal) -> TrainState:
