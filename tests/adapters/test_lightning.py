@@ -322,6 +322,17 @@ def test_what_config_overrules_and_what_has_changed_is_named(tmp_path, capsys):
     assert "the module's lr was 0.1 and is now 0.2" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    "loader",
+    [DataLoader(TRAIN, batch_sampler=[[0, 1], [2]]), DataLoader(lockstep.datasets.Mix([(TRAIN, 1)], length=8), 4)],
+    ids=["a batch sampler", "a Mix"],
+)
+def test_a_loader_with_its_own_order_gets_no_warning_of_shuffle(tmp_path, capsys, loader):
+    config = lockstep.Config(run_dir=tmp_path, steps=1, batch_size=4, trackers=())
+    assert lockstep.from_lightning(Plain, config, train=loader).fit()["step"] == 1
+    assert "shuffle" not in capsys.readouterr().out
+
+
 def doing(action, **members):
     def training_step(self, batch, batch_idx):
         action(self, batch)

@@ -7,6 +7,7 @@ from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from lockstep.config import Config
+from lockstep.data.mix import Mix
 from lockstep.errors import InputError
 
 
@@ -40,7 +41,8 @@ def overruled(loader: Any, config: Config, counts_batches: bool) -> Iterator[str
     """Warnings of the training loader's settings that Config's take the place of."""
     if not isinstance(loader, DataLoader):
         return
-    settings = {"shuffle": _shuffles(loader)} if not isinstance(loader.dataset, IterableDataset) else {}
+    has_own_order = loader.batch_size is None or isinstance(loader.dataset, IterableDataset | Mix)
+    settings = {} if has_own_order else {"shuffle": _shuffles(loader)}
     if loader.batch_size is not None:
         if loader.batch_size != config.micro_batch_size:
             settings["batch_size"] = loader.batch_size  # type: ignore[assignment]
