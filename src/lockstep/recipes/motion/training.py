@@ -1,6 +1,7 @@
 """The trainer of either stage."""
 
 import os
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
@@ -14,7 +15,6 @@ from torch.utils.data import ConcatDataset
 import lockstep
 from lockstep import InputError
 from lockstep.datasets import Mix
-from lockstep.loop.advice import Advice
 from lockstep.recipes.motion import batches, lengths, points, released, representations, statistics, text
 from lockstep.recipes.motion.blueprint import Blueprint
 from lockstep.recipes.motion.caching import digest
@@ -224,7 +224,7 @@ def _earlier(config: lockstep.Config) -> lockstep.Run | None:
 
 def _check_same_maps(earlier: Blueprint, mixed: Trained | None, config: lockstep.Config) -> None:
     """The fingerprint would refuse this resume too, but only after predicting every map, and without the cause."""
-    branch = f"To go on with the change: {Advice(config).branch()}"
+    branch = f"To go on with the change, use another --run-dir with --branch-from {shlex.quote(str(config.run_dir))}"
     if bool(earlier.map_weights) != bool(mixed):
         how, fix = ("with", "Give the same --map-run") if earlier.map_weights else ("without", "Leave --map-run out")
         raise InputError(

@@ -1,6 +1,7 @@
 """Train any named network on a folder of images. `finetune` and `classify` differ only in their defaults."""
 
 import hashlib
+import re
 import unicodedata
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,7 +14,6 @@ import lockstep
 from lockstep.recipes.vision.checks import require
 from lockstep.recipes.vision.classifier import Classifier, Split
 from lockstep.recipes.vision.preprocessing import Preprocessing
-from lockstep.run import manifest
 
 _NEW_SPLIT = (
     "When a folder changes, its validation split changes too and takes in images that the run trained on, which "
@@ -85,7 +85,7 @@ class FolderClassifier(Classifier):
         if "val" in data:
             info |= {"val_fingerprint": data["val"].fingerprint, "val_names": _names_digest(data["val"])}
 
-        parent = manifest.parse_place(config.branch_from)[0] if config.branch_from else None
+        parent = _run_of(str(config.branch_from)) if config.branch_from else None
         if (source := parent or config.init_from or self.weights) and not _resumes(config):
             held_out, takes_head = "val" in data and data["val"].held_out, bool(config.init_from and not parent)
             notes += _compare_with_source(Path(source), info, takes_head=takes_head, held_out=held_out)
@@ -184,6 +184,12 @@ def _names_digest(images: "lockstep.datasets.Images") -> str:
     paths = [images.path(index) for index in range(0, len(images), 1 + len(images) // 1000)]
     names = [unicodedata.normalize("NFC", path.name) for path in paths if path]
     return hashlib.sha256(ascii([len(images), names]).encode()).hexdigest()[:32]
+
+
+def _run_of(checkpoint: str) -> Path:
+    """The run folder that a `branch_from` names."""
+    is_run = Path(checkpoint, "run.json").exists()
+    return Path(checkpoint if is_run else re.sub(r"(@|/checkpoints/step-)\d+/?$", "", checkpoint))
 
 
 def _info_of(source: Path) -> dict[str, Any]:
