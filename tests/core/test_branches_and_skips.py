@@ -35,6 +35,33 @@ def steps_of(run_dir):
     return [int(path.name[5:]) for path in lockstep.Run(run_dir).checkpoints()]
 
 
+@pytest.mark.parametrize(("eval_every", "validations"), [(2, 3), (None, 2)])
+def test_a_new_plateau_schedule_sees_the_scheduled_validations_of_all_ancestors(
+    tmp_path, capsys, eval_every, validations
+):
+    def train(name, steps, lr=1.0, **settings):
+        settings |= {"batch_size": 1, "scheduler_interval": "step", "eval_every": eval_every, "trackers": ()}
+        trainer = lockstep.Trainer(
+            lockstep.Config(run_dir=tmp_path / name, steps=steps, **settings),
+            model=toys.Scalar,
+            step=lambda model, batch: {"loss": model.w * batch[0]},
+            optimizer=lambda model: torch.optim.SGD(model.parameters(), lr),
+            scheduler=lambda optimizer: schedulers.ReduceLROnPlateau(optimizer, factor=0.5, patience=0),
+            train=lockstep.Tensors(torch.ones(3)),
+            validate=lambda trainer: {"loss": 1.0},  # each but the first halves the rate
+        )
+        rate = trainer.optimizer.param_groups[0]["lr"]
+        trainer.fit()
+        return rate
+
+    train("a", 1), train("a", 4), train("b", 7, branch_from=f"{tmp_path}/a")  # each ends with a validation
+    assert train("c", 8, lr=8.0, branch_from=f"{tmp_path}/b") == 8 * 0.5 ** (validations - 1)
+    assert "Warning" not in capsys.readouterr().out
+    shutil.rmtree(tmp_path / "a")
+    train("d", 8, lr=8.0, branch_from=f"{tmp_path}/b")
+    assert "has not seen the validations up to step 4" in capsys.readouterr().out
+
+
 def test_keep_every_writes_checkpoints_that_are_never_pruned(parent, tmp_path):
     assert steps_of(parent) == [6, 12, 18, 20]
     toys.fit(shutil.copytree(parent, tmp_path / "a"), **PARENT | {"keep_every": None, "steps": 25})

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.cli.parsing.arguments import parse
+from lockstep.run import lineage
 from lockstep.run.reader import Run
 from lockstep.text import counted, listed
 from lockstep.tools import diff as comparing
-from lockstep.tools import lineage
 from lockstep.tools.provenance import printable, shown
 
 

@@ -1,5 +1,6 @@
 """Starting a new run from another's checkpoint, with other settings. The parent is only read."""
 
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,18 +15,24 @@ from lockstep.loop.checkpointer import Checkpointer
 from lockstep.loop.resume import Identity
 from lockstep.loop.runtime import Runtime
 from lockstep.loop.state import TrainState
-from lockstep.run import frozen, manifest
+from lockstep.run import frozen, lineage, manifest
 from lockstep.run.reader import Run
 from lockstep.text import listed
 
 _DECIDE_THE_ORDER = ("batch_size", "drop_last")
 
 
+class Validation(NamedTuple):
+    row: dict[str, Any]
+    every: int | None  # the `eval_every` of its launch
+
+
 class Parent(NamedTuple):
     folder: Path
     id: str
     manifest: dict[str, Any]
-    scores: dict[int, dict[str, Any]]  # of its validations, by step
+    validations: list[Validation]  # its ancestors' and its own, in order
+    known_from: int  # the steps up to this one are those of an ancestor that is not at hand
     config: Config  # of its last launch
 
 
@@ -43,8 +50,21 @@ def find_parent(config: Config) -> Parent:
         raise InputError(
             f"{checkpoint} is damaged: {fault}. Branch from another of the steps {listed(list(kept), 40)}."
         )
-    scores = {row["step"]: row for row in run.metrics() if row["split"] == "val" and "epoch" in row}
-    return Parent(folder.absolute(), run.id, manifest.read(checkpoint), scores, run.config)
+    runs = lineage.ancestry(run)
+    validations, known_from = _validations(runs), lineage.start_of(runs[-1])
+    return Parent(folder.absolute(), run.id, manifest.read(checkpoint), validations, known_from, run.config)
+
+
+def _validations(ancestry: list[Run]) -> list[Validation]:
+    found, end = dict[int, Validation](), math.inf
+    for run in ancestry:
+        intervals = [(launch["step"], launch.get("config", {}).get("eval_every")) for launch in run.launches()]
+        for row in run.metrics():
+            if row["split"] == "val" and "epoch" in row and row["step"] <= end:
+                earlier = [every for start, every in intervals if start < row["step"]]
+                found[row["step"]] = Validation(row, earlier[-1] if earlier else run.config.eval_every)
+        end = min(end, lineage.start_of(run))
+    return [found[step] for step in sorted(found)]
 
 
 def check_folder(config: Config, checkpoint: dict[str, Any] | None) -> None:
@@ -122,6 +142,11 @@ def start(
         state.load_state_dict(saved, step)
     else:
         chosen = _advanced(state, parent, order, saved["unfinished"], before, facts)
+        if parent.known_from and any(schedule.watches for schedule in state.schedules):
+            runtime.notices.warn(
+                f"the new schedule has not seen the validations up to step {parent.known_from}, as the run that "
+                "made them is gone. Its rate has been lowered only for the later ones."
+            )
         state.load_training(saved, step)
         state.load_scores(saved)
         for group, values in zip(_groups(state), chosen, strict=False):
@@ -160,6 +185,17 @@ def _groups(state: TrainState) -> list[dict[str, Any]]:
     return [group for phase in state.phases for group in phase.update.follow_groups()]
 
 
+def _watched(validations: list[Validation], steps: int, epochs: int, by_epoch: bool) -> list[dict[str, Any]]:
+    """The rows that a schedule would have been given. The one with which a launch merely closes is not among them."""
+    done = [own for own in validations if own.row["step"] <= steps]
+    epoch_ends = {row["epoch"]: row["step"] for row, _ in done if row["epoch"] <= epochs}
+    return [
+        row
+        for row, every in done
+        if (row["step"] % every == 0 if every and not by_epoch else row["step"] == epoch_ends.get(row["epoch"]))
+    ]
+
+
 def _advanced(
     state: TrainState, parent: Parent, order: Order, unfinished: bool, before: dict[str, Any], now: dict[str, Any]
 ) -> list[dict[str, Any]]:
@@ -173,9 +209,7 @@ def _advanced(
     for phase in state.phases:
         for schedule in phase.schedules:
             if schedule.watches:
-                rows = [parent.scores[step] for step in sorted(parent.scores) if step <= steps]
-                last_of_epoch = {row["epoch"]: row for row in rows if row["epoch"] <= epochs}
-                for row in last_of_epoch.values() if schedule.by_epoch else rows:
+                for row in _watched(parent.validations, steps, epochs, schedule.by_epoch):
                     schedule.advance(row["step"], row["epoch"], True, row)
             elif schedule.scheduler is not None:
                 for count in range(1, 1 + (epochs if schedule.by_epoch else steps // phase.every)):

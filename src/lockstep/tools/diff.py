@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.errors import InputError
-from lockstep.run import manifest
+from lockstep.run import lineage, manifest
 from lockstep.run.reader import WEIGHT_FILES, Run
-from lockstep.tools import compare, lineage
+from lockstep.tools import compare
 from lockstep.tools.compare import Parting
 from lockstep.tools.provenance import covering, differing, facts
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from lockstep.cluster.redirect import Inspection
 from lockstep.errors import InputError, RunError
-from lockstep.run import manifest
+from lockstep.run import lineage, manifest
 from lockstep.run.reader import Run
-from lockstep.tools import compare, lineage
+from lockstep.tools import compare
 from lockstep.tools.findings import Verdict
 from lockstep.tools.provenance import covering, obstacle
 from lockstep.tools.rerun import Replay, Replayer

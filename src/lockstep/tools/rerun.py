@@ -21,9 +21,8 @@ import yaml
 from lockstep.cluster import redirect
 from lockstep.errors import InputError
 from lockstep.recipes import BUILT_IN
-from lockstep.run import files, manifest
+from lockstep.run import files, lineage, manifest
 from lockstep.run.reader import Run, last_logged_step
-from lockstep.tools import lineage
 from lockstep.tools.provenance import Launch
 
 _POLL_SECONDS = 0.05

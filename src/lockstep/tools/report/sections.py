@@ -12,9 +12,8 @@ from PIL import Image
 
 from lockstep.durations import describe
 from lockstep.loop import advice
-from lockstep.run import files
+from lockstep.run import files, lineage
 from lockstep.text import counted
-from lockstep.tools import lineage
 from lockstep.tools.provenance import Launch, differing, facts, stretches
 from lockstep.tools.report.charts import number
 from lockstep.tools.report.curves import is_measurement

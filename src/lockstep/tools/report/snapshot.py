@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.errors import InputError
+from lockstep.run import lineage
 from lockstep.run.reader import Run
-from lockstep.tools import lineage
 from lockstep.tools.provenance import Launch
 from lockstep.tools.report.spikes import Spike, find_spikes
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from lockstep.run import lineage
 from lockstep.run.reader import Run
-from lockstep.tools import lineage
 from lockstep.tools.findings import Finding, Verdict, span_name
 from lockstep.tools.rerun import Replayer
 from lockstep.tools.verify import checksums, forks, spans

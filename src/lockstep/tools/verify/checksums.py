@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.errors import InputError
-from lockstep.run import checkpoints, frozen, manifest, weights
+from lockstep.run import checkpoints, frozen, lineage, manifest, weights
 from lockstep.run.checkpoints import BEST, MODEL
 from lockstep.run.reader import WEIGHT_FILES, Run
-from lockstep.tools import compare, lineage
+from lockstep.tools import compare
 from lockstep.tools.findings import Finding, Verdict
 from lockstep.tools.verify.spans import Mark
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from lockstep.run import checkpoints, manifest
+from lockstep.run import checkpoints, lineage, manifest
 from lockstep.run.reader import Run
-from lockstep.tools import compare, lineage
+from lockstep.tools import compare
 from lockstep.tools.findings import Finding, Verdict, span_name
 from lockstep.tools.verify.spans import Mark
 
