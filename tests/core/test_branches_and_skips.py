@@ -236,3 +236,28 @@ def test_an_fp16_run_whose_gradient_is_never_finite_again_stops(tmp_path):
     job = plain.job(step=step, precision="fp16", steps=200, keep_every=10)
     with pytest.raises(RunError, match=r"(?s)from step 31 on.*nothing but skip.*--step 31.*@30"):
         toys.trainer(tmp_path, **job).fit()
+
+
+class LookingAhead(torch.optim.SGD):
+    """As SAM does, it steps by the gradient at other weights: here, at their negative."""
+
+    def step(self, closure):
+        (weight,) = self.param_groups[0]["params"]
+        weight.data.neg_()
+        closure()
+        weight.data.neg_()
+        super().step()
+
+
+def test_on_nonfinite_covers_a_closures_pass(tmp_path):
+    def step(model, batch, step_number):
+        return {"loss": -model.w * batch[0] * (math.nan if step_number == 1 and model.w < 0 else 1)}
+
+    job = {"model": toys.Scalar, "step": step, "train": lockstep.Tensors(torch.ones(6)), "steps": 3, "ema": 0.5}
+    job |= {"val": None, "optimizer": lambda model: LookingAhead(model.parameters(), 1, momentum=0.5)}
+    assert toys.fit(tmp_path / "skip", 3, **job, on_nonfinite="skip")["skipped_steps"] == [2]
+    weights = [lockstep.Run(tmp_path / "skip").weights(which)["w"].item() for which in ("last", "ema")]
+    toys.fit(tmp_path / "listed", **job, skip_steps=(2,))
+    assert weights == [1 + 1.5, lockstep.Run(tmp_path / "listed").weights("ema")["w"].item()]
+    with pytest.raises(RunError, match="at step 2"):
+        toys.trainer(tmp_path / "stop", **job).fit()

@@ -85,6 +85,7 @@ class Update:
         self._skips = config.on_nonfinite == "skip"
         self.sharding = shard(optimizers)  # after tuning, as it tries the kernels that will run
         self.closure = ClosureNeed(optimizers, self.fp16)
+        self._last_pass: Any = None  # of a closure, in this update: a number that is finite if its results are
         self._device_rates: dict[int, tuple[float, torch.Tensor]] = {}
         self._loss_scale = torch.full((), 2.0**16 if self.fp16 else 1.0, dtype=torch.float32, device=device)
         self._good_steps = torch.zeros((), dtype=torch.int32, device=device)
@@ -162,12 +163,15 @@ class Update:
         if norm is not None and not self._on_host:
             norm = norm.to(loss)
         values = [loss, count, norm if probe is None else probe, *([] if norm is None else [norm])]
+        if self._last_pass is not None:  # only the last, as a line search may step back from one that is not finite
+            values[2], self._last_pass = values[2] + 0 * self._last_pass, None
         return Stats(*map(float, values)) if self._on_host else torch.stack([value.to(loss) for value in values])
 
     def _evaluate(self, again: Callable[[], Total]) -> torch.Tensor:
         """An optimizer's closure: the gradient and the loss at the weights as they are now."""
         with torch.enable_grad():
             total = again()
+        self._last_pass = total.loss[0] + total.probe()
         self._set_gradients(total, total.loss[1].item() if self._on_host else total.loss[1])
         return torch.where(total.loss[1] != 0, total.loss[0] / total.loss[1], 0.0)
 

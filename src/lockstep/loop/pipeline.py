@@ -89,11 +89,15 @@ class Pipeline:
         return batch, Repeatable(inputs) if self._goes_on_after_an_update() else inputs
 
     def phases_due(self, batch: Batch) -> Iterator[ActivePhase]:
-        """If a later phase is to be skipped, this undoes the earlier ones, so that the whole step is."""
+        """If a later phase or a closure's pass is to be skipped, this undoes what came before it in the step."""
         due = [phase for phase in self._phases if (batch.step + 1) % phase.state.every == 0]
         if self._data.is_skipped(batch):
             due = []
-        undo = self._snapshot() if len(due) > 1 and self._runtime.config.on_nonfinite == "skip" else None
+        config = self._runtime.config
+        may_fail_late = len(due) > 1 or any(phase.state.update.closure.is_possible for phase in due)
+        undo = (
+            self._snapshot() if may_fail_late and config.on_nonfinite == "skip" and config.strategy != "fsdp" else None
+        )
         for phase in due:
             yield phase
             if undo is not None and Stats.of(self.report.stats[phase.prefix]).nonfinite:
