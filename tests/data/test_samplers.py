@@ -245,3 +245,14 @@ def test_weights_that_the_script_changes_resume_through_state(tmp_path):
         return lockstep.Run(tmp_path / folder).summary["weights_sha256"]
 
     assert [run("parts", steps) for steps in (3, 4, 8)][-1] == run("whole", 8)
+
+
+def test_a_branch_that_adds_or_drops_a_batch_sampler_begins_its_epoch_again(tmp_path):
+    options, lists = (
+        {"train": Ids(12), "batch_size": 4, "micro_batch_size": 2, "shuffle": False},
+        [[0], [1, 2], [3], [4]],
+    )
+    seen(tmp_path / "a", steps=2, **options)
+    added = seen(tmp_path / "b", steps=3, batch_sampler=lists, branch_from=tmp_path / "a", **options)
+    dropped = seen(tmp_path / "c", steps=4, branch_from=tmp_path / "b", **options)
+    assert (by_epoch(added), by_epoch(dropped)) == ([[0, 1, 2]], [[0, 1, 2, 3]])

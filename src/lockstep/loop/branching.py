@@ -97,7 +97,10 @@ def origin(config: Config, order: Order, parent: dict[str, Any]) -> Place:
     same = data.get("order") == order.describe() and data.get("order", data["train"])["length"] == order.length
     if same and all(settings[name] == getattr(config, name) for name in _DECIDE_THE_ORDER):
         return Place(*parent.get("origin", ()))
-    return Place(*_order_state(parent)["place"])
+    place = Place(*_order_state(parent)["place"])
+    # A batch sampler's place counts its lists, and any other order's counts samples.
+    counts_lists = [(own or {}).get("kind") == "a batch_sampler" for own in (data.get("order"), order.describe())]
+    return place if counts_lists[0] == counts_lists[1] else place._replace(start=0)
 
 
 def _order_state(parent: dict[str, Any]) -> dict[str, Any]:
