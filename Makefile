@@ -9,6 +9,7 @@ run: .venv/installed
 # The GPU tests get a process of their own: one that has started CUDA can no longer fork ranks.
 # Without a GPU they run on the null runtime, up to their comparisons of values.
 test: .venv/installed-dev
+	$(BIN)/python -m compileall -q src
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist loadfile
 	@if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/pytest -m gpu; \
 	else $(BIN)/python -m tests.null_cuda --if-available $(BIN)/pytest -m gpu; fi

@@ -1,4 +1,6 @@
+import gc
 import os
+import sys
 from pathlib import Path
 
 import null_cuda
@@ -13,9 +15,12 @@ settings.register_profile(
 settings.load_profile("lockstep")
 torch.set_num_threads(1)
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
+sys.path.append(startup := str(Path(__file__).parent / "support" / "startup"))
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), startup]))
 
 
 def pytest_collection_modifyitems(items):
+    gc.set_threshold(700, 10, 10)  # Python's own again, in a worker that has imported that sitecustomize
     if torch.cuda.device_count() == 0:  # counting does not start CUDA, so tests can still fork
         for item in items:
             if item.get_closest_marker("gpu"):
