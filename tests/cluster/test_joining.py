@@ -27,7 +27,7 @@ from support.troubled import crash, sleep_for_ever, trainer
 import lockstep
 from lockstep.cluster import environment, rendezvous, world
 
-TESTS = str(Path(__file__).parents[1])
+TESTS = os.pathsep.join([str(Path(__file__).parents[1]), os.environ["PYTHONPATH"]])
 
 
 def by_hand(start, main, size, present=None, **env):

@@ -302,9 +302,10 @@ class DeterminismChecks:
         """None if it fails. The step itself will then show why."""
         watchdog = self._runtime.watchdog
 
-        def eagerly(beat: Callable[[], None]) -> T:
-            with torch.compiler.set_stance("force_eager"):
+        def eagerly(beat: Callable[[], None]) -> T | None:
+            with torch.compiler.set_stance("force_eager"), suppress(InputError):  # no second try would help
                 return work(beat)
+            return None
 
         with suppress(Exception):
             if self._runtime.device.type == "cpu" and not here:
