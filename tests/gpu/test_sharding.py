@@ -1,5 +1,6 @@
 """Sharding on the null runtime: memory, graphs and NCCL's calls."""
 
+import gc
 import itertools
 import resource
 import signal
@@ -43,6 +44,7 @@ def test_a_7b_llama_trains_on_eight_gpus_and_never_has_to_fit_on_one(null_gpu, t
         return model.to_empty(device="cpu")
 
     def main():
+        gc.disable()  # no weight may wait for the collector
         data = lockstep.Tensors(torch.randint(32000, (8, 256)))
         job = {"model": llama, "step": lambda model, batch: {"loss": model(batch[0], labels=batch[0]).loss}}
         job |= {"train": data, "val": None, "batch_size": 8, "micro_batch_size": 1, "steps": 1, "precision": "bf16"}

@@ -111,24 +111,26 @@ class Unit:
 
 def blocks(model: nn.Module) -> list[nn.Module]:
     """The modules that are gathered one at a time: members of a Sequential or ModuleList, unless they share weights."""
-    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
-    half = sum(parameter.numel() for parameter in uses) / 2
+    uses = _uses(model)
+    return _blocks_in(model, uses, half=sum(parameter.numel() for parameter in uses) / 2)
 
-    def inside(parent: nn.Module) -> list[nn.Module]:
-        found = []
-        for child in parent.children():
-            own = Counter(parameter for _, parameter in child.named_parameters(remove_duplicate=False))
-            is_member = (
-                isinstance(parent, nn.Sequential | nn.ModuleList) and type(child).forward is not nn.Module.forward
-            )
-            is_block = is_member and own and all(uses[parameter] == times for parameter, times in own.items())
-            if is_block and sum(parameter.numel() for parameter in own) <= half:
-                found.append(child)
-            else:
-                found += inside(child) or ([child] if is_block else [])
-        return found
 
-    return inside(model)
+def _blocks_in(parent: nn.Module, uses: Counter[nn.Parameter], half: float) -> list[nn.Module]:
+    # As a closure this would be a reference cycle, and keep every whole weight on the device until it is collected.
+    found = []
+    for child in parent.children():
+        own = _uses(child)
+        is_member = isinstance(parent, nn.Sequential | nn.ModuleList) and type(child).forward is not nn.Module.forward
+        is_block = is_member and own and all(uses[parameter] == times for parameter, times in own.items())
+        if is_block and sum(parameter.numel() for parameter in own) <= half:
+            found.append(child)
+        else:
+            found += _blocks_in(child, uses, half) or ([child] if is_block else [])
+    return found
+
+
+def _uses(module: nn.Module) -> Counter[nn.Parameter]:
+    return Counter(parameter for _, parameter in module.named_parameters(remove_duplicate=False))
 
 
 def listen(units: Collection[Unit], listener: Listener) -> None:
