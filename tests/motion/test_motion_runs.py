@@ -97,7 +97,7 @@ def test_a_resume_takes_a_moved_map_run_and_refuses_another(rooms, tmp_path):
     other = train(rooms["map"][0], tmp_path / "other", seed=1)
     with pytest.raises(InputError, match="other has other weights"):
         train(dataclasses.replace(recipe, map_run=other.path), tmp_path / "run")
-    with pytest.raises(InputError, match=r"(?s)Give the same --map-run.*branch_from='.*/run@2'"):
+    with pytest.raises(InputError, match=r"(?s)Give the same --map-run.*--branch-from .*/run$"):
         train(unmixed := dataclasses.replace(recipe, map_run=None), tmp_path / "run")
     assert min(train(unmixed, tmp_path / "run-2", branch_from=f"{tmp_path}/run@2").losses()) == 3
     moved = shutil.copytree(recipe.map_run, tmp_path / "moved")
