@@ -10,10 +10,10 @@ run: .venv/installed
 # Without a GPU they run on the null runtime, up to their comparisons of values.
 test: .venv/installed-dev
 	$(BIN)/python -m compileall -q src
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist loadfile -m "not alone"
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 3 --dist loadfile -m "not alone"
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m alone $$(grep -rl mark.alone tests --include='test_*.py')
 	@if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/pytest -m gpu; \
-	else $(BIN)/python -m tests.null_cuda --if-available $(BIN)/pytest -m gpu; fi
+	else $(BIN)/python -m tests.null_cuda --if-available $(BIN)/pytest -n 2 -m gpu; fi
 
 quick: .venv/installed-dev
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -n 2 --dist loadfile @tests/quick.txt

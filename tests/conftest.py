@@ -14,6 +14,9 @@ settings.register_profile(
 )
 settings.load_profile("lockstep")
 torch.set_num_threads(1)
+# With more ranks than cores, gloo's thread wakes, displaces the thread that holds its lock, and spins on that lock.
+# Under this policy, which the tests' processes inherit, a thread that wakes displaces none.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
 sys.path.append(startup := str(Path(__file__).parent / "support" / "startup"))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), startup]))
