@@ -3,14 +3,14 @@
 import copy
 import dataclasses
 import operator
-from collections.abc import Callable, Mapping
-from types import MappingProxyType
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType, NoneType
 from typing import Any
 
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-_LEAVES = (torch.Tensor, str, bytes, int, float, PackedSequence)  # a PackedSequence keeps one field on the CPU
+_LEAVES = (torch.Tensor, NoneType, str, bytes, int, float, PackedSequence)  # which keeps one field on the CPU
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -38,6 +38,18 @@ def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
     return map_leaves(lambda leaf: same_class(function(leaf), leaf) if isinstance(leaf, torch.Tensor) else leaf, value)
+
+
+def rebuilder(value: Any) -> Callable[[Iterator[torch.Tensor]], Any]:
+    """A function that gives `value` with other tensors in it. When used again and again, it is faster than a walk."""
+    if not tensors_in(value):
+        return lambda tensors: value
+    if (kind := type(value)) in _PLAIN:
+        return next
+    if kind is tuple or (hasattr(kind, "_fields") and isinstance(value, tuple) and not hasattr(value, "__dict__")):
+        parts = [rebuilder(child) for child in value]
+        return lambda tensors: tuple.__new__(kind, [part(tensors) for part in parts])
+    return lambda tensors: map_tensors(lambda old: next(tensors), value)
 
 
 def same_class(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:

@@ -123,12 +123,12 @@ class CudaRecorder:
 class Throttle:
     """The driver would queue dozens of replayed steps, and a signal's save would have to wait for all of them."""
 
-    def __init__(self) -> None:
-        self._ends: deque[torch.cuda.Event] = deque()
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.current_stream(device)
+        self._ends = deque(torch.cuda.Event() for _ in range(STEPS_AHEAD + 1))
 
     def end_step(self) -> None:
         """Wait for a step so far back that the GPU still has work."""
-        self._ends.append(end := torch.cuda.Event())
-        end.record()
-        if len(self._ends) > STEPS_AHEAD:
-            self._ends.popleft().synchronize()
+        self._ends[0].record(self._stream)
+        self._ends.rotate(-1)
+        self._ends[0].synchronize()  # it returns at once if it has never been recorded

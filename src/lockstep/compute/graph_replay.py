@@ -53,14 +53,15 @@ class _Graph:
     tensors: list[torch.Tensor]  # those of the inputs
     outputs: Any = None
     output_tensors: list[torch.Tensor] = field(default_factory=list)
+    rebuild: Callable[[Iterator[torch.Tensor]], Any] = next
     replay: Callable[[], None] = lambda: None
     checked: bool = True  # since its last replay
 
     def copy_outputs(self) -> Any:
         """The next replay of any graph may overwrite them. Those of one type take a single kernel."""
-        outputs = pytree.map_tensors(torch.empty_like, self.outputs)
-        compat.copy_each(pytree.tensors_in(outputs), self.output_tensors)
-        return outputs
+        copies = [torch.empty_like(tensor) for tensor in self.output_tensors]
+        compat.copy_each(copies, self.output_tensors)
+        return self.rebuild(iter(copies))
 
 
 class Graphs:
@@ -98,11 +99,14 @@ class Replayer:
 
         `eagerly` is entered if no graph is replayed, but not for the runs that record or check one.
         """
-        if self.active and (graph := self._graph_for(function, inputs, seed, key, state)):
-            compat.copy_each(graph.tensors, pytree.tensors_in(inputs))
-            graph.checked = False
-            self._replay(graph, seed)
-            return graph.copy_outputs()
+        if self.active:
+            leaves = pytree.leaves(inputs)
+            key = key, self._signature(leaves)
+            if self.active and (graph := self.graphs.get(key) or self._new_graph(function, inputs, seed, key, state)):
+                compat.copy_each(graph.tensors, [leaf for _, leaf in leaves if isinstance(leaf, torch.Tensor)])
+                graph.checked = False
+                self._replay(graph, seed)
+                return graph.copy_outputs()
         while True:
             seeds.reseed(seed, self._owner.device)
             try:
@@ -159,11 +163,19 @@ class Replayer:
             traceback.clear_frames(error.__traceback__)  # they hold the trial's activations
             self.give_up(str(error) if isinstance(error, _UnfitError) else _NO_ROOM)
 
-    def _graph_for(self, function: Any, inputs: Any, seed: int, key: Hashable, state: State) -> _Graph | None:
+    def _signature(self, leaves: list[tuple[Any, Any]]) -> Hashable:
+        parts: list[Hashable] = []
+        for path, leaf in leaves:
+            if isinstance(leaf, torch.Tensor):
+                parts.append((path, leaf.shape, leaf.stride(), leaf.dtype))
+            elif leaf is None or isinstance(leaf, int | float):
+                parts.append((path, leaf))
+            else:
+                self.give_up(f"its batch holds a {type(leaf).__name__}, and a graph can only be given new tensors")
+        return tuple(parts)
+
+    def _new_graph(self, function: Any, inputs: Any, seed: int, key: Hashable, state: State) -> _Graph | None:
         with self._or_giving_up():
-            key = key, _signature(inputs)
-            if key in self.graphs:
-                return self.graphs[key]
             if len(self.graphs) >= MAX_GRAPHS or len(self._seen) >= MAX_SHAPES:
                 self._owner.notices.say(
                     f"The {self._name} keeps changing its shapes or settings. New ones run eagerly, not as graphs."
@@ -200,7 +212,7 @@ class Replayer:
         except Exception as error:  # a fault of the function's own comes back when it runs eagerly
             traceback.clear_frames(error.__traceback__)
             raise _UnfitError(_first_line(error)) from None
-        graph.output_tensors = pytree.tensors_in(graph.outputs)
+        graph.output_tensors, graph.rebuild = pytree.tensors_in(graph.outputs), pytree.rebuilder(graph.outputs)
         if not self._replays_as(expected, graph, seed):
             raise _UnfitError("a replay gave other bits than the eager run")
         return graph
@@ -251,18 +263,6 @@ def _copy(value: Any) -> Any:
 
 def _bytes(value: Any) -> int:
     return sum(tensor.nbytes for tensor in pytree.tensors_in(value))
-
-
-def _signature(inputs: Any) -> Hashable:
-    parts: list[Hashable] = []
-    for path, leaf in pytree.leaves(inputs):
-        if isinstance(leaf, torch.Tensor):
-            parts.append((path, leaf.shape, leaf.stride(), leaf.dtype))
-        elif leaf is None or isinstance(leaf, int | float):
-            parts.append((path, leaf))
-        else:
-            raise _UnfitError(f"its batch holds a {type(leaf).__name__}, and a graph can only be given new tensors")
-    return tuple(parts)
 
 
 def _first_line(error: Exception) -> str:

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -52,7 +53,7 @@ class Pipeline:
             runtime.notices.say("The model is large, so it runs without CUDA graphs, which would mostly cost memory.")
             recorder = None
         self._graphs = Graphs(recorder, device, runtime.notices)
-        self._throttle = cuda_graphs.Throttle() if device.type == "cuda" else None
+        self._throttle = cuda_graphs.Throttle(device) if device.type == "cuda" else None
         self._buffers = Buffers(state.model)
         has_hooks = training.given.validate is not None or type(training.given.hooks) is not Hooks
         self.data_may_change = has_body or has_hooks
@@ -159,7 +160,7 @@ class Pipeline:
         groups = (
             len(own.param_groups) for phase in self._state.phases if phase.name for own in phase.update.optimizers
         )
-        return [*(parameter.requires_grad for parameter in self._state.names), *groups]
+        return [*map(attrgetter("requires_grad"), self._state.names), *groups]
 
     def _activate(self, phase: PhaseState) -> ActivePhase:
         replica, model, scale = self._training.replica, self._state.model, phase.update.backward_scale
