@@ -106,7 +106,10 @@ def test_a_branch_takes_the_new_rate_schedule_clipping_and_batch_size_at_that_st
     toys.fit_until(8, tmp_path / "b", **job)
     assert toys.fit(tmp_path / "b", 2, **job)["step"] == 15
     plain.assert_close(tmp_path / "b", model)
-    assert re.search("Changed: batch_size was 12 and is now 8;.*lr was 0.1 and is now 0.04", capsys.readouterr().out)
+    said = capsys.readouterr().out
+    assert re.search("Changed: batch_size was 12 and is now 8;.*lr was 0.1 and is now 0.04", said)
+    assert said.count("0.1 and is now 0.04") == 1 and "base_lrs" not in said
+    assert re.search(r"Training \S+ from step \d+ of 15", said)
 
 
 def test_a_branch_records_new_skips_and_edited_code(tmp_path):

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -76,7 +77,10 @@ def changes(old: dict[str, Any], new: dict[str, Any], first_topic: bool = True) 
         *(compare("recipe", "the recipe"), compare("settings"), sets, step, compare("weights", "the model's"), layers),
         *(compare("optimizer", "the optimizer's"), compare("state", "state"), compare("scheduler", "the scheduler's")),
     ]
-    return next(filter(None, topics), []) if first_topic else [change for topic in topics for change in topic]
+    found = next(filter(None, topics), []) if first_topic else [change for topic in topics for change in topic]
+    if any(" lr was " in change for change in found):  # a scheduler keeps copies of it
+        found = [change for change in found if not re.search(r"(initial_lr|base_lrs|last_lr) was ", change)]
+    return found
 
 
 def _order_changes(old: dict[str, Any] | None, new: dict[str, Any] | None) -> list[str]:

@@ -222,6 +222,8 @@ class Session:
         length = "" if total is None else f" of {total}"
         folder = self._record.folder.shown
         start = f"Resuming {folder} at step {state.step}{length}" if state.step else f"Training {folder}"
+        if state.step and self._training.checkpointer.step != state.step:  # a new branch
+            start = f"Training {folder} from step {state.step}{length}"
         count = sum(parameter.numel() for parameter in state.model.parameters() if parameter.requires_grad)
         steps = self._training.order.steps_per_epoch
         epoch = "a stream" if steps is None else f"{counted(steps, 'step')} an epoch"
