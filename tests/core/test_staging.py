@@ -20,6 +20,7 @@ import lockstep
 from lockstep.cluster import world
 from lockstep.loop import writer
 from lockstep.run import checkpoints, manifest, pieces, weights
+from lockstep.run.shards import Shards
 
 TYPES = [torch.float64, torch.float32, torch.bfloat16, torch.int64, torch.uint8, torch.bool, torch.complex64]
 SHARDED = [{"shard_optimizer": True}, {"strategy": "fsdp"}]
@@ -101,9 +102,16 @@ def test_a_shard_that_cannot_be_written_stops_all_ranks_and_keeps_the_old_checkp
                     time.sleep(0.01)
                 resource.setrlimit(resource.RLIMIT_FSIZE, (2**16, 2**16))
                 signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+            elif progress.step == 7:
+                Shards.write = late_write
+
+    def late_write(shards, *arguments, write=Shards.write):
+        time.sleep(0.5)  # the other rank fails meanwhile
+        (tmp_path / "found").write_text(str(shards.folder.exists()))
+        write(shards, *arguments)
 
     with pytest.raises(SystemExit) as ended:
         lockstep.launch(main, nproc=2)
-    assert ended.value.code == 1
+    assert ended.value.code == 1 and (tmp_path / "found").read_text() == "True"
     assert re.search(f"Could not write {tmp_path}/checkpoints/step-00000010: File too large", capfd.readouterr().err)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000005"]

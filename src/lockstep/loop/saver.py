@@ -43,6 +43,7 @@ class Saver:
         self._lent: Snapshot | None = None
         self._deadline = math.inf  # for the other ranks' parts
         self._blind: list[int] | None = None  # the ranks that cannot see the run folder
+        self._abandoned: Shards | None = None  # of a save that has failed on the leader
 
     @property
     def failed(self) -> bool:
@@ -107,7 +108,9 @@ class Saver:
         self._deadline = min(self._deadline, time.monotonic() + _AFTER_FAILURE)
         if self._writer is not None:
             self._writer.close()
-        self._writer = self._staging = self._lent = None
+        if self._abandoned is not None:
+            self._abandoned.remove()
+        self._writer = self._staging = self._lent = self._abandoned = None
 
     def _start(self, own: Mapping[Key, torch.Tensor]) -> tuple[Writer, Staging]:
         if self._writer is None or self._staging is None:
@@ -151,12 +154,13 @@ class Saver:
             if self._world.is_leader:
                 kept = shards.collect(lambda: time.monotonic() > self._deadline)
                 commit(Saved(shards.joined(WEIGHTS), shards.joined(STATE), kept, snapshot.release))
-        except RunError:
-            if self._world.is_leader or shards.folder.exists():  # else the leader has failed, and knows the cause
-                raise
-        finally:
-            if self._world.is_leader:
                 shards.remove()
+        except Exception as error:
+            if self._world.is_leader:
+                self._abandoned = shards  # not removed yet, or a rank that is late would wait for it to appear
+            elif isinstance(error, RunError) and not shards.folder.exists():
+                return  # the leader has failed, and knows the cause
+            raise
 
 
 def _write_kind(shards: Shards, rank: int, kind: str, tensors: Sources) -> None:
