@@ -66,6 +66,7 @@ class Stats(NamedTuple):
 
 
 SKIPPED = Stats(math.nan, 1.0, math.nan)
+_NOT_FROZEN = frozenset({"params", "param_names", "lr"})  # of a parameter group, by a graph
 
 
 def is_host(device: torch.device) -> bool:
@@ -239,7 +240,7 @@ class Update:
 
     def _graph_key(self, total: Total) -> Hashable:
         """All that a graph of the update would freeze. So, unlike the step's, it never has to be checked again."""
-        settings = [{**group, "lr": None} for own in self.optimizers for group in optim.hyperparameters(own)]
+        settings = [value for group in self._groups for key, value in group.items() if key not in _NOT_FROZEN]
         return repr(settings), total.used, total.averaging
 
     def _changed(self, total: Total) -> list[torch.Tensor]:
