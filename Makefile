@@ -10,8 +10,7 @@ run: .venv/installed
 # Without a GPU they run on the null runtime, up to their comparisons of values.
 test: .venv/installed-dev
 	$(BIN)/python -m compileall -q src
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 3 --dist loadfile -m "not alone"
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m alone $$(grep -rl mark.alone tests --include='test_*.py')
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 3 --dist loadfile
 	@if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/pytest -m gpu; \
 	else $(BIN)/python -m tests.null_cuda --if-available $(BIN)/pytest -n 2 -m gpu; fi
 

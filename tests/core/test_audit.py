@@ -112,7 +112,6 @@ def test_audits_are_on_by_default(tmp_path, capfd, monkeypatch):
     assert re.search("audit of step 20. has failed: rank 2", capfd.readouterr().err)
 
 
-@pytest.mark.alone
 def test_10_000_sound_steps_raise_no_alarm_and_audits_change_no_bit(tmp_path, capfd):
     job = {"train": lockstep.Tensors(torch.randn(96, 1, 6, 6), torch.randint(3, (96,))), "val": None, "batch_size": 4}
     hashes = {toys.fit(tmp_path / str(n), 2, audit_every=n, **job)["weights_sha256"] for n in (0, 1)}
