@@ -59,8 +59,6 @@ class _Graph:
 
     def copy_outputs(self) -> Any:
         """The next replay of any graph may overwrite them. Those of one type take a single kernel."""
-        if len(self.output_tensors) == 1:
-            return self.rebuild(map(torch.clone, self.output_tensors))
         copies = [torch.empty_like(tensor) for tensor in self.output_tensors]
         compat.copy_each(copies, self.output_tensors)
         return self.rebuild(iter(copies))

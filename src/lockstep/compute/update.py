@@ -66,7 +66,6 @@ class Stats(NamedTuple):
 
 
 SKIPPED = Stats(math.nan, 1.0, math.nan)
-_NOT_FROZEN = frozenset({"params", "param_names", "lr"})  # of a parameter group, by a graph
 
 
 def is_host(device: torch.device) -> bool:
@@ -240,7 +239,7 @@ class Update:
 
     def _graph_key(self, total: Total) -> Hashable:
         """All that a graph of the update would freeze. So, unlike the step's, it never has to be checked again."""
-        settings = [value for group in self._groups for key, value in group.items() if key not in _NOT_FROZEN]
+        settings = [{**group, "lr": None} for own in self.optimizers for group in optim.hyperparameters(own)]
         return repr(settings), total.used, total.averaging
 
     def _changed(self, total: Total) -> list[torch.Tensor]:
