@@ -11,12 +11,16 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 Many = Sequence[torch.Tensor]
+_STEP_WRAPPER = Optimizer.profile_hook_step(print).__code__
 
 
 def copy_each(targets: Many, sources: Many) -> None:
-    if targets:
+    if len(targets) == 1:
+        targets[0].copy_(sources[0])
+    elif targets:
         torch._foreach_copy_(list(targets), list(sources))
 
 
@@ -39,6 +43,15 @@ def lerp_each(targets: Many, sources: Many, weight: float) -> None:
         torch._foreach_lerp_(list(targets), list(sources), weight)
 
 
+def backward(loss: torch.Tensor, scale: torch.Tensor, inputs: Many | None) -> None:
+    """`loss.backward(scale, inputs=inputs)` for two scalars, without the checks of their shapes, which are slow."""
+    if torch.overrides.has_torch_function((loss, *(inputs or ()))):
+        loss.backward(scale, inputs=inputs)
+    else:
+        run = torch.autograd.graph._engine_run_backward
+        run((loss,), (scale,), False, False, tuple(inputs or ()), allow_unreachable=True, accumulate_grad=True)
+
+
 def update_loss_scale(scale: torch.Tensor, good_steps: torch.Tensor, overflowed: torch.Tensor) -> None:
     """GradScaler's rule and defaults, on the device: halve on an overflow, double after 2000 steps without one."""
     torch._amp_update_scale_(scale, good_steps, overflowed, 2.0, 0.5, 2000)
@@ -57,8 +70,26 @@ def is_optimizer_machinery(attribute: str) -> bool:
 
 def has_step_hooks(optimizer: Any) -> bool:
     """A scheduler also puts a `step` of its own on the optimizer, but that only takes a note."""
-    patched = "step" in vars(optimizer) and not hasattr(optimizer.step, "_wrapped_by_lr_sched")
-    return patched or any(getattr(optimizer, f"_optimizer_step_{when}_hooks", None) for when in ("pre", "post"))
+    own = vars(optimizer)
+    if "step" in own and not (
+        hasattr(own["step"], "_wrapped_by_lr_sched") and own["step"].__wrapped__ is type(optimizer).step
+    ):
+        return True
+    hooks = own.get("_optimizer_step_pre_hooks"), own.get("_optimizer_step_post_hooks")
+    return any(hooks) or bool(_global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+
+def step(optimizer: Any) -> None:
+    """`optimizer.step()`. torch wraps that to run hooks and tell the profiler, which takes as long as a small update.
+
+    So the wrapper is left out if it is torch's own, and nobody is listening.
+    """
+    wrapper = type(optimizer).step
+    is_torchs = getattr(wrapper, "__code__", None) is _STEP_WRAPPER
+    if is_torchs and not has_step_hooks(optimizer) and not torch.autograd._profiler_enabled():
+        wrapper.__wrapped__(optimizer)
+    else:
+        optimizer.step()
 
 
 def step_unless(optimizer: Any, flag: torch.Tensor) -> None:

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import PackedSequence
 
-_LEAVES = (torch.Tensor, NoneType, str, bytes, int, float, PackedSequence)  # which keeps one field on the CPU
+# Asking whether anything else is a Tensor is slow. A PackedSequence keeps one field on the CPU.
+_LEAVES = (NoneType, str, bytes, int, float, torch.Tensor, PackedSequence)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
@@ -102,7 +103,7 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _children(value: Any) -> list[tuple[Any, Any]] | None:
-    if isinstance(value, _LEAVES):
+    if type(value) is not tuple and isinstance(value, _LEAVES):
         return None
     if isinstance(value, tuple | list):
         return list(enumerate(value))

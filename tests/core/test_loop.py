@@ -1,7 +1,9 @@
 """What a script sees: steps(), stop(), break, evaluate, predict, log and its own state."""
 
+import functools
 import re
 import signal
+import types
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from PIL import Image
 from support import toys
 from support.ranks import on_ranks
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import lockstep
 
@@ -205,7 +208,51 @@ def test_profile_writes_a_trace_and_a_table_and_changes_no_bit(tmp_path, capsys)
     shares = dict(re.findall(r"^  (\w+) .* ms +([\d.]+)%$", capsys.readouterr().out, re.MULTILINE))
     assert {"data", "compute", "communication", "update", "checkpoint"} <= shares.keys()
     assert sum(map(float, shares.values())) == pytest.approx(100, abs=0.5)
-    assert "aten::convolution" in (tmp_path / "a" / "profile.json").read_text()
+    trace = (tmp_path / "a" / "profile.json").read_text()
+    assert "aten::convolution" in trace
+    assert "Optimizer.step#AdamW.step" in trace
+
+
+@pytest.mark.parametrize("how", ["pre-hook", "post-hook", "global hook", "class", "under scheduler", "over scheduler"])
+def test_whatever_a_script_has_put_around_the_optimizers_step_is_called(tmp_path, request, how):
+    calls = []
+
+    def note(*arguments):
+        calls.append(1)
+
+    def noting(step):
+        @functools.wraps(step)
+        def wrapper(*arguments):
+            note()
+            return step(*arguments)
+
+        return wrapper
+
+    class Own(torch.optim.SGD):
+        pass
+
+    def optimizer(model):
+        built = Own(model.parameters(), lr=0.01)
+        if how == "pre-hook":
+            built.register_step_pre_hook(note)
+        elif how == "post-hook":
+            built.register_step_post_hook(note)
+        elif how == "global hook":
+            request.addfinalizer(register_optimizer_step_post_hook(note).remove)
+        elif how == "class":
+            Own.step = noting(Own.step)
+        elif how == "under scheduler":
+            built.step = types.MethodType(noting(Own.step), built)
+        return built
+
+    def scheduler(optimizer):
+        built = None if how == "class" else torch.optim.lr_scheduler.StepLR(optimizer, 2)
+        if how == "over scheduler":
+            optimizer.step = noting(optimizer.step)
+        return built
+
+    trainer = toys.trainer(tmp_path, optimizer=optimizer, scheduler=scheduler, steps=4)
+    assert [len(calls) for _ in trainer.steps()] == [1, 2, 3, 4]
 
 
 def test_such_an_op_in_evaluation_is_said_and_leaves_training_strict(tmp_path, capfd):

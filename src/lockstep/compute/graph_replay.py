@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from types import NoneType
 from typing import Any, Protocol
 
 import torch
@@ -22,6 +23,8 @@ from lockstep.errors import InputError, RunError
 MAX_GRAPHS = 32
 MAX_SHAPES = 256
 CHECK_SHARE = 0.005  # of the time
+_SPARES = 32
+_FIXED = (NoneType, int, float)  # leaves of a batch whose every value gets its own graph
 _NO_ROOM = "the GPU has no room for both the graph and the eager run that checks it"
 
 State = Callable[[], list[torch.Tensor]]
@@ -56,11 +59,13 @@ class _Graph:
     rebuild: Callable[[Iterator[torch.Tensor]], Any] = next
     replay: Callable[[], None] = lambda: None
     checked: bool = True  # since its last replay
+    spares: list[tuple[torch.Tensor, ...]] = field(default_factory=list)  # each has room for one copy of the outputs
 
     def copy_outputs(self) -> Any:
         """The next replay of any graph may overwrite them. Those of one type take a single kernel."""
-        copies = [torch.empty_like(tensor) for tensor in self.output_tensors]
-        compat.copy_each(copies, self.output_tensors)
+        if not self.spares:
+            self.spares = _room_for(self.output_tensors)
+        compat.copy_each(copies := self.spares.pop(), self.output_tensors)
         return self.rebuild(iter(copies))
 
 
@@ -100,10 +105,9 @@ class Replayer:
         `eagerly` is entered if no graph is replayed, but not for the runs that record or check one.
         """
         if self.active:
-            leaves = pytree.leaves(inputs)
-            key = key, self._signature(leaves)
-            if self.active and (graph := self.graphs.get(key) or self._new_graph(function, inputs, seed, key, state)):
-                compat.copy_each(graph.tensors, [leaf for _, leaf in leaves if isinstance(leaf, torch.Tensor)])
+            tensors, shapes = _take_apart(inputs)
+            if graph := self.graphs.get((key, shapes)) or self._new_graph(function, inputs, seed, (key, shapes), state):
+                compat.copy_each(graph.tensors, tensors)
                 graph.checked = False
                 self._replay(graph, seed)
                 return graph.copy_outputs()
@@ -163,19 +167,12 @@ class Replayer:
             traceback.clear_frames(error.__traceback__)  # they hold the trial's activations
             self.give_up(str(error) if isinstance(error, _UnfitError) else _NO_ROOM)
 
-    def _signature(self, leaves: list[tuple[Any, Any]]) -> Hashable:
-        parts: list[Hashable] = []
-        for path, leaf in leaves:
-            if isinstance(leaf, torch.Tensor):
-                parts.append((path, leaf.shape, leaf.stride(), leaf.dtype))
-            elif leaf is None or isinstance(leaf, int | float):
-                parts.append((path, leaf))
-            else:
-                self.give_up(f"its batch holds a {type(leaf).__name__}, and a graph can only be given new tensors")
-        return tuple(parts)
-
     def _new_graph(self, function: Any, inputs: Any, seed: int, key: Hashable, state: State) -> _Graph | None:
         with self._or_giving_up():
+            for _, leaf in pytree.leaves(inputs):
+                if not isinstance(leaf, (torch.Tensor, *_FIXED)):
+                    kind = type(leaf).__name__
+                    raise _UnfitError(f"its batch holds a {kind}, and a graph can only be given new tensors")
             if len(self.graphs) >= MAX_GRAPHS or len(self._seen) >= MAX_SHAPES:
                 self._owner.notices.say(
                     f"The {self._name} keeps changing its shapes or settings. New ones run eagerly, not as graphs."
@@ -240,6 +237,29 @@ class Replayer:
     def _eager(self, graph: _Graph, seed: int) -> Any:
         seeds.reseed(seed, self._owner.device)
         return graph.function(_copy(graph.inputs))
+
+
+def _take_apart(inputs: Any) -> tuple[list[torch.Tensor], Hashable]:
+    """Their tensors, and all else about them that a graph would freeze."""
+    tensors, parts = [], list[Any]()
+    for path, leaf in pytree.leaves(inputs):
+        if isinstance(leaf, _FIXED):
+            parts.append((path, leaf))
+        elif isinstance(leaf, torch.Tensor):
+            tensors.append(leaf)
+            parts.append((path, leaf.shape, leaf.stride(), leaf.dtype))
+        else:
+            parts.append((path, type(leaf)))
+    return tensors, tuple(parts)
+
+
+def _room_for(tensors: list[torch.Tensor]) -> list[tuple[torch.Tensor, ...]]:
+    """Empty tensors like these, once or more. Small rows, such as metrics, are cut from one block, which is quicker."""
+    if not tensors or not all(type(own) is torch.Tensor and own.dim() == 1 and own.nbytes <= 8192 for own in tensors):
+        return [tuple(map(torch.empty_like, tensors))]
+    # Each starts at a multiple of 512 bytes, as the allocator's do. Kernels may sum in another order if not.
+    blocks = [own.new_empty(_SPARES, -(-own.nbytes // 512) * 512 // own.itemsize)[:, : len(own)] for own in tensors]
+    return list(zip(*(block.unbind() for block in blocks), strict=True))
 
 
 def _trial(graph: _Graph, run: Callable[[], Any]) -> Any:

@@ -6,8 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
+from lockstep.compute import update
 from lockstep.errors import InputError
 
 RESERVED = ("step", "split", "epoch", "count")
@@ -37,6 +39,11 @@ class Metrics(NamedTuple):
     losses: torch.Tensor | None  # one for each example, if the step gave them
     effects: Any = None
 
+    @property
+    def loss(self) -> torch.Tensor:
+        """Its total and its count."""
+        return self.row if len(self.names) == 1 else self.row[:2]
+
     @classmethod
     def empty(cls, device: torch.device) -> "Metrics":
         """Those of a micro-batch with no examples."""
@@ -45,47 +52,48 @@ class Metrics(NamedTuple):
 
 def measure(output: Any, size: int, device: torch.device, source: str = "The step") -> tuple[torch.Tensor, Metrics]:
     """The sum to back-propagate, and the numbers to report, for a micro-batch of `size` examples."""
-    if not isinstance(output, Mapping) or not output or ("loss" not in output and source != "val_step"):
+    if not isinstance(output, (dict, Mapping)) or not output or ("loss" not in output and source != "val_step"):
         got = f"the keys {list(output)}" if isinstance(output, Mapping) else f"a {type(output).__name__}"
         raise InputError(f'{source} returned {got}. It must return a dict with a "loss", as in {{"loss": losses}}.')
-    names = ("loss", *(name for name in output if name not in ("loss", EFFECTS))) if "loss" in output else tuple(output)
-    examples = _host_count(size) if device.type == "cpu" else _sum("count", size, device)
-    pairs = [_total_and_count(name, output[name], size, examples) for name in names]
+    names, parts = _names(*output), list[Any]()
+    for name in names:
+        parts += _total_and_count(name, output[name], size, device)
     loss = output.get("loss")
-    each = loss.detach() if isinstance(loss, torch.Tensor) and loss.dim() else None
-    if each is not None and each.is_cuda:
-        each = each.double()  # as the row is, so that one kernel copies both out of a graph
-    return pairs[0][0], Metrics(
-        names,
-        torch.stack([part for total, count in pairs for part in (total.detach(), count)]),
-        each,
-        output.get(EFFECTS),
-    )
+    each = loss.data if isinstance(loss, torch.Tensor) and loss.dim() else None
+    if update.is_host(device):  # there, reading the numbers is several times as fast as stacking them
+        row = torch.from_numpy(np.array([size if part is None else part.item() for part in parts], np.float64))
+    else:
+        examples = _sum("count", size, device)
+        row = torch.stack([examples if part is None else part.detach() for part in parts])
+        each = each if each is None else each.double()  # as the row is, so that one kernel copies both out of a graph
+    return parts[0], Metrics(names, row, each, output.get(EFFECTS))
 
 
 @lru_cache(maxsize=16)
-def _host_count(size: int) -> torch.Tensor:
-    """Making a tensor takes 2% of a tiny model's step. A GPU's is not kept, as it may lie in a graph's memory."""
-    with torch.inference_mode(False):
-        return torch.tensor(size, dtype=torch.float64, device="cpu")
+def _names(*keys: Any) -> tuple[str, ...]:
+    for key in keys:
+        if not isinstance(key, str) or key in RESERVED:
+            raise InputError(
+                f"The step returned a value named {key!r}. Use a text name other than {', '.join(RESERVED)}."
+            )
+    return ("loss", *(key for key in keys if key not in ("loss", EFFECTS))) if "loss" in keys else keys
 
 
-def _total_and_count(name: Any, value: Any, size: int, count: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    device = count.device
-    if not isinstance(name, str) or name in RESERVED:
-        raise InputError(f"The step returned a value named {name!r}. Use a text name other than {', '.join(RESERVED)}.")
+def _total_and_count(name: str, value: Any, size: int, device: torch.device) -> tuple[torch.Tensor, Any]:
+    """The count is None if it is that of the examples."""
     if isinstance(value, Weighted):
-        total, count = _sum(name, value.total, device), _sum(name, value.count, device).detach()
+        total, count = _sum(name, value.total, device), _sum(name, value.count, device)
         return torch.where(count != 0, total, 0.0), count
     total = _sum(name, value, device)
-    if not isinstance(value, torch.Tensor) or value.dim() == 0 or value.shape == (1,):
-        return total * size, count
-    if value.shape[0] != size or value.numel() != size:
+    shape: tuple[int, ...] = getattr(value, "shape", ())
+    if shape in ((), (1,)):
+        return total * size, None
+    if shape[0] != size or value.numel() != size:
         raise InputError(
             f'The step\'s "{name}" has the shape {tuple(value.shape)} for {size} examples. Return one number an '
             "example (such as value.flatten(1).mean(1)), a scalar mean, or lockstep.Weighted(total, count) for tokens."
         )
-    return total, count
+    return total, None
 
 
 def _sum(name: str, value: Any, device: torch.device) -> torch.Tensor:
@@ -113,10 +121,17 @@ def add_up(parts: Iterable[Sums]) -> Sums:
     for part in parts:
         for name, pair in part.items():
             columns.setdefault(name, []).append(pair)
-    return {name: (_fsum([p[0] for p in pairs]), _fsum([p[1] for p in pairs])) for name, pairs in columns.items()}
+    return {name: _add_pairs(pairs) for name, pairs in columns.items()}
 
 
-def _fsum(values: list[float]) -> float:
+def _add_pairs(pairs: list[tuple[float, float]]) -> tuple[float, float]:
+    if len(pairs) == 1:
+        return pairs[0]
+    totals, counts = zip(*pairs, strict=True)
+    return _fsum(totals), _fsum(counts)
+
+
+def _fsum(values: Iterable[float]) -> float:
     try:
         return math.fsum(values)
     except (ValueError, OverflowError):  # inf - inf, or too large

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from lockstep import compat
 from lockstep.compute.buffers import Buffers, Role
 from lockstep.compute.graph_replay import Replayer
 from lockstep.compute.metrics import Metrics, measure
@@ -89,7 +90,7 @@ class Runner:
             return Result(metrics._replace(losses=None), b"")
         if loss.requires_grad or metrics.row[1] != 0:  # one that counts nothing may return Weighted(0, 0)
             slot.backward(loss, self._scale, self._only)
-        return Result(metrics, slot.add(self._buffers.change(slot.role, size), metrics.row[:2]))
+        return Result(metrics, slot.add(self._buffers.change(slot.role, size), metrics.loss))
 
     def _nothing(self, slot: Slot) -> Result:
         """For a micro-batch whose samples have all been left out."""
@@ -146,7 +147,7 @@ def backward(loss: torch.Tensor, scale: torch.Tensor, only: list[nn.Parameter] |
             "Look for .item(), .detach() or torch.no_grad() in the step, and for a model that is wholly frozen."
         )
     try:
-        loss.backward(scale, inputs=only)
+        compat.backward(loss, scale, only)
     except RuntimeError as error:
         if "backward through the graph a second time" not in str(error):
             raise

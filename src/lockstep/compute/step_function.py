@@ -44,6 +44,7 @@ class Caller(nn.Module):
 class StepFunction:
     def __init__(self, step: Callable[..., Any], config: Config, device: torch.device, name: str = "step") -> None:
         self.name, self.device, self._precision = name, device, resolve_precision(config.precision, device)
+        self._on_gpu = device.type == "cuda"
         self._number = torch.zeros((), dtype=torch.int64, device=device) if _wants_number(step, name) else None
         if config.compile:
             # Dynamic shapes would make the kernels depend on which shapes a rank happened to see first.
@@ -58,7 +59,7 @@ class StepFunction:
 
     def running(self) -> AbstractContextManager[Any]:
         context = autocast(self._precision, self.device)
-        return avoiding_syncs(context) if self.device.type == "cuda" else context
+        return avoiding_syncs(context) if self._on_gpu else context
 
     def __call__(self, model: nn.Module, batch: Any) -> Any:
         with self.running():

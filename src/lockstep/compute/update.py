@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -68,6 +68,7 @@ class Stats(NamedTuple):
 SKIPPED = Stats(math.nan, 1.0, math.nan)
 
 
+@cache
 def is_host(device: torch.device) -> bool:
     """Where reading a value costs nothing, the optimizer is left exactly as the user made it."""
     return device.type == "cpu"
@@ -95,9 +96,10 @@ class Update:
         self._groups: list[dict[str, Any]] = []
         self.follow_groups()
 
-    def rates(self) -> dict[str, float]:
-        """Each parameter group's learning rate, by its name in the logs."""
-        return {f"lr/{n}" if n else "lr": float(group.get("lr") or 0) for n, group in enumerate(self.follow_groups())}
+    def note_rates(self, rates: dict[str, float], prefix: str) -> None:
+        """Add each parameter group's learning rate, under its name in the logs."""
+        for number, group in enumerate(self.follow_groups()):
+            rates[f"{prefix}lr/{number}" if number else f"{prefix}lr"] = float(group.get("lr") or 0)
 
     def follow_groups(self) -> list[dict[str, Any]]:
         """All the optimizers' parameter groups. A script may add one during the run."""
@@ -214,7 +216,7 @@ class Update:
         with self.sharding.stepping(optimizer):
             optim.prepare_fused_sgd(optimizer)
             if unless is None:
-                optimizer.step()
+                compat.step(optimizer)
             else:
                 compat.step_unless(optimizer, unless.float())
 

@@ -51,6 +51,7 @@ class Batch(NamedTuple):
     ends_epoch: bool
     examples: int
     micro_batches: list[MicroBatch]
+    seed: int  # for the draws of the update, and of whatever follows it
 
 
 class Place(NamedTuple):
@@ -109,6 +110,10 @@ class Order:
         end = min(place.start + self.batch_size, self.length)
         return self._cut(place, self._samples(place, end - place.start), not self._steps_in(self.length - end))
 
+    def update_seed(self, step: int, *phase: str) -> int:
+        """Only a phase after the first gives its name."""
+        return derive(self.seed, "update", step, *phase)
+
     def _samples(self, place: Place, count: int) -> "Samples":
         """Those of the step that starts at this place."""
         if self.shuffle and self.length <= self.most_held:
@@ -133,7 +138,7 @@ class Order:
             )
             for n, (start, stop) in enumerate(pairwise(edges))
         ]  # fmt: skip
-        return Batch(step, epoch + 1, ends_epoch, edges[-1] - edges[0], micro_batches)
+        return Batch(step, epoch + 1, ends_epoch, edges[-1] - edges[0], micro_batches, self.update_seed(step))
 
     def _steps_in(self, samples: int) -> int:
         return max(0, samples // self.batch_size if self.drop_last else -(-samples // self.batch_size))

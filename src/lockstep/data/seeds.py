@@ -4,6 +4,7 @@ import hashlib
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -23,13 +24,17 @@ def reseed(seed: int, device: torch.device = CPU) -> None:
     torch.default_generator.manual_seed(seed)
     np.random.seed(seed & 0xFFFFFFFF)
     random.seed(seed)
-    if device.type == "cuda":
+    if device != CPU:
         reseed_device(seed, device)
 
 
 def reseed_device(seed: int, device: torch.device) -> None:
-    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    generator.manual_seed(seed)
+    _generator(device).manual_seed(seed)
+
+
+@cache
+def _generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
 
 
 def host_state() -> object:

@@ -65,7 +65,7 @@ def train(training: Training, has_body: bool) -> Generator[Progress, None, None]
                 state.advance_schedules(epoch, ends_epoch, scores)
                 state.validation_pending = False
                 if has_body:
-                    with session.paused():
+                    with session.paused:
                         yield Progress(state.step, epoch, ends_epoch, scores, state.stats)
                     pipeline.follow_changes(ends_epoch)
                 elif ends_epoch and pipeline.data_may_change:

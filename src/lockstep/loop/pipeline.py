@@ -4,7 +4,6 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -82,32 +81,33 @@ class Pipeline:
         self.report = StepReport({}, {}, [])
         for phase in self._phases:
             phase.runner.set_step(step)
-            self.report.rates.update({phase.prefix + name: rate for name, rate in phase.state.update.rates().items()})
+            phase.state.update.note_rates(self.report.rates, phase.prefix)
         self._clock.lap("other")
         if self._data.is_skipped(batch):
             return batch, ()
         inputs = self._training.checks.before_step(self._data.read(batch), self._data.feed)
         return batch, Repeatable(inputs) if self._goes_on_after_an_update() else inputs
 
-    def phases_due(self, batch: Batch) -> Iterator[ActivePhase]:
-        """If a later phase or a closure's pass is to be skipped, this undoes what came before it in the step."""
-        due = [phase for phase in self._phases if (batch.step + 1) % phase.state.every == 0]
+    def phases_due(self, batch: Batch) -> Iterable[ActivePhase]:
         if self._data.is_skipped(batch):
-            due = []
+            reseed(batch.seed, self._runtime.device)  # for the draws of a loop's body
+            return ()
+        due = [phase for phase in self._phases if (batch.step + 1) % phase.state.every == 0]  # the first always is
         config = self._runtime.config
-        may_fail_late = len(due) > 1 or any(phase.state.update.closure.is_possible for phase in due)
-        undo = (
-            self._snapshot() if may_fail_late and config.on_nonfinite == "skip" and config.strategy != "fsdp" else None
-        )
-        for phase in due:
+        skips = config.on_nonfinite == "skip" and config.strategy != "fsdp"
+        if skips and (len(due) > 1 or due[0].state.update.closure.is_possible):
+            return self._all_or_none(due, batch)
+        return due
+
+    def _all_or_none(self, phases: list[ActivePhase], batch: Batch) -> Iterator[ActivePhase]:
+        """If a later phase or a closure's pass is to be skipped, this undoes what came before it in the step."""
+        undo = self._snapshot()
+        for phase in phases:
             yield phase
-            if undo is not None and Stats.of(self.report.stats[phase.prefix]).nonfinite:
+            if Stats.of(self.report.stats[phase.prefix]).nonfinite:
                 undo()
-                break
-        else:
-            if due:
+                reseed(batch.seed, self._runtime.device)
                 return
-        reseed(self._seed(self._phases[0], batch), self._runtime.device)  # for the draws of a loop's body
 
     def update(self, phase: ActivePhase, batch: Batch, total: Total, again: Callable[[], Total]) -> None:
         update, seed, calls = phase.state.update, self._seed(phase, batch), itertools.count()
@@ -157,10 +157,11 @@ class Pipeline:
             self._graphs.drop()
 
     def _trained_now(self) -> list[int]:
-        groups = (
-            len(own.param_groups) for phase in self._state.phases if phase.name for own in phase.update.optimizers
-        )
-        return [*map(attrgetter("requires_grad"), self._state.names), *groups]
+        marks: list[int] = [parameter.requires_grad for parameter in self._state.names]
+        for phase in self._state.phases:
+            if phase.name:  # it trains only what its own optimizers hold
+                marks += [len(optimizer.param_groups) for optimizer in phase.update.optimizers]
+        return marks
 
     def _activate(self, phase: PhaseState) -> ActivePhase:
         replica, model, scale = self._training.replica, self._state.model, phase.update.backward_scale
@@ -195,9 +196,8 @@ class Pipeline:
         return len(self._phases) > 1 or self._phases[0].state.update.closure.is_possible
 
     def _seed(self, phase: ActivePhase, batch: Batch) -> int:
-        return derive(
-            self._runtime.config.seed, "update", batch.step, *[phase.state.name][: phase is not self._phases[0]]
-        )
+        is_first = phase is self._phases[0]
+        return batch.seed if is_first else self._training.order.update_seed(batch.step, phase.state.name)
 
     def _snapshot(self) -> Callable[[], None]:
         """A function that puts the weights and the optimizers back as they are now."""

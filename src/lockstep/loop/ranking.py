@@ -142,7 +142,7 @@ class Ranking:
                 self._rows[number] = values.losses.flatten().tolist() if has_rows else None  # type: ignore[union-attr]
             reported += [whole] if (whole := self._runner.reported(item, values)) else []
             if item.size:
-                norms[number], sums[number] = norm, values.row[:2].tolist()
+                norms[number], sums[number] = norm, values.loss.tolist()
         if self._has_batch_loss:
             sums = self._shares_of_batch_loss(reported)
         scores = [
@@ -196,7 +196,7 @@ class Ranking:
         if self._has_batch_loss:  # one row has no loss, but it may be the one that is not finite
             return None if bool(self._outputs(single).isfinite().all()) else math.nan, None
         values, norm = self._run(single)
-        total, count = values.row[:2].tolist()
+        total, count = values.loss.tolist()
         return _mean(total, count), _mean(norm, count)
 
     def _row_by_output(self, item: Input, position: int) -> int | None:

@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from typing import NoReturn
 
 from lockstep.cluster import failures, open_loops, signals, slurm
+from lockstep.cluster.world import World
 from lockstep.compute import models, optimizers
 from lockstep.compute.metrics import Metrics
 from lockstep.compute.step_function import resolve_precision
@@ -21,10 +22,28 @@ from lockstep.loop.explanations import explain
 from lockstep.loop.metric_buffer import StepReport
 from lockstep.loop.pipeline import ActivePhase, Pipeline
 from lockstep.loop.profiling import Profile
-from lockstep.loop.stopping import Ballot, Ending, ReadError, SignalledError
+from lockstep.loop.stopping import Ballot, Ending, ReadError, SignalledError, Votes
 from lockstep.loop.validation import Validator
 from lockstep.run import codec, files
 from lockstep.text import counted
+
+
+class _Pause:
+    """Entered around the caller's code between two steps. A `break` there arrives as GeneratorExit."""
+
+    def __init__(self, world: World, votes: Votes) -> None:
+        self._monitor, self._votes = world.monitor, votes
+        self.left_by_break = False
+
+    def __enter__(self) -> None:
+        self._monitor.outside = True
+
+    def __exit__(self, kind: type[BaseException] | None, *error: object) -> bool:
+        self._monitor.outside = False
+        if kind is not GeneratorExit or open_loops.caller_is_raising():
+            return False
+        self.left_by_break = self._votes.stop_asked = True
+        return True
 
 
 class Session:
@@ -37,7 +56,8 @@ class Session:
         self._runtime.advice.holds_other_run = self._record.fresh
         self._profile = Profile(self._runtime, self._record.folder.path)
         self._has_body, self._first_step = has_body, self._state.step
-        self._opened = self._checked = self._left_by_break = False
+        self._opened = self._checked = False
+        self.paused = _Pause(self._world, self._votes)
         self._report_of_step = StepReport({}, {}, [])
         self._intervals = [n for n in (self.config.checkpoint_every, self.config.keep_every) if isinstance(n, int)]
 
@@ -56,22 +76,9 @@ class Session:
                 self._begin()
                 yield
         except BaseException as error:
-            if self._left_by_break:
+            if self.paused.left_by_break:
                 open_loops.exit_with(error)
             raise
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        """Around the caller's code between two steps. A `break` there arrives as GeneratorExit."""
-        self._world.monitor.outside = True
-        try:
-            yield
-        except GeneratorExit:
-            if open_loops.caller_is_raising():
-                raise
-            self._left_by_break = self._votes.stop_asked = True
-        finally:
-            self._world.monitor.outside = False
 
     def record(self, phase: ActivePhase, item: Input, metrics: Metrics | None) -> None:
         if item.micro.filler:
@@ -106,13 +113,14 @@ class Session:
             self._open()
             self._training.checkpointer.prepare(state)
             if state.validation_pending and state.step == self._first_step:
-                seeds.reseed(seeds.derive(self.config.seed, "update", state.step - 1), self._runtime.device)
+                seeds.reseed(self._training.order.update_seed(state.step - 1), self._runtime.device)
                 if state.random is not None:
                     seeds.set_state(state.random, self._runtime.device)
                 state.random = None
         # A GPU is not waited for, so there the next report notices.
-        if any(isinstance(stats, Stats) and stats.nonfinite for stats in self._report_of_step.stats.values()):
-            self._reporter.flush()
+        for stats in self._report_of_step.stats.values():
+            if isinstance(stats, Stats) and stats.nonfinite:
+                self._reporter.flush()
 
     def ending_at_start(self, pipeline: Pipeline) -> Ending | None:
         """Why a resumed run has nothing left to do, if so."""

@@ -59,7 +59,7 @@ class TrialRunner(Runner):
             loss = torch.stack([rows.float().square().sum() for rows in shown]).sum().double()
         else:
             loss, metrics = measure(output, size, self.step.device)
-            shown = [metrics.row[:2]]  # other values may be timings, or counts of calls
+            shown = [metrics.loss]  # other values may be timings, or counts of calls
         trials = [Trial(checksum([*shown, *(table[name] for table, name in compat.buffer_slots(self._model))]), True)]
 
         def take(parameter: Any) -> None:

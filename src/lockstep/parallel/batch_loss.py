@@ -79,7 +79,7 @@ class BatchLossRunner(Runner):
         for position, parameter in enumerate(total.parameters):
             if (own := self._own_grads.get(parameter)) is not None:
                 grads[position], used[position] = own if grads[position] is None else grads[position].add_(own), 1
-        total.loss.copy_(self._metrics.row[:2])
+        total.loss.copy_(self._metrics.loss)
         return total._replace(grads=grads, used=bytes(used))
 
     def reported(self, item: Input, metrics: Metrics) -> Metrics | None:

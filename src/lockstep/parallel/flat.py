@@ -56,8 +56,10 @@ class Flat:
         Each gradient comes with its parameter's number.
         """
         targets, sources = [], []
-        if loss is not None:
+        if loss is not None and add:
             targets, sources = [self.loss], [loss.to(self.loss.dtype)]
+        elif loss is not None:
+            self.loss.copy_(loss)
         if change is not None:
             targets.append(self.buffer_change)
             sources.append(change.to(self.loss.dtype))
