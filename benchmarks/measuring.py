@@ -1,20 +1,24 @@
 """Running rivals in turn, each in a process of its own, and turning their figures into ratios."""
 
 import contextlib
+import gc
 import io
 import math
 import multiprocessing
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
 
 DRY_RUN = "DRY RUN on the null CUDA runtime: no kernel runs, so nothing here measures a GPU or compares its bits."
+
+Loop = Callable[[], Generator[Any, None, None]]
 
 _task: Callable[[], Any]
 
@@ -59,6 +63,45 @@ def alternate(sides: dict[str, Callable[[], Any]], repeats: int, deadline: float
     for name in in_turns(list(sides), repeats, deadline):
         results[name].append(isolated(sides[name]))
     return results
+
+
+def interleave(sides: dict[str, Loop], repeats: int, turns: int, steps: int) -> dict[str, list[float]]:
+    """Each loop's mean seconds a step, in each round. They take so many turns of so many steps, after two of warm-up.
+
+    A shared core's speed drifts by more than most differences between two fast loops. Short turns give both that drift.
+    """
+    results, context = {name: [] for name in sides}, multiprocessing.get_context("fork")
+    for _ in range(repeats):
+        pipes, seconds = {name: context.Pipe() for name in sides}, {name: [] for name in sides}
+        workers = [context.Process(target=_serve, args=(sides[name], pipes[name][1])) for name in sides]
+        for worker in workers:
+            worker.start()
+        for _, theirs in pipes.values():
+            theirs.close()  # or the death of a worker would go unnoticed
+        try:
+            for name in in_turns(list(sides), 2 + turns):
+                pipes[name][0].send(steps)
+                seconds[name].append(pipes[name][0].recv())
+        finally:
+            for (ours, _), worker in zip(pipes.values(), workers, strict=True):
+                with contextlib.suppress(OSError):
+                    ours.send(0)
+                worker.join()
+        for name in sides:
+            results[name].append(statistics.mean(seconds[name][2:]) / steps)
+    return results
+
+
+def _serve(loop: Loop, pipe: Connection) -> None:
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])  # the same core for all
+    with contextlib.redirect_stdout(io.StringIO()), contextlib.closing(loop()) as running:
+        next(running)
+        gc.collect()  # a forked process's first full collection copies its parent's memory, which is part of set-up
+        while steps := pipe.recv():
+            began = time.perf_counter()
+            for _ in range(steps):
+                next(running)
+            pipe.send(time.perf_counter() - began)
 
 
 class Stopwatch:

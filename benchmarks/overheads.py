@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import lockstep
-from benchmarks.measuring import Figure, Stopwatch, alternate, ratios
+from benchmarks.measuring import Figure, Stopwatch, alternate, interleave, ratios
 from lockstep.recipes.vision import flow
 
 _FLOW_BYTES = 19_158_352 * 4
@@ -62,22 +62,24 @@ def tiny_job() -> dict[str, Any]:
     }
 
 
+def training(job: dict[str, Any], **settings: Any) -> Iterator[Any]:
+    with scratch_trainer(job, steps=10**6, **settings) as trainer, closing(trainer.steps()) as steps:
+        yield from steps
+
+
 def tiny(repeats: int) -> list[Figure]:
-    """Many short rounds, as a shared machine's speed drifts by more than what is being measured."""
     job = tiny_job()
 
-    def bare() -> float:
-        model, watch = job["model"](), Stopwatch(300, 2000)
-        optimizer, loader = job["optimizer"](model), DataLoader(job["train"], 32, shuffle=True)
-        for x, y in itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), watch.total):
+    def bare() -> Iterator[None]:
+        optimizer, loader = job["optimizer"](model := job["model"]()), DataLoader(job["train"], 32, shuffle=True)
+        for x, y in itertools.chain.from_iterable(itertools.repeat(loader)):
             optimizer.zero_grad()
             F.cross_entropy(model(x), y).backward()
             optimizer.step()
-            watch.tick(float)
-        return watch.result()["step"]
+            yield
 
-    sides = {"lockstep": lambda: step_seconds(job, Stopwatch(300, 2000), batch_size=32), "bare loop": bare}
-    return [_ratio("tiny model: step time against a bare loop", alternate(sides, 4 * repeats), 1.1)]
+    sides = {"lockstep": partial(training, job, batch_size=32), "bare loop": bare}
+    return [_ratio("tiny model: step time against a bare loop", interleave(sides, 3 * repeats, 250, 100), 1.1)]
 
 
 def flow_job(width: int = 1000) -> dict[str, Any]:

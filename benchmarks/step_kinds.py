@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import lockstep
-from benchmarks.measuring import Figure, Stopwatch, alternate, ratios
-from benchmarks.overheads import step_seconds, tiny_job
+from benchmarks.measuring import Figure, Stopwatch, alternate, interleave, ratios
+from benchmarks.overheads import step_seconds, tiny_job, training
 
 
 class Towers(nn.Module):
@@ -68,7 +68,8 @@ def one_phase(repeats: int) -> list[Figure]:
     job = tiny_job()
     phase = lockstep.Phase(job["step"], job["optimizer"])
     jobs = {"one phase": {"model": job["model"], "train": job["train"], "phases": {"only": phase}}, "plain": job}
-    return [_compare("tiny model: step time of one Phase against step=", jobs, (300, 2000), 4 * repeats, None)]
+    results = interleave({side: partial(training, job) for side, job in jobs.items()}, 2 * repeats, 50, 100)
+    return [Figure("tiny model: step time of one Phase against step=", ratios(*results.values()))]
 
 
 PARTS = {"batch-loss": batch_loss, "one-phase": one_phase}
