@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -91,6 +92,8 @@ def _size(tensors: Sequence[torch.Tensor], rows: Rows) -> float:
 class HeldFeed(Feed):
     """All rows are on the device, so a micro-batch's raw input is only its indices."""
 
+    AHEAD = 64  # between two steps, which empty the CPU's caches, making one input takes several times as long
+
     def __init__(
         self, tensors: Sequence[torch.Tensor], rows: Rows, finish: Callable[..., Any], device: torch.device
     ) -> None:
@@ -101,6 +104,11 @@ class HeldFeed(Feed):
         self._rows, self._finish = rows, finish
 
     def stream(self, work: Iterable[MicroBatch]) -> Stream:
+        inputs = self._inputs(work)
+        while ready := list(islice(inputs, self.AHEAD)):
+            yield from ready
+
+    def _inputs(self, work: Iterable[MicroBatch]) -> Stream:
         order, indices = None, torch.empty(0)
         for micro in work:
             if micro.order is not order:

@@ -19,13 +19,13 @@ class TrainingData:
         self.feed = self._current_feed()
         self._stream: Stream | None = None
         self._spare: Input | None = None
-        self._latest: Batch | None = None  # a feed that does not read ahead asks for it again
+        self._batches: dict[int, Batch] = {}  # the current step's, and those that the feed has read ahead in
 
     def batch(self, step: int) -> Batch:
         if self._training.order.reads_at(step):
             self._read_order(step)
-        self._latest = self._training.order.batch(step)
-        return self._latest
+        self._batches.pop(step - 1, None)
+        return self._batch(step)
 
     def is_skipped(self, batch: Batch) -> bool:
         return batch.step + 1 in self._skipped
@@ -54,6 +54,11 @@ class TrainingData:
     def close(self) -> None:
         self._close_stream()
         self._training.order.close()
+
+    def _batch(self, step: int) -> Batch:
+        if step not in self._batches:
+            self._batches[step] = self._training.order.batch(step)
+        return self._batches[step]
 
     def _read_order(self, step: int) -> None:
         """All ranks must have the same batch before any starts on it. If not, the state is still whole."""
@@ -84,6 +89,7 @@ class TrainingData:
         if self._stream is not None:
             self._stream.close()
         self._stream = self._spare = None
+        self._batches.clear()
 
     def _share(self, batch: Batch) -> list[MicroBatch]:
         return [] if self.is_skipped(batch) else self._strategy.share(batch)
@@ -95,8 +101,7 @@ class TrainingData:
             if step < self._training.state.step:  # this rank has had nothing to read in it
                 continue
             try:
-                latest = self._latest
-                batch = latest if latest and latest.step == step else self._training.order.batch(step)
+                batch = self._batch(step)
             except Exception:  # the loop raises it, once the steps before it are done
                 return
             yield from self._share(batch)
