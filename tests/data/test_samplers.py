@@ -2,6 +2,7 @@
 
 import random
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -245,6 +246,30 @@ def test_weights_that_the_script_changes_resume_through_state(tmp_path):
         return lockstep.Run(tmp_path / folder).summary["weights_sha256"]
 
     assert [run("parts", steps) for steps in (3, 4, 8)][-1] == run("whole", 8)
+
+
+@pytest.mark.parametrize("read_by", ["workers", "Tensors"])
+@pytest.mark.parametrize("step", [4, 7])
+def test_a_sampler_in_state_is_saved_as_the_loop_has_read_it(tmp_path, read_by, step):
+    class Saved(Shuffling):
+        def state_dict(self):
+            return {"indices": self.indices}
+
+        def load_state_dict(self, state):
+            self.indices = state["indices"]
+
+    def fit(folder, **options):
+        sampler, pictures = Saved(24), toys.Pictures(24)
+        train = lockstep.Tensors(pictures.images[..., :6, :6], pictures.labels) if read_by == "Tensors" else pictures
+        options |= {"train": train, "workers": 2, "sampler": sampler, "state": {"sampler": sampler}}
+        return toys.fit(tmp_path / folder, steps=10, val=None, keep_every=step, **options)["weights_sha256"]
+
+    whole = fit("a")
+    assert fit("branch", branch_from=f"{tmp_path / 'a'}@{step}") == whole
+    for folder in ("a", "branch"):
+        for checkpoint in lockstep.Run(tmp_path / folder).checkpoints()[1:]:
+            shutil.rmtree(checkpoint)
+        assert fit(folder) == whole
 
 
 def test_a_branch_that_adds_or_drops_a_batch_sampler_begins_its_epoch_again(tmp_path):

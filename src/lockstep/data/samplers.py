@@ -61,12 +61,13 @@ class SamplerOrder(Order):
 
     def load_state_dict(self, saved: Mapping[str, Any], is_branch: bool) -> None:
         """A sampler may count its own epochs, or shuffle a list in place. So it is taken through the earlier ones."""
-        self._expected, place = None if is_branch else saved["sampler"], self.place(saved["place"][0])
+        self._expected, place = saved.get("sampler"), self.place(saved["place"][0])
         inner = self._sampler.sampler if type(self._sampler) is BatchSampler else self._sampler
         for epoch in range(1, place.epoch) if type(inner).__module__ not in _STATELESS else ():
             self._read_epoch(epoch)
-        if self._expected is not None:
-            self._epoch(place.epoch)
+        if self._expected is not None and self._epoch(place.epoch).checksum != self._expected and is_branch:
+            self._expected = None  # a branch may have other indices, or get its parent's once `state` is loaded
+            del self._epochs[place.epoch]
 
     def reads_at(self, step: int) -> bool:
         return not self._has_begun or self.place(step).start == 0

@@ -130,6 +130,8 @@ def start(
     place = _order_state(parent.manifest)
     if before["data"]["train"] != facts["data"]["train"] or before["settings"]["seed"] != facts["settings"]["seed"]:
         place.pop("stream", None)  # its samples need not be the parent's
+    if not state.user:
+        place.pop("sampler", None)  # nothing that is loaded later moves the sampler on, so one reading is enough
     order.load_state_dict(place, is_branch=True)
     saved = checkpointer.restore(parent.manifest, state.model, parent.folder)
     changes = identity.changes(before, facts, first_topic=False) + _other_changes(runtime.config, parent, now)

@@ -16,6 +16,7 @@ from lockstep.compute.micro_batch import LaterPhaseRunner, Runner
 from lockstep.compute.update import Stats, Total, is_host
 from lockstep.data.inputs import Input
 from lockstep.data.order import Batch
+from lockstep.data.samplers import SamplerOrder
 from lockstep.data.seeds import derive, reseed
 from lockstep.loop.arguments import prefix
 from lockstep.loop.build import Training
@@ -55,7 +56,9 @@ class Pipeline:
         self._throttle = cuda_graphs.Throttle(device) if device.type == "cuda" else None
         self._buffers = Buffers(state.model)
         has_hooks = training.given.validate is not None or type(training.given.hooks) is not Hooks
-        self.data_may_change = has_body or has_hooks
+        # Reading an epoch ahead would also be wrong for a sampler that a checkpoint saves, through the Trainer's state.
+        may_save_sampler = bool(state.user) and isinstance(training.order, SamplerOrder)
+        self.data_may_change = has_body or has_hooks or may_save_sampler
         self._data = TrainingData(training, self.data_may_change)
         self._trained = self._trained_now()
         self._phases = [self._activate(phase) for phase in state.phases]
