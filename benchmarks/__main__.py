@@ -15,7 +15,19 @@ from typing import Any
 import null_cuda
 import torch
 
-from benchmarks import batchnorm, checks, exchange, host, jobs, output, overheads, reading, sharding, step_kinds
+from benchmarks import (
+    batchnorm,
+    checks,
+    exchange,
+    host,
+    jobs,
+    output,
+    overheads,
+    reading,
+    sharding,
+    step_kinds,
+    streams,
+)
 from benchmarks.measuring import DRY_RUN, Figure, cores, gpu_computes, isolated
 from benchmarks.recipes import JOBS
 
@@ -25,7 +37,7 @@ OTHERS |= sharding.PARTS
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parts = [*JOBS, "host", *OTHERS]
+    parts = [*JOBS, "host", "streams", *OTHERS]
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}; unset, all")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.device_count() else "cpu")
     parser.add_argument("--dry-run", action="store_true", help="go through the GPU's code on the null CUDA runtime")
@@ -74,6 +86,9 @@ def run_part(part: str, options: argparse.Namespace, scratch: Path, raw: dict[st
             figures = host.measure(options, scratch)
         except null_cuda.UnavailableError as error:
             notes = [f"host: skipped, as {error}"]
+    elif part == "streams":
+        skipped = [], ["streams: skipped, as it needs a GPU"]
+        figures, notes = streams.measure(options, scratch) if options.device == "cuda" else skipped
     elif options.dry_run:
         ran = jobs.measure(part, options, scratch)[1]["sides"]
         notes = [f"{part}: dry run, nothing measured. These sides reached their ends: {'; '.join(ran)}"]

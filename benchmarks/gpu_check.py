@@ -142,7 +142,7 @@ def _count_images(name: str, data: Path) -> int:
 PARTS: dict[str, Callable[[Check], Result]] = {
     "tests": tests,
     **{comparison: partial(equal_bits, comparison) for comparison in ("graphs", "ranks")},
-    **{f"bench-{job}": partial(benchmark, job) for job in JOBS},
+    **{f"bench-{job}": partial(benchmark, job) for job in (*JOBS, "streams")},
     **{f"published-{name}": partial(published, name) for name in _PUBLISHED},
 }
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks import equal_bits, gpu_check, output
+from benchmarks import equal_bits, gpu_check, output, streams
 from benchmarks.gpu_check import Check, Result
 from benchmarks.measuring import Figure
 
@@ -63,15 +63,29 @@ def test_a_range_that_crosses_one_reads_level(values, target, expected):
     assert output.line(Figure("time", values, at_most=target)) == f"time: {expected}"
 
 
+@pytest.mark.parametrize(
+    ("in_turn", "side_by_side", "expected"),
+    [("aa", "aa", "equal bits"), ("aa", "ab", "OTHER BITS"), ("ab", "ab", "no verdict on the bits")],
+)
+def test_the_trial_of_streams_claims_equal_bits_only_of_every_run(in_turn, side_by_side, expected):
+    runs = [
+        [{"weights": weights, "step": step, "memory": memory} for weights in side]
+        for side, step, memory in ((in_turn, 3.0, 100), (side_by_side, 2.0, 150))
+    ]
+    figure = streams.figure("nice", *runs)
+    assert figure.median == 1.5 and figure.detail.startswith(expected) and "1.50x the memory" in figure.detail
+
+
 def test_every_side_of_a_benchmark_reaches_its_end_on_a_gpu(null_gpu, tmp_path):
     # classify, because its training set is a Subset.
     def bench():
         import runpy
         import sys
 
-        sys.argv = ["benchmarks", "classify", "--out", str(tmp_path)]
+        sys.argv = ["benchmarks", "classify", "streams", "--out", str(tmp_path)]
         runpy.run_module("benchmarks", run_name="__main__")
 
     said = null_gpu.call(bench).output
     assert said.startswith("DRY RUN") and "lockstep; lightning; accelerate; hand-written; bare graph" in said
+    assert said.count("Both ways were captured") == 2
     assert json.loads((tmp_path / "results.json").read_text())["figures"] == []
