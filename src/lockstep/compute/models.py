@@ -3,8 +3,9 @@
 import hashlib
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -203,3 +204,17 @@ def try_channels_last(model: nn.Module, probe: Callable[[], None]) -> bool:
         for table, name, tensor, value in buffers:
             table[name] = tensor.copy_(value)
     return True
+
+
+@contextmanager
+def without_batch_effects(model: nn.Module) -> Iterator[None]:
+    """Put BatchNorm and dropout in eval mode, so that an example gives the same whatever shares its batch."""
+    noisy = [
+        module
+        for module in model.modules()
+        if hasattr(module, "track_running_stats") or "Drop" in type(module).__name__
+    ]
+    with ExitStack() as stack:
+        for module in noisy:
+            stack.enter_context(patch.object(module, "training", False))
+        yield

@@ -6,15 +6,13 @@ exposes a faulty device.
 
 import itertools
 import pickle
-import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
-from unittest.mock import patch
 
 import torch
 
@@ -29,7 +27,7 @@ from lockstep.data.generators import KeptGenerators
 from lockstep.data.inputs import Feed, Input, Stream
 from lockstep.data.order import MicroBatch
 from lockstep.errors import InputError, RunError
-from lockstep.loop import launch_record, step_checks
+from lockstep.loop import launch_record, mean_checks, step_checks
 from lockstep.loop.arguments import Arguments
 from lockstep.loop.audit import Cause, Judgement, judge
 from lockstep.loop.replica import Replica
@@ -169,7 +167,7 @@ class DeterminismChecks:
             found.checksums.append(self._checksum(item, beat))
 
         try:
-            with step_checks.refusing_collectives(), _noting_torchmetrics(found.warnings):
+            with step_checks.refusing_collectives(), mean_checks.noting_torchmetrics(found.warnings):
                 first, second = (step_checks.written(state.attributes, repeat) for _ in range(2))
                 found.written = {*first, *second}
                 found.carried = [
@@ -177,32 +175,10 @@ class DeterminismChecks:
                 ]
                 if found.checksums[0] != found.checksums[1] == self._checksum(item, beat):
                     found.carried = list(second)  # the same input has written the same state twice
-                found.warnings += self._no_means(item)
+                found.warnings += mean_checks.warnings_for(self._replica, item, split=self._count > 1)
         except step_checks.CollectiveCalled as called:
             return _Findings(collective=str(called))
         return found
-
-    def _no_means(self, item: Input) -> Iterator[str]:
-        split = self._count > 1
-        for step in self._replica.steps.values():
-            parts = step_checks.Parts(self._state.model, step, item)
-            for name in parts.buffers_that_are_no_means()[:1] if split else ():
-                yield (
-                    f"the step writes the buffer {name} in a way that a mean does not fit, as with a queue, a "
-                    "maximum or a sum. Each micro-batch starts from the same buffers, and their results are averaged. "
-                    "Write it in batch_loss=, which sees the whole batch."
-                )
-            for name in parts.values_that_are_no_means(split) if self._replica.batch_loss is None else ():
-                if name == "loss":
-                    yield (
-                        "the loss is not a mean over examples, so it depends on micro_batch_size. If it compares "
-                        "examples, it sees only one micro-batch: use batch_loss=. If it is a sum, return the mean."
-                    )
-                else:
-                    yield (
-                        f"the step's {name!r} is not a mean over examples, so its average over micro-batches is not "
-                        "its value on the whole set. Compute it in validate=, or for a ratio of sums return Weighted."
-                    )
 
     def _collective(self, name: str) -> None:
         self.audits = False
@@ -329,23 +305,3 @@ class DeterminismChecks:
 def _name_of(device: torch.device) -> str:
     """Such as `cuda:3, NVIDIA H100`."""
     return f"{device}, {launch_record.describe_device(device).removeprefix(f'{device.type} (').removesuffix(')')}"
-
-
-@contextmanager
-def _noting_torchmetrics(warnings: list[str]) -> Iterator[None]:
-    """One small micro-batch may give a curve's area that happens to equal the mean of its parts."""
-    metric = getattr(sys.modules.get("torchmetrics"), "Metric", None)
-    with ExitStack() as stack:
-        if metric is not None:
-            forward = metric.forward
-
-            def noting(self: Any, *arguments: Any, **options: Any) -> Any:
-                if not any(word in (kind := type(self).__name__) for word in ("Accuracy", "Mean", "Sum")):
-                    warnings.append(
-                        f"the step computes {kind} on one micro-batch at a time, and the average of those is not its "
-                        "value on the whole set. Compute it in validate=."
-                    )
-                return forward(self, *arguments, **options)
-
-            stack.enter_context(patch.object(metric, "forward", noting))
-        yield

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ FIXED = (
 )
 # These may differ between the ranks of one job, because only the leader's count, or because they change no bit.
 PER_RANK = ("run_dir", "workers", "trackers", "init_from", "branch_from", "hang_timeout")
+_COPIES_OF_THE_RATE = ("initial_lr", "base_lrs", "last_lr")  # a scheduler's
 
 
 def fixed_settings(config: Config) -> dict[str, Any]:
@@ -46,11 +46,14 @@ def differences(old: Any, new: Any, path: str = "", shared: bool = False) -> Ite
 def changes(old: dict[str, Any], new: dict[str, Any], first_topic: bool = True) -> list[str]:
     """One phrase for each thing that differs. With `first_topic`, only from the most telling topic that has any."""
     same_torch = old["torch"] == new["torch"]
+    has_new_rate = any(name.endswith(" lr") for name, *_ in differences(old["optimizer"], new["optimizer"], "its"))
 
     def compare(topic: str, label: str = "") -> list[str]:
         # A later release may know more settings, and another torch more options. Nobody chose those.
         shared = topic == "settings" or (not same_torch and topic != "weights")
-        found = differences(old[topic], new[topic], label, shared)
+        found = list(differences(old[topic], new[topic], label, shared))
+        if has_new_rate:
+            found = [change for change in found if not change[0].endswith(_COPIES_OF_THE_RATE)]
         return [
             f"{name} have changed" if name.endswith(" factors") else f"{name} was {show(was)} and is now {show(now)}"
             for name, was, now in found
@@ -77,10 +80,7 @@ def changes(old: dict[str, Any], new: dict[str, Any], first_topic: bool = True) 
         *(compare("recipe", "the recipe"), compare("settings"), sets, step, compare("weights", "the model's"), layers),
         *(compare("optimizer", "the optimizer's"), compare("state", "state"), compare("scheduler", "the scheduler's")),
     ]
-    found = next(filter(None, topics), []) if first_topic else [change for topic in topics for change in topic]
-    if any(" lr was " in change for change in found):  # a scheduler keeps copies of it
-        found = [change for change in found if not re.search(r"(initial_lr|base_lrs|last_lr) was ", change)]
-    return found
+    return next(filter(None, topics), []) if first_topic else [change for topic in topics for change in topic]
 
 
 def _order_changes(old: dict[str, Any] | None, new: dict[str, Any] | None) -> list[str]:

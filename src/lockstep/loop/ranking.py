@@ -23,12 +23,12 @@ from lockstep import pytree
 from lockstep.compute import metrics
 from lockstep.compute.metrics import Weighted
 from lockstep.compute.micro_batch import Runner, Slot
+from lockstep.compute.models import without_batch_effects
 from lockstep.data import seeds
 from lockstep.data.inputs import Feed, Input
 from lockstep.data.order import Batch
 from lockstep.loop.build import Training
 from lockstep.loop.pipeline import ActivePhase
-from lockstep.loop.step_checks import without_batch_effects
 from lockstep.parallel.sync_batchnorm import SyncBatchNormRunner
 
 
