@@ -3,10 +3,13 @@
 import argparse
 import contextlib
 import itertools
+import os
 import statistics
 import subprocess
 import tempfile
 import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -14,7 +17,7 @@ import null_cuda
 
 import lockstep
 from benchmarks import REPOSITORY
-from benchmarks.measuring import Figure, in_turns, ratios
+from benchmarks.measuring import Figure, ratios
 from benchmarks.recipes import config_for, recipe_for
 
 FIRST_RELEASE = "7d657a3"
@@ -32,11 +35,36 @@ def measure(options: argparse.Namespace, scratch: Path) -> list[Figure]:
         }
         for name, target in _TIME_TARGETS.items():
             job = partial(_train, name, options.data, scratch)
-            rounds = {side: [] for side in servers}
-            for side in in_turns(list(servers), 2 * options.repeats):
-                rounds[side].append(servers[side].call(job).value)
-            figures += _figures(name, rounds["ours"], rounds[theirs], theirs, target)
+            rounds = [_by_turns(job, list(servers.values())) for _ in range(2 * options.repeats)]
+            figures += _figures(name, *zip(*rounds, strict=True), theirs, target)
     return figures
+
+
+def _by_turns(job: Callable[[list[Path], bool], dict], servers: list[null_cuda.Server]) -> list[dict]:
+    """Both sides at once, taking turns by the epoch. So they meet the same drift in a shared core's speed."""
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+        pipes = [Path(folder, name) for name in ("to-first", "to-second")]
+        for pipe in pipes:
+            os.mkfifo(pipe)
+        jobs = [partial(job, pipes, is_first) for is_first in (True, False)]
+        return [outcome.value for outcome in pool.map(null_cuda.Server.call, servers, jobs)]
+
+
+@contextlib.contextmanager
+def _taking_turns(pipes: list[Path], is_first: bool) -> Iterator[Callable[[], None]]:
+    """Gives a function that lets the other side run, until that calls its own or ends."""
+    modes = ("rb", "wb") if is_first else ("wb", "rb")
+    with pipes[0].open(modes[0], buffering=0) as one, pipes[1].open(modes[1], buffering=0) as other:
+        inbox, outbox = (one, other) if is_first else (other, one)
+
+        def give_way() -> None:
+            with contextlib.suppress(BrokenPipeError):
+                outbox.write(b".")
+            inbox.read(1)
+
+        if not is_first:
+            inbox.read(1)
+        yield give_way
 
 
 def _unpack(commit: str, folder: Path) -> Path:
@@ -48,14 +76,16 @@ def _unpack(commit: str, folder: Path) -> Path:
     return folder / "src"
 
 
-def _train(name: str, data: Path | None, scratch: Path) -> dict[str, float]:
+def _train(name: str, data: Path | None, scratch: Path, pipes: list[Path], is_first: bool) -> dict[str, float]:
     """Runs under either commit's Lockstep, so it may use only what both have."""
-    recipe = recipe_for(name, data, scratch, large=False)
-    with tempfile.TemporaryDirectory() as folder:
+    with _taking_turns(pipes, is_first) as give_way, tempfile.TemporaryDirectory() as folder:
+        recipe = recipe_for(name, data, scratch, large=False)
         trainer: lockstep.Trainer = recipe.build(config_for(recipe, run_dir=folder, epochs=_EPOCHS, graphs=True))
         marks = []
         for progress in trainer.steps():
             ended = time.perf_counter()
+            if progress.epoch_end:
+                give_way()
             marks.append((progress, ended, null_cuda.counters(), time.perf_counter()))
     seconds, launches = [], []
     for (_, _, before, began), (progress, ended, after, _) in itertools.pairwise(marks):
@@ -70,8 +100,8 @@ def _train(name: str, data: Path | None, scratch: Path) -> dict[str, float]:
     }
 
 
-def _figures(name: str, ours: list[dict], theirs: list[dict], commit: str, target: float) -> list[Figure]:
-    def column(rounds: list[dict], key: str) -> list[float]:
+def _figures(name: str, ours: Sequence[dict], theirs: Sequence[dict], commit: str, target: float) -> list[Figure]:
+    def column(rounds: Sequence[dict], key: str) -> list[float]:
         return [row[key] for row in rounds]
 
     def both(key: str) -> str:
