@@ -1,5 +1,6 @@
 """Every difference between the supported versions of torch (2.11 to 2.14), and the private names that training uses."""
 
+import ctypes
 import inspect
 import multiprocessing
 import sys
@@ -50,6 +51,17 @@ def backward(loss: torch.Tensor, scale: torch.Tensor, inputs: Many | None) -> No
     else:
         run = torch.autograd.graph._engine_run_backward
         run((loss,), (scale,), False, False, tuple(inputs or ()), allow_unreachable=True, accumulate_grad=True)
+
+
+def run_ops_serially() -> None:
+    """For a background thread: its CPU ops then use no other thread. `torch.set_num_threads` would change all threads'.
+
+    Otherwise it keeps a pool of its own. Once OpenMP has more threads than cores, they sleep between any two ops,
+    and waking them slows the training down.
+    """
+    # The first call on a thread gives it the process's count, so that must come first.
+    if torch.get_num_threads() > 1 and torch.backends.openmp.is_available():
+        ctypes.CDLL(torch._C.__file__).omp_set_num_threads(1)
 
 
 def update_loss_scale(scale: torch.Tensor, good_steps: torch.Tensor, overflowed: torch.Tensor) -> None:

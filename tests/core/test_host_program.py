@@ -2,7 +2,10 @@
 
 import gc
 import inspect
+import multiprocessing
+import os
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -43,6 +46,30 @@ def test_torch_s_switches_are_put_back_after_each_call(tmp_path):
         return seen
 
     assert lockstep.launch(main, nproc=2) == [(3, False), *[(2, True)] * 3, *[(3, False)] * 3]
+
+
+@pytest.mark.parametrize("on_device", [True, False])
+def test_background_threads_start_no_openmp_threads_beside_the_training_s(tmp_path, on_device):
+    def native_threads():
+        return set(map(int, os.listdir("/proc/self/task"))) - {own.native_id for own in threading.enumerate()}
+
+    def train():
+        torch.set_num_threads(2)
+        data = lockstep.Tensors(torch.ones(640, 4096), on_device=on_device)  # large enough for ops to be split up
+        trainer = lockstep.Trainer(
+            lockstep.Config(run_dir=tmp_path, steps=6, batch_size=32, threads=2, checkpoint_every=1, device="cpu"),
+            model=lambda: torch.nn.Linear(4096, 64),
+            optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.0),
+            step=lambda model, batch: {"loss": model(batch[0]).mean(1)},
+            train=data,
+        )
+        before = native_threads()
+        assert [(len(native_threads() - before), torch.get_num_threads()) for _ in trainer.steps()] == [(0, 2)] * 6
+
+    process = multiprocessing.get_context("fork").Process(target=train)  # this one must stay without OpenMP threads
+    process.start()
+    process.join()
+    assert process.exitcode == 0
 
 
 @pytest.mark.parametrize("strategy", ["exact", "ddp"])

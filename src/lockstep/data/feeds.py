@@ -134,7 +134,7 @@ class StreamedFeed(Feed):
 
     def stream(self, work: Iterable[MicroBatch]) -> Stream:
         waiting: deque[tuple[MicroBatch, Future[list[torch.Tensor]]]] = deque()
-        with ThreadPoolExecutor(1, "lockstep-gather") as pool:
+        with ThreadPoolExecutor(1, "lockstep-gather", initializer=compat.run_ops_serially) as pool:
             for micro in work:
                 waiting.append((micro, pool.submit(self._gather, micro.indices)))
                 if len(waiting) > self.AHEAD:

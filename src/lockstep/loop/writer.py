@@ -9,6 +9,7 @@ from functools import cache
 import numpy as np
 import torch
 
+from lockstep import compat
 from lockstep.run import pieces
 from lockstep.run.pieces import Pieces
 
@@ -125,6 +126,7 @@ class Writer:
         self._thread.join()
 
     def _work(self) -> None:
+        compat.run_ops_serially()
         while (name := self._names.get()) is not None:
             if waiting := self._waiting.pop(name, None):
                 self._run(*waiting)

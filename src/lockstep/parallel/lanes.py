@@ -7,6 +7,8 @@ from queue import SimpleQueue
 
 import torch
 
+from lockstep import compat
+
 Job = Callable[[], None]
 
 
@@ -49,6 +51,7 @@ class Lane:
 
     def _work(self, jobs: "SimpleQueue[Job | None]") -> None:
         try:
+            compat.run_ops_serially()
             for job in iter(jobs.get, None):
                 job()
         except BaseException as error:
