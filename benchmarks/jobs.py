@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import scaling, sides, workloads
-from benchmarks.measuring import Figure, Stopwatch, alternate, cores, isolated, ratios
+from benchmarks.measuring import Figure, Stopwatch, alternate, cores, isolated, ratios, take_turns
 
 _GPU_TARGETS = {"nice": 12.0, "classify": 3.0, "cifar10": 2.0}
 
@@ -25,17 +25,18 @@ def measure(name: str, options: argparse.Namespace, scratch: Path) -> tuple[list
         sizes = {"batch_size": work.config.batch_size, "micro_batch_size": work.config.micro_batch_size}
         return sizes | {"preparation": work.preparation, "model": scaling.modelled(work)}
 
-    def timed(run: Callable[..., None]) -> dict[str, float]:
+    def timed(run: Callable[..., None], give_way: Callable[[], None] | None = None) -> dict[str, float]:
         work = load()
         # On a GPU the window is far longer than what a loader's workers can have ready when it starts.
-        warm_up, steps = (20, 500 if name == "nice" else 200) if on_gpu else (2, 4)
-        watch = Stopwatch(3, 2) if options.dry_run else Stopwatch(warm_up, steps, options.device)
+        warm_up, steps = (20, 500 if name == "nice" else 200) if on_gpu else (2, 10)
+        watch = Stopwatch(3, 2) if options.dry_run else Stopwatch(warm_up, steps, options.device, give_way)
         run(work, watch)
         return watch.result()
 
     raw = isolated(describe)
     runners = {side: partial(timed, run) for side, run in _sides(name, on_gpu, options.compile).items()}
-    results = alternate(runners, options.repeats, deadline=began + 60 * options.minutes)
+    # A GPU's queue and a loader's workers would go on during another side's turn.
+    results = (alternate if on_gpu else take_turns)(runners, options.repeats, deadline=began + 60 * options.minutes)
     return _figures(name, raw["batch_size"], results, on_gpu), raw | {"sides": results}
 
 

@@ -7,10 +7,12 @@ import math
 import multiprocessing
 import os
 import statistics
+import sys
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -19,6 +21,7 @@ import torch
 DRY_RUN = "DRY RUN on the null CUDA runtime: no kernel runs, so nothing here measures a GPU or compares its bits."
 
 Loop = Callable[[], Generator[Any, None, None]]
+Side = Callable[[Callable[[], None]], Any]
 
 _task: Callable[[], Any]
 
@@ -65,51 +68,76 @@ def alternate(sides: dict[str, Callable[[], Any]], repeats: int, deadline: float
     return results
 
 
-def interleave(sides: dict[str, Loop], repeats: int, turns: int, steps: int) -> dict[str, list[float]]:
-    """Each loop's mean seconds a step, in each round. They take so many turns of so many steps, after two of warm-up.
+def take_turns(sides: dict[str, Side], repeats: int, deadline: float = math.inf) -> dict[str, list[Any]]:
+    """As `alternate`, but a round starts all sides. One runs at a time, until it calls the function that it was given.
 
-    A shared core's speed drifts by more than most differences between two fast loops. Short turns give both that drift.
+    A shared core's speed drifts by more than most differences between two loops. Short turns give both that drift.
     """
-    results, context = {name: [] for name in sides}, multiprocessing.get_context("fork")
-    for _ in range(repeats):
-        pipes, seconds = {name: context.Pipe() for name in sides}, {name: [] for name in sides}
-        workers = [context.Process(target=_serve, args=(sides[name], pipes[name][1])) for name in sides]
-        for worker in workers:
-            worker.start()
-        for _, theirs in pipes.values():
+    rounds = [_round(sides) for _ in in_turns(["all"], repeats, deadline)]
+    return {name: [results[name] for results in rounds] for name in sides}
+
+
+def _round(sides: dict[str, Side]) -> dict[str, Any]:
+    context, pipes, workers, results = multiprocessing.get_context("fork"), {}, {}, {}
+    with contextlib.ExitStack() as stack:
+        for name, side in sides.items():
+            pipes[name], theirs = context.Pipe()
+            workers[name] = context.Process(target=_serve, args=(side, theirs))
+            workers[name].start()
+            stack.callback(workers[name].kill)
             theirs.close()  # or the death of a worker would go unnoticed
-        try:
-            for name in in_turns(list(sides), 2 + turns):
-                pipes[name][0].send(steps)
-                seconds[name].append(pipes[name][0].recv())
-        finally:
-            for (ours, _), worker in zip(pipes.values(), workers, strict=True):
-                with contextlib.suppress(OSError):
-                    ours.send(0)
-                worker.join()
-        for name in sides:
-            results[name].append(statistics.mean(seconds[name][2:]) / steps)
+        names = in_turns(list(sides), sys.maxsize)
+        while len(results) < len(sides):
+            if (name := next(names)) not in results:
+                pipes[name].send(None)
+                try:
+                    has_ended, result = pipes[name].recv()
+                except EOFError:
+                    raise RuntimeError(f"The side named {name} has failed.") from None
+                if has_ended:
+                    results[name] = result
+                    workers[name].join()
     return results
 
 
-def _serve(loop: Loop, pipe: Connection) -> None:
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])  # the same core for all
-    with contextlib.redirect_stdout(io.StringIO()), contextlib.closing(loop()) as running:
-        next(running)
-        gc.collect()  # a forked process's first full collection copies its parent's memory, which is part of set-up
-        while steps := pipe.recv():
-            began = time.perf_counter()
-            for _ in range(steps):
-                next(running)
-            pipe.send(time.perf_counter() - began)
+def _serve(side: Side, pipe: Connection) -> None:
+    def give_way() -> None:
+        pipe.send((False, None))
+        pipe.recv()
+
+    pipe.recv()
+    with contextlib.redirect_stdout(io.StringIO()):
+        pipe.send((True, side(give_way)))
+
+
+def interleave(sides: dict[str, Loop], repeats: int, turns: int, steps: int) -> dict[str, list[float]]:
+    """Each loop's mean seconds a step, in each round: so many turns of so many steps, after two, on one core."""
+
+    def timed(loop: Loop, give_way: Callable[[], None]) -> float:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
+        with contextlib.closing(loop()) as running:
+            next(running)
+            gc.collect()  # a forked process's first full collection copies its parent's memory, which is part of set-up
+            watch = Stopwatch(2, turns, give_way=give_way)
+            for _ in range(watch.total):
+                for _ in range(steps):
+                    next(running)
+                watch.tick(float)
+        return watch.result()["step"] / steps
+
+    return take_turns({name: partial(timed, loop) for name, loop in sides.items()}, repeats)
 
 
 class Stopwatch:
     """Times `steps` optimizer steps after `warm_up` others. The device is waited for only at the two ends."""
 
-    def __init__(self, warm_up: int, steps: int, device: str = "cpu") -> None:
+    def __init__(
+        self, warm_up: int, steps: int, device: str = "cpu", give_way: Callable[[], None] | None = None
+    ) -> None:
+        """`give_way` is called after each step, and the watch stands still meanwhile."""
         self.warm_up, self.steps, self.total = warm_up, steps, warm_up + steps
         self._device, self._began, self._done = device, time.perf_counter(), 0
+        self._give_way, self._waited = give_way, 0.0
         self._marks: list[float] = []
         self._losses: list[float] = []
 
@@ -120,13 +148,17 @@ class Stopwatch:
         if self._done in (self.warm_up, self.total):
             if self._device == "cuda":
                 torch.cuda.synchronize()
-            self._marks.append(time.perf_counter())
+            self._marks.append(time.perf_counter() - self._waited)
+        if self._give_way is not None:
+            stopped = time.perf_counter()
+            self._give_way()
+            self._waited += time.perf_counter() - stopped
 
     def result(self) -> dict[str, float]:
         start, end = self._marks
         times = {"step": (end - start) / self.steps, "setup": start - self._began}
         return times | {
-            "wall": time.perf_counter() - self._began,
+            "wall": time.perf_counter() - self._waited - self._began,
             "first_loss": self._losses[0],
             "last_loss": self._losses[1],
         }
