@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import lockstep
 from lockstep.cluster import world
-from lockstep.compute import cuda_graphs, graph_replay
+from lockstep.compute import cuda_graphs, graph_replay, update
 from lockstep.errors import RunError
 from lockstep.parallel import buckets
 
@@ -204,6 +204,7 @@ def test_graphs_give_the_bits_of_eager_steps(tmp_path, monkeypatch):
     make_small(monkeypatch)
     monkeypatch.setattr(cuda_graphs, "recorder_for", lambda device, model, recorder=TapeRecorder(): recorder)  # noqa: B008
     monkeypatch.setattr(graph_replay.seeds, "host_state", tuple)
+    monkeypatch.setattr(update, "is_host", lambda device: False)  # as on a GPU, no value is read in the step
     assert toys.fit(tmp_path / "graphs", **options)["weights_sha256"] == expected
     assert cuda_graphs.recorder_for(None, None).replays > 30
 
