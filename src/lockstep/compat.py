@@ -53,6 +53,11 @@ def backward(loss: torch.Tensor, scale: torch.Tensor, inputs: Many | None) -> No
         run((loss,), (scale,), False, False, tuple(inputs or ()), allow_unreachable=True, accumulate_grad=True)
 
 
+def mend_thread_pool() -> None:
+    """After a fork, torch remakes its pool at first use. In 2.11 it aborts if two threads get there at once."""
+    torch.init_num_threads()
+
+
 def run_ops_serially() -> None:
     """For a background thread: its CPU ops then use no other thread. `torch.set_num_threads` would change all threads'.
 

@@ -59,4 +59,5 @@ def test_a_run_that_the_first_release_sharded_on_two_ranks_resumes_on_three(tmp_
         nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
     plain.assert_close(run.path, model)
-    assert [(launch["step"], bool(launch["outside_promise"])) for launch in run.launches()] == [(0, True), (3, False)]
+    launches = [(launch["step"], bool(launch["outside_promise"])) for launch in run.launches()]
+    assert launches == [(0, True), (3, torch.__version__ != "2.14.1+cu130")]  # the version that began it

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+from lockstep import compat
 from lockstep.cluster import environment, failures, forking, open_loops, signals, world
 from lockstep.errors import RunError, exit_status
 
@@ -23,6 +24,7 @@ def run(main: Callable[[], Any], mailbox: Path, parent: int, env: dict[str, str]
 def _run(main: Callable[[], Any], mailbox: Path, parent: int, env: dict[str, str]) -> int:
     signals.die_with_parent(parent)
     forking.reopen_files()
+    compat.mend_thread_pool()
     os.environ.update(env)
     failures.mailbox, failures.run_dir = mailbox, None
     placement = replace(environment.detect(os.environ), launcher_serves=True)
