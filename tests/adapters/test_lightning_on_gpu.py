@@ -1,6 +1,7 @@
 """LightningModules on the null runtime: what is captured, and what a graph must not freeze."""
 
 import null_cuda
+from support.counting import counted_steps
 from support.lightning_modules import TRAIN, Busy, Plain, X, Y, ours
 
 import lockstep
@@ -15,9 +16,9 @@ def test_a_step_is_captured_and_never_waits_unless_it_reads_a_counter(null_gpu, 
     def both():
         data = {"train": lockstep.Tensors(X.repeat(4, 1), Y.repeat(4))}
         trainer = ours(Plain, tmp_path / "plain", data, device="cuda", graphs=True, precision="bf16", steps=16)
-        marks = [null_cuda.counters() for _ in trainer.steps()]
+        steps = counted_steps(trainer)
         ours(Ramp, tmp_path / "ramp", {"train": TRAIN}, device="cuda").fit()
-        return min((marks[step] - marks[step - 1] for step in (9, 12, 14)), key=lambda spent: spent.syncs)
+        return steps[15].spent
 
     outcome = null_gpu.call(both)
     assert (outcome.value.replays, outcome.value.syncs) == (3 + 1, 0)

@@ -4,6 +4,7 @@ import os
 import random
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import null_cuda
 import pytest
@@ -169,6 +170,26 @@ def doubled(replayer, function):
         if number == 2:
             replayer.check(now=True)
     return results
+
+
+@pytest.mark.parametrize(("seconds", "pause"), [(0.001, 1), (0.5, 100)])
+def test_later_checks_take_half_a_percent_of_the_time_and_come_at_most_once_a_second(monkeypatch, seconds, pause):
+    clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
+    monkeypatch.setattr(graph_replay, "time", clock)
+
+    def double(x):  # only an eager run calls it
+        clock.now += seconds
+        return x * 2
+
+    def is_checked_after(waited):
+        replayer.run(double, torch.tensor(1), seed=0)
+        clock.now = before = clock.now + waited
+        replayer.check()
+        return clock.now > before
+
+    replayer, _ = replayer_on(TapeRecorder())
+    doubled(replayer, double)
+    assert [is_checked_after(0.4 * pause) for _ in range(6)] == [False, False, True] * 2
 
 
 def test_running_out_of_memory_in_a_later_check_only_ends_the_replays():

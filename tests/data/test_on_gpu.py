@@ -1,11 +1,10 @@
 """Each kind of order on the null runtime: what is captured, and whether the host waits."""
 
-import itertools
-
 import null_cuda
 import pytest
 import torch
 from support import plain, toys
+from support.counting import counted_steps
 from torch.utils import data
 
 from lockstep.datasets import Buckets, Mix
@@ -28,12 +27,12 @@ SOURCES = {
 def test_a_step_is_replayed_as_graphs_and_the_host_never_waits(null_gpu, tmp_path, name):
     def last_steps():
         job = plain.job(**SOURCES[name], device="cuda", graphs=True, steps=12, log_every=50)
-        marks = [null_cuda.counters() for _ in toys.trainer(tmp_path, **job).steps()]
-        return [after - before for before, after in itertools.pairwise(marks[-5:-1])]
+        steps = counted_steps(toys.trainer(tmp_path, **job))
+        return [steps[number].spent for number in (9, 10, 11)]
 
     outcome = null_gpu.call(last_steps)
     assert "eagerly" not in outcome.output
-    assert (3 + 1, 0) in [(step.replays, step.syncs) for step in outcome.value]
+    assert {(step.replays, step.syncs) for step in outcome.value} == {(3 + 1, 0)}
 
 
 def test_three_nccl_ranks_make_calls_that_pair_up_on_a_stream_of_pictures(null_gpu, tmp_path):

@@ -1,7 +1,5 @@
 """What the jobs ask of a GPU, counted on the null runtime. Nothing here is a time, or a value that a GPU computed."""
 
-import itertools
-import math
 import statistics
 from dataclasses import dataclass, fields
 
@@ -9,10 +7,10 @@ import null_cuda
 import pytest
 import torch
 from support import toys
+from support.counting import counted_steps
 from support.motion_data import write_encoder
 
 import lockstep
-from lockstep.loop import stopping
 from lockstep.recipes.cifar10 import Cifar10
 from lockstep.recipes.classify import Classify
 from lockstep.recipes.digits import Digits
@@ -30,7 +28,7 @@ class Cost:
     steady_launches: int
     """Launches and copies outside graphs in the quietest step, which has no validation, check or logging."""
     mean_launches: float
-    """The same in the average step, with all of those. Epochs are short here, so they weigh much."""
+    """The same in the average step, with validations and logging. Epochs are short here, so they weigh much."""
     steady_syncs: int
     """Times that the host waits for the GPU."""
     mean_syncs: float
@@ -43,15 +41,15 @@ class Cost:
 BUDGETS = {
     #                    fallbacks     launches           syncs             MiB
     #                                steady    mean    steady   mean      GPU   pinned
-    "digits":            Cost(   0,       20,     30,        0,   0.5,     150,       1),
-    "nice":              Cost(   0,       10,     30,        0,   0.5,    1500,     250),
-    "cifar10":           Cost(   0,       10,     45,        0,   0.5,    3500,      30),
-    "finetune":          Cost(   0,       10,    120,        0,   2.5,    7200,     700),
-    "classify":          Cost(   0,       10,     70,        0,   1.0,    1300,     240),
-    "motion map":        Cost(   0,       24,    130,        0,   2.0,    7600,     120),
-    "motion motion":     Cost(   0,       24,    330,        0,   2.0,   10800,     280),
-    "masked DistilBERT": Cost(   0,       10,     45,        0,   1.0,    1300,     330),
-    "exact, 3 ranks":    Cost(   0,       15,     30,        0,   1.0,     150,       1),
+    "digits":            Cost(   0,       20,     26,        0,   0.5,     150,       1),
+    "nice":              Cost(   0,       10,     25,        0,   0.5,    1500,     250),
+    "cifar10":           Cost(   0,       10,     38,        0,   0.5,    3500,      30),
+    "finetune":          Cost(   0,       10,    105,        0,   2.5,    7200,     700),
+    "classify":          Cost(   0,       10,     59,        0,   1.0,    1300,     240),
+    "motion map":        Cost(   0,       24,    115,        0,   2.0,    7600,     120),
+    "motion motion":     Cost(   0,       24,    294,        0,   2.0,   10800,     280),
+    "masked DistilBERT": Cost(   0,       10,     40,        0,   1.0,    1300,     330),
+    "exact, 3 ranks":    Cost(   0,       15,     25,        0,   1.0,     150,       1),
     "ddp, 3 ranks":      Cost(   0,      147,    196,        0,   1.0,      80,       1),
     "fsdp, 3 ranks":     Cost(   0,      182,    232,        0,   1.0,      80,       1),
 }
@@ -60,13 +58,9 @@ BUDGETS = {
 
 def count_steps(make_trainer):
     """Train to the end. Returns (validated, counters) for each step after the second validation, and the totals."""
-    # The progress line goes by the clock, so a busy machine would print more of them. `make bench` counts them in.
-    stopping._REPORT_SECONDS = math.inf
-    trainer = make_trainer()
-    marks = [(progress.val is not None, null_cuda.counters()) for progress in trainer.steps()]
-    second = [number for number, (validated, _) in enumerate(marks) if validated][1]
-    steps = [(validated, after - before) for (_, before), (validated, after) in itertools.pairwise(marks[second:])]
-    return steps, null_cuda.counters()
+    steps = counted_steps(make_trainer())
+    second = [number for number, step in steps.items() if step.validated][1]
+    return [step for number, step in steps.items() if number > second], null_cuda.counters()
 
 
 def train(null_gpu, make_trainer, gpus=1):

@@ -1,7 +1,6 @@
 """Sharding on the null runtime: memory, graphs and NCCL's calls."""
 
 import gc
-import itertools
 import resource
 import signal
 
@@ -9,6 +8,7 @@ import null_cuda
 import pytest
 import torch
 from support import toys
+from support.counting import counted_steps
 from support.ranks import on_ranks
 
 import lockstep
@@ -23,10 +23,8 @@ def test_a_sharded_optimizer_is_captured_and_its_calls_pair_up(null_gpu, tmp_pat
         data = lockstep.Tensors(torch.randn(96, 1, 6, 6), torch.randint(3, (96,)))
         options = {"clip_grad_norm": 1.0, "ema": 0.9, "on_nonfinite": "skip", "precision": precision, "graphs": True}
         options |= {"train": data, "val": data, "batch_size": 4, "checkpoint_every": 4, "device": "cuda"}
-        marks = [
-            null_cuda.counters() for _ in toys.trainer(tmp_path, shard_optimizer=True, steps=12, **options).steps()
-        ]
-        return [after - before for before, after in itertools.pairwise(marks[3:])]
+        steps = counted_steps(toys.trainer(tmp_path, shard_optimizer=True, steps=12, **options))
+        return [steps[number].spent for number in range(5, 13)]
 
     outcome = null_gpu.call(lambda: on_ranks(main, 3), gpus=3)
     assert "eagerly" not in outcome.output and "whole on every rank" not in outcome.output

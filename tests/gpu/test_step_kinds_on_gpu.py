@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import plain, toys
+from support.counting import counted_steps
 from support.step_kinds import KINDS
 from torch import nn
 
@@ -14,8 +15,7 @@ import lockstep
 def steady_step(run_dir, **options):
     """The counters of a step in which every phase runs, once the graphs have been recorded."""
     job = plain.job(**options, device="cuda", graphs=True, ema=0.9, clip_grad_norm=1.0, steps=18, log_every=50)
-    marks = [null_cuda.counters() for _ in toys.trainer(run_dir, **job).steps()]
-    return min((marks[step - 1] - marks[step - 2] for step in (9, 12, 15)), key=lambda spent: spent.syncs)
+    return counted_steps(toys.trainer(run_dir, **job))[15].spent
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
