@@ -4,6 +4,7 @@ import os
 import re
 import resource
 import subprocess
+import sys
 import time
 
 import pytest
@@ -73,6 +74,8 @@ def fussy(samples):
         (1, {"train": Broken(OSError("cut file"))}, 1, "reading sample 29"),
         (3, {"train": Broken(OSError("cut file")), "workers": 1}, 1, "reading sample 29"),
         (2, {"train": Broken(lockstep.InputError("Bad.")), "strategy": "ddp"}, 2, "reading sample 29"),
+        (1, {"train": Broken(SystemExit())}, 2, "has called sys.exit().\nThis happened while reading sample 29"),
+        (2, {"train": Broken(SystemExit("No file")), "workers": 1}, 2, "has called sys.exit('No file')"),
         (3, {"train": Broken(), "collate": fussy}, 1, "collating the samples 28, 29, 30, 31"),
     ],
 )
@@ -95,6 +98,16 @@ def test_so_is_one_in_a_validation(tmp_path):
     for name in "ab":
         toys.fit(tmp_path / name, **plain.job(val=Broken()))
     assert toys.outcome(tmp_path / "b") == toys.outcome(tmp_path / "a")
+
+
+def test_a_step_that_calls_exit_keeps_its_status_and_is_told_what_is_lost(tmp_path, capsys):
+    def step(model, batch, step_number):
+        return sys.exit(0) if step_number == 3 else toys.classify(model, batch)
+
+    with pytest.raises(SystemExit, match="0"):
+        toys.trainer(tmp_path, step=step).fit()
+    assert "sys.exit() was called after step 3, so the run ends unfinished" in capsys.readouterr().out
+    assert lockstep.Run(tmp_path).summary["status"] == "failed"
 
 
 def test_a_gradient_that_is_nan_names_its_own_step_and_micro_batch(tmp_path, capfd):

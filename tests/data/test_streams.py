@@ -5,6 +5,7 @@ import os
 import random
 import re
 import signal
+import sys
 import time
 
 import datasets
@@ -229,6 +230,13 @@ def test_a_stream_that_differs_between_ranks_is_named(tmp_path, capfd, split, st
     assert re.search(message, capfd.readouterr().err)
 
 
+def exit_at_40(samples):
+    return sys.exit() if 40 in samples else torch.tensor(samples)
+
+
+EXITED = r"test_streams\.py, line \d+, has called sys\.exit\(\)\.\nThis happened while "
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -241,6 +249,8 @@ def test_a_stream_that_differs_between_ranks_is_named(tmp_path, capfd, split, st
         ({"train": Counting(5)}, "gave 5 samples in epoch 1, so no batch is ever full"),
         ({"train": Stream(lambda _, once=iter(range(12)): once)}, "(?s)0 samples in epoch 2.*Step 2 is saved"),  # noqa: B008
         ({"train": Stream(lambda _: map(torch.zeros, range(9)))}, "cannot be stacked"),
+        ({"train": Stream(lambda _: (n if n < 40 else exit() for n in range(60)))}, EXITED + "reading sample 40"),
+        ({"train": Counting(60), "collate": exit_at_40, "workers": 1}, EXITED + "collating the samples 40"),
     ],
 )
 def test_a_bad_stream_is_named(tmp_path, options, message):

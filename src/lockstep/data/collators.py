@@ -20,7 +20,7 @@ import torch
 from lockstep.cluster import forking
 from lockstep.cluster.signals import STOP_SIGNALS
 from lockstep.data import seeds
-from lockstep.data.inputs import BadSampleError
+from lockstep.data.inputs import BadSampleError, exit_as_error
 from lockstep.data.loader import shared
 from lockstep.data.order import MicroBatch
 from lockstep.data.samples import Collate, Collated, SampleReader
@@ -81,6 +81,8 @@ def _collated(reader: SampleReader, samples: list[Any], seed: int, first: int) -
     try:
         with seeds.preserved(), reader.generators.preserved():
             return shared(reader.collate(samples, len(samples), seed))
+    except SystemExit as stop:
+        return BadSampleError(str(exit_as_error(stop, where)))
     except InputError as error:
         return BadSampleError(f"{error}\n{where}")
     except Exception:

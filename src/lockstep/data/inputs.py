@@ -1,6 +1,7 @@
 """What every way of reading data has in common."""
 
 import copy
+import traceback
 from collections.abc import Generator, Iterable
 from typing import Any, NamedTuple
 
@@ -9,10 +10,19 @@ import torch
 from lockstep import pytree
 from lockstep.data.order import MicroBatch, Pass, evaluation_share
 from lockstep.data.upload import Uploader
+from lockstep.errors import InputError
 
 
 class BadSampleError(Exception):
     """An InputError's text, on its way from where a sample was read to where the error can be raised."""
+
+
+def exit_as_error(stop: SystemExit, where: str) -> InputError:
+    """For a dataset that gives up with `sys.exit()`. The job would end as a success, or lose a worker unexplained."""
+    frames = traceback.extract_tb(stop.__traceback__)
+    caller = next(frame for frame in reversed(frames) if "_sitebuiltins" not in frame.filename)  # a bare exit()
+    code = "" if stop.code is None else repr(stop.code)
+    return InputError(f"{caller.filename}, line {caller.lineno}, has called sys.exit({code}).\n{where}")
 
 
 class Input(NamedTuple):

@@ -12,6 +12,7 @@ from torch.utils.data import Dataset, default_collate
 
 from lockstep import pytree
 from lockstep.data.generators import KeptGenerators
+from lockstep.data.inputs import exit_as_error
 from lockstep.data.seeds import derive, reseed
 from lockstep.errors import InputError
 from lockstep.text import listed
@@ -42,7 +43,7 @@ class SampleReader:
 
     def sample(self, index: Any, seed: int) -> Any:
         self.reseed(seed)
-        with _naming(lambda: f"reading sample {index}"):
+        with naming(lambda: f"reading sample {index}"):
             return one_sample(self._dataset, index)
 
     def __getitem__(self, request: Request) -> Collated:
@@ -50,11 +51,11 @@ class SampleReader:
         with self.generators.preserved(), one_thread():
             if self._whole_batches:
                 self.reseed(derive(seed, "samples"))
-                with _naming(lambda: f"reading the samples {listed(indices, 32)}"):
+                with naming(lambda: f"reading the samples {listed(indices, 32)}"):
                     samples = self._dataset.__getitems__(indices)
             else:
                 samples = [self.sample(index, derive(sample_seed, *key)) for index, key in _with_keys(indices)]
-            with _naming(lambda: f"collating the samples {listed(indices, 32)}"):
+            with naming(lambda: f"collating the samples {listed(indices, 32)}"):
                 return self.collate(samples, len(indices), seed)
 
     def collate(self, samples: Any, count: int, seed: int) -> Collated:
@@ -89,7 +90,9 @@ def one_thread() -> Iterator[None]:
             torch.set_num_threads(threads)
 
 
-class _naming:
+class naming:
+    """Has an error say what it interrupted."""
+
     def __init__(self, activity: Callable[[], str]) -> None:
         self._activity = activity
 
@@ -97,6 +100,8 @@ class _naming:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if isinstance(error, SystemExit):
+            raise exit_as_error(error, f"This happened while {self._activity()}.") from None
         if isinstance(error, Exception):
             error.add_note(f"This happened while {self._activity()}.")
 

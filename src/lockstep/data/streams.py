@@ -21,7 +21,7 @@ from lockstep.data.collators import Collators, Pending
 from lockstep.data.inputs import BadSampleError, Feed, Input, Stream
 from lockstep.data.loader import Parcel, start_workers
 from lockstep.data.order import MicroBatch, Pass
-from lockstep.data.samples import Collate, Collated
+from lockstep.data.samples import Collate, Collated, naming
 from lockstep.errors import InputError
 
 REPEATABLE = (
@@ -30,6 +30,7 @@ REPEATABLE = (
 )
 _HEAD = 32  # the samples that a stream's fingerprint is taken from
 _BEAT_SECONDS = 0.2
+_END = object()
 
 
 class Reading:
@@ -37,23 +38,21 @@ class Reading:
 
     def __init__(self, dataset: Any, epoch: int, seed: int) -> None:
         alone.seed_stream(seed)
-        if hasattr(dataset, "set_epoch"):
-            dataset.set_epoch(epoch)
-        self._samples = iter(dataset)
         self.count = self.checksum = 0
+        with naming(self._activity):
+            if hasattr(dataset, "set_epoch"):
+                dataset.set_epoch(epoch)
+            self._samples = iter(dataset)
 
     def __iter__(self) -> "Reading":
         return self
 
     def __next__(self) -> Any:
-        try:
-            sample = next(self._samples)
-        except StopIteration:
+        with naming(self._activity):
+            sample = next(self._samples, _END)
+        if sample is _END:
             self._samples = iter(())
-            raise
-        except Exception as error:
-            error.add_note(f"This happened while reading sample {self.count} of the stream.")
-            raise
+            raise StopIteration
         self.count, self.checksum = self.count + 1, fingerprint.crc(sample, self.checksum)
         return sample
 
@@ -64,6 +63,9 @@ class Reading:
             if time.monotonic() - last >= _BEAT_SECONDS:
                 yield self.count
                 last = time.monotonic()
+
+    def _activity(self) -> str:
+        return f"reading sample {self.count} of the stream"
 
 
 class _Work(IterableDataset[Parcel]):
