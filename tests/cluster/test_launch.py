@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import time
+import weakref
 from functools import partial
 
 import psutil
@@ -17,7 +18,7 @@ from support.jobs import wait_for
 from support.troubled import trainer
 
 import lockstep
-from lockstep.cluster import network, rendezvous, signals, world
+from lockstep.cluster import forking, network, rendezvous, signals, world
 from lockstep.errors import RunError
 
 
@@ -87,6 +88,21 @@ def test_ranks_do_not_collect_the_garbage_of_an_earlier_launch():
     finally:
         gc.enable()
         gc.collect()
+
+
+def test_a_rank_that_forks_keeps_no_garbage_and_does_not_count_its_frozen_objects():
+    def main():
+        gc.disable()
+        gc.get_freeze_count = lambda: pytest.fail("this walks all of them")
+        batch = torch.ones(1)
+        batch.cycle, reference = batch, weakref.ref(batch)
+        del batch
+        assert forking.aside(lambda beat: "done", lambda: None, None, may_block=False) == "done"
+        gc.collect()
+        return reference() is None
+
+    assert lockstep.launch(main, 2)
+    assert gc.get_freeze_count() == 0
 
 
 @pytest.mark.parametrize("max_restarts", [0, 1])

@@ -179,6 +179,8 @@ def _import_torch_quickly() -> None:
         try:
             import_module("torch._dynamo")  # every optimizer imports it
             import_module("lockstep.trainer")  # once, for all the ranks that are forked
-            gc.freeze()
+            from lockstep.cluster import forking
+
+            forking.freeze_for_good()
         finally:
             gc.enable()

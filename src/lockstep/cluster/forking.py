@@ -28,6 +28,7 @@ _OMP_PAUSE_HARD = 2
 _IDLE_SECONDS = 5.0
 
 T = TypeVar("T")
+_stays_frozen = False  # known here, as gc.get_freeze_count() walks every frozen object, and torch alone has 300,000
 
 
 def prepare() -> str:
@@ -44,6 +45,13 @@ def prepare() -> str:
     return "fork"
 
 
+def freeze_for_good() -> None:
+    """Take all the objects that exist now out of the garbage collector's sight."""
+    global _stays_frozen
+    _stays_frozen = True
+    gc.freeze()
+
+
 @contextlib.contextmanager
 def garbage_frozen() -> Iterator[None]:
     """Keep children forked in here from collecting this process's objects.
@@ -51,12 +59,16 @@ def garbage_frozen() -> Iterator[None]:
     The destructor of a store or a group joins threads that a child does not have, and that of a CUDA tensor
     calls a driver that it cannot use. Either aborts it.
     """
-    ours = gc.get_freeze_count() == 0
-    gc.freeze()
+    global _stays_frozen
+    before = _stays_frozen
+    if stays := before or gc.get_freeze_count() > 0:
+        gc.collect()  # unfreezing is all or nothing, so what is garbage now would never be freed
+    freeze_for_good()  # as the children will find it
     try:
         yield
     finally:
-        if ours:
+        _stays_frozen = before
+        if not stays:
             gc.unfreeze()
 
 
