@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Collecting the other files would import every library that they test.
+GPU_TESTS = -m gpu $(shell grep -rlF mark.gpu tests --include='test_*.py')
 
 .PHONY: run test quick lint docs bench gpu-check
 
@@ -10,9 +12,9 @@ run: .venv/installed
 # Without a GPU they run on the null runtime, up to their comparisons of values.
 test: .venv/installed-dev
 	$(BIN)/python -m compileall -q src
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 3 --dist loadfile
-	@if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/pytest -m gpu; \
-	else $(BIN)/python -m tests.null_cuda --if-available $(BIN)/pytest -n 2 -m gpu; fi
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
+	@if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/pytest $(GPU_TESTS); \
+	else $(BIN)/python -m tests.null_cuda --if-available $(BIN)/pytest -n 2 $(GPU_TESTS); fi
 
 quick: .venv/installed-dev
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -n 2 --dist loadfile @tests/quick.txt

@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+from collections import Counter
 from pathlib import Path
 
 import null_cuda
@@ -22,7 +23,11 @@ sys.path.append(startup := str(Path(__file__).parent / "support" / "startup"))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), startup]))
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    # Workers take whole files. With the quick ones last, no core waits at the end for a long test on the other.
+    quick = {config.rootpath / name for name in Path(__file__).with_name("quick.txt").read_text().split()}
+    tests_in = Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path in quick, -tests_in[item.path], item.path))
     gc.set_threshold(700, 10, 10)  # Python's own again, in a worker that has imported that sitecustomize
     if torch.cuda.device_count() == 0:  # counting does not start CUDA, so tests can still fork
         for item in items:
