@@ -2,11 +2,13 @@
 
 import os
 import signal
+import sys
 
 import pytest
 from support.jobs import DIGITS, HELD_DIGITS, TORCHRUN, bits_of, command_line, held_pid, kill, rows_of, summary_of
+from torch.distributed.elastic.rendezvous import dynamic_rendezvous
 
-from lockstep import InputError
+from lockstep import InputError, launch
 from lockstep.cluster.launch.elastic import parse_endpoint, parse_nodes
 
 
@@ -25,8 +27,8 @@ def test_torchrun_across_two_hosts_gives_the_bits_of_one_process(start, tmp_path
     jobs = [start(torchrun(host, tmp_path, node, 2 - node, *DIGITS)) for node, host in enumerate(hosts)]
     assert [job.wait() for job in jobs] == [0, 0], jobs[0].output + jobs[1].output
     assert bits_of(tmp_path / "run") == unbroken
-    [launch] = rows_of(tmp_path / "run/launches.jsonl")
-    assert (launch["world_size"], launch["hosts"]) == (3, ["alpha", "beta"])
+    [row] = rows_of(tmp_path / "run/launches.jsonl")
+    assert (row["world_size"], row["hosts"]) == (3, ["alpha", "beta"])
 
 
 def test_a_run_resumes_with_no_shared_file_system_and_fsdp_says_it_needs_one(start, hosts, unbroken):
@@ -85,6 +87,14 @@ def test_a_node_leaves_and_comes_back_and_the_bits_stay(start, tmp_path, hosts, 
     assert (first.wait(), second.wait()) == (0, 0), first.output + second.output
     assert bits_of(tmp_path / "run") == unbroken and "Traceback" not in first.output + second.output
     assert [row["world_size"] for row in rows_of(tmp_path / "run/launches.jsonl")][-5:] == [2, 1, 2, 1, 2]
+
+
+def test_a_node_does_not_inspect_its_stack_between_reading_and_writing_the_shared_state(monkeypatch):
+    callers = set()
+    note = lambda: callers.add(type(sys._getframe(1).f_locals["self"]))  # noqa: E731
+    monkeypatch.setattr(dynamic_rendezvous, "get_method_name", note)
+    assert launch(lambda: 7, 1, max_restarts=1) == 7
+    assert callers == {dynamic_rendezvous.DynamicRendezvousHandler}  # which logs before and after a meeting
 
 
 def test_a_cut_cable_ends_both_hosts_with_a_reason(start, tmp_path, hosts):

@@ -216,9 +216,13 @@ def _handler(host: str, port: int, least: int, most: int, run_id: str) -> Rendez
     store = store or _connect(host, port)
     timeout = RendezvousTimeout(join=timedelta(seconds=rendezvous.join_timeout()), last_call=timedelta(seconds=3))
     backend = C10dRendezvousBackend(store, run_id)
-    return DynamicRendezvousHandler.from_backend(
+    handler = DynamicRendezvousHandler.from_backend(
         run_id, store, backend, least, most, label, timeout, keep_alive_interval=2, keep_alive_max_attempt=4
     )
+    # For a log that nobody reads, torch calls inspect.stack() between reading the nodes' shared state and writing it.
+    # On a busy node that can outlast another's heartbeat, so that every write is out of date and it never joins.
+    handler._op_executor._record = lambda *words, **options: None  # type: ignore[attr-defined]
+    return handler
 
 
 def _serve(host: str, port: int, *, local: bool) -> dist.Store | None:
