@@ -1,11 +1,12 @@
 """The settings of a run. This module does not import torch."""
 
 import dataclasses
+import itertools
 import math
 import numbers
 import os
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import InitVar, dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -31,6 +32,8 @@ class Config:
     Example:
         Config(run_dir="runs/a", epochs=30, batch_size=128, micro_batch_size=32)
     """
+
+    _given: InitVar[frozenset[str]] = frozenset()  # the fields that are set. It must come first: see __new__
 
     run_dir: str | Path = "runs/default"
     """The folder for checkpoints, metrics and weights. A run that is already there resumes."""
@@ -128,12 +131,17 @@ class Config:
 
     def __new__(cls, *positional: Any, **values: Any) -> "Config":
         names = [field.name for field in dataclasses.fields(cls)]
-        for name in values.keys() - names:
+        for name in values.keys() - {*names, "_given"}:
             hint = _ELSEWHERE.get(name) or suggest(name, names)
             raise InputError(f"Config has no field named {name!r}. {hint}")
-        return super().__new__(cls)
+        config = super().__new__(cls)
+        # dataclasses.replace() passes its caller's changes first, and then copies of the other fields in their order.
+        # So the names before `_given` are new, and a field that was unset stays so in the copy.
+        given = frozenset(itertools.takewhile(lambda name: name != "_given", values))
+        object.__setattr__(config, "_given", given | values.get("_given", frozenset()))
+        return config
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, _given: frozenset[str]) -> None:
         for name, value in _normalised(self).items():
             object.__setattr__(self, name, value)
         _check_choices(self)
@@ -145,6 +153,18 @@ class Config:
         values |= {name: str(value) for name, value in values.items() if isinstance(value, Path)}
         values |= {name: list(value) for name, value in values.items() if isinstance(value, tuple)}
         return values | {"micro_batch_size": self.micro_batch_size or self.batch_size}
+
+
+def is_set(config: Config, name: str) -> bool:
+    """Return whether a field was given a value, even if that is its default."""
+    return name in vars(config)["_given"]
+
+
+def with_defaults(config: Config, defaults: Mapping[str, Any]) -> Config:
+    """Return the config with these values in the fields that are not set. Names that are not its fields are ignored."""
+    names = [field.name for field in dataclasses.fields(config)]
+    changes = {name: defaults[name] for name in names if name in defaults and not is_set(config, name)}
+    return dataclasses.replace(config, **changes) if changes else config
 
 
 def flag(name: str) -> str:

@@ -13,11 +13,11 @@ from torch import nn
 
 from lockstep.cluster import open_loops, redirect
 from lockstep.compute import models
-from lockstep.config import Config
+from lockstep.config import Config, with_defaults
 from lockstep.data.checks import check_dataset
 from lockstep.data.conventions import Conventions
 from lockstep.errors import InputError, check_call, suggest
-from lockstep.loop import build, loop
+from lockstep.loop import build, defaults, loop
 from lockstep.loop.arguments import Arguments, named_sets
 from lockstep.loop.console import describe_values
 from lockstep.loop.evaluation import Evaluator
@@ -95,7 +95,10 @@ class Trainer:
         if not isinstance(config, Config):
             raise InputError(f"config is a {type(config).__name__}. Give a lockstep.Config, as in Config(**values).")
         open_loops.close_abandoned()
-        config, replay = (config, None) if train is None else redirect.for_replay(config)
+        replay = None
+        if train is not None:
+            config = with_defaults(config, defaults.of_run(config))
+            config, replay = redirect.for_replay(config)
         runtime = self._runtime = Runtime(config)
         given = self._given = Arguments(
             model=model, step=step, optimizer=optimizer, scheduler=scheduler, phases=phases, batch_loss=batch_loss,

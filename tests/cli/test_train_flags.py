@@ -1,7 +1,6 @@
 """What a `lockstep train` command line means. Nothing here trains."""
 
 import dataclasses
-import json
 import os
 import sys
 from pathlib import Path
@@ -161,7 +160,7 @@ def test_of_two_config_files_the_last_names_the_recipe_and_only_rank_0_warns(tmp
     for rank in "01":
         monkeypatch.setenv("RANK", rank)
         made = resolve(["--config", "a.yaml", "--config=b.yaml"])
-        assert (made.name, made.config.seed) == ("digits", 0)
+        assert (made.request.name, made.config.seed) == ("digits", 0)
     assert capsys.readouterr().err == "Warning: --config is given more than once. Using b.yaml, and ignoring a.yaml.\n"
 
 
@@ -309,14 +308,10 @@ def test_a_class_that_forgot_dataclass_still_gets_its_flags_and_values(tmp_path)
         resolve([name])
 
 
-def test_a_recipe_keeps_a_field_whose_name_config_has_since_taken(tmp_path):
-    first_release = json.loads((Path(__file__).parents[1] / "core/released_formats/1/run.json").read_text())["config"]
-    later = [field.name for field in dataclasses.fields(Config) if field.name not in [*first_release, "fresh"]]
-    name = write_recipe(tmp_path, "".join(f"\n{field}: str = ''" for field in later) + BUILD)
-    (tmp_path / "job.yaml").write_text("tf32: from a file")
-    job = resolve([name, "--keep-every", "other day", "--config", str(tmp_path / "job.yaml"), "--steps", "1"])
-    assert (job.recipe.keep_every, job.recipe.tf32) == ("other day", "from a file")
-    assert (job.config.keep_every, job.config.tf32) == (None, None)
+def test_a_recipe_s_field_may_not_take_any_name_of_config(tmp_path):
+    name = write_recipe(tmp_path, "\nkeep_every: str = ''" + BUILD)
+    with pytest.raises(InputError, match=r"keep_every .* has the name of one of Lockstep's own flags. Rename it"):
+        resolve([name, "--steps", "1"])
 
 
 def test_postponed_annotations_and_enums_work(tmp_path):

@@ -29,7 +29,7 @@ def trainer(run_dir, steps):
     )
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+@pytest.mark.parametrize("version", range(1, FORMAT))
 def test_a_stored_run_opens_and_resumes(tmp_path, version):
     # The momentum is 1, 1.5, 1.75, 1.875 and 1.9375, and the rate 1, 1, 0.5, 0.5 and 0.25.
     run = lockstep.Run(shutil.copytree(STORED / str(version), tmp_path / "run"))

@@ -16,7 +16,7 @@ from lockstep.cli.parsing import config_file, recipes
 from lockstep.cli.parsing.arguments import is_flag, read, require, split_flag, value_of, wants_help
 from lockstep.cli.parsing.hints import nearest
 from lockstep.cli.parsing.options import REQUIRED, Option, options_of
-from lockstep.cli.parsing.settings import layered
+from lockstep.cli.parsing.settings import layered, warn_of_bare_seconds
 from lockstep.cli.parsing.values import is_switch
 from lockstep.cli.processes import default_nproc, gpu_count, idle_gpus, usable_cores
 from lockstep.config import Config
@@ -52,10 +52,29 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Job:
+class Request:
+    """What the user gave. It holds only names and plain values, so that it can be sent to the ranks."""
+
     name: str
     fields: dict[str, Any]
-    """The recipe's fields that the user gave."""
+    """The recipe's fields."""
+    layers: tuple[dict[str, Any], ...]
+    """Config's fields: those of the config file, and then those of the flags."""
+
+    def settle(self, defaults: dict[str, Any]) -> tuple[Recipe, Config]:
+        """Build the recipe and its config. `defaults` take the place of the recipe's own."""
+        kind = recipes.find(self.name)
+        recipe = kind(**_only(options_of(kind), defaults) | self.fields)
+        run_dir = Path("runs", self.name if self.name in BUILT_IN else kind.__name__)
+        values = {"run_dir": run_dir, **recipe.config_defaults()}
+        if self.name in BUILT_IN:  # a user's recipe has not changed its defaults with a release of Lockstep
+            values |= _only(options_of(Config), defaults)
+        return recipe, layered(values, *self.layers)
+
+
+@dataclass(frozen=True)
+class Job:
+    request: Request
     recipe: Recipe
     config: Config
     launch: Launch
@@ -77,7 +96,7 @@ def resolve(argv: list[str]) -> Job:
     name = _recipe_word(argv) or _recipe_from_file(argv)
     kind = recipes.find(name)
     prog = f"lockstep train {name}"
-    own, common, launching = options_of(kind), recipes.config_options(kind), options_of(Launch)
+    own, common, launching = options_of(kind), options_of(Config), options_of(Launch)
     flags = read([Option("recipe", str, name, positional=True), *own, *common, *launching], argv, prog)
 
     entries = config_file.read_entries(flags["config"]) if flags.get("config") else {}
@@ -87,13 +106,12 @@ def resolve(argv: list[str]) -> Job:
 
     given = in_file | flags
     require(own, given, " ".join([prog, *(f"{o.label} ..." for o in own if o.default is REQUIRED)]))
-    fields = _only(own, given)
-    recipe = kind(**fields)
-    run_dir = Path("runs", name if name in BUILT_IN else kind.__name__)
-    config = layered({"run_dir": run_dir, **recipe.config_defaults()}, _only(common, in_file), _only(common, flags))
+    request = Request(name, _only(own, given), (_only(common, in_file), _only(common, flags)))
+    recipe, config = request.settle({})
+    warn_of_bare_seconds(given.get("time_limit"))
     if config.epochs is None and config.steps is None and config.time_limit is None:
         raise InputError("Nothing would end this run. Give --epochs, --steps or --time-limit.")
-    return Job(name, fields, recipe, config, Launch(**_only(launching, given)))
+    return Job(request, recipe, config, Launch(**_only(launching, given)))
 
 
 def _only(options: list[Option], values: dict[str, Any]) -> dict[str, Any]:
@@ -133,7 +151,7 @@ def _start(job: Job) -> None:
         _import_torch_quickly()
     # A batch script's count of tasks is for one node. With --nnodes, the user has arranged the others.
     nproc = wanted.nproc or (None if wanted.spans_nodes else environment.default_nproc(placement))
-    work = functools.partial(_train, job.name, job.fields, job.config, nproc_is_given=nproc is not None)
+    work = functools.partial(_train, job.request, job.config, nproc_is_given=nproc is not None)
     nproc = nproc or default_nproc(job.config, gpu_count(job.config), usable_cores())
     if placement.launched or not wanted.spans_nodes:
         launch(work, wanted.nproc if placement.launched else nproc, max_restarts=wanted.max_restarts)
@@ -150,8 +168,9 @@ def _start(job: Job) -> None:
     )
 
 
-def _train(source: str, fields: dict[str, Any], config: Config, nproc_is_given: bool) -> None:
+def _train(request: Request, config: Config, nproc_is_given: bool) -> None:
     from lockstep.cluster import world
+    from lockstep.loop import defaults
     from lockstep.trainer import Trainer
 
     ranks = world.current()
@@ -159,8 +178,7 @@ def _train(source: str, fields: dict[str, Any], config: Config, nproc_is_given: 
         nproc = ranks.local_size if nproc_is_given else None
         if idle := idle_gpus(config, gpu_count(config), nproc, nodes=len(set(ranks.hosts))):
             print(f"warning: {idle}", file=sys.stderr, flush=True)
-    # A rank that was not forked has yet to import the user's file, so the recipe travels as its name and fields.
-    recipe = recipes.find(source)(**fields)
+    recipe, config = request.settle(defaults.of_run(config))
     trainer, name = recipe.build(config), type(recipe).__name__
     if not isinstance(trainer, Trainer):
         raise InputError(f"{name}.build gave {type(trainer).__name__}. End it with `return lockstep.Trainer(...)`.")

@@ -29,13 +29,6 @@ def direction(name: str) -> bool | None:
     return None
 
 
-def first_release_direction(name: str) -> bool:
-    """How the first release guessed, by parts of words. A run that it began has kept its best weights by this."""
-    return not re.search(
-        r"loss|err|nll|neg|perplex|ppl|mse|mae|bits|bpd|dist|\b(wer|cer|fid|kl|l1|l2)\b", name.lower().replace("_", " ")
-    )
-
-
 @dataclass(frozen=True)
 class Goal:
     """`Config.best_metric`, and what it means for one run."""

@@ -1,16 +1,18 @@
-"""The versions of the rules that turn a seed into samples. A run keeps those that it began with, and so its bits."""
+"""The rules that decide a run's bits and that a release may change. A run keeps those that it began with."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 
 class Conventions(NamedTuple):
+    """The defaults are those of a new run. Each checkpoint and each launch records its run's."""
+
     order: int = 2
     """From 2, a set of more than 2^24 samples is shuffled by a keyed permutation, in constant memory."""
     seeding: int = 2
     """From 2, the generators that a dataset keeps are seeded, and its `__getitems__` is called."""
-
-    @classmethod
-    def of(cls, record: Mapping[str, Any] | None) -> "Conventions":
-        """Those in a checkpoint's manifest or a launch's row. Without either, those of a new run."""
-        return cls() if record is None else cls(**record.get("conventions", {"order": 1, "seeding": 1}))
+    reads_denominators: bool = True
+    """Whether a scalar that torch divided by a count, such as that of the labels, is weighted by that count."""
+    warms_up_average: bool = True
+    """Whether the moving average of the weights starts with a lower decay."""
+    refuses_late: bool = True
+    """Whether a habit that shows only after the first step, such as a changed parameter, ends the run."""

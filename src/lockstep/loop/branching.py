@@ -80,7 +80,7 @@ def check_folder(config: Config, checkpoint: dict[str, Any] | None) -> None:
             + (f": {elsewhere}" if is_same else ".")
         )
     if checkpoint is not None:
-        was = checkpoint.get("branch")
+        was = checkpoint["branch"]
         other = (folder / "run.json").exists() and was and Run(folder).id != was["parent_id"]
         if not was or other or step not in (None, was["step"]):
             began = f"branched from {was['parent']}@{was['step']}" if was else "is no branch"
@@ -96,19 +96,11 @@ def origin(config: Config, order: Order, parent: dict[str, Any]) -> Place:
     settings, data = parent["identity"]["settings"], parent["identity"]["data"]
     same = data.get("order") == order.describe() and data.get("order", data["train"])["length"] == order.length
     if same and all(settings[name] == getattr(config, name) for name in _DECIDE_THE_ORDER):
-        return Place(*parent.get("origin", ()))
-    place = Place(*_order_state(parent)["place"])
+        return Place(*parent["origin"])
+    place = Place(*parent["order"]["place"])
     # A batch sampler's place counts its lists, and any other order's counts samples.
     counts_lists = [(own or {}).get("kind") == "a batch_sampler" for own in (data.get("order"), order.describe())]
     return place if counts_lists[0] == counts_lists[1] else place._replace(start=0)
-
-
-def _order_state(parent: dict[str, Any]) -> dict[str, Any]:
-    if "order" in parent:
-        return dict(parent["order"])
-    settings, length = parent["identity"]["settings"], parent["identity"]["data"]["train"]["length"]
-    batch, theirs = settings["batch_size"], Place(*parent.get("origin", ()))
-    return Order(length, batch, batch, drop_last=settings["drop_last"], origin=theirs).state_dict(parent["step"])
 
 
 def start(
@@ -127,7 +119,7 @@ def start(
             f"The branch would start at step {step}, but ends at step {facts['length']}. "
             "epochs and steps count from the parent's start, so raise them, or branch from an earlier step."
         )
-    place = _order_state(parent.manifest)
+    place = dict(parent.manifest["order"])
     if before["data"]["train"] != facts["data"]["train"] or before["settings"]["seed"] != facts["settings"]["seed"]:
         place.pop("stream", None)  # its samples need not be the parent's
     if not state.user:
@@ -136,7 +128,7 @@ def start(
     saved = checkpointer.restore(parent.manifest, state.model, parent.folder)
     changes = identity.changes(before, facts, first_topic=False) + _other_changes(runtime.config, parent, now)
     if before["weights"] != facts["weights"]:
-        saved.pop("modes", None)  # the new script freezes other parameters
+        saved["modes"] = None  # the new script freezes other parameters
 
     def same(*topics: str, settings: tuple[str, ...]) -> bool:
         return all(before[topic] == facts[topic] for topic in topics) and all(

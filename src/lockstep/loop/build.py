@@ -13,7 +13,7 @@ from lockstep.cluster.processes import allowed_cores
 from lockstep.cluster.redirect import Replay
 from lockstep.compute import cuda_graphs, models, optimizers, schedule_checks
 from lockstep.compute.attributes import Attributes
-from lockstep.compute.best import Goal, direction, first_release_direction
+from lockstep.compute.best import Goal, direction
 from lockstep.compute.optimizer_state import OptimizerState, inner_optimizers
 from lockstep.compute.schedule import Schedule
 from lockstep.compute.scoring_weights import MovingAverage, OptimizerModes
@@ -79,12 +79,13 @@ def build(runtime: Runtime, given: Arguments, owner: Callable[[], Any], replay: 
             _check_new_run(config, world.size)
         if config.epochs is None and config.steps is None and config.time_limit is None:
             raise InputError("The run has no end. Set epochs, steps or time_limit.")
-        conventions = Conventions.of(source or (replay.launch if replay else None))
+        begun = source or (replay.launch if replay else None)  # a record of the run's start, unless it starts now
+        conventions = Conventions(**begun["conventions"]) if begun else Conventions()
         replica = Replica(runtime, given, conventions, config.init_from, resuming=source is not None)
         _check_batchnorm(runtime, replica.model)
         order, goal = ordering.choose(runtime, given, replica), _goal(config, given, source)
         order.origin = (
-            branching.origin(config, order, parent.manifest) if parent else Place(*(source or {}).get("origin", ()))
+            branching.origin(config, order, parent.manifest) if parent else Place(*source["origin"] if source else ())
         )
         total_steps = order.steps_until(config.epochs) if config.epochs else config.steps
         given.hooks.plan(order, total_steps)
@@ -96,6 +97,8 @@ def build(runtime: Runtime, given: Arguments, owner: Callable[[], Any], replay: 
                 _tune_for_gpu(runtime, replica, given, order)
         state = _state(runtime, given, replica.model, built, goal)
         identity = resume.Identity(runtime, given, replica, state, order, total_steps)
+        identity.defaults = begun["defaults"] if begun else {}
+        identity.higher_is_better = goal.higher
         _check(runtime, given, state, goal)
         _check_schedules(runtime, given, state, order, total_steps, is_new=source is None)
         checkpointer = Checkpointer(runtime, record.folder, state.owned)
@@ -128,8 +131,8 @@ def build(runtime: Runtime, given: Arguments, owner: Callable[[], Any], replay: 
 
 def _goal(config: Config, given: Arguments, checkpoint: dict[str, Any] | None) -> Goal:
     higher = direction(config.best_metric) if config.best_mode == "auto" else config.best_mode == "max"
-    if higher is None and checkpoint is not None and "conventions" not in checkpoint:
-        higher = first_release_direction(config.best_metric)
+    if higher is None and checkpoint and checkpoint["identity"]["settings"]["best_metric"] == config.best_metric:
+        higher = checkpoint["higher_is_better"]
     first_set, first_phase = (prefix(next(iter(named), "")) for named in (given.val_sets, given.all_phases))
     return Goal(config.best_metric, higher, first_set, first_phase)
 

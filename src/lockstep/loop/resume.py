@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.compute import optimizers
-from lockstep.compute.best import Best, Goal, first_release_direction
+from lockstep.compute.best import Best, Goal
 from lockstep.data import alone, streams
 from lockstep.data.look import Look
 from lockstep.data.order import Order
@@ -36,6 +36,8 @@ class Identity:
         self.machine: dict[str, Any] = {}  # of the last launch
         self.branch: dict[str, Any] | None = None  # its parent, the step of the fork, and what has changed
         self.arrays: dict[str, str] = {}
+        self.defaults: dict[str, Any] = {}  # those that have changed since the run began, as they were then
+        self.higher_is_better: bool | None = None
         own = settings_of(recipe) if recipe else {}
         settings = identity.fixed_settings(runtime.config) | {
             name: codec.plain(value) for name, value in own.items() if name not in ("data", *recipe.may_change)
@@ -104,6 +106,9 @@ class Identity:
             "config": self._runtime.config.to_dict(),
             "identity": self.facts,
             "conventions": self._conventions._asdict(),
+            "defaults": self.defaults,
+            "higher_is_better": self.higher_is_better,
+            "lacks_some_state": False,
             "origin": list(self._order.origin),
             "order": self._order.state_dict(self._state.step),
             "branch": self.branch,
@@ -116,11 +121,11 @@ class Identity:
     def as_compared_with(self, manifest: dict[str, Any]) -> dict[str, Any]:
         """`facts`, without the differences from that checkpoint's that follow from a move or from the run's length."""
         before = manifest["identity"]
-        facts = identity.with_old_paths(before, self.facts, manifest.get("cwd", self.cwd), self.cwd)
+        facts = identity.with_old_paths(before, self.facts, manifest["cwd"] or self.cwd, self.cwd)
         return facts | {"scheduler": self.schedules(before["length"])}
 
     def changed_arrays(self, manifest: dict[str, Any]) -> list[str]:
-        return [name for name, value in manifest.get("arrays", {}).items() if self.arrays.get(name, value) != value]
+        return [name for name, value in manifest["arrays"].items() if self.arrays.get(name, value) != value]
 
     def edited_functions(self, manifest: dict[str, Any]) -> list[str]:
         code = manifest.get("code", {})
@@ -169,14 +174,12 @@ def restore(
     order: Order, goal: Goal,
 ) -> None:  # fmt: skip
     config, notices, step = runtime.config, runtime.notices, manifest["step"]
-    if manifest["config"]["strategy"] != "ddp":
-        manifest["identity"]["settings"].setdefault("sync_batchnorm", False)  # format 1 had no such choice
     identity.check_resume(
         manifest["identity"], now.as_compared_with(manifest), step, Path(config.run_dir), runtime.advice
     )
-    order.load_state_dict(manifest.get("order", {}), is_branch=False)
+    order.load_state_dict(manifest["order"], is_branch=False)
     state.load_state_dict(checkpointer.restore(manifest, state.model), step)
-    now.machine, now.branch = manifest["machine"], manifest.get("branch")
+    now.machine, now.branch = manifest["machine"], manifest["branch"]
     if changed := now.changed_arrays(manifest):
         notices.leave_promise(f"the {changed[0]} has other content than in the last launch")
     if edited := now.edited_functions(manifest):
@@ -184,10 +187,9 @@ def restore(
             f"the code of {listed(edited, 4)} has changed, and the run's {step} steps were trained with the "
             "old code. To train with the new code from the start, use --fresh (fresh=True) or another run_dir."
         )
-    guessed = "conventions" not in manifest and config.best_mode == "auto" and state.best.step is not None
-    if guessed and goal.higher != first_release_direction(goal.metric):
+    if state.best.step is not None and goal.higher != manifest["higher_is_better"]:
         state.best = Best()
-        notices.warn(f"an earlier Lockstep kept the worst {goal.metric} as the best. The search starts again here.")
+        notices.warn(f"the run has so far kept the worst {goal.metric} as the best. The search starts again here.")
     if {was := manifest["config"]["strategy"], config.strategy} == {"exact", "fsdp"}:
         if config.clip_grad_norm or state.phases[0].update.fp16:
             notices.leave_promise(f"the strategy was {was}, and {config.strategy} rounds the gradient's norm otherwise")

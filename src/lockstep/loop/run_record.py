@@ -82,7 +82,9 @@ class RunRecord:
             "code": launch_record.code_hashes([*sources, getattr(unwrap(given.train)[0], "transform", None)]),
             "data": now.facts["data"],
             "machine": now.machine,
+            "format": manifest.FORMAT,
             "conventions": now.header()["conventions"],
+            "defaults": now.defaults,
             "outside_promise": list(self._runtime.notices.outside_promise),
         }  # fmt: skip
         recipe = name_of(given.recipe) if given.recipe else None

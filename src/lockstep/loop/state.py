@@ -44,7 +44,7 @@ class PhaseState:
         for number, optimizer in enumerate(self.optimizers):
             optimizer.load_state_dict(saved[self.key("optimizer", number)])
         self.update.load_loss_scale(saved[self.key("loss_scale")])
-        self.update.closure.needed = saved.get(self.key("closure"), False)
+        self.update.closure.needed = saved[self.key("closure")]
         self.update.follow_groups()
 
 
@@ -119,7 +119,6 @@ class TrainState:
         }
 
     def load_state_dict(self, saved: dict[str, Any], step: int) -> None:
-        """A checkpoint of the first release lacks what `get` reads."""
         self.load_training(saved, step)
         for phase in self.phases:
             for number, schedule in enumerate(phase.schedules):
@@ -127,25 +126,25 @@ class TrainState:
         self.load_scores(saved)
 
     def load_scores(self, saved: dict[str, Any]) -> None:
-        self.window, last = saved["logbook"]["window"], saved["logbook"]["last"]
-        self.last_logged = last and (*last[:2], last[2] if isinstance(last[2], dict) else {"lr": last[2]})
+        self.window = saved["logbook"]["window"]
+        self.last_logged = saved["logbook"]["last"]
         self.best, self.validation = Best(*saved["best"]), saved["validation"]
         self.clock.resume(saved["seconds"])
 
     def load_training(self, saved: dict[str, Any], step: int) -> None:
         """The part that a branch takes over, whatever it has changed."""
-        if "modes" in saved:
+        if saved["modes"] is not None:
             models.set_modes(self.model, saved["modes"])
-        self.attributes.load_state_dict(saved.get("attributes", {}))
+        self.attributes.load_state_dict(saved["attributes"])
         for phase in self.phases:
             phase.load_state_dict(saved)
         self.average.load_state_dict(saved["average"])
-        self.modes.load_state_dict(saved.get("training_weights", {}))
+        self.modes.load_state_dict(saved["training_weights"])
         for name, holder in self.user.items():
             if name in saved["user"]:
                 holder.load_state_dict(saved["user"][name])
-        self.step, self.stats, self.skipped = step, Stats._make([*saved["loss"], 0, 1]), saved.get("skipped", [])
-        self.validation_pending, self.random = saved["unfinished"], saved.get("random")
+        self.step, self.stats, self.skipped = step, Stats._make([*saved["loss"], 0, 1]), saved["skipped"]
+        self.validation_pending, self.random = saved["unfinished"], saved["random"]
 
     @property
     def device(self) -> torch.device:

@@ -145,9 +145,9 @@ class Stored:
 
     def averaged(self) -> Weights:
         """The weights, with the moving average in place of each one that has it."""
-        model, aliases = self.model, self._content.get("aliases")
+        model, aliases = self.model, self._content["aliases"]
         average = {name: self.tensor(entry["key"]) for name, entry in self._content["state"]["average"].items()}
-        if aliases is None:  # the first release did not list the other names of a tied weight, but they are equal
+        if aliases is None:  # the other names of a tied weight are not listed, but their values are equal
             by_content = {weights.sha256({"": model[name]}): name for name in average}
             aliases = {
                 name: by_content.get(weights.sha256({"": model[name]})) for name in model.keys() - average.keys()

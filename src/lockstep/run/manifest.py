@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.errors import InputError
-from lockstep.run import files
+from lockstep.run import files, upgrade
+from lockstep.run.upgrade import FORMAT
 
-FORMAT = 2
 NAME = "manifest.json"
 
 
@@ -57,7 +57,7 @@ def read(checkpoint: Path) -> dict[str, Any]:
     if not isinstance(content, dict) or content.pop("sha256", None) != _checksum(content):
         raise ValueError("its checksum is wrong")
     check_format(content["format"], checkpoint)
-    return content
+    return upgrade.manifest(content)
 
 
 def damage(checkpoint: Path) -> str | None:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from lockstep.config import Config
 from lockstep.errors import InputError, suggest
-from lockstep.run import files, manifest, summary
+from lockstep.run import files, manifest, summary, upgrade
 from lockstep.text import listed
 
 WEIGHT_FILES = {"best": "best.safetensors", "ema": "ema.safetensors", "last": "model.safetensors"}
@@ -52,7 +52,7 @@ def read_header(path: Path) -> dict[str, Any]:
     manifest.check_format(header["format"], path)
     with suppress(ValueError):
         if re.fullmatch("[0-9a-f]+", _having(header, _HEADER_FIELDS)["id"]):  # trackers put it in paths and queries
-            return header
+            return upgrade.header(header)
     raise InputError(f"{path / 'run.json'} is not complete. Restore it from a copy.")
 
 
@@ -106,7 +106,7 @@ class Run:
         return self._rows("timing.jsonl")
 
     def launches(self) -> list[dict[str, Any]]:
-        return self._rows("launches.jsonl")
+        return [upgrade.launch(row, self.recipe) for row in self._rows("launches.jsonl")]
 
     def losses(self) -> dict[int, float]:
         """Every step's loss, in full precision."""

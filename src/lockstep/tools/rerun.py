@@ -134,7 +134,8 @@ class Replayer:
         }
         if "fsdp" in (strategies := [config.get("strategy") for config in (*configs, launch.get("config", {}))]):
             settings["strategy"] = "fsdp" if strategies[-1] == "fsdp" else "exact"  # they clip to other bits
-        return {"settings": settings, "launch": {name: launch[name] for name in ("conventions",) if name in launch}}
+        begun_under = ("conventions", "defaults")
+        return {"settings": settings, "launch": {name: launch[name] for name in begun_under} if launch else None}
 
     def _fill(self, folder: Path, checkpoint: Path | None) -> None:
         if checkpoint is None:
@@ -142,7 +143,7 @@ class Replayer:
         try:
             shutil.copytree(checkpoint, folder / "checkpoints" / checkpoint.name, copy_function=shutil.copyfile)
             (folder / "checkpoints" / checkpoint.name).chmod(0o700)  # the run may be read-only
-            for name in manifest.read(checkpoint).get("frozen", ()):
+            for name in manifest.read(checkpoint)["frozen"]:
                 shutil.copyfile(checkpoint.with_name(name), folder / "checkpoints" / name)
             shutil.copyfile(self.run.path / "run.json", folder / "run.json")
         except OSError as error:

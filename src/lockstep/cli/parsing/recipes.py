@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from lockstep.cli.parsing.options import REQUIRED, Option, options_of
+from lockstep.cli.parsing.options import REQUIRED, options_of
 from lockstep.cli.parsing.values import restore
 from lockstep.config import Config
 from lockstep.errors import InputError, suggest
@@ -23,8 +23,6 @@ if TYPE_CHECKING:
     from lockstep.run.reader import Run
 
 _COMMAND_FLAGS = ("recipe", "config", "help", "nproc", "nnodes", "max_restarts", "rdzv_endpoint", "local_rank")
-# Added to Config since the first release, so a recipe may already have a field of such a name. The flag stays its own.
-_LATER_FIELDS = ("audit_every", "branch_from", "keep_every", "on_nonfinite", "shard_optimizer", "skip_steps", "tf32")
 
 
 def looks_like_recipe(word: str) -> bool:
@@ -44,12 +42,6 @@ def find(name: str) -> type[Recipe]:
         raise InputError(f"There is no recipe named {name!r}. {suggest(name, BUILT_IN)} Name your own as file.py:Name.")
     file, _, attribute = (name, "", "") if name.endswith(".py") else name.rpartition(":")
     return _prepared(_class_in(_imported(Path(os.path.expanduser(file))), file, attribute))
-
-
-def config_options(kind: type[Recipe]) -> list[Option]:
-    """The fields of Config that are flags beside this recipe's own."""
-    own = {field.name for field in dataclasses.fields(kind)}
-    return [option for option in options_of(Config) if option.name not in own]
 
 
 def of_run(run: "Run", named: str | None) -> Recipe:
@@ -147,7 +139,7 @@ def _is_recipe(value: Any) -> bool:
 def _prepared(kind: type[Recipe]) -> type[Recipe]:
     for base in filter(_is_recipe, reversed(kind.__mro__)):
         _make_dataclass(base)
-    taken = {*(field.name for field in dataclasses.fields(Config)), *_COMMAND_FLAGS} - set(_LATER_FIELDS)
+    taken = {*(field.name for field in dataclasses.fields(Config)), *_COMMAND_FLAGS}
     for field in dataclasses.fields(kind):
         if field.name in taken:
             raise InputError(

@@ -26,11 +26,13 @@ def layered(defaults: Mapping[str, Any], *layers: Mapping[str, Any]) -> Config:
     given = {name for layer in layers for name in layer}
     if "batch_size" in given and "micro_batch_size" not in given and values.get("micro_batch_size"):
         values["micro_batch_size"] = _fitted(values["micro_batch_size"], values["batch_size"])
-    config = Config(**values)
-    if "time_limit" in given and isinstance(limit := config.time_limit, int | float) and limit < 60:
-        # Slurm reads a bare number as minutes, and many scripts as hours.
+    return Config(**values)
+
+
+def warn_of_bare_seconds(limit: object) -> None:
+    """Slurm reads a bare number as minutes, and many scripts read it as hours."""
+    if isinstance(limit, int | float) and limit < 60:
         warn(f"--time-limit {limit:g} means {limit:g} seconds. Give it a unit: {limit:g}s, {limit:g}m or {limit:g}h.")
-    return config
 
 
 def _fitted(micro: int, batch: int) -> int:

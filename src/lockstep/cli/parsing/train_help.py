@@ -5,7 +5,6 @@ from typing import Any
 
 from lockstep.cli.parsing.help import page
 from lockstep.cli.parsing.options import REQUIRED, Option, description_of, documented, options_of
-from lockstep.cli.parsing.recipes import config_options
 from lockstep.config import Config
 from lockstep.recipe import Recipe
 from lockstep.recipes import BUILT_IN
@@ -48,7 +47,7 @@ def train_page(launching: type, name: str | None, kind: type[Recipe] | None) -> 
         defaults = {"run_dir": f"runs/{name if name in BUILT_IN else kind.__name__}", **_defaults_of(kind, own)}
 
     sections: dict[str, list[Option]] = {"the recipe": own, "launch": documented(options_of(launching), launching)}
-    for option in documented(config_options(kind or Recipe), Config):
+    for option in documented(options_of(Config), Config):
         if option.name in _SECTIONS:
             section = sections[_SECTIONS[option.name]] = []
         section.append(dataclasses.replace(option, default=defaults.get(option.name, option.default)))

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lockstep.compute.best import Best, direction, first_release_direction
+from lockstep.compute.best import Best, direction
 from lockstep.config import Config
 from lockstep.durations import to_seconds
 from lockstep.errors import InputError
@@ -113,7 +113,8 @@ def _best_so_far(path: Path, config: dict[str, Any], checkpoint: dict[str, Any])
     """The checkpoint's, or that of a validation since. So a long log is not read, and a branch has its parent's."""
     metric, mode = config["best_metric"], config["best_mode"]
     higher = direction(metric) if mode == "auto" else mode == "max"
-    higher = first_release_direction(metric) if higher is None else higher
+    if higher is None:
+        higher = bool(checkpoint.get("higher_is_better"))
     best, rows = Best(), []
     if checkpoint:
         best, last = Best(*checkpoint["state"]["best"]["items"]), checkpoint["state"]["validation"]
@@ -146,7 +147,7 @@ def _optimizer_settings(described: dict[str, Any]) -> dict[str, Any]:
 def _newest_manifest(path: Path) -> dict[str, Any]:
     for checkpoint in reversed(manifest.checkpoints(path)):
         with suppress(*_DAMAGE):
-            return dict(json.loads((checkpoint / manifest.NAME).read_bytes()))
+            return manifest.read(checkpoint)
     return {}
 
 

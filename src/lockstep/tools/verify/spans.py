@@ -116,8 +116,7 @@ def _in_checkpoint(mark: Mark, replayed: Path, same_validations: bool) -> Iterat
         return
     ours = checkpoints.Stored(mark.folder, mark.content).state()
     theirs = checkpoints.Stored(replayed, manifest.read(replayed)).state()
-    # The first release saved less of some optimizers.
-    names = [name for name in compare.unequal(ours, theirs) if name in ours or mark.content["format"] > 1]
+    names = [name for name in compare.unequal(ours, theirs) if name in ours or not mark.content["lacks_some_state"]]
     # If a signal cut this step's validation short, the schedule, the best weights and the loop's body are behind.
     is_behind = mark.content["state"]["unfinished"]
     if names := [name for name in names if not (is_behind and name.startswith(("state/scheduler", "state/user")))]:
