@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from support import pinned_jobs
 from torch import nn
 
 import lockstep
@@ -135,3 +136,23 @@ def test_a_whole_run(tmp_path, launches):
     assert summary["weights_sha256"] == "6d490435e4598c6189145b5e8400440684d4dcdc018609a636fef270c3f3b671"
     assert summary["metrics"]["val"] == {"loss": 0.8507606135820275, "count": 67}
     assert lockstep.Run(tmp_path).losses()[9] == 1.7922676774588497
+
+
+FEATURE_BITS = {
+    "phases": ("9a442e2f853d", "20e1dafa6c2e", "f0867441078a"),
+    "batch_loss": ("cdc82b8bf0e1", "63c2b064662b", "c9723198c0d6"),
+    "closure": ("0b8e32b5ef8d", "4515bec3dbc8", "b45902848d95"),
+    "sync_batchnorm": ("ac8e30759657", "fed5d38e7af0", "239cab20c6fd"),
+    "fp16": ("705d26da25fe", "ee240ffba8f2", "06dd74db7971"),
+    "skips": ("c0bab4f53fd1", "5dba5fe810c7", "da3dd7f52cea"),
+    "mix": ("d30bf2509734", "fd71ea72d450", "20b9a681ac71"),
+    "sampler": ("fdb68c9fd36e", "99775d6d13fc", "4d029229ec14"),
+    "batch_sampler": ("6f0f20c36d74", "bc223a9f3ade", "9b99889095da"),
+    "stream": ("6324d712f620", "fd33fdb31556", "05dc3e86a983"),
+}
+
+
+@pytest.mark.parametrize("feature", FEATURE_BITS)
+def test_a_new_run_with_each_feature(tmp_path, feature):
+    pinned_jobs.trainer(tmp_path, **pinned_jobs.ANSWERS | pinned_jobs.FEATURES[feature]()).fit()
+    assert pinned_jobs.bits(tmp_path) == FEATURE_BITS[feature]

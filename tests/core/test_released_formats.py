@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import plain, toys
+from support import pinned_jobs, plain, toys
 from torch import nn
 
 import lockstep
@@ -61,3 +61,35 @@ def test_a_run_that_the_first_release_sharded_on_two_ranks_resumes_on_three(tmp_
     plain.assert_close(run.path, model)
     launches = [(launch["step"], bool(launch["outside_promise"])) for launch in run.launches()]
     assert launches == [(0, True), (3, torch.__version__ != "2.14.1+cu130")]  # the version that began it
+
+
+# What the release of format 2 gives for each script when nothing interrupts it.
+UNBROKEN_BITS = {
+    "habits": ("564286f9c4ae", "b08794a5eba4", "bb28dc57675f"),
+    "phases": ("c2e90e8c2e5b", "6ba9846a2570", "66ab689fe9c1"),
+    "batch_loss": ("96024bf63e25", "a245b598b51b", "e77543cf640e"),
+    "closure": ("956b08742350", "5706be6270fa", "51aa4b6d8349"),
+    "sync_batchnorm": ("5995f3e03ce2", "5c725459e21c", "1baa5cb73a56"),
+}
+
+
+@pytest.mark.parametrize(("name", "nproc"), [("habits", 1), *((name, 3) for name in UNBROKEN_BITS)])
+def test_a_run_that_format_2_stopped_goes_on_as_it_began(tmp_path, name, nproc):
+    """Each stored run got a SIGTERM in step 5 of 9. A new run of some of these scripts would differ, or be refused."""
+    run = lockstep.Run(shutil.copytree(STORED / f"2-{name}", tmp_path / "run"))
+    assert (run.summary["status"], list(run.losses())) == ("stopped", [1, 2, 3, 4, 5])
+
+    lockstep.launch(lambda: pinned_jobs.trainer(run.path, **pinned_jobs.STORED_RUNS[name]()).fit(), nproc)
+    assert [launch["step"] for launch in run.launches()] == [0, 5]
+    assert pinned_jobs.bits(run.path) == UNBROKEN_BITS[name]
+
+
+def test_a_run_of_format_2_still_goes_on_as_it_began_once_this_release_has_saved_it(tmp_path):
+    run_dir = shutil.copytree(STORED / "2-habits", tmp_path / "run")
+    first = pinned_jobs.trainer(run_dir, **pinned_jobs.STORED_RUNS["habits"]())
+    for _ in first.steps():
+        first.stop()  # step 6 ends an epoch, so stopping adds no validation
+
+    pinned_jobs.trainer(run_dir, **pinned_jobs.STORED_RUNS["habits"]()).fit()
+    assert [launch["step"] for launch in lockstep.Run(run_dir).launches()] == [0, 5, 6]
+    assert pinned_jobs.bits(run_dir) == UNBROKEN_BITS["habits"]
