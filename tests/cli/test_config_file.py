@@ -59,7 +59,6 @@ def load(tmp_path_factory):
         pytest.param(CLEAN.encode("utf-16"), id="utf-16"),
         pytest.param(CLEAN.encode("utf-16-le"), id="utf-16 with no mark"),
         pytest.param(("\ufeff" + CLEAN).encode("utf-16-be"), id="utf-16 big-endian"),
-        pytest.param("# réglages\n".encode("cp1252") + CLEAN.encode(), id="old encoding in a comment"),
         pytest.param(json.dumps(yaml.safe_load(CLEAN), indent="\t"), id="json"),
     ],
 )
@@ -136,8 +135,8 @@ BOMB = "a: &a [x, x, x]\n" + "".join(
         ("lr:0.1", "with a space after the colon"),
         ("- lr: 0.1", "write each setting as `name: value`"),
         ("seed: 1\nname: 'open", "line 2: this is not YAML"),
-        ("name: café".encode("cp1252"), "line 1: name is not UTF-8"),
-        (b"\x89PNG\r\n\x1a\n\0\0", "Save it as plain text"),
+        ("name: café".encode("cp1252"), "line 1: this is not UTF-8"),
+        (b"\x89PNG\r\n\x1a\n\0\0", "Save the file as UTF-8"),
         ("name: a\x01b", "characters that YAML does not allow"),
         ("#" * (MAX_BYTES + 1), "over the limit of 256 KiB"),
         ("recipe: digits", "this file is for digits"),
@@ -159,7 +158,7 @@ def test_a_missing_file_or_a_folder_is_named(tmp_path):
 
 
 @given(
-    name=st.text(st.characters(codec="utf-8", exclude_characters="\ufffd")),
+    name=st.text(st.characters(codec="utf-8")),
     lr=st.floats(allow_nan=False),
     width=st.integers(-(2**70), 2**70),
     layers=st.lists(st.integers(0, 9), max_size=3),

@@ -1,6 +1,5 @@
 """Reads the file of `--config`: flat YAML, or JSON."""
 
-import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +11,12 @@ from lockstep.cli.parsing.hints import hint
 from lockstep.cli.parsing.options import Option
 from lockstep.cli.parsing.values import convert
 from lockstep.errors import InputError
+from lockstep.user_text import read_text
 
 MAX_BYTES = 256 * 1024
 _NULL = ("", "~", "null", "Null", "NULL")
+# The blanks before and after a key, and before a comment. PyYAML takes only plain spaces there, even in JSON.
+_LAYOUT = re.compile(r"""^[ \t]*(?:[\w"'-]+:[ \t\xa0])?[ \t]*|(?<![ \t])[ \t]+(?=#|$)""", re.MULTILINE)
 _FLAT = "A config file is flat: write each setting at the start of a line, with one value or one list of values."
 
 
@@ -29,11 +31,10 @@ class Entry:
 
 def read_entries(path: Path) -> dict[str, Entry]:
     """The file's settings, by field name."""
-    text = _text(path)
-    try:
-        return _entries(path, text)
-    except InputError:
-        return _entries(path, _without_tabs(text))
+    if path.is_dir():
+        raise InputError(f"--config {path} is a folder. Give a file, such as {path / 'config.yaml'}.")
+    text = read_text(path, MAX_BYTES)
+    return _entries(path, _LAYOUT.sub(lambda match: re.sub(r"\s", " ", match[0]), text))
 
 
 def settings_from(entries: dict[str, Entry], options: list[Option]) -> dict[str, Any]:
@@ -43,26 +44,6 @@ def settings_from(entries: dict[str, Entry], options: list[Option]) -> dict[str,
             advice = hint(name, kinds) or "The settings are the flags that --help lists."
             raise InputError(f"{entry.place}: there is no setting named {entry.key[:80]!r}. {advice}")
     return {name: convert(entry.value, kinds[name], f"{entry.place}: {entry.key}") for name, entry in entries.items()}
-
-
-def _text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-    except IsADirectoryError:
-        raise InputError(f"--config {path} is a folder. Give a file, such as {path / 'config.yaml'}.") from None
-    except OSError as error:
-        raise InputError(f"The config file {path} cannot be read: {error.strerror}. Check the path.") from None
-    if len(content) > MAX_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_BYTES // 1024} KiB for a config file. Check the path.")
-    # A byte that does not decode is harmless in a comment. `_value` refuses it in a value.
-    return content.decode(json.detect_encoding(content), errors="replace")
-
-
-def _without_tabs(text: str) -> str:
-    """Tabs and no-break spaces as plain spaces, outside quotes. PyYAML refuses them, even as JSON's indentation."""
-    quoted_or_blank = r"""((?<![^\s\[{,:])(?:"(?:[^"\\\n]|\\.)*"|'[^'\n]*'))|[\t\xa0]"""
-    return re.sub(quoted_or_blank, lambda match: match[1] or " ", text)
 
 
 def _documents(path: Path, text: str) -> list[yaml.Node]:
@@ -103,6 +84,4 @@ def _value(node: yaml.Node, name: str, in_list: bool = False) -> Any:
         return [_value(item, name, in_list=True) for item in node.value]
     if not isinstance(node, yaml.ScalarNode):
         raise InputError(f"{name} is nested too deeply. {_FLAT}")
-    if "\ufffd" in node.value:
-        raise InputError(f"{name} is not UTF-8 text. Save the file as UTF-8.")
     return None if node.style is None and node.value in _NULL else node.value
