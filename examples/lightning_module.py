@@ -55,8 +55,7 @@ class Digits(lightning.LightningDataModule):
 
 
 def train(args):
-    settings = {"batch_size": 48, "micro_batch_size": 16, "best_metric": "val_f1"}
-    config = lockstep.Config(run_dir=args.run_dir, epochs=args.epochs, **settings)
+    config = lockstep.Config(run_dir=args.run_dir, epochs=args.epochs, micro_batch_size=16, best_metric="val_f1")
     return lockstep.from_lightning(Classifier, config, datamodule=Digits()).fit()
 
 

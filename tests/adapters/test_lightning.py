@@ -12,9 +12,24 @@ from PIL import Image
 from sklearn.metrics import f1_score
 from support import plain, toys
 from support.cli import REPOSITORY, lockstep_here, python, succeeded
-from support.lightning_modules import TRAIN, VAL, Busy, Data, Plain, X, Y, ours, theirs, with_everything
+from support.lightning_modules import (
+    TRAIN,
+    VAL,
+    Busy,
+    Data,
+    Plain,
+    Stream,
+    X,
+    Y,
+    assert_as_lightning,
+    last_values,
+    ours,
+    theirs,
+    variant,
+    with_everything,
+)
 from torch.optim import lr_scheduler as schedulers
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader
 
 import lockstep
 from lockstep import InputError
@@ -22,22 +37,6 @@ from lockstep import InputError
 
 def fit(make, run_dir, nproc=1, data=None, **settings):
     return lockstep.launch(lambda: ours(make, run_dir, data, **settings).fit(), nproc)
-
-
-def last_values(run_dir):
-    return {name: value for row in lockstep.Run(run_dir).metrics() for name, value in row.items()}
-
-
-def assert_as_lightning(run_dir, trainer, leave_out=("train_loss", "train_f1")):
-    """A training row has the mean of its steps, and Lightning the last step's value."""
-    plain.assert_close(run_dir, trainer.lightning_module)
-    logged = {name: float(value) for name, value in trainer.callback_metrics.items() if not name.endswith("_step")}
-    expected, found = {name: logged[name] for name in logged.keys() - leave_out}, last_values(run_dir)
-    assert {name: found.get(name) for name in expected} == pytest.approx(expected, abs=1e-5)
-
-
-def variant(base=Plain, **members):
-    return type(base.__name__, (base,), members)
 
 
 @pytest.mark.parametrize(("nproc", "strategy"), [(4, "exact"), (2, "ddp")])
@@ -142,14 +141,6 @@ def test_a_data_module_with_a_collate_function_and_two_validation_loaders(tmp_pa
     assert_as_lightning(tmp_path / "run", theirs(Plain, {"datamodule": Data(other)}))
     scores = summary["metrics"]["val"]
     assert (scores["val_loss"], scores["count/dataloader_idx_1"]) == (scores["val_loss/dataloader_idx_0"], 8)
-
-
-class Stream(IterableDataset):
-    def __init__(self, rows):
-        self.rows = rows
-
-    def __iter__(self):
-        return (self.rows[number] for number in range(len(self.rows)))
 
 
 ORDER = [number * 7 % 20 for number in range(24)]
@@ -313,26 +304,6 @@ def test_the_logger_should_stop_the_checkpoint_hooks_and_evaluate(tmp_path):
     assert trainer.evaluate(weights="best")["loss"] == summary["best"]["value"]
 
 
-def test_what_config_overrules_and_what_has_changed_is_named(tmp_path, capsys):
-    data = {"train": DataLoader(TRAIN, 16, shuffle=True, worker_init_fn=print)}
-    ours(Plain, tmp_path, data, batch_size=20, epochs=1).fit()
-    printed = capsys.readouterr().out
-    assert all(words in printed for words in ("batch_size=16", "shuffle=True", "drop_last=False", "worker_init_fn"))
-    ours(partial(variant(configure_optimizers=lambda m: plain.sgd(m)), lr=0.2), tmp_path, data, batch_size=20).fit()
-    assert "the module's lr was 0.1 and is now 0.2" in capsys.readouterr().out
-
-
-@pytest.mark.parametrize(
-    "loader",
-    [DataLoader(TRAIN, batch_sampler=[[0, 1], [2]]), DataLoader(lockstep.datasets.Mix([(TRAIN, 1)], length=8), 4)],
-    ids=["a batch sampler", "a Mix"],
-)
-def test_a_loader_with_its_own_order_gets_no_warning_of_shuffle(tmp_path, capsys, loader):
-    config = lockstep.Config(run_dir=tmp_path, steps=1, batch_size=4, trackers=())
-    assert lockstep.from_lightning(Plain, config, train=loader).fit()["step"] == 1
-    assert "shuffle" not in capsys.readouterr().out
-
-
 def doing(action, **members):
     def training_step(self, batch, batch_idx):
         action(self, batch)
@@ -388,7 +359,8 @@ def test_what_cannot_be_honoured_is_refused_by_name_and_leaves_no_folder(tmp_pat
         ({"train": TRAIN, "datamodule": object()}, "Both datamodule and train"),
         ({"datamodule": Data}, "Give a LightningDataModule"),
         ({"train": {"a": DataLoader(TRAIN), "b": DataLoader(VAL)}}, "2 training loaders.*StackDataset"),
-        ({"train": DataLoader(TRAIN, None)}, "batch_size=None"),
+        ({"train": DataLoader(TRAIN, None)}, "batch_size=None.*micro_batch_size=1"),
+        ({"train": DataLoader(TRAIN, batch_sampler=BatchSampler(range(48), 12, False))}, "would have 36 samples"),
         ({"train": TRAIN, "val": DataLoader(VAL, batch_sampler=THIRDS)}, "Give it a batch_size"),
         ({"train": TRAIN, "val": []}, "empty"),
     ],

@@ -6,12 +6,14 @@ import sys
 import warnings
 
 import lightning.pytorch as pl
+import pytest
 import torch
 import torch.nn.functional as F
 import torchmetrics
+from support import plain
 from torch import nn
 from torch.optim import lr_scheduler as schedulers
-from torch.utils.data import DataLoader, TensorDataset, random_split
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, random_split
 
 import lockstep
 
@@ -132,6 +134,18 @@ class Data(pl.LightningDataModule):
         return batch[0] + (0.5 if self.trainer.training else dataloader_idx), batch[1]
 
 
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return (self.rows[number] for number in range(len(self.rows)))
+
+
+def variant(base=Plain, **members):
+    return type(base.__name__, (base,), members)
+
+
 def labels(rows):
     return torch.stack([y for _, y in rows])
 
@@ -158,6 +172,18 @@ def theirs(make, data=None, package=pl, **settings):
         torch.manual_seed(0)
         trainer.fit(make(), data.get("train"), data.get("val"), data.get("datamodule"))
     return trainer
+
+
+def last_values(run_dir):
+    return {name: value for row in lockstep.Run(run_dir).metrics() for name, value in row.items()}
+
+
+def assert_as_lightning(run_dir, trainer, leave_out=("train_loss", "train_f1")):
+    """A training row has the mean of its steps, and Lightning the last step's value."""
+    plain.assert_close(run_dir, trainer.lightning_module)
+    logged = {name: float(value) for name, value in trainer.callback_metrics.items() if not name.endswith("_step")}
+    expected, found = {name: logged[name] for name in logged.keys() - leave_out}, last_values(run_dir)
+    assert {name: found.get(name) for name in expected} == pytest.approx(expected, abs=1e-5), (found, expected)
 
 
 def with_everything(run_dir, **settings):

@@ -16,3 +16,5 @@ class Conventions(NamedTuple):
     """Whether the moving average of the weights starts with a lower decay."""
     refuses_late: bool = True
     """Whether a habit that shows only after the first step, such as a changed parameter, ends the run."""
+    follows_lightning: bool = True
+    """Whether a LightningModule's schedulers advance, its last epoch ends and its scores add up as in Lightning."""

@@ -15,7 +15,7 @@ import torch
 
 from lockstep.data.seeds import derive
 
-_KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _PLAIN = (str, bytes, int, float, type(None), torch.Tensor, np.ndarray, types.ModuleType)
 _MOST_OBJECTS, _MOST_ITEMS = 20_000, 1000  # a long list holds samples, not transforms
 
@@ -25,7 +25,7 @@ class KeptGenerators:
         self._found: list[Any] = [
             thing
             for thing in reachable(*owners)
-            if isinstance(thing, _KINDS) and not isinstance(thing, random.SystemRandom)
+            if isinstance(thing, KINDS) and not isinstance(thing, random.SystemRandom)
         ]
 
     def __bool__(self) -> bool:
@@ -44,15 +44,12 @@ class KeptGenerators:
     @contextmanager
     def preserved(self) -> Iterator[None]:
         """The script may draw from them too. A loader worker would leave them as they were, so this process does."""
-        states = [_state(generator) for generator in self._found]
+        states = [state_of(generator) for generator in self._found]
         try:
             yield
         finally:
             for generator, state in zip(self._found, states, strict=True):
-                if isinstance(generator, np.random.Generator):
-                    generator.bit_generator.state = state
-                else:
-                    (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
+                set_state(generator, state)
 
 
 def reachable(*owners: Any, through_libraries: bool = True) -> Iterator[Any]:
@@ -67,22 +64,29 @@ def reachable(*owners: Any, through_libraries: bool = True) -> Iterator[Any]:
             yield thing
         elif id(thing) not in seen:
             seen.add(id(thing))
-            if not through_libraries and isinstance(thing, type | types.FunctionType) and _is_installed(thing):
+            if not through_libraries and isinstance(thing, type | types.FunctionType) and is_installed(thing):
                 waiting.extend(() if isinstance(thing, type) else _closure(thing))
-            elif not isinstance(thing, _KINDS):
+            elif not isinstance(thing, KINDS):
                 waiting.extend(_parts(thing))
             yield thing
 
 
-def _is_installed(code: type | types.FunctionType) -> bool:
+def is_installed(code: type | types.FunctionType) -> bool:
     file = getattr(sys.modules.get(code.__module__), "__file__", None) or ""
     return "-packages/" in file or str(code.__module__).partition(".")[0] in sys.stdlib_module_names
 
 
-def _state(generator: Any) -> Any:
+def state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
 
 
 def _parts(thing: Any) -> Iterable[Any]:

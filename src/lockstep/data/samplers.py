@@ -69,6 +69,10 @@ class SamplerOrder(Order):
             self._expected = None  # a branch may have other indices, or get its parent's once `state` is loaded
             del self._epochs[place.epoch]
 
+    def forget_epochs(self) -> None:
+        """Have the sampler read again, because it has been changed since."""
+        self._epochs = {}
+
     def reads_at(self, step: int) -> bool:
         return not self._has_begun or self.place(step).start == 0
 

@@ -81,6 +81,7 @@ def build(runtime: Runtime, given: Arguments, owner: Callable[[], Any], replay: 
             raise InputError("The run has no end. Set epochs, steps or time_limit.")
         begun = source or (replay.launch if replay else None)  # a record of the run's start, unless it starts now
         conventions = Conventions(**begun["conventions"]) if begun else Conventions()
+        given.hooks.use_conventions(conventions)
         replica = Replica(runtime, given, conventions, config.init_from, resuming=source is not None)
         _check_batchnorm(runtime, replica.model)
         order, goal = ordering.choose(runtime, given, replica), _goal(config, given, source)

@@ -220,6 +220,12 @@ class Checkpointer:
 
         return self._world.on_leader(copy)
 
+    def publish_model(self, model: nn.Module) -> str:
+        """Do the same with the model's weights, which a hook may have changed after the newest checkpoint."""
+        self.save_weights(MODEL, models.entries(model))
+        self.wait()
+        return self._world.on_leader(lambda: weights.sha256(weights.read(self._run_dir / MODEL)))
+
     def _copy_file(self, source: Path, name: str) -> None:
         with files.replacing(self._run_dir / name) as temporary:
             weights.copy(source, temporary)

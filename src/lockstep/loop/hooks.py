@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from lockstep.compute.schedule import Schedule
+from lockstep.data.conventions import Conventions
 from lockstep.data.order import Order
 
 
@@ -13,8 +14,15 @@ class Hooks:
     may_stop = False
     """Whether a hook may stop the run, so that the ranks have to vote after it."""
 
+    def use_conventions(self, conventions: Conventions) -> None:
+        """Take the rules that the run has begun under, or those of a new run. Nothing has been built yet."""
+
     def datasets(self) -> dict[str, Any]:
-        """Those that it validates on by itself, for a resume to compare."""
+        """Return the adapter's validation datasets, so that a resume can compare them."""
+        return {}
+
+    def settings(self) -> dict[str, Any]:
+        """Return the adapter's own settings, as plain values. A resume must have the same."""
         return {}
 
     def plan(self, order: Order, total_steps: int | None) -> None:
@@ -32,6 +40,13 @@ class Hooks:
 
     def after_validation(self) -> None:
         """After each step, with or without one, and before the schedules advance."""
+
+    def after_last_checkpoint(self, is_finished: bool) -> bool:
+        """Return whether the model's weights, and not the last checkpoint's, are the ones to publish.
+
+        `is_finished` is false for a run that has only been stopped. A signal and a replay leave this call out.
+        """
+        return False
 
     def after_run(self) -> None:
         """The run's files have been written."""

@@ -42,6 +42,7 @@ class Identity:
         settings = identity.fixed_settings(runtime.config) | {
             name: codec.plain(value) for name, value in own.items() if name not in ("data", *recipe.may_change)
         }
+        settings |= given.hooks.settings()
         datasets = {"train": given.train} | {f"val {name}".strip(): own for name, own in given.val_sets.items()}
         datasets |= given.hooks.datasets()
         data = {"val": None} | {split: self._look_at(replica, split, dataset) for split, dataset in datasets.items()}

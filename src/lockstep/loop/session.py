@@ -195,7 +195,11 @@ class Session:
         if self.config.ema:
             validator.save_weights("ema.safetensors")
         with self._runtime.watchdog.patient("saving"):
-            weights_sha256 = self._training.checkpointer.publish()
+            weights_sha256 = saved_sha256 = self._training.checkpointer.publish()
+        hooks = self._training.given.hooks
+        if ending.signal is None and not replay and hooks.after_last_checkpoint(ending.status == "finished"):
+            with self._runtime.watchdog.patient("saving"), state.modes.using(training=False):
+                weights_sha256 = self._training.checkpointer.publish_model(state.model)
         self._report()
 
         scores = {"val": files.finite(validation[1])} if validation else {}
@@ -214,6 +218,7 @@ class Session:
                 "best": best.step and files.finite({"step": best.step, "metric": metric, "value": best.value}),
             }
             | ({"skipped_steps": list(state.skipped)} if state.skipped else {})
+            | ({"checkpoint_sha256": saved_sha256} if saved_sha256 != weights_sha256 else {})
         )
         self._world.on_leader(lambda: self._conclude(ending))
         record.in_use = False

@@ -13,7 +13,12 @@ Record = dict[str, Any]
 
 # The rules that each format's runs began under. data/conventions.py says what they mean.
 _CONVENTIONS_OF_FORMAT_1 = {"order": 1, "seeding": 1}
-_CONVENTIONS_OF_FORMAT_2 = {"reads_denominators": False, "warms_up_average": False, "refuses_late": False}
+_CONVENTIONS_OF_FORMAT_2 = {
+    "reads_denominators": False,
+    "warms_up_average": False,
+    "refuses_late": False,
+    "follows_lightning": False,
+}
 
 # The defaults that format 3 changed, with the values that they had before. A run's own command leaves them unset.
 # With a LightningModule, today's batch_size and shuffle come from its loader.
@@ -84,11 +89,19 @@ def _manifest_to_format_3(content: Record) -> None:
     if "order" not in content:
         content["order"] = {"place": _place_in_plain_order(content)}
     content["state"]["average_began"] = 0
+    _lightning_state_to_format_3(content["state"]["user"].get("module"))
 
     settings = identity["settings"]
     if settings["best_mode"] != "auto":
         content["higher_is_better"] = settings["best_mode"] == "max"
     content.setdefault("higher_is_better", _direction_of_format_2(settings["best_metric"]))
+
+
+def _lightning_state_to_format_3(state: Any) -> None:
+    """Give the module's changed attributes their paths. Lists, and objects that save themselves, load in place."""
+    if isinstance(state, dict) and state.keys() >= {"attributes", "holders", "epoch_began"}:
+        values = [[["self", name], isinstance(value, list), value] for name, value in state.pop("attributes").items()]
+        state["changes"] = values + [[["self", name], True, value] for name, value in state.pop("holders").items()]
 
 
 def _defaults_of_format_2(recipe: str | None) -> Record:

@@ -1,18 +1,21 @@
 """Calling a LightningModule's methods, and keeping what they leave on it the same on every rank and after a resume."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.utils.data import Dataset
 
 from lockstep import pytree
-from lockstep.adapters.lightning import effects, inspection, metric_objects, stand_in
+from lockstep.adapters.lightning import changes, effects, inspection, metric_objects, stand_in
 from lockstep.adapters.lightning.effects import Effects
 from lockstep.adapters.lightning.inspection import overrides, with_its_arguments
 from lockstep.cluster.world import World
 from lockstep.config import Config
 from lockstep.data import seeds
+from lockstep.data.conventions import Conventions
 from lockstep.errors import InputError
 from lockstep.run import codec
 
@@ -21,6 +24,12 @@ HOOKS = (
     *("on_validation_start", "on_validation_epoch_start", "on_validation_epoch_end", "on_validation_end"),
     *("on_fit_end", "lr_scheduler_step", "on_save_checkpoint"),
 )
+_STEPS = ("training_step", "validation_step", "forward", "on_validation_batch_start", "on_validation_batch_end")
+_READING = ("__getitem__", "__getitems__", "__iter__", "__len__", "__call__")
+# Each launch runs the first two again, and no checkpoint follows the others.
+_OUTSIDE_CHECKPOINTS = ("on_fit_start", "on_train_start", "on_train_end", "on_fit_end")
+# What these make, each validation makes anew.
+_STARTING_VALIDATION = ("on_validation_start", "on_validation_epoch_start", "validation_step")
 
 
 class Driver:
@@ -32,21 +41,57 @@ class Driver:
         self.latest: dict[str, float] = {}  # the last value of each name that has been logged
         self.has_run_hooks = False
         self.write: Callable[[int, Iterable[tuple[str, Any]]], None] = lambda step, values: None
-        self.warn: Callable[[str], None] = print
-        self.read_by_hooks = inspection.attributes_used(module, HOOKS, reading=True)
-        self.kept = inspection.attributes_used(module, HOOKS)
-        """The attributes that a checkpoint holds, if they have changed. A step's scratch values are not among them."""
-        self._as_built: dict[str, Any] = {}
-        self.trainer: Any = stand_in.StandIn(config, world, datamodule)
-        self.trainer.changing |= {
-            "global_step": lambda: self.step,
-            "current_epoch": lambda: self.epoch,
-            **dict.fromkeys(("callback_metrics", "logged_metrics", "progress_bar_metrics"), self._latest_as_tensors),
-        }
-        vars(self.trainer).update(lightning_module=module, model=module)
+        self.warnings: list[str] = []  # until there is a run to give them to
+        self.warn: Callable[[str], None] = self.warnings.append
+        self.conventions: Conventions | None = None  # known once the run folder has been read
+        self._objections: list[str] = []
+        self.read_by_hooks = inspection.attributes_used(module, HOOKS, writing=False)
+        self._read_by_any = self.read_by_hooks | inspection.attributes_used(module, _STEPS, writing=False)
+        self.training_data: dict[str, Any] = {}  # the dataset, and its sampler and collate function
+        self.has_changed_data = False
+        self._val_sets: list[Any] = []
+        self.changes = changes.Changes(self._roots)
+        self._scratch: set[changes.Path] = set()
+        self.trainer: Any = stand_in.StandIn(config, world, datamodule, self.refuse)
+        self.trainer.changing.update(global_step=lambda: self.step, current_epoch=lambda: self.epoch)
+        for name in ("callback_metrics", "logged_metrics", "progress_bar_metrics"):
+            self.trainer.changing[name] = self._latest_as_tensors
+        self.trainer.provide(lightning_module=module, model=module)
         self.set_validating(False)
         if datamodule is not None:
             datamodule.trainer = self.trainer
+
+    def use_data(
+        self, config: Config, train: Any, val: Any, training_data: dict[str, Any], val_sets: list[Any]
+    ) -> None:
+        """Take the loaders, their parts, and the config that the training loader has completed."""
+        self.config = config
+        self.training_data = training_data
+        self._val_sets = val_sets
+        self.trainer.provide(train_dataloader=train, val_dataloaders=val, _is_split=self.is_split)
+
+    def refuse(self, text: str) -> None:
+        """Raise an InputError. A run that began without these checks goes on, with a warning."""
+        if self.conventions is None:
+            self._objections.append(text)
+        elif self.conventions.refuses_late:
+            raise InputError(text)
+        else:
+            self.warn(text)
+
+    def use_conventions(self, conventions: Conventions) -> None:
+        self.conventions = conventions
+        for text in self._objections:
+            self.refuse(text)
+
+    @property
+    def is_split(self) -> bool:
+        """Whether a step has several micro-batches."""
+        return self.config.micro_batch_size not in (None, self.config.batch_size)
+
+    @property
+    def follows_lightning(self) -> bool:
+        return self.conventions is not None and self.conventions.follows_lightning
 
     def attach(self) -> None:
         """After anything that may have built layers."""
@@ -56,16 +101,21 @@ class Driver:
                 vars(own).update(_trainer=self.trainer, log=stand_in.log_for(self.metrics))
 
     def set_validating(self, validating: bool) -> None:
-        self.validating, stage = validating, "validate" if validating else "train"
-        vars(self.trainer).update(training=not validating, validating=validating, evaluating=validating)
-        self.trainer.state = SimpleNamespace(stage=stage, fn="fit")
+        self.validating = validating
+        state = SimpleNamespace(stage="validate" if validating else "train", fn="fit")
+        self.trainer.provide(training=not validating, validating=validating, evaluating=validating, state=state)
 
     def hook(self, name: str, *arguments: Any) -> Effects:
         """Call it on every rank, seeded. Returns what the leader's has logged, as a module may log only there."""
         if not overrides(self.module, name):
             return Effects()
         device, self.has_run_hooks = self.module.device, True
-        with seeds.preserved(device), metric_objects.without_syncing(), effects.calling(name) as call:
+        with (
+            self.keeping_changes(name),
+            seeds.preserved(device),
+            metric_objects.without_syncing(),
+            effects.calling(name) as call,
+        ):
             seeds.reseed(seeds.derive(self.config.seed, name, 0 if self.validating else self.step), device)
             answer = with_its_arguments(getattr(self.module, name), *arguments)
         if name == "on_train_batch_start" and answer == -1:
@@ -89,23 +139,67 @@ class Driver:
 
     def apply(self, done: Effects, step: int) -> None:
         effects.apply(done, self.module, self.metrics)
-        self.kept |= done.appended.keys()
+        for name in done.appended:
+            self.changes.keep(changes.Change(("self", name), in_place=True))
         self.write(step, done.writes)
 
-    def mark_as_built(self) -> None:
-        self._as_built = inspection.marks(vars(self.module), vars(self.module))
+    @contextmanager
+    def keeping_changes(self, name: str) -> Iterator[None]:
+        """Have checkpoints hold what the method of this name changes in the attributes and in the data."""
+        if name in _OUTSIDE_CHECKPOINTS:
+            yield
+            return
+        module = self.module
+        parts = [*list(module.modules())[1:], *module.parameters(), *module.buffers(), *self.trainer.optimizers]
+        saved_by_the_run = set(map(id, parts))
+
+        def is_skipped(value: Any) -> bool:
+            # A validation reads samples, which may fill a dataset's caches.
+            return id(value) in saved_by_the_run or (name == "validation_step" and isinstance(value, Dataset))
+
+        # A hook that runs at each step is looked at closely only now and then. What it changed once stays kept.
+        thorough = not name.startswith("on_train_batch") or self.step % 100 < 2
+        before = self.changes.snapshot(is_skipped, thorough)
+        yield
+        for change in changes.differences(before, self.changes.snapshot(is_skipped, thorough)):
+            self._keep(change, name)
+
+    def _roots(self) -> dict[str, Any]:
+        """The training data comes first, so that a change to it is found under its name."""
+        return self.training_data | {"val": self._val_sets, "datamodule": self.datamodule, "self": self.module}
+
+    def _keep(self, change: changes.Change, method: str) -> None:
+        path = change.path
+        self.has_changed_data |= path[0] in self.training_data
+        if self.changes.can_keep(change):
+            self.changes.keep(change)
+        elif method in _STARTING_VALIDATION:
+            self._scratch.add(path)
+        elif self._is_needed_later(path):
+            self.refuse(
+                f"{method} changes {changes.describe(path)} to a {type(self.changes.at(path)).__name__} that a "
+                "checkpoint cannot hold, so a resume would lose it. Build such objects once, in __init__ or setup, and "
+                "have the hook change their numbers, tensors, lists and dicts, or a flag that chooses between them."
+            )
+
+    def _is_needed_later(self, path: changes.Path) -> bool:
+        if any(path[:end] in self._scratch for end in range(1, len(path) + 1)):
+            return False
+        if path[0] == "self":
+            return path[1] in self._read_by_any
+        # A hook that reads a sample may make the dataset open a file, which it will do again by itself.
+        owner = self.changes.at(path[:-1])
+        return path[-1] not in inspection.attributes_used(owner, _READING, reading=False)
 
     def state_dict(self) -> dict[str, Any]:
-        table, holders = vars(self.module), {name: own.state_dict() for name, own in self._holders().items()}
-        others = inspection.marks(table, self.kept - holders.keys() - {"training"})
-        attributes = {name: table[name] for name in inspection.changed(self._as_built, others)}
-        for values in (attributes, holders):
-            for name in [name for name, value in values.items() if not codec.can_encode(value)]:
-                del values[name]
-                self.warn(f"a resume loses the changes to self.{name}. Keep tensors, numbers, lists or dicts in it.")
+        entries = []
+        for entry in self.changes.state_dict():
+            if codec.can_encode(entry):
+                entries.append(entry)
+            else:  # a list in which validation_step has left its own kind of object
+                self.warn(f"a resume loses {changes.describe(entry[0])}. Keep tensors, numbers, lists or dicts in it.")
         return {
-            "attributes": attributes,
-            "holders": holders,
+            "changes": entries,
             "metrics": self.metrics.state_dict(),
             "latest": self.latest,
             "datamodule": self.datamodule.state_dict() if self.datamodule is not None else {},
@@ -113,33 +207,13 @@ class Driver:
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        table = vars(self.module)
-        for name, value in saved["attributes"].items():
-            if isinstance(value, list) and isinstance(table.get(name), list):
-                table[name][:] = value  # the script may hold it too
-            else:
-                table[name] = value
-            self._as_built.pop(name, None)
-        self.kept |= saved["attributes"].keys()
-        for name, own in self._holders().items():
-            if name in saved["holders"]:
-                own.load_state_dict(saved["holders"][name])
+        self.changes.load_state_dict(saved["changes"])
         self.metrics.load_state_dict(saved["metrics"])
         self.latest = saved["latest"]
         if saved["datamodule"] and self.datamodule is not None:
             self.datamodule.load_state_dict(saved["datamodule"])
         if overrides(self.module, "on_load_checkpoint"):
             self.module.on_load_checkpoint(self._checkpoint() | saved["added"])
-
-    def _holders(self) -> dict[str, Any]:
-        """What the hooks use that can save itself, such as a scheduler that one of them steps."""
-        table = vars(self.module)
-        return {
-            name: own
-            for name in sorted(self.kept & table.keys())
-            if hasattr(type(own := table[name]), "load_state_dict")
-            and not any(own is saved for saved in (*self.trainer.optimizers, self.datamodule))
-        }
 
     def _checkpoint(self) -> dict[str, Any]:
         known = {"epoch": self.epoch, "global_step": self.step, "hyper_parameters": dict(self.module.hparams)}

@@ -84,8 +84,13 @@ def with_its_arguments(method: Callable[..., Any], *arguments: Any) -> Any:
     return method(*(arguments if inspect.Parameter.VAR_POSITIONAL in kinds else arguments[:count]))
 
 
-def attributes_used(module: Any, methods: Iterable[str], reading: bool = False) -> set[str]:
-    """The attribute names in these methods of the user's, and in the module's other methods that they name."""
+def attributes_used(
+    module: Any, methods: Iterable[str], reading: bool = True, writing: bool = True, keys: bool = False
+) -> set[str]:
+    """Return the attribute names in these methods of the user's, and in the other methods that they name.
+
+    With `keys`, every string in them counts too, as in `self.hparams["decay"]`.
+    """
     found, waiting, seen = set(), list(methods), set()
     while waiting:
         if (name := waiting.pop()) in seen:
@@ -93,8 +98,11 @@ def attributes_used(module: Any, methods: Iterable[str], reading: bool = False) 
         seen.add(name)
         for own in (vars(kind).get(name) for kind in type(module).__mro__ if not _is_library(kind)):
             for step in _instructions(getattr(own, "fget", own)):
-                if step.opname in ("LOAD_ATTR", "LOAD_METHOD") or (step.opname == "STORE_ATTR" and not reading):
+                is_key = step.opname == "LOAD_CONST" and isinstance(step.argval, str)
+                is_read = step.opname in ("LOAD_ATTR", "LOAD_METHOD")
+                if (reading and is_read) or (writing and step.opname == "STORE_ATTR") or (keys and is_key):
                     found.add(step.argval)
+                if is_read or step.opname == "STORE_ATTR":  # it may be a method or a property
                     waiting.append(step.argval)
     return found
 
@@ -142,7 +150,7 @@ def mark(value: Any, depth: int = _DEPTH) -> Any:
         inside = len(value), [mark(item, depth - 1) for item in last]
     elif isinstance(value, set):
         inside = len(value)
-    elif not _is_library(type(value)) or isinstance(value, torch.utils.data.Dataset):
+    elif not _is_library(type(value)) or isinstance(value, torch.utils.data.Dataset | torch.utils.data.Sampler):
         inside = [mark(item, depth - 1) for item in getattr(value, "__dict__", {}).values()]
     return _Same(value), inside
 

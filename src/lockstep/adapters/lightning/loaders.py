@@ -1,12 +1,17 @@
 """Taking DataLoaders apart: Lockstep does the batching, the shuffling and the sharing out."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
-from lockstep.config import Config
+from lockstep import pytree
+from lockstep.config import Config, is_set
+from lockstep.data import fingerprint, seeds
+from lockstep.data.generators import KeptGenerators
 from lockstep.data.mix import Mix
 from lockstep.errors import InputError
 
@@ -20,9 +25,21 @@ class ValidationSet(NamedTuple):
     suffix: str = ""  # what a list of them puts after, as in Lightning
 
 
+@dataclass(frozen=True)
+class WholeBatch:
+    """The collate function for a loader with batch_size=None. Each item is a batch, and counts as one sample."""
+
+    convert: Callable[[Any], Any]
+
+    def __call__(self, items: list[Any]) -> Any:
+        (item,) = items
+        return self.convert(item)
+
+
 def for_training(train: Any) -> dict[str, Any]:
-    """The Trainer's arguments, from a dataset or a DataLoader."""
-    if len(loaders := _several(train)) > 1:
+    """Return the Trainer's arguments for a dataset or a DataLoader."""
+    loaders = _several(train)
+    if len(loaders) > 1:
         raise InputError(
             f"There are {len(loaders)} training loaders, but a step reads one dataset. Join their datasets with "
             "torch.utils.data.StackDataset, or with lockstep.datasets.Mix."
@@ -32,82 +49,153 @@ def for_training(train: Any) -> dict[str, Any]:
     if not isinstance(train, DataLoader):
         return {"train": train}
     arguments = {"train": train.dataset, "collate": _collate(train)}
-    if train.batch_size is None:
+    if _has_batch_sampler(train):
         return arguments | {"batch_sampler": train.batch_sampler}
     return arguments if _shuffles(train) is not None else arguments | {"sampler": train.sampler}
 
 
-def overruled(loader: Any, config: Config, counts_batches: bool) -> Iterator[str]:
-    """Warnings of the training loader's settings that Config's take the place of."""
+def defaults(loader: Any, config: Config) -> dict[str, Any]:
+    """Return the values for unset Config fields with which a step reads one of the training loader's batches."""
+    if not isinstance(loader, DataLoader):
+        return {}
+    values: dict[str, Any] = {"workers": loader.num_workers, "drop_last": loader.drop_last}
+    if _has_batch_sampler(loader):
+        return values | {"batch_size": config.micro_batch_size or config.batch_size}  # each list is a micro-batch
+    if _shuffles(loader) is not None and not isinstance(loader.dataset, IterableDataset | Mix):
+        values["shuffle"] = _shuffles(loader)
+    return values | {"batch_size": loader.batch_size or 1}
+
+
+def check_sizes(loader: Any, config: Config, values: Mapping[str, Any]) -> None:
+    """Refuse sizes that do not fit the loader's batches. `values` are those that unset fields are about to get."""
     if not isinstance(loader, DataLoader):
         return
-    has_own_order = loader.batch_size is None or isinstance(loader.dataset, IterableDataset | Mix)
-    settings = {} if has_own_order else {"shuffle": _shuffles(loader)}
-    if loader.batch_size is not None:
-        if loader.batch_size != config.micro_batch_size:
-            settings["batch_size"] = loader.batch_size  # type: ignore[assignment]
-        if isinstance(loader.dataset, IterableDataset) or len(loader.sampler) % config.batch_size:  # type: ignore[arg-type]
-            settings["drop_last"] = loader.drop_last
-    for name, value in settings.items():
-        if value is not None and value != getattr(config, name):
-            yield (
-                f"the training DataLoader has {name}={value}, but Config's {name}={getattr(config, name)} is used. "
-                f"To train as the loader would, set {name}={value} in Config."
-            )
-    if counts_batches and loader.batch_size != config.batch_size:
-        yield (
-            "the module reads its train_dataloader, whose length is not the steps of an epoch here. For a schedule's "
-            "length, use self.trainer.estimated_stepping_batches."
+    batch_size = config.batch_size if is_set(config, "batch_size") else values["batch_size"]
+    micro_batch_size = config.micro_batch_size or batch_size
+    if loader.batch_sampler is None and micro_batch_size != 1:
+        raise InputError(
+            "The training DataLoader has batch_size=None, so its batches come whole, and each counts as one sample. "
+            "Leave batch_size and micro_batch_size out of Config. For N of them in a step, which N processes can "
+            "share, set batch_size=N and micro_batch_size=1."
         )
-    if loader.worker_init_fn is not None:
-        yield "the DataLoader's worker_init_fn is not called. Lockstep seeds each sample; do the rest in __getitem__."
+    if batch_size % micro_batch_size:
+        raise InputError(
+            f"micro_batch_size {micro_batch_size} does not divide the training DataLoader's batch_size, {batch_size}. "
+            "Give a micro_batch_size that does, or set batch_size in Config too."
+        )
+
+
+def objections(loader: Any, config: Config) -> Iterator[str]:
+    """Yield each reason why the training loader would not be read as it is in Lightning."""
+    if not isinstance(loader, DataLoader):
+        return
+    lists_in_a_step = config.batch_size // (config.micro_batch_size or config.batch_size)
+    list_size = getattr(loader.batch_sampler, "batch_size", None) if _has_batch_sampler(loader) else None
+    if isinstance(list_size, int) and lists_in_a_step > 1 and list_size != config.micro_batch_size:
+        yield (
+            f"The batch_sampler gives batches of {list_size}, and each is one micro-batch. So a step would have "
+            f"{list_size * lists_in_a_step} samples, and not batch_size={config.batch_size}. Give the batch_sampler "
+            f"batch_size={config.micro_batch_size}, or set micro_batch_size={list_size} in Config."
+        )
+    yield from _objections_to_any(loader)
+
+
+def objections_to_validation(val: Any) -> Iterator[str]:
+    for loader in _several(val) or [val]:
+        if isinstance(loader, DataLoader):
+            yield from _objections_to_any(loader)
+
+
+def objections_to_returned(method: str, returned: Any) -> Iterator[str]:
+    """Lightning reads batches from whatever the method returns, but Lockstep reads samples from a dataset."""
+    for loader in _several(returned) or [returned]:
+        if loader is not None and not isinstance(loader, DataLoader):
+            yield (
+                f"{method} returned a {type(loader).__name__}, and no DataLoader. If it gives whole batches, return "
+                "DataLoader(it, batch_size=None). If it gives single samples, return DataLoader(it, batch_size=N)."
+            )
+
+
+def fixed_parts(loader: Any) -> list[Any]:
+    """Return what Lockstep has taken out of a loader, and would not see a change to."""
+    if not isinstance(loader, DataLoader):
+        return []
+    batching = vars(loader.batch_sampler).values() if loader.batch_size is not None else ()
+    return [loader.collate_fn, *batching]
+
+
+def most_samples(loader: Any) -> int | None:
+    """Return after how many samples Lightning ends an epoch of a stream that has a length."""
+    if isinstance(loader, DataLoader) and isinstance(loader.dataset, IterableDataset):
+        try:
+            return len(loader) * (loader.batch_size or 1)
+        except (TypeError, NotImplementedError):
+            pass
+    return None
+
+
+def rows_in(batch: Any, collate: Any) -> int | None:
+    """Return the size that Lightning weights a batch's logged values by, unless its tensors disagree on that.
+
+    A batch that has come whole has no count of samples to go by instead, so there the first tensor decides.
+    """
+    lengths = [len(tensor) for tensor in pytree.tensors_in(batch) if tensor.dim()]
+    is_clear = len(set(lengths)) == 1 or isinstance(collate, WholeBatch)
+    return lengths[0] if lengths and is_clear else None
 
 
 def for_validation(val: Any, config: Config) -> list[ValidationSet]:
-    """From a dataset or a DataLoader, or from a dict of those, or a list of loaders."""
+    """Return the sets for a dataset or a DataLoader, for a dict of those, or for a list of loaders."""
     if isinstance(val, Mapping):
-        return [_one(own, config)._replace(prefix=f"{name}/") for name, own in val.items()]
-    if len(loaders := _several(val)) > 1:
-        return [_one(own, config)._replace(suffix=f"/dataloader_idx_{number}") for number, own in enumerate(loaders)]
+        return [_one(loader, config)._replace(prefix=f"{name}/") for name, loader in val.items()]
+    loaders = _several(val)
+    if len(loaders) > 1:
+        return [_one(loader, config)._replace(suffix=f"/dataloader_idx_{n}") for n, loader in enumerate(loaders)]
     return [] if val is None else [_one(loaders[0] if loaders else val, config)]
 
 
 def _one(val: Any, config: Config) -> ValidationSet:
     if not isinstance(val, DataLoader):
         return ValidationSet(val, None, config.micro_batch_size or config.batch_size, config.workers)
-    collate, dataset = _collate(val), val.dataset
-    if val.batch_size is None:
+    if _has_batch_sampler(val):
         raise InputError("A validation loader has a batch_sampler. Give it a batch_size: each sample is read once.")
+    dataset: Any = val.dataset
+    batch_size = val.batch_size or 1
     if isinstance(dataset, IterableDataset):
         if val.drop_last:
             raise InputError("A validation loader has drop_last=True on an iterable dataset. Turn that off.")
-    elif _shuffles(val) is None or (val.drop_last and len(dataset) % val.batch_size):  # type: ignore[arg-type]
-        order = list(val.sampler if _shuffles(val) is None else range(len(dataset)))  # type: ignore[arg-type]
-        dataset = Subset(dataset, order[: len(val) * val.batch_size])
-    return ValidationSet(dataset, collate, val.batch_size, config.workers or val.num_workers)
+    elif _shuffles(val) is None or (val.drop_last and len(dataset) % batch_size):
+        order = list(val.sampler if _shuffles(val) is None else range(len(dataset)))
+        dataset = Subset(dataset, order[: len(val) * batch_size])
+    return ValidationSet(dataset, _collate(val), batch_size, config.workers or val.num_workers)
 
 
 def _several(given: Any) -> list[Any]:
-    """The loaders or datasets in a list or a dict. A list of anything else is itself a dataset."""
+    """Return the loaders or datasets in a list or a dict. A list of anything else is itself a dataset."""
     if type(given).__name__ == "CombinedLoader":
         raise InputError("A CombinedLoader is not supported. Give one training loader, and a list for validation.")
     items = list(given.values()) if isinstance(given, Mapping) else given if isinstance(given, list | tuple) else []
     return list(items) if items and isinstance(items[0], DataLoader | data.Dataset) else []
 
 
+def _has_batch_sampler(loader: DataLoader[Any]) -> bool:
+    """Whether the user has given it one. torch makes one itself for a loader with a batch_size."""
+    return loader.batch_size is None and loader.batch_sampler is not None
+
+
 def _collate(loader: DataLoader[Any]) -> Any:
-    if loader.batch_sampler is None:
-        raise InputError("A DataLoader has batch_size=None. Have its dataset give single samples, and set batch_size.")
     if type(loader).__iter__ is not DataLoader.__iter__:
         raise InputError(
             f"{type(loader).__name__} has its own __iter__, but Lockstep reads the dataset itself. Use a DataLoader, "
             "and do that work in collate_fn or in on_after_batch_transfer."
         )
+    if loader.batch_sampler is None:
+        return WholeBatch(loader.collate_fn)
     return None if loader.collate_fn is data.default_collate else loader.collate_fn
 
 
 def _shuffles(loader: DataLoader[Any]) -> bool | None:
-    """None if its sampler does more than to read each sample once."""
+    """Return None if its sampler does more than to read each sample once."""
     sampler: Any = loader.sampler
     if isinstance(loader.dataset, IterableDataset):
         return False
@@ -115,3 +203,46 @@ def _shuffles(loader: DataLoader[Any]) -> bool | None:
         return sampler.shuffle
     is_whole = type(sampler) in (data.RandomSampler, data.SequentialSampler) and len(sampler) == len(loader.dataset)  # type: ignore[arg-type]
     return type(sampler) is data.RandomSampler if is_whole and not getattr(sampler, "replacement", False) else None
+
+
+def _objections_to_any(loader: DataLoader[Any]) -> Iterator[str]:
+    has_other_length = type(loader).__len__ is not DataLoader.__len__ and isinstance(loader.dataset, Sized)
+    if has_other_length and len(loader) < DataLoader.__len__(loader):
+        yield (
+            f"{type(loader).__name__} has its own __len__, at which Lightning ends an epoch, but Lockstep reads the "
+            "dataset itself. Use a DataLoader with a shorter sampler, such as RandomSampler(dataset, num_samples=N)."
+        )
+    if loader.worker_init_fn is not None and loader.num_workers and _needs_worker_init(loader):
+        yield (
+            "The DataLoader's worker_init_fn changes what the dataset gives, but Lockstep does not call it. Do that "
+            "work in the dataset's __init__, or when it first reads a sample. Lockstep seeds each sample by itself."
+        )
+
+
+def _needs_worker_init(loader: DataLoader[Any]) -> bool:
+    """Whether the first sample is another without `worker_init_fn`. Most only seed, which makes no difference."""
+
+    def first_sample(worker_init_fn: Any) -> int:
+        probe = DataLoader(
+            loader.dataset,
+            batch_size=None,
+            num_workers=1,
+            worker_init_fn=partial(_init_and_seed, worker_init_fn),
+            collate_fn=fingerprint.crc,
+            timeout=600,
+        )
+        with seeds.preserved():
+            return next(iter(probe), 0)
+
+    expected = first_sample(loader.worker_init_fn)
+    try:
+        return first_sample(None) != expected
+    except Exception:  # it lacks a file that the function opens, for one
+        return True
+
+
+def _init_and_seed(worker_init_fn: Any, worker: int) -> None:
+    if worker_init_fn is not None:
+        worker_init_fn(worker)
+    seeds.reseed(0)
+    KeptGenerators(data.get_worker_info().dataset).reseed(0)  # type: ignore[union-attr]

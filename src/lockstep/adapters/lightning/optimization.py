@@ -78,13 +78,27 @@ class ModuleSchedule(Schedule):
         self._config, self._step = config, step
         super().__init__(lambda _: config.scheduler, optimizer, config.interval == "epoch", Goal("", None))
         self.watches = config.monitor if config.reduce_on_plateau and is_validated else None
+        self.is_plateau = config.reduce_on_plateau
+        self._advanced_early = 0  # the step for which `advance` has nothing left to do
 
     def _watched_metric(self, mode: str) -> str:
         return ""
 
     def advance(self, steps: int, epochs: int, ends_epoch: bool, scores: dict[str, float] | None) -> None:
-        if ends_epoch or not self.by_epoch:
+        if steps != self._advanced_early and (ends_epoch or not self.by_epoch):
             self._step(self._config, steps, epochs, scores)
+
+    def advance_early(self, steps: int, epochs: int, ends_epoch: bool) -> None:
+        """Advance before a hook, as Lightning does. The loop itself would do so only after all of the step's hooks."""
+        self.advance(steps, epochs, ends_epoch, None)
+        self._advanced_early = steps
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"$advanced_early": self._advanced_early}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._advanced_early = state.pop("$advanced_early", 0)
+        super().load_state_dict(state)
 
     def describe(self, steps: int | None, steps_per_epoch: Any) -> Any:
         settings = {name: getattr(self._config, name) for name in ("interval", "frequency", "monitor")}

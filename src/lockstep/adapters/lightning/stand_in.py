@@ -18,6 +18,22 @@ from lockstep.errors import InputError
 
 _PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
 _CANNOT_LOG = ("setup", "configure_model", "configure_optimizers", "on_fit_start", "on_train_end", "on_fit_end")
+_INSTEAD = {
+    "reload_dataloaders_every_n_epochs": (
+        "Return one loader, and change its dataset's or its sampler's values in on_train_epoch_start. Their lengths "
+        "must stay the same."
+    ),
+    "accumulate_grad_batches": "Remove that, and set batch_size in Config to the whole step's.",
+    "gradient_clip_val": "Remove that, and set clip_grad_norm in Config.",
+    "log_every_n_steps": "Remove that, and set log_every in Config.",
+    **dict.fromkeys(
+        ("val_check_interval", "val_check_batch", "check_val_every_n_epoch"),
+        "Remove that, and set eval_every in Config.",
+    ),
+    **dict.fromkeys(
+        ("limit_train_batches", "limit_val_batches"), "Remove that, and give the loader a shorter sampler or a Subset."
+    ),
+}
 
 
 class UnsupportedError(InputError, AttributeError):
@@ -49,25 +65,35 @@ class Missing(Refusing):
 
 
 class StandIn(Refusing):
-    def __init__(self, config: Config, world: World, datamodule: Any) -> None:
-        folder, micro_batches = str(config.run_dir), config.batch_size // (config.micro_batch_size or config.batch_size)
+    def __init__(self, config: Config, world: World, datamodule: Any, refuse: Callable[[str], None]) -> None:
         fix = "Give the module that value as an argument, or do that work in a loop over trainer.steps()."
         super().__init__("self.trainer", fix)
-        self.changing: dict[str, Callable[[], Any]] = {}
-        """The attributes that differ from step to step."""
-        self.world_size = self.num_devices = self.num_nodes = self.accumulate_grad_batches = 1
-        self.global_rank, self.local_rank, self.is_global_zero = world.rank, world.local_rank, world.is_leader
-        self.datamodule, self.default_root_dir, self.log_dir = datamodule, folder, folder
-        self.gradient_clip_val, self.log_every_n_steps = config.clip_grad_norm, config.log_every
-        self.sanity_checking = self.testing = self.predicting = self.fast_dev_run = self.should_stop = False
-        self.progress_bar_callback = None
+        folder = str(config.run_dir)
+        logger = _logger(folder)
+        self.provide(changing={}, _refuse=refuse)  # `changing` has the attributes that differ from step to step
+        self.provide(world_size=1, num_devices=1, num_nodes=1, accumulate_grad_batches=1)
+        self.provide(global_rank=world.rank, local_rank=world.local_rank, is_global_zero=world.is_leader)
+        self.provide(datamodule=datamodule, default_root_dir=folder, log_dir=folder, logger=logger, loggers=[logger])
+        self.provide(gradient_clip_val=config.clip_grad_norm, log_every_n_steps=config.log_every)
+        self.provide(sanity_checking=False, testing=False, predicting=False, fast_dev_run=False, should_stop=False)
+        self.provide(reload_dataloaders_every_n_epochs=0, num_sanity_val_steps=0, progress_bar_callback=None)
+        self.provide(strategy=_Strategy(self), _is_split=False)
         if config.epochs or config.steps:
-            self.max_epochs, self.max_steps = config.epochs or -1, config.steps or -1
+            self.provide(max_epochs=config.epochs or -1, max_steps=config.steps or -1)
         if config.precision in _PRECISIONS:
-            self.precision = _PRECISIONS[config.precision]
-        self.logger = _logger(folder)
-        self.loggers = [self.logger]
-        self.strategy = _Strategy(self, is_split=micro_batches > 1)
+            self.provide(precision=_PRECISIONS[config.precision])
+
+    def provide(self, **attributes: Any) -> None:
+        """Set attributes for the module to read."""
+        vars(self).update(attributes)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Lightning would obey what a module sets here. Lockstep obeys only `should_stop`."""
+        is_unchanged = name in vars(self) and vars(self)[name] == value
+        if name != "should_stop" and not is_unchanged:
+            fix = _INSTEAD.get(name, "Remove that. Keep a value of your own on the module, and set the rest in Config.")
+            self._refuse(f"The module sets self.trainer.{name}, which Lockstep does not follow. {fix}")
+        vars(self)[name] = value
 
     def __getattr__(self, name: str) -> Any:
         if name in vars(self).get("changing", ()):
@@ -83,16 +109,19 @@ class StandIn(Refusing):
 
 
 class _Strategy(Refusing):
-    def __init__(self, trainer: StandIn, is_split: bool) -> None:
+    def __init__(self, trainer: StandIn) -> None:
         super().__init__("self.trainer.strategy", "Leave it out: hooks see the whole batch's results on every rank.")
-        self._trainer, self._is_split = trainer, is_split
+        vars(self)["_trainer"] = trainer
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._trainer, f"strategy.{name}", value)
 
     @property
     def _lightning_optimizers(self) -> list[Any]:
         return self._trainer.wrapped_optimizers
 
     def all_gather(self, tensor: torch.Tensor, *arguments: Any, **options: Any) -> torch.Tensor:
-        if self._is_split and _call("all_gather").name == "training_step":
+        if self._trainer._is_split and _call("all_gather").name == "training_step":
             raise InputError(
                 "training_step calls self.all_gather, but it sees one micro-batch at a time. For a loss that compares "
                 "the examples of the whole batch, give a lockstep.Trainer batch_loss=."

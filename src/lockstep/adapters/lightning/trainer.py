@@ -1,6 +1,5 @@
 """Building a Trainer around a LightningModule."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +12,11 @@ from lockstep.adapters.lightning.inspection import overrides
 from lockstep.cluster import world
 from lockstep.compute import determinism
 from lockstep.compute.buffers import Buffers
-from lockstep.config import Config
+from lockstep.config import Config, with_defaults
 from lockstep.data import seeds
 from lockstep.data.checks import check_dataset
 from lockstep.errors import InputError, check_call
+from lockstep.loop import defaults
 from lockstep.trainer import Trainer, Which
 
 
@@ -27,30 +27,24 @@ class LightningTrainer(Trainer):
         _check_arguments(make_module, config, train, val, datamodule)
         with determinism.enforced(config.threads, seeds.CPU):
             driver = _set_up(make_module, config, datamodule)
-            module, source = driver.module, driver.module if datamodule is None else datamodule
-            if val is not None and not overrides(module, "validation_step"):
-                raise InputError(f"val is given, but {type(module).__name__} has no validation_step. Give it one.")
-            if train is None and not overrides(source, "train_dataloader"):
-                raise InputError("There is no data. Give train=, or a datamodule= or a module with train_dataloader.")
-            train = source.train_dataloader() if train is None else train
-            is_offered = val is None and overrides(source, "val_dataloader")
-            val = source.val_dataloader() if is_offered and overrides(module, "validation_step") else val
+            train, val = _find_data(driver, train, val)
+            training_data = loaders.for_training(train)
+            config = _completed(config, train)
             sets = _validation_sets(val, config)
-        driver.trainer.train_dataloader, driver.trainer.val_dataloaders = train, val
+            for objection in (*loaders.objections(train, config), *loaders.objections_to_validation(val)):
+                driver.refuse(objection)
+        module = driver.module
+        driver.use_data(config, train, val, training_data, [found.dataset for found in sets])
         hooks = self._hooks = ModuleHooks(driver, sets)
-        counts = "train_dataloader" in inspection.attributes_used(module, ("setup", "configure_optimizers"))
-        hooks.warnings += loaders.overruled(train, config, counts)
-        if is_offered and val is None:
-            hooks.warnings.append("there is a val_dataloader, but the module has no validation_step to run on it.")
         super().__init__(
-            dataclasses.replace(config, workers=config.workers or getattr(train, "num_workers", 0)),
+            config,
             model=lambda: module,
             step=hooks.step,
             optimizer=hooks.optimizer,
             validate=(lambda trainer: hooks.validate()) if sets else None,
             state={"module": hooks},
             info={"hyper_parameters": dict(module.hparams)},
-            **loaders.for_training(train),
+            **training_data,
         )
         hooks.attach(self._needs_training())
 
@@ -97,10 +91,44 @@ def _set_up(make_module: Callable[[], Any], config: Config, datamodule: Any) -> 
         for own in owners:
             own.setup(stage="fit")
         module.configure_model()
+    inspection.check(module)
     driver.attach()
     if config.compile:
         _compile_networks(module)
     return driver
+
+
+def _find_data(driver: Driver, train: Any, val: Any) -> tuple[Any, Any]:
+    """Return the given data, or else the loaders of the data module or of the module."""
+    module = driver.module
+    source = module if driver.datamodule is None else driver.datamodule
+    can_validate = overrides(module, "validation_step")
+    if val is not None and not can_validate:
+        raise InputError(f"val is given, but {type(module).__name__} has no validation_step. Give it one.")
+    if train is None and not overrides(source, "train_dataloader"):
+        raise InputError("There is no data. Give train=, or a datamodule= or a module with train_dataloader.")
+
+    def load(method: str) -> Any:
+        returned = getattr(source, method)()
+        for objection in loaders.objections_to_returned(method, returned):
+            driver.refuse(objection)
+        return returned
+
+    if train is None:
+        train = load("train_dataloader")
+    if val is None and overrides(source, "val_dataloader"):
+        if can_validate:
+            val = load("val_dataloader")
+        else:
+            driver.warn("there is a val_dataloader, but the module has no validation_step to run on it.")
+    return train, val
+
+
+def _completed(config: Config, train: Any) -> Config:
+    """Give the unset fields the values that Lightning would train with, or those that the run has begun with."""
+    values = {"scheduler_interval": "epoch"} | loaders.defaults(train, config) | defaults.of_run(config)
+    loaders.check_sizes(train, config, values)
+    return with_defaults(config, values)
 
 
 def _compile_networks(module: torch.nn.Module) -> None:

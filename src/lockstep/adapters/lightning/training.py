@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 
-from lockstep.adapters.lightning import effects, inspection, logs
+from lockstep.adapters.lightning import effects, inspection, loaders, logs
 from lockstep.adapters.lightning.driver import Driver
 from lockstep.adapters.lightning.effects import Call, Effects
 from lockstep.compute.metrics import EFFECTS, Metrics, Sums, Weighted
 from lockstep.data.order import MicroBatch
 from lockstep.errors import InputError
 from lockstep.loop.metric_buffer import MetricBuffer, StepValues
+from lockstep.run import codec
 
 # Means travel as the step's own values, which needs no wait for the device. This ends the name of an epoch's.
 _ON_EPOCH = " (on_epoch)"
@@ -35,15 +36,25 @@ class TrainingStep:
         driver = self._driver
         before = inspection.marks(vars(module), driver.read_by_hooks)
         with effects.recording("training_step", module, driver.metrics) as call:
-            output = inspection.with_its_arguments(module.training_step, driver.transfer(batch, 0), self.batch_idx)
+            batch = driver.transfer(batch, 0)
+            output = inspection.with_its_arguments(module.training_step, batch, self.batch_idx)
         self._check(call, inspection.changed(before, inspection.marks(vars(module), driver.read_by_hooks)))
         values = {"loss": _loss(output)}
         logged, call.effects.logs = call.effects.logs, []
-        for own in logged:
-            self._place(own, values, call)
+        rows = self._rows_in(batch)
+        for entry in logged:
+            self._place(entry._replace(batch_size=rows) if entry.batch_size is None else entry, values, call)
         if module.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             self._refuse_a_graph(call)
         return values | {EFFECTS: call.effects} if call.effects else values
+
+    def _rows_in(self, batch: Any) -> int | None:
+        """Return the weight of a batch's logged values, where that may not be the number of its samples."""
+        driver = self._driver
+        collate = driver.training_data.get("collate")
+        is_the_loaders_batch = isinstance(collate, loaders.WholeBatch) or not driver.is_split
+        is_needed = collate is not None and is_the_loaders_batch and driver.follows_lightning
+        return loaders.rows_in(batch, collate) if is_needed else None
 
     def _place(self, logged: logs.Logged, values: dict[str, Any], call: Call) -> None:
         name, value = logged.name, logged.value
@@ -72,6 +83,12 @@ class TrainingStep:
                 "Append to a list that is an attribute of the module, update a torchmetrics object such as SumMetric, "
                 "or use self.log with on_epoch=True. Lockstep gathers those."
             )
+        for name, items in call.effects.appended.items():
+            if name in self._driver.read_by_hooks and not codec.can_encode(items):
+                self._driver.refuse(
+                    f"training_step appends a {type(items[0]).__name__} to self.{name} that a checkpoint cannot hold, "
+                    "so a resume would lose it. Append tensors, numbers, or lists and dicts of them."
+                )
         for path in call.metrics_read:
             raise InputError(
                 f"training_step computes or resets self.{path}, which would see only one micro-batch. Log the metric "

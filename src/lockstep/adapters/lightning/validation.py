@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from lockstep.adapters.lightning import effects, inspection, logs
+from lockstep.adapters.lightning import effects, inspection, loaders, logs
 from lockstep.adapters.lightning.driver import Driver
 from lockstep.adapters.lightning.effects import Call, Effects
 from lockstep.adapters.lightning.inspection import overrides, with_its_arguments
@@ -49,8 +49,9 @@ class Validation:
                 for name in ("on_validation_start", "on_validation_epoch_start"):
                     for logged in driver.hook(name).logs:
                         self._totals.add(logged.name, logged)
-                for number in range(len(self._sets)):
-                    self._run_set(number)
+                with driver.keeping_changes("validation_step"):
+                    for number in range(len(self._sets)):
+                        self._run_set(number)
                 scores = self._totals.close(self._end_epoch, driver.metrics)
                 driver.latest |= self._as_lightning_names(scores)
                 if driver.hook("on_validation_end").logs:
@@ -107,8 +108,13 @@ class Validation:
         driver, runtime = self._driver, self._runtime
         place = (item.micro.number, number) if len(self._sets) > 1 else (item.micro.number,)
 
+        rows = None
+
         def step(module: Any, batch: Any) -> Any:
+            nonlocal rows
             batch = driver.transfer(batch, number)
+            if driver.follows_lightning:
+                rows = loaders.rows_in(batch, self._sets[number].collate)
             if overrides(module, "on_validation_batch_start"):
                 with_its_arguments(module.on_validation_batch_start, batch, item.micro.number, number)
             with autocast(runtime.config.precision, runtime.device):
@@ -124,6 +130,7 @@ class Validation:
                 seeds.reseed(item.micro.seed, runtime.device)
                 batch = item.feed.transform(item.feed.upload(item.raw))
                 self._wrapper(step, batch) if self._wrapper else step(self._module, batch)
+        call.effects.logs = [logged._replace(batch_size=logged.batch_size or rows) for logged in call.effects.logs]
         for path in call.metrics_read:
             raise InputError(
                 f"validation_step computes or resets self.{path}, which would see only one batch. Log the metric "

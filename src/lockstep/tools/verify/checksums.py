@@ -78,6 +78,8 @@ def _last_fault(run: Run, summary: dict[str, Any], last: Mark | None, marks: lis
     if fault := _hash_fault(run.path / MODEL, summary["weights_sha256"], "summary.json"):
         return fault
     if last and last.content:
+        if summary.get("checkpoint_sha256") == last.content["weights_sha256"]:
+            return None  # a LightningModule's last hooks have changed the weights since
         return _hash_fault(run.path / MODEL, last.content["weights_sha256"], "the last checkpoint")
     if marks and marks[-1].step > summary["step"] and run.summary == summary:  # else a new launch has begun
         return f"summary.json ends at step {summary['step']}, before the last checkpoint"

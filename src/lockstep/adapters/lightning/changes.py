@@ -1,0 +1,224 @@
+"""What hooks change in a module's attributes and in its data, found by comparing, and kept in checkpoints.
+
+A resume builds all these objects anew. A checkpoint holds only the values that have changed, each with its path.
+"""
+
+import inspect
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from types import ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import Dataset, Sampler
+
+from lockstep.adapters.lightning import inspection
+from lockstep.data import fingerprint, generators
+from lockstep.run import codec
+
+Path = tuple[Any, ...]
+"""The name of a root, and then attribute names, keys and positions."""
+
+_DEPTH = 8
+_MOST_HASHED_BYTES = 2**24
+
+
+class Snapshot(NamedTuple):
+    """An object as it was. It has either parts, or a mark that differs once its content does."""
+
+    value: Any
+    parts: dict[Any, "Snapshot"] | None
+    mark: Any = None
+
+
+class Change(NamedTuple):
+    path: Path
+    in_place: bool  # else another object has taken its place
+
+
+class Changes:
+    def __init__(self, roots: Callable[[], dict[str, Any]]) -> None:
+        self._roots = roots
+        self.kept: dict[Path, bool] = {}
+        """Whether the value at each path has only ever been changed in place."""
+
+    def snapshot(self, is_skipped: Callable[[Any], bool], thorough: bool) -> Snapshot:
+        """Look at everything that is not skipped.
+
+        A `thorough` look is slower. It also sees a write through `.data`, or into the middle of a long list.
+        """
+        depth_seen: dict[int, int] = {}
+
+        def look(value: Any, depth: int) -> Snapshot:
+            if depth_seen.get(id(value), 0) >= depth or is_skipped(value):
+                return Snapshot(value, None)
+            depth_seen[id(value)] = depth
+            parts = _visible_parts(value, width=1000 if thorough else 64)
+            if parts is None:
+                return Snapshot(value, None, _mark(value, thorough))
+            return Snapshot(value, {key: look(part, depth - 1) for key, part in parts.items()})
+
+        return Snapshot(None, {name: look(root, _DEPTH) for name, root in self._roots().items()})
+
+    def keep(self, change: Change) -> None:
+        self.kept[change.path] = change.in_place and self.kept.get(change.path, True)
+
+    def can_keep(self, change: Change) -> bool:
+        return codec.can_encode([change.path, _state_of(self.at(change.path), change.in_place)])
+
+    def at(self, path: Path) -> Any:
+        """Return the object at a path. Raise LookupError if there is none."""
+        value = self._roots()
+        for key in path:
+            value = _table(value)[key]
+        return value
+
+    def state_dict(self) -> list[Any]:
+        """Return a path, `in_place` and a state for each change that no other one includes."""
+        entries = []
+        for path, in_place in sorted(self.kept.items(), key=lambda item: repr(item[0])):
+            if not any(path[:end] in self.kept for end in range(1, len(path))):
+                with suppress(LookupError):
+                    entries.append([list(path), in_place, _state_of(self.at(path), in_place)])
+        return entries
+
+    def load_state_dict(self, entries: list[Any]) -> None:
+        for keys, in_place, state in entries:
+            path = tuple(keys)
+            self.kept[path] = in_place
+            try:
+                table = _table(self.at(path[:-1]))
+            except LookupError:
+                continue  # it was part of an object that each validation makes anew
+            exists = not isinstance(table, dict) or path[-1] in table
+            if not (in_place and exists and _put_into(table[path[-1]], state)):
+                table[path[-1]] = state
+
+
+def differences(before: Snapshot, now: Snapshot, path: Path = ()) -> Iterator[Change]:
+    """Yield the smallest parts that have changed between two snapshots."""
+    if before.value is not now.value:
+        is_simple = isinstance(now.value, int | float | str | np.generic)
+        if not (is_simple and repr(before.value) == repr(now.value)):
+            yield Change(path, in_place=False)
+    elif before.parts is None or now.parts is None:
+        has_grown = (before.parts is None) != (now.parts is None) and (before.mark or now.mark) is not None
+        if has_grown or (None not in (before.mark, now.mark) and before.mark != now.mark):
+            yield Change(path, in_place=True)
+    elif isinstance(now.value, list | dict) and list(before.parts) != list(now.parts):
+        yield Change(path, in_place=True)
+    else:
+        for key, part in now.parts.items():
+            if key in before.parts:
+                yield from differences(before.parts[key], part, (*path, key))
+            else:
+                yield Change((*path, key), in_place=False)
+
+
+def describe(path: Path) -> str:
+    return path[0] + "".join(f".{key}" if isinstance(key, str) else f"[{key!r}]" for key in path[1:])
+
+
+_BOOKKEEPING = {*vars(nn.Module()), "_trainer", "trainer", "log"}
+
+
+def _table(value: Any) -> Any:
+    """Return what holds an object's parts, without running any `__getattr__` of its own."""
+    if isinstance(value, dict | list | tuple):
+        return value
+    try:
+        return object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+
+
+def _visible_parts(value: Any, width: int) -> dict[Any, Any] | None:
+    """Return the parts to look at one by one, or None for an object that is compared as a whole."""
+    if isinstance(value, dict | list | tuple):
+        return None if len(value) > width else dict(value if isinstance(value, dict) else enumerate(value))
+    kind = type(value)
+    is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
+    if is_standard and kind not in (Namespace, SimpleNamespace):
+        return None
+    if isinstance(value, (torch.Tensor, np.ndarray, ModuleType, type, *generators.KINDS)) or _saves_itself(value):
+        return None
+    # A library keeps its caches under private names, and merely reading from it may fill them.
+    hides_private = generators.is_installed(kind) and not _holds_data(value)
+    hidden = _BOOKKEEPING if isinstance(value, nn.Module) or inspection.is_a(value, "DataHooks") else ()
+    return {
+        name: part
+        for name, part in _table(value).items()
+        if name not in hidden and not (hides_private and name.startswith("_"))
+    }
+
+
+def _holds_data(value: Any) -> bool:
+    """Whether it is a LightningModule, a data module, a dataset or a sampler."""
+    return inspection.is_a(value, "DataHooks") or isinstance(value, Dataset | Sampler)
+
+
+def _saves_itself(value: Any) -> bool:
+    """Whether it is, say, a scheduler that a hook steps, or a network that the module's state dict lacks."""
+    if _holds_data(value):
+        return False
+    if isinstance(value, nn.Module):
+        return next(value.parameters(), None) is not None
+    return hasattr(type(value), "load_state_dict")
+
+
+def _mark(value: Any, thorough: bool) -> Any:
+    if isinstance(value, generators.KINDS):
+        return None if type(value).__name__ == "SystemRandom" else codec.plain(generators.state_of(value))
+    if _saves_itself(value):
+        parts = value.state_dict(keep_vars=True) if isinstance(value, nn.Module) else _table(value)
+        return [_mark(part, thorough) if torch.is_tensor(part) else inspection.mark(part) for part in parts.values()]
+    if inspect.isroutine(value):
+        return None
+    content: Any = None
+    if thorough and type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided:
+        content = fingerprint.crc(value.detach().cpu()) if value.nbytes <= _MOST_HASHED_BYTES else None
+    elif thorough and isinstance(value, dict | list):
+        content = _Items(value.values() if isinstance(value, dict) else value)
+    return inspection.mark(value), content
+
+
+class _Items:
+    """Equal for the very same items. It holds them, so that no others can get their ids."""
+
+    def __init__(self, items: Collection[Any]) -> None:
+        self._items = list(items)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Items) and list(map(id, self._items)) == list(map(id, other._items))
+
+
+def _state_of(value: Any, in_place: bool) -> Any:
+    if in_place and isinstance(value, generators.KINDS):
+        return generators.state_of(value)
+    if in_place and _saves_itself(value):
+        return codec.storable(value.state_dict())
+    return value
+
+
+def _put_into(target: Any, state: Any) -> bool:
+    """Restore an object in place, since the script or the dataset may hold it too. Return whether that was possible."""
+    if isinstance(target, generators.KINDS):
+        generators.set_state(target, state)
+    elif _saves_itself(target):
+        target.load_state_dict(codec.merged(target.state_dict(), state))
+    elif isinstance(target, torch.Tensor) and isinstance(state, torch.Tensor) and target.shape == state.shape:
+        target.detach().copy_(state)
+    elif isinstance(target, np.ndarray) and isinstance(state, np.ndarray) and target.shape == state.shape:
+        target[...] = state
+    elif isinstance(target, list):
+        target[:] = state
+    elif isinstance(target, dict | set):
+        target.clear()
+        target.update(state)
+    else:
+        return False
+    return True
