@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -28,6 +29,7 @@ from torch import nn
 
 import lockstep
 from lockstep.cli.main import main
+from lockstep.tools.export import export
 
 EXPORT = """
     def export(self, run):
@@ -179,6 +181,28 @@ def test_a_missing_extra_names_its_install_command(trained, capfd, monkeypatch):
     )
     result = lockstep_here(capfd, "export", trained[1], "--format", "onnx", "--recipe", trained[0])
     assert_refused(result, "pip install '.[onnx]'", "pip install onnxscript")
+
+
+class Scaled(nn.Linear):
+    temperature = 1.0
+
+    def forward(self, x):
+        return super().forward(x) / self.temperature
+
+
+@pytest.mark.parametrize(("loads", "words"), [(False, "other outputs each time"), (True, "changed temperature to 0.5")])
+def test_a_recipes_model_that_is_not_the_trained_one_is_refused(tmp_path, loads, words):
+    def build(run):
+        model = Scaled(5, 1)
+        model.load_state_dict(run.weights() if loads else {}, strict=False)
+        return nn.Sequential(model, nn.Sigmoid()), torch.zeros(1, 5)
+
+    trainer = toys.trainer("run", **plain.job(model=lambda: Scaled(5, 1), steps=2))
+    for _ in trainer.steps():
+        trainer.model.temperature = 0.5
+    with pytest.raises(lockstep.InputError, match=words):
+        export(lockstep.Run("run"), SimpleNamespace(export=build), tmp_path / "m.pt2", "pt2")
+    assert not (tmp_path / "m.pt2").exists()
 
 
 def test_an_exported_image_classifier_names_pictures_as_predict_does(tmp_path, capfd):

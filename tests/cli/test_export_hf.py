@@ -1,6 +1,7 @@
 """`lockstep export --format hf`. The expected outputs are the live model's, and the loaders are the libraries' own."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import peft
@@ -41,11 +42,11 @@ def experts():
     return transformers.MixtralForCausalLM(transformers.MixtralConfig(**SIZES, **sizes))
 
 
-def trainer_for(make, **options):
+def trainer_for(make, inputs=IDS, **options):
     def step(model, batch):
         return {"loss": model(batch[0])[0].float().square().flatten(1).mean(1)}
 
-    return toys.trainer("run", model=make, step=step, train=lockstep.Tensors(IDS), val=None, steps=3, **options)
+    return toys.trainer("run", model=make, step=step, train=lockstep.Tensors(inputs), val=None, steps=3, **options)
 
 
 def trained(make, **options):
@@ -57,8 +58,8 @@ def export(capfd, *flags):
     return lockstep_here(capfd, "export", "run", "--format", "hf", *flags)
 
 
-def assert_same_outputs(loaded, live):
-    torch.testing.assert_close(loaded.eval()(IDS)[0], live(IDS)[0], rtol=0, atol=1e-6)
+def assert_same_outputs(loaded, live, inputs=IDS):
+    torch.testing.assert_close(loaded.eval()(inputs)[0], live(inputs)[0], rtol=0, atol=1e-6)
 
 
 @pytest.mark.parametrize("make", [gpt, experts, lambda: gpt().bfloat16(), lambda: torch.compile(gpt(), disable=True)])
@@ -157,6 +158,109 @@ def test_an_adapter_keeps_embeddings_that_the_script_has_resized(capfd, base):
     live = trained(lambda: lora(resized()))
     succeeded(export(capfd))
     assert_same_outputs(peft.PeftModel.from_pretrained(resized(), "run-hf"), live)
+
+
+def bert(kind):
+    return kind(transformers.BertConfig(**SIZES, intermediate_size=8, initializer_range=0.3))
+
+
+def test_an_adapter_carries_what_loading_its_base_does_not_give(capfd):
+    """The file has no pooler, so one is drawn anew. PiSSA takes a random part out of the base's weights."""
+    bert(transformers.BertForMaskedLM).save_pretrained("base")
+    make_base = partial(transformers.BertForSequenceClassification.from_pretrained, "base", num_labels=3)
+    options = {"task_type": "SEQ_CLS", "target_modules": ["query"], "init_lora_weights": "pissa_niter_1"}
+    live = trained(lambda: peft.get_peft_model(make_base(), peft.LoraConfig(r=2, **options)))
+    assert "another num_labels" in succeeded(export(capfd)).out
+    assert not any("embeddings" in key for key in load_file("run-hf/adapter_model.safetensors"))
+    by_config = transformers.BertForSequenceClassification.from_pretrained("base", config="run-hf/base_config.json")
+    for base in (make_base(), by_config):
+        assert_same_outputs(peft.PeftModel.from_pretrained(base, "run-hf"), live)
+
+
+def test_an_adapter_carries_the_batchnorm_statistics_that_training_has_moved(capfd):
+    sizes = transformers.ResNetConfig(embedding_size=4, hidden_sizes=[4], depths=[1], layer_type="basic")
+    transformers.ResNetModel(sizes).save_pretrained("base")
+    pictures = 2 + IDS.float().view(12, 3, 2, 1)
+    make_base = partial(transformers.ResNetModel.from_pretrained, "base")
+    config = peft.LoraConfig(r=2, target_modules=["convolution"])
+    live = trained(lambda: peft.get_peft_model(make_base(), config).train(), inputs=pictures, sync_batchnorm=False)
+    assert "what differs from its base" in succeeded(export(capfd)).out
+    assert_same_outputs(peft.PeftModel.from_pretrained(make_base(), "run-hf"), live, pictures)
+
+
+def test_an_adapter_whose_base_cannot_be_loaded_carries_all_of_it(capfd):
+    live = trained(lambda: lora(gpt()))
+    assert "all of its base model's tensors" in succeeded(export(capfd)).out
+    assert_same_outputs(peft.PeftModel.from_pretrained(gpt(), "run-hf"), live)
+
+
+def test_each_of_two_adapters_is_exported_without_the_other(capfd, base):
+    def make():
+        model = lora(AutoModelForCausalLM.from_pretrained(base), modules_to_save=["ln_f"])
+        model.add_adapter("second", peft.LoraConfig(r=3, target_modules=["c_attn", "c_fc"], fan_in_fan_out=True))
+        return model
+
+    live = trained(make)
+    succeeded(export(capfd))
+    assert_same_outputs(peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), "run-hf"), live)
+    live.set_adapter("second")
+    second = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), "run-hf/second")
+    assert_same_outputs(second, live)
+    assert not any("second" in key for key in load_file("run-hf/adapter_model.safetensors"))
+
+
+def llama():
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, intermediate_size=8))
+
+
+def changed_by(change, make=llama):
+    def make_changed():
+        change(model := make())
+        return model
+
+    return make_changed
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda m: setattr(m.model.norm, "variance_epsilon", 0.1), "model.norm.variance_epsilon is 0.1"),
+        (lambda m: setattr(m.model.layers[0].mlp, "act_fn", nn.Tanh()), "mlp.act_fn is another kind of layer"),
+        (lambda m: m.model.rotary_emb.inv_freq.mul_(0.5), "has another inv_freq"),
+        (lambda m: m.model.norm.register_forward_hook(lambda layer, x, y: 2 * y), "runs the script's function"),
+    ],
+    ids=["an attribute", "an activation", "a buffer that is not persistent", "a hook"],
+)
+def test_a_change_that_neither_the_weights_nor_the_config_hold_is_refused(capfd, change, words):
+    trained(changed_by(change))
+    assert_refused(export(capfd), words, "--format safetensors")
+    assert not Path("run-hf").exists()
+
+
+def test_an_attribute_that_changes_during_the_run_is_refused_or_described(capfd):
+    trainer = trainer_for(llama)
+    for progress in trainer.steps():
+        trainer.model.model.norm.variance_epsilon = 1e-6 if progress.step < 2 else 0.25
+    assert_refused(export(capfd), "model.norm.variance_epsilon is 0.25")
+    assert "model.norm.variance_epsilon" in succeeded(lockstep_here(capfd, "export", "run")).out
+    assert json.loads(Path("run.safetensors.json").read_text())["attributes"]["model.norm"]["variance_epsilon"] == 0.25
+
+
+def test_changes_that_leave_the_outputs_as_they_are_pass(capfd):
+    def watch(layer, inputs, output):
+        print(output.shape)
+
+    def change(model):
+        model.resize_token_embeddings(44, mean_resizing=False)
+        model.config.pad_token_id = 3
+        model.gradient_checkpointing_enable()
+        model.enable_input_require_grads()
+        model.model.layers[0].self_attn.attention_dropout = 0.1
+        model.model.norm.register_forward_hook(watch)
+
+    live = trained(changed_by(change))
+    succeeded(export(capfd))
+    assert_same_outputs(AutoModelForCausalLM.from_pretrained("run-hf"), live)
 
 
 def test_what_from_pretrained_could_not_give_back_is_refused(capfd, base):

@@ -17,11 +17,12 @@ import torch
 from torch import Tensor, nn
 
 import lockstep
+from lockstep.data import fingerprint
 from lockstep.errors import InputError, RunError
 from lockstep.run import codec, files
 from lockstep.run.reader import WEIGHT_FILES, Run
 from lockstep.text import listed
-from lockstep.tools import export_hf
+from lockstep.tools import export_attributes, export_hf
 from lockstep.tools.weight_file import write_checked
 
 Inputs = tuple[Tensor, ...]
@@ -42,6 +43,7 @@ def export(run: Run, recipe: Any, path: Path, format: str, which: Any = None) ->
         _require_onnx()
     which, state = _weights(run, which)
     live = None if recipe is None else _live_model(recipe, run, state)
+    changed = export_attributes.of_run(run)
     facts: dict[str, Any] = {"format": format, "weights": which}
     with _staging(path) as staged:
         if format == "safetensors":
@@ -50,27 +52,35 @@ def export(run: Run, recipe: Any, path: Path, format: str, which: Any = None) ->
             if extra := [key for key, value in state.items() if not torch.is_tensor(value)]:
                 facts["extra_state"] = codec.plain({key: state[key] for key in extra})
                 checks.append(f"{listed(extra, 3)}, which is no tensor, is in its metadata and in the description")
+            facts |= {"attributes": codec.plain(changed)} if changed else {}
             if live:
                 checks.append(_compare(*live, _live_model(recipe, run, stored)[0], format))
         else:
             assert live, "a graph needs a recipe"
+            _check_is_the_trained_model(*live, _live_model(recipe, run, state)[0], changed)
             checks = [_compare(*live, _write_graph(*live, staged, format), format)]
             facts |= {"inputs": _signature(live[1]), "outputs": _signature(_outputs(*live), "output")}
         _describe(run, Path(f"{staged}.json"), facts | {"sha256": files.sha256(staged)})
     size = path.stat().st_size / 1e6
-    return [f"Wrote {path} ({which} weights, {size:.3g} MB) and {path}.json.", f"Checked: {'; '.join(checks)}."]
+    lines = [f"Wrote {path} ({which} weights, {size:.3g} MB) and {path}.json.", f"Checked: {'; '.join(checks)}."]
+    return lines + (export_attributes.lines(changed) if format == "safetensors" else [])
 
 
 def _export_hf(run: Run, folder: Path, which: Any) -> list[str]:
     parts = export_hf.parts_of(run)
     which, state = _weights(run, which)
+    changed = export_attributes.of_run(run)
+    # Those of the user's module around the parts. The parts' own are checked.
+    prefixes = tuple(part["prefix"] for part in parts)
+    outer = {layer: values for layer, values in changed.items() if not f"{layer}.".startswith(prefixes)}
     with _staging(folder) as staged:
-        lines = export_hf.write(parts, state, staged)
+        lines = export_hf.write(parts, state, changed, staged) + export_attributes.lines(outer)
         written = {str(file.relative_to(staged)): file for file in sorted(staged.rglob("*")) if file.is_file()}
         size = sum(file.stat().st_size for file in written.values()) / 1e6
         checksums = {name: files.sha256(file) for name, file in written.items()}
         export_hf.check_no_leftovers(folder, written)
-        _describe(run, staged / "lockstep.json", {"format": "hf", "weights": which, "sha256": checksums})
+        facts = {"format": "hf", "weights": which, "sha256": checksums}
+        _describe(run, staged / "lockstep.json", facts | ({"attributes": codec.plain(outer)} if outer else {}))
     return [f"Wrote the folder {folder} ({which} weights, {size:.3g} MB).", *lines]
 
 
@@ -133,6 +143,30 @@ def _live_model(recipe: Any, run: Run, state: dict[str, Any]) -> tuple[nn.Module
         f"{type(recipe).__name__}.export must return the model and a tuple of tensors, each with the batch first, "
         "as in `return model, (torch.zeros(2, 3, 224, 224),)`."
     )
+
+
+def _check_is_the_trained_model(
+    model: nn.Module, example: Inputs, twin: nn.Module, changed: export_attributes.Changed
+) -> None:
+    """Refuse a recipe's model whose outputs depend on more than the run's weights. `twin` is the same, built again."""
+
+    def outputs(forward: Forward) -> str:
+        with torch.random.fork_rng(devices=()):
+            return fingerprint.of_values(_outputs(forward, _batch_of(example, _TRACED_BATCH)))
+
+    expected = outputs(model)
+    if outputs(twin) != expected:
+        raise InputError(
+            "The recipe's export gives a model with other outputs each time, so it is not the trained one. Have it "
+            "load all of run.weights(), and make any tensor that the model draws when it is built a persistent buffer."
+        )
+    for name, value in export_attributes.set_each(twin, changed):
+        if outputs(twin) != expected:
+            shown = "" if torch.is_tensor(value) else f" to {value!r:.60}"
+            raise InputError(
+                f"The run has changed {name}{shown}, but that is no weight, so the recipe's model lacks it and gives "
+                "other outputs. Set it in the recipe's export, or make it a persistent buffer."
+            )
 
 
 def _write_graph(model: nn.Module, example: Inputs, path: Path, format: str) -> Forward:
