@@ -5,7 +5,9 @@ import dataclasses
 import os
 import random
 import sqlite3
+import sys
 import types
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -236,6 +238,18 @@ def test_a_generator_that_a_dataset_keeps_is_seeded(tmp_path, capfd, name):
     assert toys.outcome(tmp_path / "b") == toys.outcome(tmp_path / "a")
     assert len(set(lockstep.Run(tmp_path / "a").losses().values())) == 8  # no epoch repeats its draws
     assert "Outside" not in capfd.readouterr().out
+
+
+def test_the_search_for_generators_loads_nothing_from_a_library_s_lazy_registry(tmp_path):
+    from transformers.models.auto.modeling_auto import MODEL_MAPPING
+
+    dataset = Drawing(random.Random().random)
+    dataset.registry = MODEL_MAPPING
+    dataset.gone = weakref.proxy(Counting())
+    loaded = set(sys.modules)
+    first, second = (received(tmp_path / name, dataset)[0][0] for name in "ab")
+    assert torch.equal(first, second)
+    assert not [name for name in set(sys.modules) - loaded if name.startswith("transformers.models.")]
 
 
 def test_a_generator_that_cannot_be_reached_is_said(tmp_path, capfd):

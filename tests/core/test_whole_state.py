@@ -218,42 +218,6 @@ def test_an_edited_step_is_said_but_not_an_edit_elsewhere(tmp_path, capsys):
     assert "Warning: the code of penalty has changed" in fit(1, "")
 
 
-class Table(torch.utils.data.Dataset):
-    def __init__(self, values):
-        self.values = torch.tensor(values)
-
-    def __len__(self):
-        return len(self.values)
-
-    def __getitem__(self, index):
-        return {"x": self.values[index]}
-
-
-@pytest.mark.parametrize("kind", ["Hugging Face", "list", "attribute"])
-def test_a_few_rewritten_rows_are_noticed(tmp_path, capsys, kind):
-    def fit(values, steps):
-        import datasets
-
-        train = {
-            "Hugging Face": lambda: datasets.Dataset.from_dict({"x": values}).with_format("torch"),
-            "list": lambda: [{"x": value} for value in values],
-            "attribute": lambda: Table(values),
-        }[kind]()
-        toys.trainer(
-            tmp_path, model=toys.Scalar, step=lambda m, b: {"loss": m.w * b["x"]}, train=train, val=None, steps=steps
-        ).fit()
-
-    for steps in (1, 2):
-        fit([1.0] * 3340, steps)
-    rewritten = [1.0] * 5 + [2.0] * 99 + [1.0] * 3236
-    if kind == "attribute":  # it might be only a cache
-        fit(rewritten, 3)
-        assert capsys.readouterr().out.count("Outside the promise of equal bits: the train dataset's values has") == 1
-    else:
-        with pytest.raises(lockstep.InputError, match="other content"):
-            fit(rewritten, 3)
-
-
 def adapted():
     model = nn.Sequential(nn.Linear(5, 1000), nn.Linear(1000, 1000), nn.Linear(1000, 1))
     model[:2].requires_grad_(False)

@@ -133,10 +133,13 @@ def test_an_error_names_the_source_and_its_own_index(tmp_path):
         toys.trainer(tmp_path, **job(train=Mix([(Ids(9), 1), (InBatches(), 99)]))).fit()
 
 
-def test_a_wrapped_mix_trains_on_its_fixed_draw_with_a_warning(tmp_path, capsys):
-    epochs = by_epoch(seen(tmp_path, train=Subset(mix(), range(12)), epochs=2))
-    assert sorted(epochs[0]) == sorted(epochs[1]) == sorted(list(mix())[:12])
-    assert "the Mix is read by index" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    "data", [lambda: {"train": Subset(mix(), range(12))}, lambda: {"train": mix(), "sampler": range(12)}]
+)
+def test_a_mix_that_would_repeat_one_draw_in_every_epoch_is_refused(tmp_path, data):
+    with pytest.raises(InputError, match="Mix would be read by index"):
+        toys.trainer(tmp_path / "run", **job(**data()))
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(

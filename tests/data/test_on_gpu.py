@@ -7,6 +7,7 @@ from support import plain, toys
 from support.counting import counted_steps
 from torch.utils import data
 
+import lockstep
 from lockstep.datasets import Buckets, Mix
 
 
@@ -40,3 +41,17 @@ def test_three_nccl_ranks_make_calls_that_pair_up_on_a_stream_of_pictures(null_g
     job = {"train": pictures(), "val": pictures(), "epochs": 2, "drop_last": False, "channels_last": True}
     outcome = null_gpu.call(lambda: toys.fit(tmp_path, 3, **job, device="cuda"), gpus=3)
     assert outcome.value["step"] == 4 and outcome.nccl and not null_cuda.unpaired(outcome.nccl)
+
+
+def test_rows_that_the_body_changes_through_numpy_go_to_the_gpu_again(null_gpu, tmp_path):
+    def uploads_by_epoch():
+        labels = plain.Y.numpy().copy()
+        trainer = toys.trainer(tmp_path, **plain.job(train=lockstep.Tensors(plain.X, labels), device="cuda", steps=12))
+        feeds = []
+        for progress in trainer.steps():
+            if progress.step % 4 == 1:
+                feeds.append(trainer._replica.feeds[trainer._given.train])
+            labels[7] += progress.step == 8
+        return [feed is not feeds[0] for feed in feeds]
+
+    assert null_gpu.call(uploads_by_epoch).value == [False, False, True]

@@ -9,6 +9,7 @@ import sys
 import time
 
 import datasets
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -19,7 +20,6 @@ from torch.utils.data import IterableDataset, Subset, default_collate, get_worke
 
 import lockstep
 from lockstep import InputError
-from lockstep.data.alone import chance_seed
 
 
 class Stream(IterableDataset):
@@ -258,19 +258,39 @@ def test_a_bad_stream_is_named(tmp_path, options, message):
         toys.trainer(tmp_path, **job(**options)).fit()
 
 
-def test_a_seed_that_was_drawn_by_chance_gets_a_warning(tmp_path, capsys):
+def test_a_stream_that_drew_its_seed_is_refused_as_it_could_not_resume(tmp_path):
     pattern = write_shards(tmp_path, 10)
     random.seed(0)
-    for stream, warns in [
-        (webdataset.WebDataset(pattern, shardshuffle=4).map(label), True),
-        (webdataset.WebDataset(pattern, shardshuffle=4, seed=42).map(label), False),
-        (webdataset.WebDataset(pattern, shardshuffle=False).map(label), False),
-        (from_hugging_face(tmp_path), True),
-        (from_hugging_face(tmp_path, seed=0), False),
+    unused = np.random.default_rng()
+    for stream, fix in [
+        (webdataset.WebDataset(pattern, shardshuffle=4).map(label), r"WebDataset\(..., seed=0\)"),
+        (from_hugging_face(tmp_path), r"shuffle\(seed=0\)"),
     ]:
-        assert bool(chance_seed(stream)) == warns
-    toys.trainer(tmp_path / "run", **job(train=from_hugging_face(tmp_path), collate=take_n, steps=1)).fit()
-    assert "may differ in the next launch" in capsys.readouterr().out
+        with pytest.raises(InputError, match=f"could not resume.*{fix}"):
+            toys.trainer(tmp_path / "run", **job(train=stream))
+    for stream in [
+        webdataset.WebDataset(pattern, shardshuffle=4, seed=0).map(label),
+        webdataset.WebDataset(pattern, shardshuffle=False).map(label),
+        Stream(lambda _: range(10 if unused else 0)),
+    ]:
+        toys.trainer(tmp_path / "run", **job(train=stream))
+
+
+def test_a_stream_of_batches_is_refused_unless_collate_says_that_they_are_samples(tmp_path):
+    shards = webdataset.WebDataset(write_shards(tmp_path, 20), shardshuffle=False)
+    pairs = shards.map(lambda sample: (np.ones(3), label(sample)))
+    by_hand = Stream(lambda _: ({"x": x, "y": x[:, 0]} for x in torch.ones(20, 3).split(6)))
+    for stream, size in [
+        (pairs.batched(7), 7),
+        (from_hugging_face(tmp_path, seed=0).map(lambda row: {"x": [1, 2]}).batch(5), 5),
+        (by_hand, 6),
+    ]:
+        with pytest.raises(InputError, match=f"seems to yield batches of {size} samples"):
+            toys.trainer(tmp_path / "run", **job(train=stream))
+
+    toys.trainer(tmp_path / "run", **job(train=by_hand, collate=lambda samples: default_collate(samples)))
+    for sample in [(torch.ones(6), torch.ones(6)), (torch.ones(6, 3), 1), torch.ones(5, 3)]:
+        toys.trainer(tmp_path / "run", **job(train=Stream(lambda _, sample=sample: [sample] * 12)))
 
 
 def test_an_error_in_the_stream_comes_after_a_save_and_the_repaired_stream_resumes(tmp_path):

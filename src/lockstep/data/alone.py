@@ -6,7 +6,6 @@ import sys
 from multiprocessing.sharedctypes import Synchronized
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -16,8 +15,6 @@ from lockstep.data.seeds import reseed
 
 _PLACES = ("RANK", "LOCAL_RANK", "NODE_RANK", "WORKER", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
 _SIZES = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "NUM_WORKERS", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
-_LONG_SEED = 2**96  # NumPy takes 128 bits from the system when it is given no seed
-_TYPED_SEED = 9999  # WebDataset draws one up to a million, and people seldom type so long a one
 _groups: list[Any] = []
 
 
@@ -53,20 +50,3 @@ def seed_stream(seed: int) -> None:
 class _Overlay:
     def __init__(self, module: Any, **replaced: Any) -> None:
         vars(self).update(vars(module) | replaced)
-
-
-def chance_seed(dataset: Any) -> str | None:
-    """The fix, if the stream seems to have drawn a seed as it was built. The next launch would draw another."""
-    things = reachable(dataset, through_libraries=False)
-    for generator in (thing for thing in things if isinstance(thing, np.random.Generator)):
-        if isinstance(seed := getattr(generator.bit_generator.seed_seq, "entropy", None), int) and seed > _LONG_SEED:
-            return "it has a generator that was given no seed. Give it one, as in shuffle(seed=0)"
-    is_drawn = type(dataset).__name__ == "WebDataset" and isinstance(dataset.seed, int) and dataset.seed > _TYPED_SEED
-    if is_drawn and any(_shuffles_with(stage, dataset.seed) for stage in dataset.pipeline):
-        return f"WebDataset draws a seed for its shards unless it is given one. Pass it seed={dataset.seed}"
-    return None
-
-
-def _shuffles_with(stage: Any, seed: int) -> bool:
-    options = getattr(stage, "kw", None) or getattr(stage, "__dict__", {})
-    return options.get("seed") == seed and bool(options.get("bufsize", (*getattr(stage, "args", ()), True)[0]))

@@ -10,6 +10,8 @@ class Conventions(NamedTuple):
     """From 2, a set of more than 2^24 samples is shuffled by a keyed permutation, in constant memory."""
     seeding: int = 2
     """From 2, the generators that a dataset keeps are seeded, and its `__getitems__` is called."""
+    checks_data: bool = True
+    """Whether all that a dataset holds is hashed, and data that would mislead, such as a stream of batches, refused."""
     reads_denominators: bool = True
     """Whether a scalar that torch divided by a count, such as that of the labels, is weighted by that count."""
     warms_up_average: bool = True

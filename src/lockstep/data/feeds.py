@@ -1,6 +1,7 @@
 """Choosing how a dataset reaches the device, and doing so for datasets of tensors."""
 
 import random
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,6 +15,7 @@ from torch.utils.data import IterableDataset
 
 from lockstep import compat
 from lockstep.cluster.health.watchdog import Watchdog
+from lockstep.data.content import array_parts
 from lockstep.data.conventions import Conventions
 from lockstep.data.generators import KeptGenerators
 from lockstep.data.inputs import Feed, Input, Stream
@@ -24,19 +26,24 @@ from lockstep.data.samples import Collate
 from lockstep.data.streams import StreamFeed
 from lockstep.data.tensors import Tensors
 from lockstep.data.unwrapping import Rows, among, is_plain, take, unwrap
+from lockstep.pytree import raw_bytes
 
 # The share of a GPU's free memory that one dataset may take when the user has not chosen.
 _ROOM = 0.3
+_WATCHED_BYTES = 2**22  # of each tensor that a GPU has a copy of. They are read at each epoch's end
 
 
 class _Contents:
     """What a feed takes from its dataset once, to tell later whether a script has changed that."""
 
-    def __init__(self, dataset: Any) -> None:
+    def __init__(self, dataset: Any, device: torch.device) -> None:
         base, self._rows = unwrap(dataset)
         self._tensors = list(base.tensors) if is_plain(base) else []  # held, so that no other tensor gets their ids
         self._marks: list[Any] = [(id(tensor), compat.version(tensor)) for tensor in self._tensors]
         self._marks.append(None if isinstance(dataset, IterableDataset) else len(dataset))
+        if device.type != "cpu" and getattr(base, "fingerprint", None) is None:
+            # A write through NumPy leaves the version as it is, and would never reach the GPU's copy.
+            self._marks += [_checksum(tensor) for tensor in self._tensors if tensor.is_cpu and not tensor.is_sparse]
 
     def equals(self, other: "_Contents") -> bool:
         if isinstance(self._rows, range) and isinstance(other._rows, range):
@@ -56,7 +63,7 @@ class Feeds:
         self._kept: dict[int, tuple[_Contents, Feed] | None] = dict.fromkeys(map(id, kept))
 
     def __getitem__(self, dataset: Any) -> Feed:
-        contents, known = _Contents(dataset), self._kept.get(id(dataset))
+        contents, known = _Contents(dataset, self._device), self._kept.get(id(dataset))
         if known is None or not contents.equals(known[0]):
             known = contents, self._make(dataset)
         if id(dataset) in self._kept:
@@ -77,6 +84,10 @@ class Feeds:
         if hold is None:
             hold = device.type == "cpu" or _size(base.tensors, rows) <= _ROOM * torch.cuda.mem_get_info(device)[0]
         return (HeldFeed if hold else StreamedFeed)(base.tensors, rows, finish, device)
+
+
+def _checksum(tensor: torch.Tensor) -> list[int]:
+    return [zlib.crc32(raw_bytes(part).numpy().data) for part in array_parts(tensor, _WATCHED_BYTES)]
 
 
 def _seeding(generators: KeptGenerators, transform: Callable[[Any], Any], rows: Any) -> Any:

@@ -25,18 +25,21 @@ def describe(dataset: Any, samples: Iterable[Any], is_old: bool = False) -> dict
     if is_old and isinstance(rows, range):
         rows = np.arange(rows.start, rows.stop, rows.step)
     digest = hashlib.sha256(b"" if rows is None else repr(rows).encode() if isinstance(rows, range) else rows.tobytes())
-    if (own := _own_fingerprint(base)) is not None:
+    if (own := own_fingerprint(base)) is not None:
         digest.update(str(own).encode(errors="backslashreplace"))
     else:
         _add_all(digest, map(_spaced, base.tensors) if is_plain(base) else samples)
-    description = {"length": len(dataset), "fingerprint": digest.hexdigest()}
-    if own is None and (content := list(_content(base))):
-        description["content"] = of_values(content)
-    return description
+    return {"length": len(dataset), "fingerprint": digest.hexdigest()}
+
+
+def of_stored_rows(dataset: Any) -> dict[str, str]:
+    """Return what a run without `Conventions.checks_data` adds to the description, in place of `holdings`."""
+    rows = list(_content(unwrap(dataset)[0])) if reads_samples(dataset) else []
+    return {"content": of_values(rows)} if rows else {}
 
 
 def reads_samples(dataset: Any) -> bool:
-    return _own_fingerprint(unwrap(dataset)[0]) is None
+    return own_fingerprint(unwrap(dataset)[0]) is None
 
 
 def of_values(values: Iterable[Any]) -> str:
@@ -73,20 +76,6 @@ def _add_quickly(digest: _Crc, value: Any) -> None:
             _add_quickly(digest, item)
 
 
-def of_arrays(dataset: Any) -> dict[str, str]:
-    """A hash of each attribute that has a row of numbers for each sample."""
-    base, hashes = unwrap(dataset)[0], {}
-    for name, value in getattr(base, "__dict__", {}).items() if reads_samples(base) else ():
-        if isinstance(value, list) and value and isinstance(value[0], numbers.Real) and len(value) == len(base):
-            hashes[name] = of_values(value[:: 1 + len(value) // _ROWS])
-        elif isinstance(value, torch.Tensor | np.ndarray) and value.shape[:1] == (len(base),):
-            if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-                hashes[name] = of_values([value[:: 1 + value.nbytes // _BYTES]])
-            elif isinstance(value, torch.Tensor) and value.layout == torch.strided:
-                hashes[name] = of_values([_spaced(value)])
-    return hashes
-
-
 def _spaced(tensor: torch.Tensor) -> torch.Tensor:
     stride = 1 + tensor.nbytes // _BYTES
     return tensor if stride == 1 else take(tensor, torch.arange(0, len(tensor), stride, device=tensor.device))
@@ -117,7 +106,8 @@ def _add_all(digest: Any, values: Iterable[Any]) -> None:
             _add(digest, leaf)
 
 
-def _own_fingerprint(dataset: Any) -> Any:
+def own_fingerprint(dataset: Any) -> Any:
+    """Return the dataset's `fingerprint` attribute, or the result of that method. None if it has neither."""
     own = getattr(dataset, "fingerprint", None)
     if not callable(own):
         return own

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lockstep.data.content import attributes, stored_items
 from lockstep.data.seeds import derive
 
 KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
@@ -60,18 +61,25 @@ def reachable(*owners: Any, through_libraries: bool = True) -> Iterator[Any]:
     seen = {id(torch.default_generator), id(random.random.__self__), id(np.random.mtrand._rand)}  # type: ignore[attr-defined]
     waiting = deque(owners)
     while waiting and len(seen) < _MOST_OBJECTS:
-        if isinstance(thing := waiting.popleft(), _PLAIN):
+        thing = waiting.popleft()
+        try:
+            is_plain = isinstance(thing, _PLAIN)
+        except Exception:  # a proxy answers for the object behind it, which may be gone or fail to load
+            continue
+        if is_plain:
             yield thing
         elif id(thing) not in seen:
             seen.add(id(thing))
-            if not through_libraries and isinstance(thing, type | types.FunctionType) and is_installed(thing):
-                waiting.extend(() if isinstance(thing, type) else _closure(thing))
-            elif not isinstance(thing, KINDS):
-                waiting.extend(_parts(thing))
+            with suppress(Exception):  # a library's odd object must not keep a job from training
+                if not through_libraries and isinstance(thing, type | types.FunctionType) and is_installed(thing):
+                    waiting.extend(() if isinstance(thing, type) else _closure(thing))
+                elif not isinstance(thing, KINDS):
+                    waiting.extend(_parts(thing))
             yield thing
 
 
 def is_installed(code: type | types.FunctionType) -> bool:
+    """Return whether a class or a function comes from a library, and not from the user's own code."""
     file = getattr(sys.modules.get(code.__module__), "__file__", None) or ""
     return "-packages/" in file or str(code.__module__).partition(".")[0] in sys.stdlib_module_names
 
@@ -92,9 +100,8 @@ def set_state(generator: Any, state: Any) -> None:
 def _parts(thing: Any) -> Iterable[Any]:
     """What an object can reach when it is called or indexed."""
     if isinstance(thing, dict | list | tuple):
-        items = thing.values() if isinstance(thing, dict) else thing
-        own = [] if type(thing) in (dict, list, tuple) else _attributes(thing)
-        return [*islice(items, _MOST_ITEMS), *own]
+        held = [] if type(thing) in (dict, list, tuple) else _attributes(thing)
+        return [*_items(thing), *held]
     if isinstance(thing, functools.partial):
         return thing.func, thing.args, thing.keywords
     if isinstance(thing, types.MethodType | types.BuiltinMethodType):
@@ -110,16 +117,16 @@ def _parts(thing: Any) -> Iterable[Any]:
     return _attributes(thing)
 
 
+def _items(collection: Any) -> list[Any]:
+    """Return what a collection holds. A library's registry would import or build each entry that it is asked for."""
+    kind = type(collection)
+    if is_installed(kind) and issubclass(kind, dict | list | tuple):
+        return list(islice(stored_items(collection), _MOST_ITEMS))
+    return list(islice(collection.values() if isinstance(collection, dict) else collection, _MOST_ITEMS))
+
+
 def _attributes(thing: Any) -> list[Any]:
-    """Its class and what it holds, without running any `__getattr__` of its own."""
-    slots = [member for member in vars(type(thing)).values() if isinstance(member, types.MemberDescriptorType)]
-    found: list[Any] = []
-    with suppress(AttributeError):
-        found += object.__getattribute__(thing, "__dict__").values()
-    for slot in slots:
-        with suppress(AttributeError):  # it is not set
-            found.append(slot.__get__(thing))
-    return [*found, type(thing)]
+    return [*attributes(thing).values(), type(thing)]
 
 
 def _closure(function: types.FunctionType) -> Iterator[Any]:

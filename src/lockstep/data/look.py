@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 
 from lockstep.cluster import forking
 from lockstep.cluster.health.watchdog import Watchdog
-from lockstep.data import fingerprint, seeds, streams
+from lockstep.data import fingerprint, holdings, seeds, stream_checks
 from lockstep.data.conventions import Conventions
 from lockstep.data.mix import Mix, Sources
 from lockstep.data.samples import Collate, Request, SampleReader, one_thread
@@ -22,31 +22,35 @@ T = TypeVar("T")
 class Look(NamedTuple):
     description: dict[str, Any]
     """Its length and hashes, which a resume must match."""
-    arrays: dict[str, str]
-    """A hash of each of its attributes that has a row for each sample. It may be only a cache."""
+    holdings: dict[str, str]
+    """A hash of each list, array and table that it holds, apart from the caches that reading fills."""
     repeatable: bool
-    """Whether a sample that is read twice under one seed is the same. For a stream, whether its start is."""
+    """Whether a sample that is read twice under one seed is the same."""
 
 
 class Looker:
     def __init__(self, collate: Collate | None, workers: int, conventions: Conventions, watchdog: Watchdog) -> None:
         self._collate, self._workers, self._watchdog = collate, workers, watchdog
         self._is_old = conventions.seeding == 1
+        self._checks_data = conventions.checks_data
 
     def reader(self, dataset: Any, whole_batches: bool = False) -> SampleReader:
         return SampleReader(dataset, self._collate, not self._is_old, whole_batches)
 
-    def look(self, dataset: Any) -> Look:
+    def look(self, dataset: Any, name: str, batch_size: int) -> Look:
+        """Describe the dataset of this name. A stream that cannot be trained on is refused."""
         if isinstance(dataset, IterableDataset):
-            return self._look_at_stream(dataset)
-        if isinstance(unwrap(dataset)[0], Mix | Sources):
-            return self._look_at_sources(dataset)
-        arrays = fingerprint.of_arrays(dataset)
-        if is_plain(unwrap(dataset)[0]):
-            return Look(fingerprint.describe(dataset, [], self._is_old), arrays, True)
-        # An old run's dataset was read in its own process, which moved on any generator that it keeps.
-        description, repeatable = self._aside(partial(self._read_samples, dataset), here=self._is_old)
-        return Look(description, arrays, repeatable)
+            return self._look_at_stream(dataset, name, batch_size)
+        return self._look_at_samples(dataset)
+
+    def holdings(self, dataset: Any) -> dict[str, str]:
+        """Hash what the dataset holds now, as far as its description does not cover that already."""
+        base = unwrap(dataset)[0]
+        if isinstance(base, Mix | Sources):
+            return _by_source([self.holdings(source) for source in _sources(base)])
+        if not self._checks_data or is_plain(base):
+            return {}
+        return holdings.hashes(base) if isinstance(base, IterableDataset) or fingerprint.reads_samples(base) else {}
 
     def needs_whole_batches(self, dataset: Any) -> bool:
         """Whether to call `__getitems__`. Where that only loops over random transforms, each sample keeps its seed."""
@@ -54,19 +58,45 @@ class Looker:
             return False
         return self._aside(partial(self._differs_in_batches, dataset))
 
-    def _look_at_stream(self, dataset: Any) -> Look:
-        first, second = (streams.head(dataset, self._watchdog) for _ in range(2))
-        return Look({"length": None, "fingerprint": None if first is None else f"{first:08x}"}, {}, first == second)
+    def _look_at_stream(self, dataset: Any, name: str, batch_size: int) -> Look:
+        before = self.holdings(dataset)
+        head = stream_checks.read_head(dataset, self._watchdog, partial(self._still_held, dataset, before))
+        stream_checks.check_repeats(dataset, name, head, self._watchdog)
+        if self._checks_data:
+            stream_checks.check_seeds(dataset, name, head, self._watchdog)
+            if self._collate is None:
+                stream_checks.check_single_samples(dataset, name, head, batch_size)
+        return Look({"length": None, "fingerprint": f"{head.checksum:08x}"}, head.holdings, True)
+
+    def _look_at_samples(self, dataset: Any) -> Look:
+        base = unwrap(dataset)[0]
+        if isinstance(base, Mix | Sources):
+            return self._look_at_sources(dataset)
+        if is_plain(base):
+            return Look(fingerprint.describe(dataset, [], self._is_old), {}, True)
+        before = self.holdings(dataset)
+
+        def read(beat: Callable[[], None]) -> Look:
+            description, repeatable = self._read_samples(dataset, beat)
+            return Look(description, self._still_held(dataset, before), repeatable)
+
+        stored_rows = {} if self._checks_data else fingerprint.of_stored_rows(dataset)
+        # An old run's dataset was read in its own process, which moved on any generator that it keeps.
+        look = self._aside(read, here=self._is_old)
+        return look._replace(description=look.description | stored_rows)
 
     def _look_at_sources(self, dataset: Any) -> Look:
         base, rows = unwrap(dataset)
-        looks = [self.look(own) for own in (base._sources if isinstance(base, Mix) else base).datasets]
-        content: list[Any] = [own.description for own in looks]
+        looks = [self._look_at_samples(source) for source in _sources(base)]
+        content: list[Any] = [look.description for look in looks]
         if isinstance(base, Mix):
             content += [base._proportions.weights, repr(rows) if isinstance(rows, range) else rows]
-        arrays = {f"source {n}'s {name}": value for n, own in enumerate(looks) for name, value in own.arrays.items()}
         description = {"length": len(dataset), "fingerprint": fingerprint.of_values(content)}
-        return Look(description, arrays, all(own.repeatable for own in looks))
+        return Look(description, _by_source([look.holdings for look in looks]), all(look.repeatable for look in looks))
+
+    def _still_held(self, dataset: Any, before: dict[str, str]) -> dict[str, str]:
+        """Call this after reading some samples. Whatever that has changed is a cache, and no data."""
+        return holdings.unchanged(before, self.holdings(dataset)) if before else {}
 
     def _read_samples(self, dataset: Any, beat: Callable[[], None]) -> tuple[dict[str, Any], bool]:
         reader, indices = self.reader(dataset), _spread(len(dataset), 16)
@@ -110,6 +140,14 @@ class Looker:
                     # Without workers, a dataset need not be able to run in a forked process.
                     return forking.aside(work, self._watchdog.move, self._watchdog.timeout, not self._workers)
             return work(self._watchdog.move)  # an error or a hang now shows where it comes from
+
+
+def _sources(mix: Mix | Sources) -> list[Any]:
+    return (mix._sources if isinstance(mix, Mix) else mix).datasets
+
+
+def _by_source(hashes: list[dict[str, str]]) -> dict[str, str]:
+    return {f"source {number}'s {name}": value for number, some in enumerate(hashes) for name, value in some.items()}
 
 
 def _spread(length: int, count: int) -> list[int]:

@@ -28,7 +28,6 @@ REPEATABLE = (
     "Each rank must get the whole stream, the same each time, as Lockstep shares it out. Do not split it by rank, and "
     "give every shuffle a seed, as in WebDataset(..., seed=0) or shuffle(seed=0), or draw from the global generators."
 )
-_HEAD = 32  # the samples that a stream's fingerprint is taken from
 _BEAT_SECONDS = 0.2
 _END = object()
 
@@ -103,16 +102,6 @@ def in_reader(dataset: Any, work: Callable[[], Iterable[Any]], pin: bool, watchd
 def _start_child() -> None:
     die_with_parent()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # which is how a pool ends its processes
-
-
-def head(dataset: Any, watchdog: Watchdog) -> int | None:
-    """The checksum of a stream's first samples. None if it has none."""
-
-    def work() -> Iterator[int | None]:
-        yield from (reading := Reading(dataset, 0, seeds.derive("fingerprint"))).skip(_HEAD)
-        yield reading.checksum if reading.count else None
-
-    return list(in_reader(dataset, work, False, watchdog))[-1]
 
 
 class _Part(NamedTuple):

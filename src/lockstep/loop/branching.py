@@ -173,7 +173,6 @@ def _other_changes(config: Config, parent: Parent, now: Identity) -> list[str]:
     settings = identity.differences(old, new)
     return [
         *(f"{name} was {identity.show(was)} and is now {identity.show(is_now)}" for name, was, is_now in settings),
-        *(f"the {name} has other content" for name in now.changed_arrays(parent.manifest)),
         *(f"{name} has other code" for name in now.edited_functions(parent.manifest)),
     ]
 

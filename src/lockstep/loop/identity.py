@@ -70,7 +70,8 @@ def changes(old: dict[str, Any], new: dict[str, Any], first_topic: bool = True) 
             return [f"the {split} data {'was a stream, and is none now' if sizes[0] is None else 'is a stream now'}"]
         if sizes[0] != sizes[1]:
             return [f"the {split} data had {sizes[0]} samples and now has {sizes[1]}"]
-        return [f"the {split} data has other content"]
+        where = f" in its {listed(now['changed'], 3)}" if "changed" in now else ""
+        return [f"the {split} data has other content{where}"]
 
     layers = ["the model has other layers or layer settings"] if same_torch and old["layers"] != new["layers"] else []
     sets = [change for split in old["data"] | new["data"] for change in data(split)]

@@ -4,6 +4,7 @@ import math
 
 from torch.utils.data import ConcatDataset
 
+from lockstep.data.content import attributes
 from lockstep.data.mix import Mix, MixOrder
 from lockstep.data.order import MOST_HELD, Order
 from lockstep.data.samplers import SamplerOrder
@@ -23,6 +24,12 @@ def choose(runtime: Runtime, given: Arguments, replica: Replica) -> Order:
         feed = replica.feeds[given.train]
         assert isinstance(feed, StreamFeed)
         return StreamOrder(feed, replica.strategy.share, config)
+    if replica.feeds.conventions.checks_data and given.mix is None and _holds_mix(given.train):
+        raise InputError(
+            "The Mix would be read by index, through a sampler or a dataset around it. Every epoch would then have "
+            "the same draw from its sources, and never their other samples. Give the Mix itself as train, with no "
+            "sampler, and put any Subset or transform around its sources. Its length= sets the samples in an epoch."
+        )
     order: Order
     if given.batch_sampler is not None:
         order = SamplerOrder(given.batch_sampler, True, len(given.train), config)
@@ -65,15 +72,9 @@ def check(runtime: Runtime, given: Arguments, order: Order, state: TrainState, t
             )
         if not config.epochs and given.is_validated and config.eval_every is None:
             notices.say("Validation waits for the end of the stream or of the run. eval_every would set its interval.")
-    elif _holds_mix(given.train):
-        notices.warn(
-            "the Mix is read by index, so every epoch has the same draw from its sources, and a step has their "
-            "proportions only on average. To avoid that, give the Mix itself as train, with no sampler, and put any "
-            "Subset or transform around its sources."
-        )
 
 
 def _holds_mix(dataset: object, depth: int = 3) -> bool:
-    parts = dataset.datasets if isinstance(dataset, ConcatDataset) else getattr(dataset, "__dict__", {}).values()
+    parts = vars(dataset)["datasets"] if issubclass(type(dataset), ConcatDataset) else attributes(dataset).values()
     inner = [part for part in parts if hasattr(type(part), "__getitem__")]
-    return isinstance(dataset, Mix) or (depth > 0 and any(_holds_mix(part, depth - 1) for part in inner))
+    return issubclass(type(dataset), Mix) or (depth > 0 and any(_holds_mix(part, depth - 1) for part in inner))

@@ -6,8 +6,8 @@ from typing import Any
 
 from lockstep.compute import optimizers
 from lockstep.compute.best import Best, Goal
-from lockstep.data import alone, streams
-from lockstep.data.look import Look
+from lockstep.data import streams
+from lockstep.data.holdings import Holdings
 from lockstep.data.order import Order
 from lockstep.data.unwrapping import unwrap
 from lockstep.errors import InputError
@@ -31,11 +31,11 @@ class Identity:
         self, runtime: Runtime, given: Arguments, replica: Replica, state: TrainState, order: Order, steps: int | None
     ) -> None:
         world, recipe = runtime.world, given.recipe
-        self._runtime, self._state, self._order, self._conventions = runtime, state, order, replica.feeds.conventions
+        self._runtime, self._state, self._order, self.conventions = runtime, state, order, replica.feeds.conventions
         self.cwd = world.broadcast(str(Path.cwd()))
         self.machine: dict[str, Any] = {}  # of the last launch
         self.branch: dict[str, Any] | None = None  # its parent, the step of the fork, and what has changed
-        self.arrays: dict[str, str] = {}
+        self.holdings = Holdings(replica.feeds.looker.holdings)
         self.defaults: dict[str, Any] = {}  # those that have changed since the run began, as they were then
         self.higher_is_better: bool | None = None
         own = settings_of(recipe) if recipe else {}
@@ -56,6 +56,7 @@ class Identity:
             if any(own["data"].get(split) != everyone[0]["data"].get(split) for own in everyone):
                 raise InputError(f"The {split} stream gives the ranks different samples. {streams.REPEATABLE}")
         identity.check_ranks(everyone, world.hosts, "data, settings or weights")
+        identity.check_ranks(self.holdings.shared(world.all_gather), world.hosts, "data")
         self.facts: dict[str, Any] = replica.description | {
             "recipe": name_of(recipe).rpartition(":")[2] if recipe else None,
             "settings": settings,
@@ -106,7 +107,7 @@ class Identity:
             "lockstep": __version__,
             "config": self._runtime.config.to_dict(),
             "identity": self.facts,
-            "conventions": self._conventions._asdict(),
+            "conventions": self.conventions._asdict(),
             "defaults": self.defaults,
             "higher_is_better": self.higher_is_better,
             "lacks_some_state": False,
@@ -115,18 +116,22 @@ class Identity:
             "branch": self.branch,
             "cwd": self.cwd,
             "machine": self.machine,
-            "arrays": self.arrays,
+            "holdings": self.holdings.record(self.data_period()),
             "code": {"python": platform.python_version_tuple()[1], "functions": self.code},
         }
+
+    def data_period(self) -> int:
+        """Return a number that stays while the data must. What is in `state=` may change at any step."""
+        return self._state.step if self._state.user else self._order.place(self._state.step).epoch
 
     def as_compared_with(self, manifest: dict[str, Any]) -> dict[str, Any]:
         """`facts`, without the differences from that checkpoint's that follow from a move or from the run's length."""
         before = manifest["identity"]
         facts = identity.with_old_paths(before, self.facts, manifest["cwd"] or self.cwd, self.cwd)
-        return facts | {"scheduler": self.schedules(before["length"])}
-
-    def changed_arrays(self, manifest: dict[str, Any]) -> list[str]:
-        return [name for name, value in manifest["arrays"].items() if self.arrays.get(name, value) != value]
+        data = dict(facts["data"])
+        for split, names in self.holdings.changed(manifest["holdings"]).items():
+            data[split] = data[split] | {"fingerprint": None, "changed": names}
+        return facts | {"data": data, "scheduler": self.schedules(before["length"])}
 
     def edited_functions(self, manifest: dict[str, Any]) -> list[str]:
         code = manifest.get("code", {})
@@ -134,28 +139,15 @@ class Identity:
         return sorted(name for name, value in functions.items() if self.code.get(name, value) != value)
 
     def _look_at(self, replica: Replica, split: str, dataset: Any) -> dict[str, Any]:
-        look = replica.feeds.looker.look(dataset)
-        self.arrays |= {f"{split} dataset's {name}": value for name, value in look.arrays.items()}
-        if look.description["length"] is None:
-            self._check_stream(split, dataset, look)
-        elif not look.repeatable:
+        look = replica.feeds.looker.look(dataset, split, self._runtime.config.batch_size)
+        self.holdings.add(split, dataset, look.holdings)
+        if not look.repeatable:
             self._runtime.notices.leave_promise(
                 f"a sample of the {split} dataset differs when it is read twice under one seed, so the dataset or "
                 "collate keeps state, or has a generator that Lockstep cannot reach, such as a new default_rng() for "
                 "each sample. Draw from the global generators, or from one that is an attribute"
             )
         return look.description
-
-    def _check_stream(self, split: str, dataset: Any, look: Look) -> None:
-        if look.description["fingerprint"] is None:
-            raise InputError(f"The {split} stream is empty. Check its path, and any filter or split that made it.")
-        if not look.repeatable:
-            raise InputError(
-                f"The {split} stream gives different samples when it is read twice under one seed, so the ranks would "
-                f"disagree, and the run could not resume. {streams.REPEATABLE}"
-            )
-        if fix := alone.chance_seed(dataset):
-            self._runtime.notices.warn(f"the {split} stream may differ in the next launch, and not resume: {fix}.")
 
     def _each(self, what: str, described: list[Any]) -> Any:
         """One description as it is, and several by their names."""
@@ -181,8 +173,7 @@ def restore(
     order.load_state_dict(manifest["order"], is_branch=False)
     state.load_state_dict(checkpointer.restore(manifest, state.model), step)
     now.machine, now.branch = manifest["machine"], manifest["branch"]
-    if changed := now.changed_arrays(manifest):
-        notices.leave_promise(f"the {changed[0]} has other content than in the last launch")
+    now.holdings.go_on_from(manifest["holdings"], now.data_period())
     if edited := now.edited_functions(manifest):
         notices.warn(
             f"the code of {listed(edited, 4)} has changed, and the run's {step} steps were trained with the "

@@ -83,7 +83,7 @@ class RunRecord:
             "data": now.facts["data"],
             "machine": now.machine,
             "format": manifest.FORMAT,
-            "conventions": now.header()["conventions"],
+            "conventions": now.conventions._asdict(),
             "defaults": now.defaults,
             "outside_promise": list(self._runtime.notices.outside_promise),
         }  # fmt: skip

@@ -14,6 +14,7 @@ Record = dict[str, Any]
 # The rules that each format's runs began under. data/conventions.py says what they mean.
 _CONVENTIONS_OF_FORMAT_1 = {"order": 1, "seeding": 1}
 _CONVENTIONS_OF_FORMAT_2 = {
+    "checks_data": False,
     "reads_denominators": False,
     "warms_up_average": False,
     "refuses_late": False,
@@ -66,7 +67,7 @@ def _manifest_to_format_2(content: Record) -> None:
     settings = content["identity"]["settings"]
     if content["config"]["strategy"] != "ddp":
         settings.setdefault("sync_batchnorm", False)
-    content.update(conventions=_CONVENTIONS_OF_FORMAT_1, origin=[], branch=None, cwd=None, arrays={}, frozen=[])
+    content.update(conventions=_CONVENTIONS_OF_FORMAT_1, origin=[], branch=None, cwd=None, frozen=[])
     content["aliases"] = None  # the other names of a tied weight were not listed
     content["lacks_some_state"] = True  # less was saved of optimizers that wrap others
     content["higher_is_better"] = _direction_of_format_1(settings["best_metric"])
@@ -85,6 +86,7 @@ def _manifest_to_format_3(content: Record) -> None:
     content["conventions"] = _CONVENTIONS_OF_FORMAT_2 | content["conventions"]
     content["defaults"] = _defaults_of_format_2(recipe)
     content["step_fingerprint"] = None
+    content["holdings"] = {}
     content.setdefault("lacks_some_state", False)
     if "order" not in content:
         content["order"] = {"place": _place_in_plain_order(content)}
