@@ -89,7 +89,7 @@ def test_only_a_new_run_of_more_than_2_to_the_24_samples_gets_it(tmp_path, monke
 
     as_released = np.random.RandomState(divmod(derive(0, "order", 0), 2**32)).permutation(length)[:2].tolist()
     assert (first_samples("new") == as_released) == (length == 2**24)
-    monkeypatch.setattr(Conventions, "of", lambda record: Conventions(1, 1))
+    monkeypatch.setattr(Conventions.__new__, "__defaults__", tuple(Conventions(order=1)))
     assert first_samples("old") == as_released
 
 
