@@ -17,6 +17,7 @@ from lockstep.run import codec
 
 # Means travel as the step's own values, which needs no wait for the device. This ends the name of an epoch's.
 _ON_EPOCH = " (on_epoch)"
+_WITH_SIZE = " (on_epoch, by batch_size)"
 
 
 class TrainingStep:
@@ -65,11 +66,12 @@ class TrainingStep:
             call.reads.append(f"the number that it logs as {name}")
         if logged.on_step:
             values["logged_loss" if name == "loss" else name] = value
-        if logged.on_epoch and (logged.reduction != "mean" or name + _ON_EPOCH in values):
+        size = logged.batch_size
+        key = name + (_ON_EPOCH if size is None else _WITH_SIZE)
+        if logged.on_epoch and (logged.reduction != "mean" or key in values):
             call.effects.logs.append(logged)
         elif logged.on_epoch:
-            size = logged.batch_size
-            values[name + _ON_EPOCH] = value if size is None else Weighted(value * size, size)
+            values[key] = value if size is None else Weighted(value * size, size)
 
     def _check(self, call: Call, changed: list[str]) -> None:
         for name in call.lists_read:
@@ -131,16 +133,17 @@ class TrainingLog(MetricBuffer):
             self._effects.append(((step, micro.number), micro.size, values.effects))
 
     def collect(self) -> dict[int, StepValues]:
+        examples = {batch.step + 1: batch.examples for batch, _ in self._reports}
         collected, driver, by_step = super().collect(), self._driver, defaultdict(list)
         own, self._effects = self._effects, []
         for (step, _), size, done in effects.gather(own, driver.world, driver.module.device):
             by_step[step].append((size, done))
         for step, (sums, fault) in collected.items():
             if fault is None:  # else the step is skipped, or ends the run
-                self._take(step, sums, by_step[step])
+                self._take(step, examples[step], sums, by_step[step])
         return collected
 
-    def _take(self, step: int, sums: Sums, parts: list[tuple[int, Effects]]) -> None:
+    def _take(self, step: int, examples: int, sums: Sums, parts: list[tuple[int, Effects]]) -> None:
         driver, asked = self._driver, {}
         for size, done in parts:
             driver.apply(done, step)
@@ -155,7 +158,14 @@ class TrainingLog(MetricBuffer):
             updates = [done.updates[path] for _, done in parts if path in done.updates]
             sums[name] = float(logs.scalar(name, driver.metrics.value(path, updates))), 1.0
         for name in [name for name in sums if name.endswith(_ON_EPOCH)]:
-            self.epoch.add_sum(name.removesuffix(_ON_EPOCH), *sums.pop(name))
+            total, count = sums.pop(name)
+            if driver.follows_lightning and count not in (0, examples):
+                # Lightning weights a step's value by its examples, whatever count that value is a mean over.
+                total = total / count * examples
+                count = float(examples)
+            self.epoch.add_sum(name.removesuffix(_ON_EPOCH), total, count)
+        for name in [name for name in sums if name.endswith(_WITH_SIZE)]:
+            self.epoch.add_sum(name.removesuffix(_WITH_SIZE), *sums.pop(name))
         if "logged_loss" in sums and sums["logged_loss"] == sums["loss"]:
             del sums["logged_loss"]
         means = {name: total / count for name, (total, count) in sums.items() if count}
