@@ -25,6 +25,10 @@ def copy_each(targets: Many, sources: Many) -> None:
         torch._foreach_copy_(list(targets), list(sources))
 
 
+def norm_of_each(tensors: Many, dtype: torch.dtype) -> list[torch.Tensor]:
+    return list(torch._foreach_norm(list(tensors), 2, dtype=dtype))
+
+
 def add_each(targets: Many, sources: Many) -> None:
     if targets:
         torch._foreach_add_(list(targets), list(sources))

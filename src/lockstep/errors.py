@@ -32,6 +32,17 @@ class RunError(ExplainedError, RuntimeError):
     """A failure such as a full disk or a non-finite loss."""
 
 
+class HangError(RunError):
+    """Raised inside the user's code when that has made no progress for `hang_timeout`."""
+
+
+class OtherRankFailedError(RunError):
+    """This rank cannot go on, because another has failed. That rank reports the cause."""
+
+    def __init__(self, message: str = "Another rank has failed.") -> None:
+        super().__init__(message)
+
+
 class Interrupted(SystemExit):
     """A signal stopped the run, and its checkpoint is on disk. Exit status 128 + the signal's number."""
 

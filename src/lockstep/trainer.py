@@ -1,10 +1,10 @@
 """The Trainer: what a script can ask for. The loop itself is in loop/loop.py."""
 
 import copy
-import inspect
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -97,6 +97,7 @@ class Trainer:
         open_loops.close_abandoned()
         replay = None
         if train is not None:
+            open_loops.close_half_read(config.run_dir)
             config = with_defaults(config, defaults.of_run(config))
             config, replay = redirect.for_replay(config)
         runtime = self._runtime = Runtime(config)
@@ -110,7 +111,7 @@ class Trainer:
         with runtime.watchdog.counting_any_work(), runtime.deterministic():
             training = self._training = None if train is None else build.build(runtime, given, self._as_owner(), replay)
             self._replica = training.replica if training else Replica(runtime, given, Conventions(), init_from, False)
-        self._last_loop: Callable[[], Generator[Progress, None, None] | None] = lambda: None
+        self._last_loop: Callable[[], open_loops.Steps[Progress] | None] = lambda: None
         self._may_be_untrained = self._training is None
 
     def fit(self) -> dict[str, Any]:
@@ -123,11 +124,12 @@ class Trainer:
     def steps(self) -> Generator[Progress, None, None]:
         """Train, and yield after each step. A `break` on any rank stops all of them there, as `stop()` does.
 
-        A step's checkpoint is written after the loop's body has run for it. An exception in the body saves nothing.
+        A step's checkpoint is written after the loop's body has run for it. After an exception in the body, the step
+        is saved as it was before the body, unless that has changed a tensor. A resume then runs the body for it again.
         """
         training = self._ready_to_train()
-        steps = loop.train(training, has_body=True)
-        open_loops.watch(steps, training.votes.others_are_stepping)
+        start = partial(loop.train, training, has_body=True)
+        steps = open_loops.Steps(start, training.votes.others_are_stepping, training.record.folder.path)
         self._last_loop = weakref.ref(steps)
         return steps
 
@@ -239,8 +241,9 @@ class Trainer:
         return self._training
 
     def _ready_to_train(self) -> build.Training:
-        """End an earlier loop that a `break` has left open, as one does under a progress bar."""
-        if (steps := self._last_loop()) is not None and inspect.getgeneratorstate(steps) == inspect.GEN_SUSPENDED:
+        """End an earlier loop that the script has left open."""
+        steps = self._last_loop()
+        if steps is not None and steps.is_paused:
             steps.close()
         open_loops.close_abandoned()  # another trainer's
         return self._needs_training()
@@ -271,7 +274,7 @@ class Trainer:
                 try:
                     yield Evaluator(self._runtime, self._replica)
                 except ReadError as failure:
-                    failure.raise_own(self._runtime.world)
+                    failure.raise_own()
             self._runtime.announce()
 
     @contextmanager

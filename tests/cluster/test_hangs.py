@@ -47,6 +47,8 @@ def test_a_rank_that_sleeps_for_ever_is_named_with_its_line(start, tmp_path, npr
     if at > 1:
         error = summary_of(tmp_path / "run")["error"]
         assert error["rank"] == rank and SLEEPING_LINE in error["message"]
+    if at > 1 and strategy == "exact":
+        assert (tmp_path / f"run/checkpoints/step-{at - 1:08}").exists()
 
 
 def test_a_rank_that_waits_in_ddp_s_backward_pass_is_not_blamed_for_another_s_loader(start, monkeypatch):
@@ -112,6 +114,31 @@ def test_saving_does_not_excuse_waiting_for_a_rank_that_hangs(start):
 
     job = start(lambda: lockstep.launch(main, 2))
     assert job.wait() == 1 and SLEEPING_LINE in job.output
+
+
+def test_even_a_save_has_a_bound(start):
+    def main():
+        with Watchdog(world.current().monitor, 0.2, print) as watchdog, watchdog.patient("saving"):
+            sleep_for_ever()
+
+    job = start(main)
+    assert job.wait() == 1 and SLEEPING_LINE in job.output
+
+
+@pytest.mark.parametrize("is_working", [True, False])
+def test_a_slow_body_on_the_leader_goes_on_while_it_works_and_is_saved_if_it_hangs(start, tmp_path, is_working):
+    def main():
+        running = trainer(hang_timeout=2)
+        for progress in running.steps():
+            end = time.monotonic() + 4
+            while progress.step == 5 and running.is_leader and time.monotonic() < end:
+                torch.rand(100, 100).sum() if is_working else sleep_for_ever()
+
+    job = start(lambda: lockstep.launch(main, 2))
+    status = job.wait()
+    saved = lockstep.Run(tmp_path / "run").checkpoints()[-1].name
+    assert (status, saved) == ((0, "step-00000012") if is_working else (1, "step-00000005")), job.output
+    assert (SLEEPING_LINE in job.output) != is_working
 
 
 def test_a_job_that_is_suspended_as_a_whole_goes_on_afterwards(start, tmp_path):

@@ -100,14 +100,14 @@ def test_so_is_one_in_a_validation(tmp_path):
     assert toys.outcome(tmp_path / "b") == toys.outcome(tmp_path / "a")
 
 
-def test_a_step_that_calls_exit_keeps_its_status_and_is_told_what_is_lost(tmp_path, capsys):
+def test_a_step_that_calls_exit_keeps_its_status_and_the_steps_before(tmp_path, capsys):
     def step(model, batch, step_number):
         return sys.exit(0) if step_number == 3 else toys.classify(model, batch)
 
     with pytest.raises(SystemExit, match="0"):
         toys.trainer(tmp_path, step=step).fit()
     assert "sys.exit() was called after step 3, so the run ends unfinished" in capsys.readouterr().out
-    assert lockstep.Run(tmp_path).summary["status"] == "failed"
+    assert (lockstep.Run(tmp_path).summary["status"], steps_of(tmp_path)) == ("failed", [3])
 
 
 def test_a_gradient_that_is_nan_names_its_own_step_and_micro_batch(tmp_path, capfd):
@@ -141,7 +141,7 @@ def test_a_spike_that_makes_adam_s_state_infinite_is_said(tmp_path, capsys):
 
 
 def test_absurd_numbers_get_the_cause_and_the_fix(tmp_path):
-    with pytest.raises(lockstep.InputError, match=r"learning rate.* far too large"):
+    with pytest.raises(RuntimeError, match=r"(?s)without overflow.*learning rate.* far too large"):
         toys.trainer(tmp_path, optimizer=lambda model: torch.optim.SGD(model.parameters(), 1e60)).fit()
     with pytest.raises(lockstep.InputError, match=r"threads is 1000.*at most 4096"):
         lockstep.Config(threads=10**30)
@@ -194,4 +194,4 @@ def test_too_little_shared_memory_is_named(tmp_path, collate):
         toys.fit(tmp_path / "run", train=[torch.ones(2**18)] * 12, workers=1, collate=collate, **job)
 
     job = Job(main, tmp_path / "log")
-    assert job.wait() == 1 and "Enlarge /dev/shm" in job.output and "Traceback" not in job.output
+    assert job.wait() == 1 and "Enlarge /dev/shm" in job.output

@@ -19,7 +19,7 @@ from typing import NoReturn
 
 from lockstep.cluster import signals
 from lockstep.cluster.environment import Placement
-from lockstep.errors import ExplainedError, RunError, exit_status
+from lockstep.errors import ExplainedError, OtherRankFailedError, RunError, exit_status
 
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|gloo/transport|connectFullMesh|ncclRemoteError|remote process exit"
@@ -50,13 +50,15 @@ class Failure:
     def of(cls, error: BaseException, rank: int) -> "Failure":
         host = socket.gethostname()
         if isinstance(error, ExplainedError):
-            return cls(rank, host, str(error), status=exit_status(error))
+            return cls(
+                rank, host, str(error), status=exit_status(error), secondary=isinstance(error, OtherRankFailedError)
+            )
         trace = error.__traceback__
         while trace and trace.tb_next and trace.tb_frame.f_code.co_filename.startswith(_PACKAGE):
             trace = trace.tb_next
         text = "".join(traceback.format_exception(type(error), error, trace))
         message = "".join(traceback.format_exception_only(error)).strip()
-        return cls(rank, host, message, text, secondary=_lost_peer(error))
+        return cls(rank, host, message, text, secondary=has_lost_peer(error))
 
     @classmethod
     def loads(cls, text: str | bytes) -> "Failure":
@@ -135,9 +137,9 @@ def follow_launcher(placement: Placement) -> None:
         signals.die_with_parent(number=signal.SIGTERM if "SLURM_STEP_ID" in os.environ else signal.SIGKILL)
 
 
-def _lost_peer(error: BaseException) -> bool:
+def has_lost_peer(error: BaseException) -> bool:
     # A clean-up that meets a dead peer must not hide the error that it was cleaning up after.
     if error.__context__ is not None and isinstance(error.__context__, Exception) and not error.__suppress_context__:
-        return _lost_peer(error.__context__)
+        return has_lost_peer(error.__context__)
     is_network = type(error).__name__ in ("DistNetworkError", "DistStoreError")
     return is_network or (isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error))))

@@ -5,7 +5,9 @@ import os
 import socket
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar, cast
 
 import torch
@@ -15,10 +17,11 @@ from lockstep.cluster import devices, environment, failures, rendezvous
 from lockstep.cluster.environment import Placement
 from lockstep.cluster.health.heartbeats import Heartbeats
 from lockstep.cluster.health.monitor import Monitor
-from lockstep.errors import ExplainedError
+from lockstep.errors import ExplainedError, OtherRankFailedError
 
 T = TypeVar("T")
 _current: "World | None" = None
+_BETWEEN_LOOKS = timedelta(seconds=0.2)
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,10 @@ class Link:
 
 
 class World:
-    """All ranks must call each method, in the same order."""
+    """All ranks must call each method, in the same order.
+
+    A rank that waits in one of them raises OtherRankFailedError once another has called `regroup`.
+    """
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
@@ -73,6 +79,7 @@ class World:
         """Each rank's value, in rank order."""
         values = [value] * self.size
         if self.control is not None:
+            self.barrier()  # the next wait could not be broken off
             dist.all_gather_object(values, value, group=self.control)
         return values
 
@@ -80,6 +87,7 @@ class World:
         """The source rank's value."""
         box = [value]
         if self.control is not None:
+            self.barrier()  # the next wait could not be broken off
             dist.broadcast_object_list(box, src=source, group=self.control)
         return box[0]
 
@@ -88,11 +96,28 @@ class World:
         if self.control is None:
             return flags
         merged = bytearray(flags)
-        dist.all_reduce(torch.frombuffer(merged, dtype=torch.uint8), dist.ReduceOp.MAX, self.control)
+        tensor = torch.frombuffer(merged, dtype=torch.uint8)
+        self._wait_for(dist.all_reduce(tensor, dist.ReduceOp.MAX, self.control, async_op=True))
         return bytes(merged)
 
     def barrier(self) -> None:
         self.highest(b"\0")
+
+    def regroup(self) -> bool:
+        """After a failure on any rank, call all ranks together, wherever they wait. Returns whether all have come."""
+        assert self.monitor.heartbeats is not None
+        if not self.monitor.heartbeats.call_together(self.monitor.note_progress):
+            return False
+        self.control = self._new_group("gloo")  # the old one is stuck in the collectives that were broken off
+        return True
+
+    def _wait_for(self, work: Any) -> None:
+        while not work.is_completed():
+            if self.monitor.heartbeats is not None and self.monitor.heartbeats.is_called:
+                raise OtherRankFailedError
+            with suppress(RuntimeError):  # a timeout leaves the collective running, and the last wait raises any error
+                work.wait(_BETWEEN_LOOKS)
+        work.wait()
 
     def on_leader(self, call: Callable[[], T]) -> T:
         """Run `call` on the leader. Every rank gets its result, or raises its InputError or RunError."""

@@ -44,17 +44,19 @@ class ClosureNeed:
             ]
             try:
                 step_one(optimizer)
+                continue
             except Exception as error:
                 if "closure" not in str(error).lower() and not _called_none(error):
                     raise
-                self._require(optimizer)
-                compat.copy_each(live, weights)  # it may have begun its work
-                for table, state in zip(tables, states, strict=True):
-                    table.clear()
-                    table.update(state)
-                closure()
-                self.step(step_one, closure)
-                return
+            compat.copy_each(live, weights)  # it may have begun its work
+            for table, state in zip(tables, states, strict=True):
+                table.clear()
+                table.update(state)
+            closure()
+            # If the closure was not what it lacked, this raises the optimizer's own error again.
+            optimizer.step(closure)  # type: ignore[arg-type]
+            self._require(optimizer)
+            return
         self.needed = False
 
     def _require(self, optimizer: Optimizer) -> None:

@@ -1,35 +1,41 @@
-"""Clearer errors, with a fix, in place of some of torch's and the system's."""
+"""Advice for some of torch's and the system's errors. It is a guess, so it is only added to them as a note."""
 
 import errno
+import re
 
 import torch
 
 from lockstep.config import Config
-from lockstep.errors import ExplainedError, InputError, RunError
+from lockstep.errors import ExplainedError
 from lockstep.loop.advice import Advice
 
+_NO_SHARED_MEMORY = re.compile(r"unable to [^<]*</torch_|DataLoader worker .* Bus error")
 
-def explain(error: BaseException, config: Config, advice: Advice, has_batch_sampler: bool) -> ExplainedError | None:
-    if not isinstance(error, Exception) or isinstance(error, ExplainedError):
-        return None
-    text, micro = str(error), config.micro_batch_size or config.batch_size
-    detail = text.strip().splitlines()[-1][:400] if text.strip() else type(error).__name__
+
+def add_advice(error: BaseException, config: Config, advice: Advice, has_batch_sampler: bool) -> None:
+    if isinstance(error, Exception) and not isinstance(error, ExplainedError):
+        note = _advice_for(error, config, advice, has_batch_sampler)
+        if note is not None:
+            error.add_note(note)
+
+
+def _advice_for(error: Exception, config: Config, advice: Advice, has_batch_sampler: bool) -> str | None:
+    text = str(error)
     if isinstance(error, ValueError) and "Expected more than 1 value per channel" in text:
-        fix = "Raise --micro-batch-size" if micro == 1 else "It is an epoch's last, so use --drop-last"
-        return RunError(f"BatchNorm cannot train on a micro-batch of one example. {fix}.\n{detail}")
+        micro_batch_size = config.micro_batch_size or config.batch_size
+        fix = "Raise --micro-batch-size" if micro_batch_size == 1 else "If it is an epoch's last, use --drop-last"
+        return f"BatchNorm cannot train on a micro-batch of one example. {fix}."
     if isinstance(error, RuntimeError) and "without overflow" in text and _in_optimizer(error):
-        return InputError(
-            f"The learning rate, or another setting of the optimizer, is far too large: {detail}. Lower it."
-        )
-    if config.workers and any(sign in text for sign in ("shared memory", "/torch_", "Bus error")):
-        return RunError(
+        return "The learning rate, or another setting of the optimizer, is far too large. Lower it."
+    if config.workers and _NO_SHARED_MEMORY.search(text):
+        return (
             "The loader workers have run out of shared memory. Enlarge /dev/shm (in Docker, --shm-size 8g), "
-            f"or read without workers: {advice.again(workers=0)}\n{detail}"
+            f"or read without workers: {advice.again(workers=0)}"
         )
     if getattr(error, "errno", None) == errno.EMFILE or "Too many open files" in text:
-        return RunError(f"This process may not open enough files. Raise `ulimit -n`, or lower --workers.\n{detail}")
+        return "This process may not open enough files. Raise `ulimit -n`, or lower --workers."
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in text:
-        return RunError(f"Out of memory. {_less_memory(config, advice, has_batch_sampler)}\n{detail}")
+        return f"Out of memory. {_less_memory(config, advice, has_batch_sampler)}"
     return None
 
 

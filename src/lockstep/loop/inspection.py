@@ -54,7 +54,7 @@ class _InspectingPipeline(Pipeline):
         batch, inputs = super().read(step)
         self._inputs = Repeatable(inputs)
         for error in [item.error for item in self._inputs if item.error]:
-            ReadError(error, "step").raise_own(self._runtime.world)
+            ReadError(error, "step").raise_own()
         return batch, self._inputs
 
     def phases_due(self, batch: Batch) -> Iterator[ActivePhase]:

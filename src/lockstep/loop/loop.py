@@ -10,18 +10,22 @@ from lockstep.loop.build import Training
 from lockstep.loop.inspection import pipeline_for
 from lockstep.loop.pipeline import ActivePhase, Pipeline
 from lockstep.loop.progress import Progress
+from lockstep.loop.restore_point import NOTHING_TO_UNDO
 from lockstep.loop.session import Session
 from lockstep.loop.state import TrainState
-from lockstep.loop.stopping import Ending, ReadError, SignalledError
+from lockstep.loop.stopping import Ending, SignalledError
 from lockstep.loop.validation import Validator
 
 
 def train_step(state: TrainState, pipeline: Pipeline, session: Session) -> None:
+    session.rescue.point = NOTHING_TO_UNDO  # if the step fails, the steps before it can be saved
     batch, inputs = pipeline.read(state.step)  # all the step's micro-batches, and the data of this rank's
     for phase in pipeline.phases_due(batch):  # a plain run has one, and a skipped step none
         total = sum_gradients(phase, batch, inputs, session)
+        session.rescue.point = None  # an update cannot be taken back
         again = partial(sum_gradients, phase, batch, inputs, session, record=False)  # for an optimizer's closure
         pipeline.update(phase, batch, total, again)  # divide by the count, clip, step, average
+    session.rescue.point = None
     state.step += 1
     state.validation_pending = True
     session.end_step(batch, pipeline.report)
@@ -45,8 +49,8 @@ def sum_gradients(
 def train(training: Training, has_body: bool) -> Generator[Progress, None, None]:
     """`has_body` says that the caller runs its own code between the steps, as under `steps()`."""
     state, hooks = training.state, training.given.hooks  # only an adapter has hooks that do anything
-    session = Session(training, has_body or hooks.may_stop)
-    with session.running(), pipeline_for(training, has_body) as pipeline:
+    session = Session(training, has_body)
+    with session.running(), pipeline_for(training, has_body) as pipeline, session.saving_after_failure(pipeline):
         validator = Validator(training, pipeline.evaluator, has_body)
         try:
             ending = session.ending_at_start(pipeline)
@@ -57,10 +61,11 @@ def train(training: Training, has_body: bool) -> Generator[Progress, None, None]
                 session.check_and_open(validator)
                 hooks.after_step()
                 epoch, ends_epoch = training.order.epoch_after(state.step)
-                scores = None
-                if validator.is_due(ends_epoch):
+                if validator.is_due(ends_epoch) and not state.is_validated:
+                    session.rescue.before_validation()
                     state.best, state.validation = validator.run()
-                    _, scores = state.validation
+                scores = state.validation[1] if state.validation and state.is_validated else None
+                session.rescue.before_schedules(ends_epoch, state.is_validated)
                 hooks.after_validation()
                 state.advance_schedules(epoch, ends_epoch, scores)
                 state.validation_pending = False
@@ -73,7 +78,5 @@ def train(training: Training, has_body: bool) -> Generator[Progress, None, None]
                 ending = session.decide(pipeline)  # audit, report or save, if that is due
         except SignalledError as signalled:
             ending = Ending.by_signal(signalled.signal)
-        except ReadError as failure:
-            session.save_and_raise(failure, pipeline)
         session.finish(ending, pipeline, validator)
     hooks.after_run()

@@ -135,6 +135,11 @@ class Pipeline:
         if self._throttle is not None:
             self._clock.waited += self._clock.lap("compute")
 
+    def abandon_step(self) -> None:
+        """After a micro-batch has failed on this rank: let the other ranks get to the step's vote."""
+        for phase in self._phases:
+            phase.reducer.abandon()
+
     def check_graphs(self) -> None:
         """Before a save: no checkpoint may hold steps from a graph that has gone out of date."""
         for phase in self._phases:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lockstep import compat
 from lockstep.compute import models
 from lockstep.data.generators import is_installed
 from lockstep.run import codec
@@ -132,7 +133,9 @@ def _transformer(model: Any) -> dict[str, Any]:
 def _adapter(model: Any, name: str, prefix: str) -> dict[str, Any]:
     from peft import get_peft_model_state_dict
 
-    config, entries = model.peft_config[name], models.entries(model)
+    config = model.peft_config[name]
+    # PEFT would gather sharded weights, and only the leader is here. Their names are all that is wanted.
+    entries = {key: compat.local(value) for key, value in models.entries(model).items()}
     is_wrapped = hasattr(model, "get_base_model")  # else transformers' add_adapter has put it into the model itself
     base = model.get_base_model() if is_wrapped else model
     with torch.no_grad():

@@ -114,7 +114,7 @@ class TrainingData:
             self._spare = item
             return item
         if self._spare is None and item.error is not None:
-            ReadError(item.error, "step").raise_own(self._training.runtime.world)
+            ReadError(item.error, "step").raise_own()
         return self._spare._replace(micro=item.micro._replace(filler=True)) if self._spare else item
 
     def _current_feed(self) -> Feed:

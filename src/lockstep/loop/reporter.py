@@ -180,6 +180,16 @@ class Reporter:
     def add_picture(self, step: int, name: str, image: Any) -> None:
         self._pictures.append((name, step, logs.as_picture(image)))
 
+    def queued(self) -> list[Any]:
+        """Return the rows and pictures that are waiting to be written."""
+        return [*self._rows, *self._pictures]
+
+    def keep_only(self, earlier: list[Any]) -> None:
+        """Drop what has been queued since `queued` returned this."""
+        kept = set(map(id, earlier))
+        self._rows = [row for row in self._rows if id(row) in kept]
+        self._pictures = [picture for picture in self._pictures if id(picture) in kept]
+
     def write_after_run(self, step: int) -> None:
         """Write what was added after the loop had ended."""
         if self._start_trackers is not None:

@@ -122,13 +122,12 @@ class RunRecord:
 
     def fail(self, error: BaseException, step: int) -> None:
         explained = isinstance(error, ExplainedError)
-        message = str(error) if explained else traceback.format_exception_only(error)[-1].strip()
+        message = str(error) if explained else "".join(traceback.format_exception_only(error)).strip()
         if isinstance(error, GeneratorExit):
             message = "an exception or sys.exit() left the steps() loop"
-            self._say("An exception or sys.exit() has left the loop, so this step is not saved. A break would save it.")
         elif isinstance(error, SystemExit):
             message = f"sys.exit() was called after step {step}"
-            self._say(f"{message}, so the run ends unfinished, with no new checkpoint. trainer.stop() would save one.")
+            self._say(f"{message}, so the run ends unfinished. trainer.stop() would also write its weight files.")
         trace = "" if explained else "".join(traceback.format_exception(error))
         if not failures.Failure.of(error, 0).secondary:  # a lost connection only follows from another rank's fault
             self._runtime.console.log(f"Failed: {message}\n{trace}".rstrip())

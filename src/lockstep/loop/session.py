@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import NoReturn
 
 from lockstep.cluster import failures, open_loops, signals, slurm
 from lockstep.cluster.world import World
@@ -18,10 +17,12 @@ from lockstep.loop import launch_record, stopping
 from lockstep.loop.arguments import prefix
 from lockstep.loop.build import Training
 from lockstep.loop.determinism_checks import FaultyDeviceError
-from lockstep.loop.explanations import explain
+from lockstep.loop.explanations import add_advice
 from lockstep.loop.metric_buffer import StepReport
 from lockstep.loop.pipeline import ActivePhase, Pipeline
 from lockstep.loop.profiling import Profile
+from lockstep.loop.rescue import Rescue, is_worth_saving_after
+from lockstep.loop.restore_point import NOTHING_TO_UNDO
 from lockstep.loop.stopping import Ballot, Ending, ReadError, SignalledError, Votes
 from lockstep.loop.validation import Validator
 from lockstep.run import codec, files
@@ -55,8 +56,12 @@ class Session:
         self._record, self._reporter, self._votes = training.record, training.reporter, training.votes
         self._runtime.advice.holds_other_run = self._record.fresh
         self._profile = Profile(self._runtime, self._record.folder.path)
-        self._has_body, self._first_step = has_body, self._state.step
-        self._opened = self._checked = False
+        self._may_stop_between_steps = has_body or training.given.hooks.may_stop
+        self._first_step = self._state.step
+        self.rescue = Rescue(training, has_body)
+        self._opened = False
+        self._checked = False
+        self._is_closing = False
         self.paused = _Pause(self._world, self._votes)
         self._report_of_step = StepReport({}, {}, [])
         self._intervals = [n for n in (self.config.checkpoint_every, self.config.keep_every) if isinstance(n, int)]
@@ -134,10 +139,12 @@ class Session:
 
     def decide(self, pipeline: Pipeline) -> Ending | None:
         """Audit, report or save if that is due. Returns why the run ends here, if it does."""
-        step, validation, checks = self._state.step, self._state.validation, self._training.checks
+        step = self._state.step
+        checks = self._training.checks
         self._votes.write_failed, self._votes.wants_audit = self._training.checkpointer.failed, checks.wants_audit
         # The step's own vote stands, unless much may have happened since.
-        vote = self._votes.count(again=self._has_body or (validation is not None and validation[0] == step))
+        vote = self._votes.count(again=self._may_stop_between_steps or self._state.is_validated)
+        self.rescue.point = None
         if vote.write_failed:
             self._training.checkpointer.wait()
         try:
@@ -154,44 +161,73 @@ class Session:
             self._report()
         return ending
 
-    def save_and_raise(self, failure: ReadError, pipeline: Pipeline) -> NoReturn:
-        """The step or the validation that could not be read has changed nothing, so what came before it is saved."""
+    @contextmanager
+    def saving_after_failure(self, pipeline: Pipeline) -> Iterator[None]:
+        """If the user's code fails on any rank, save the finished steps. Then the error goes on as it is."""
+        try:
+            yield
+        except ReadError as failure:
+            self._say_how_to_go_on(failure, is_saved=self._save_what_is_done(pipeline))
+            failure.raise_own()
+        except BaseException as error:
+            if is_worth_saving_after(error) and self._save_what_is_done(pipeline):
+                self._runtime.console.say(f"Step {self._state.step} is saved. The same command resumes from there.")
+            raise
+
+    def _save_what_is_done(self, pipeline: Pipeline) -> bool:
+        """Return whether the current step is on disk."""
+        if not (self._opened and self._record.in_use) or self._votes.caught.insistent:
+            return False
         step = self._state.step
-        if self._opened:
-            self._save(pipeline)
-            self._training.checkpointer.wait()
-        if isinstance(failure.own, OtherOrderError):
-            failure.own = InputError(f"{failure.own}\nTo go on with the change: {self._runtime.advice.branch()}")
-        elif failure.own is not None:
-            saved = f"Step {step} is saved. " if self._opened else ""
-            if failure.activity == "step":
-                fix = f"Repair the data, or go on without that step: {self._runtime.advice.skipping(step + 1)}"
-                failure.own.add_note(f"That was for step {step + 1}. {saved}{fix}")
-            elif failure.activity == "order":
-                failure.own.add_note(f"That was for step {step + 1}. {saved}".rstrip())
-            else:
-                failure.own.add_note(
-                    f"That was for the validation after step {step}. {saved}Repair the data to resume."
+        checkpointer = self._training.checkpointer
+        self._runtime.watchdog.move()
+        try:
+            if not self.rescue.go_back(pipeline.abandon_step):
+                self._runtime.console.say(
+                    f"Step {step} is not saved, as the ranks cannot all go back to a state from before the failure."
                 )
-        failure.raise_own(self._world)
+                return False
+            if not self._is_closing:  # else it has been saved, and what a closing validation logs comes after that
+                self._save(pipeline)
+            checkpointer.wait()
+        except Exception as error:  # it must not take the place of the user's
+            self._runtime.console.say(f"Step {step} could not be saved: {error}")
+            return False
+        return True
+
+    def _say_how_to_go_on(self, failure: ReadError, is_saved: bool) -> None:
+        step = self._state.step
+        advice = self._runtime.advice
+        saved = f"Step {step} is saved. " if is_saved else ""
+        if failure.own is None:
+            return
+        if isinstance(failure.own, OtherOrderError):
+            failure.own = InputError(f"{failure.own}\nTo go on with the change: {advice.branch()}")
+        elif failure.activity == "step":
+            fix = f"Repair the data, or go on without that step: {advice.skipping(step + 1)}"
+            failure.own.add_note(f"That was for step {step + 1}. {saved}{fix}")
+        elif failure.activity == "order":
+            failure.own.add_note(f"That was for step {step + 1}. {saved}".rstrip())
+        else:
+            failure.own.add_note(f"That was for the validation after step {step}. {saved}Repair the data to resume.")
 
     def finish(self, ending: Ending, pipeline: Pipeline, validator: Validator) -> None:
         """Save, validate unless a signal is waiting, and write the run's files."""
         state, record, replay = self._state, self._record, self._training.replay
+        self.rescue.point = None
         self._open()
         self._save(pipeline)
+        self.rescue.point = NOTHING_TO_UNDO
+        self._is_closing = True
         best, validation = state.best, state.validation
         if ending.signal is None:
             self._reporter.end_window()
             try:
                 # This one stays out of the state, so that a run which is extended equals an unbroken one.
-                if self._training.given.is_validated and not replay and (not validation or validation[0] != state.step):
+                if self._training.given.is_validated and not replay and not state.is_validated:
                     best, validation = validator.run()
             except SignalledError as signalled:
                 ending = Ending.by_signal(signalled.signal)
-            except ReadError as failure:
-                self._training.checkpointer.wait()
-                failure.raise_own(self._world)
         if self.config.ema:
             validator.save_weights("ema.safetensors")
         with self._runtime.watchdog.patient("saving"):
@@ -257,17 +293,11 @@ class Session:
         except BaseException as error:
             if not self._record.in_use:  # it has finished, and now leaves with its exit status
                 raise
-            explained = explain(
-                error, self.config, self._runtime.advice, self._training.given.batch_sampler is not None
-            )
-            self._fail(explained or error)
-            if explained is None:
-                raise
-            try:
-                raise explained from None
-            finally:
-                del explained  # or its traceback would keep it alive
+            add_advice(error, self.config, self._runtime.advice, self._training.given.batch_sampler is not None)
+            self._fail(error)
+            raise
         finally:
+            self._runtime.watchdog.stop_interrupting()
             self._profile.close()
             with self._runtime.watchdog.patient("saving"):
                 self._training.checkpointer.close()
@@ -300,6 +330,7 @@ class Session:
         with self._runtime.watchdog.patient("saving"):
             self._world.on_leader(self._open_folder)
         self._record.fresh = self._runtime.advice.holds_other_run = False
+        self._runtime.watchdog.interrupt_hangs()
 
     def _open_folder(self) -> None:
         run_id = self._record.begin(self._first_step, self._training.identity, self._state.model)

@@ -73,6 +73,11 @@ class TrainState:
         return [schedule for phase in self.phases for schedule in phase.schedules]
 
     @property
+    def is_validated(self) -> bool:
+        """Whether the current step has had its validation."""
+        return self.validation is not None and self.validation[0] == self.step
+
+    @property
     def owned(self) -> dict[str, Collection[str]]:
         """For each sharded optimizer, by its place in a checkpoint: the parameters whose state this rank holds."""
         return {

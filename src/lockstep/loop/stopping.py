@@ -11,11 +11,10 @@ from signal import SIGUSR1, Signals
 from typing import NamedTuple, NoReturn
 
 from lockstep.cluster import signals, slurm
-from lockstep.cluster.world import World
 from lockstep.config import Config
 from lockstep.data.inputs import BadSampleError
 from lockstep.durations import to_seconds
-from lockstep.errors import InputError, RunError
+from lockstep.errors import InputError, OtherRankFailedError
 from lockstep.loop.runtime import Runtime
 
 _REPORT_SECONDS = 0.5
@@ -66,11 +65,10 @@ class ReadError(Exception):
     def __init__(self, own: Exception | None, activity: str) -> None:
         self.own, self.activity = own, activity
 
-    def raise_own(self, world: World) -> NoReturn:
-        """On the rank that has the fault. The others lose contact with it, as after any other exception."""
+    def raise_own(self) -> NoReturn:
+        """Raise the fault itself, on the rank that has it."""
         if self.own is None:
-            world.barrier()
-            raise RunError("Another rank could not read its data.")
+            raise OtherRankFailedError("Another rank could not read its data.") from None
         if isinstance(self.own, BadSampleError):
             raise InputError("\n".join([str(self.own), *getattr(self.own, "__notes__", ())])) from None
         raise self.own from self.own.__cause__

@@ -42,12 +42,14 @@ class FixedSum:
         self._stack: list[Flat] = []
         self._positions: list[tree.Position] = []
         self._merged, self._taken, self._count, self.used = range(0), 0, 0, b""
+        self._is_summing = False  # between this rank's first slot and the exchange
 
     def begin(self, batch: Batch) -> None:
         self._count, self._taken, self.used = len(batch.micro_batches), 0, bytes(len(self._parameters))
         self._positions = tree.own_positions(self._count, self._world.size, self._world.rank)
 
     def slot(self, micro: MicroBatch) -> Slot:
+        self._is_summing = True
         position, send = self._positions[self._taken], None
         flat, role = self._level(position.level), Role.of(micro.number, self._count)
         self._merged, self._taken = position.merged, self._taken + 1
@@ -65,6 +67,7 @@ class FixedSum:
             self._stack[level - 1].data.add_(self._stack[level].data)
 
     def exchange(self) -> None:
+        self._is_summing = False
         if self._exchange is None:
             return
         self._level(0)  # an idle rank has made none
@@ -89,6 +92,14 @@ class FixedSum:
             averaging,
             total.all_grads,
         )
+
+    def abandon(self) -> None:
+        """Send whatever the stack holds. The others never use the sum, as this rank does not come to the vote."""
+        if self._is_summing:
+            device = self._link.device
+            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():  # this may be another thread
+                self._level(max(position.level for position in self._positions))
+                self.exchange()
 
     def close(self) -> None:
         if self._exchange is not None:

@@ -108,6 +108,9 @@ class FsdpReducer:
         peak = partial(largest, [*totals, last[: -len(ours)]], ours.dtype, self._link)
         return Total(self.parameters, grads, used, head[:2], self.buffers, change, averaging, largest=peak)
 
+    def abandon(self) -> None:
+        compat.reset_fsdp(self.units[-1].module)  # a block that was being called still has its whole weights
+
     def close(self) -> None:
         self._arrive = None
         self._sums.clear()

@@ -36,6 +36,9 @@ class Reducer(Protocol):
     def finish(self, used: bytes) -> Total:
         """The sum over all ranks, given the `used` of all of them together."""
 
+    def abandon(self) -> None:
+        """After a failure, which may have left a slot unfilled: release the other ranks, if that can be done."""
+
     def close(self) -> None: ...
 
 

@@ -69,6 +69,9 @@ class RoundsReducer:
         used = bytes(grad is not None for grad in grads)
         return Total(self._parameters, grads, used, self.sums[-2:], self._buffers, self.sums[:-2], averaging)
 
+    def abandon(self) -> None:
+        pass  # only DDP's own backward pass could release the others
+
     def close(self) -> None:
         pass
 

@@ -18,6 +18,9 @@ from lockstep.cluster.health.diagnosis import Report
 from lockstep.cluster.rendezvous import Meeting, within
 
 T = TypeVar("T")
+# How long a rank that has failed waits for the others: in all, and for those that are stuck in a collective.
+_MEETING_SECONDS = 60.0
+_STUCK_SECONDS = 3.0
 
 
 class Heartbeats:
@@ -26,6 +29,8 @@ class Heartbeats:
         self.rank, self.size = rank, len(hosts)
         self.first: Failure | None = None
         """The first failure of any rank, once this rank has read it."""
+        self._meetings = 0  # that are over
+        self._last_called = -1  # the number of the latest meeting that a rank is known to have called
         self._store = store.clone()  # a connection of its own, as a call that waits holds up its connection
         # torch prints a C++ stack for every call to a dead store. This idle connection closes when the store does.
         self._line = socket.create_connection(meeting.server) if meeting.server else None
@@ -57,6 +62,33 @@ class Heartbeats:
         """Seconds since the store last answered."""
         return self._clock - self._answered
 
+    @property
+    def is_called(self) -> bool:
+        """Whether another rank is waiting in `call_together`."""
+        return self._last_called == self._meetings
+
+    def call_together(self, on_each_look: Callable[[], None]) -> bool:
+        """Wait until every rank has called this, or until the rest cannot come. All that came get the same answer."""
+        name = f"meeting {self._meetings}"
+
+        def is_decided() -> bool:
+            on_each_look()
+            stuck = sum(max(report.idle * report.waiting, report.silent) > _STUCK_SECONDS for report in self.reports())
+            return self.first is not None or self._store.add(name, 0) + stuck * is_overdue() >= self.size
+
+        def is_overdue() -> bool:  # a rank that has been waiting for long comes as soon as it hears of the call
+            return time.monotonic() - began > _STUCK_SECONDS
+
+        def outcome() -> bytes:
+            all_came = self._store.add(name, 0) >= self.size
+            return self._store.compare_set(f"outcome of {name}", "", "met" if all_came else "failed")
+
+        began = time.monotonic()
+        self.mark(name)
+        self._poll(is_decided, _MEETING_SECONDS)
+        self._meetings += 1
+        return self._ask(3, outcome) == b"met"
+
     def refresh(self) -> bool:
         """Read the heartbeats now. False if the store does not answer."""
         return bool(self._ask(2, lambda: self._read(reports=True)))
@@ -83,6 +115,10 @@ class Heartbeats:
 
     def wait_for_failure(self, seconds: float) -> bool:
         return self._poll(lambda: self._store.check(["failure"]), seconds)
+
+    def wait_for_cause(self, seconds: float) -> None:
+        """Wait until a rank has reported a failure, or has left."""
+        self._poll(lambda: self._store.check(["failure"]) or self._store.check(["left"]), seconds)
 
     def _ask(self, seconds: float, call: Callable[[], T]) -> T | None:
         return None if self._is_gone() else within(seconds, call)
@@ -116,6 +152,9 @@ class Heartbeats:
     def _read(self, *, reports: bool) -> bool:
         if self._store.check(["failure"]):
             self.first = Failure.loads(self._store.get("failure"))
+        meeting = self._meetings
+        if self._store.check([f"meeting {meeting}"]):
+            self._last_called = meeting
         if reports and self._store.check(self._keys):
             latest = [Report(**json.loads(text)) for text in self._store.multi_get(self._keys)]
             for old, new in zip(self._reports, latest, strict=True):

@@ -1,6 +1,7 @@
 """A rank's background watch: it reports on the rank, reads the others' reports, and ends a job that has failed."""
 
 import os
+import signal
 import socket
 import sys
 import threading
@@ -16,10 +17,15 @@ from lockstep.cluster.health.diagnosis import Report
 from lockstep.cluster.health.heartbeats import Heartbeats
 from lockstep.cluster.health.waits import Waits
 from lockstep.durations import describe
+from lockstep.errors import OtherRankFailedError
 
 GRACE = 5.0
 """Seconds that a rank gets to end by itself after another has failed."""
+INTERRUPT = signal.SIGURG
+"""Makes the training thread raise `Monitor.hang`. Hardly any program uses this signal, and by default it is ignored."""
 _DEFAULT_TIMEOUT = 600.0
+_PATIENCE = 12  # times the timeout, for work that may rightly take long
+_CAUSE_SECONDS = 180.0  # for a rank that has failed to close its workers and trackers, and to report
 
 
 def to_stderr(line: str) -> None:
@@ -40,6 +46,10 @@ class Monitor:
         self.step, self.beats, self.busy = 0, 0, 0.0
         self.moves, self.depth, self.patient = 0, 0, ""
         self.waits, self.outside, self.any_work = Waits(), False, False
+        self.may_interrupt = False
+        self.hang: Failure | None = None
+        """The hang for which the training thread has been interrupted."""
+        self._end_of_grace = 0.0
 
         self._own = Report(placement.rank, socket.gethostname(), processes.identity(os.getpid()))
         self._seen, self._stalled, self._next_note = -1, 0.0, 0.0
@@ -67,8 +77,13 @@ class Monitor:
         heartbeats.post(self._own, 0.0)
         self.start()
 
+    def note_progress(self) -> None:
+        self.moves += 1
+
     def fail(self, error: BaseException) -> int:
         """Settle an exception of this rank. Returns the status to exit with."""
+        if isinstance(error, OtherRankFailedError) and self.heartbeats is not None:
+            self.heartbeats.wait_for_cause(_CAUSE_SECONDS)
         return self._end(Failure.of(error, self.placement.rank))
 
     def leave(self, status: int) -> bool:
@@ -115,16 +130,21 @@ class Monitor:
         self._seen = progress
         look = stacks.look(self.thread, self.waits.depth > 0) if self._stalled else stacks.Whereabouts()
         before, self._work = self._work, processes.work_done()
-        busy = self.any_work and any(now - then > 1 for then, now in zip(before, self._work, strict=True))
+        has_worked = any(now - then > 1 for then, now in zip(before, self._work, strict=True))
+        busy = has_worked and (self.any_work or self.outside)
         patient = look.excuse or self.patient or ("at work" if busy else "")
         excused = look.excuse or (patient and not look.waiting)
+        idle = self._own.idle + seconds if self._stalled and not excused else 0.0
+        if self.timeout and self._stalled > _PATIENCE * self.timeout and look.excuse != stacks.IN_A_DEBUGGER:
+            patient = ""
+            idle = self._stalled
         self._own = replace(
             self._own,
             tick=self._own.tick + 1,
             step=self.step,
             beats=self.beats,
             busy=self.busy,
-            idle=self._own.idle + seconds if self._stalled and not excused else 0.0,
+            idle=idle,
             watched=self.depth > 0,
             patient=patient,
             place=look.place,
@@ -167,8 +187,14 @@ class Monitor:
         if self.placement.size == 1 and failures.mailbox is None and processes.is_interactive():
             self.say(hang.message)
             self.timeout = None
-        else:
-            failures.exit_now(self._end(hang))
+        elif self.may_interrupt and self.hang is None and not hang.frozen:
+            # An exception in the code that hangs lets the ranks save, as after any other failure of the user's code.
+            self.hang = hang
+            self._end_of_grace = time.monotonic() + GRACE
+            if self._own.in_user_code or self._own.place.endswith(stacks.FOR_A_LOADER):
+                signal.pthread_kill(self.thread, INTERRUPT)
+        elif time.monotonic() > self._end_of_grace:
+            failures.exit_now(self._end(self.hang or hang))
 
     def _follow(self, first: Failure) -> None:
         if self.placement.rank == 0 and failures.mailbox is None:

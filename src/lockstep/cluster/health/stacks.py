@@ -12,14 +12,16 @@ from typing import NamedTuple
 
 _LOCKSTEP = f"{resources.files('lockstep')}{os.sep}"
 _LIBRARIES = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")), "<frozen")
-_COLLECTIVES = ("/torch/distributed/", "/torch/nn/parallel/")
+_COLLECTIVES = ("/torch/distributed/", "/torch/nn/parallel/", "/lockstep/cluster/world.py")
+IN_A_DEBUGGER = "in a debugger"
+FOR_A_LOADER = ", waiting for a loader worker"
 _EXCUSES = {
     "/torch/_dynamo/convert_frame.py": "compiling",
     "/torch/_inductor/compile_fx.py": "compiling",
     "/torch/_inductor/runtime/benchmarking.py": "compiling",
     "/torch/utils/cpp_extension.py": "compiling",
     "/triton/compiler/compiler.py": "compiling",
-    "/bdb.py": "in a debugger",
+    "/bdb.py": IN_A_DEBUGGER,
 }
 
 
@@ -56,7 +58,7 @@ def look(thread: int, marked_as_waiting: bool = False) -> Whereabouts:
     source = linecache.getline(frame.file, frame.line).strip()
     place = f"{frame.file}:{frame.line} in {frame.function}"
     if top.file.endswith(("selectors.py", "threading.py")) and any("/torch/utils/data/" in file for file in called):
-        place += ", waiting for a loader worker"
+        place += FOR_A_LOADER
     # A marked wait, such as DDP's backward pass, may run the user's hooks.
     waiting = (marked_as_waiting and _is_ours(frame)) or any(part in top.file for part in _COLLECTIVES)
     return Whereabouts(place, source[:200], waiting, not _is_ours(frame), excuse)

@@ -1,10 +1,13 @@
 """The training loop's side of the watch for hangs."""
 
+import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
-from lockstep.cluster.health.monitor import Monitor
+from lockstep.cluster.health.monitor import INTERRUPT, Monitor
+from lockstep.errors import HangError
 
 
 class Watchdog:
@@ -12,6 +15,7 @@ class Watchdog:
 
     def __init__(self, monitor: Monitor, timeout: float | None, say: Callable[[str], object]) -> None:
         self._monitor, self.timeout, self._say = monitor, timeout, say
+        self._earlier_handler: Any = None
         if not self._monitor.depth:
             self._monitor.timeout = timeout
 
@@ -26,6 +30,25 @@ class Watchdog:
     def __exit__(self, *error: object) -> None:
         self._monitor.moves += 1
         self._monitor.depth -= 1
+
+    def interrupt_hangs(self) -> None:
+        """From now on there is work to save, so a hang in the user's code first raises HangError there."""
+        monitor = self._monitor
+
+        def raise_hang(*signal_and_frame: object) -> None:
+            if monitor.hang is not None:
+                raise HangError(monitor.hang.message)
+
+        if threading.current_thread() is threading.main_thread() and not monitor.may_interrupt:
+            monitor.hang = None
+            self._earlier_handler = signal.signal(INTERRUPT, raise_hang) or signal.SIG_DFL
+            monitor.may_interrupt = True
+
+    def stop_interrupting(self) -> None:
+        if self._earlier_handler is not None:
+            self._monitor.may_interrupt = False
+            signal.signal(INTERRUPT, self._earlier_handler)
+            self._earlier_handler = None
 
     def beat(self, step: int, busy_seconds: float) -> None:
         """Note a finished micro-batch. `busy_seconds` is this rank's own compute and data time so far."""
@@ -54,7 +77,7 @@ class Watchdog:
 
     @contextmanager
     def patient(self, activity: str) -> Iterator[None]:
-        """Work that may take any time, such as "saving". Waiting for a rank that hangs elsewhere is still a hang."""
+        """Work that may take long, such as "saving". Waiting for a rank that hangs elsewhere is still a hang."""
         monitor, outer = self._monitor, self._monitor.patient
         monitor.patient = activity
         try:

@@ -80,7 +80,7 @@ def _say_what_is_unused(placement: Placement, nproc: int | None, max_restarts: i
 
 
 def _run_here(main: Callable[[], Any], placement: Placement) -> Any:
-    from lockstep.cluster import world
+    from lockstep.cluster import open_loops, world
 
     try:
         world.current()
@@ -93,6 +93,7 @@ def _run_here(main: Callable[[], Any], placement: Placement) -> Any:
             raise SystemExit(status) from None
         raise
     except Exception as error:
+        open_loops.close_loops(after_a_crash=True)
         raise SystemExit(world.current().monitor.fail(error)) from error
     finally:
         failures.attach(None)

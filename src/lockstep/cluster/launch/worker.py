@@ -42,6 +42,7 @@ def _run(main: Callable[[], Any], mailbox: Path, parent: int, env: dict[str, str
         if isinstance(stop, SystemExit) and not isinstance(stop.code, int | None):
             return world.current().monitor.fail(RunError(str(stop.code)))
     except BaseException as error:
+        open_loops.close_loops(after_a_crash=True)
         _ignore_signals()
         return world.current().monitor.fail(error)
     _ignore_signals()

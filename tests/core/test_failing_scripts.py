@@ -1,0 +1,204 @@
+"""When the user's own code fails, its error is shown, the finished steps are saved, and the mended script goes on."""
+
+import itertools
+import sys
+
+import pytest
+import torch
+from support import plain, toys
+from torch.optim.lr_scheduler import ExponentialLR, LambdaLR, SequentialLR
+
+import lockstep
+from lockstep.cluster import world
+
+
+class Typo(Exception):
+    pass
+
+
+class History:
+    def __init__(self):
+        self.entries = []
+
+    def state_dict(self):
+        return {"entries": self.entries}
+
+    def load_state_dict(self, state):
+        self.entries = state["entries"]
+
+
+def saved_steps(run_dir):
+    return [int(path.name[5:]) for path in lockstep.Run(run_dir).checkpoints()]
+
+
+def script(run_dir, place=None, rank=None, **options):
+    """Eight steps, in which each part of the user's code changes state, and then fails if it is at `place`."""
+    history = History()
+
+    def maybe_fail(here, is_due):
+        if here == place and is_due and rank in (None, world.current().rank):
+            raise Typo(f"a typo in {here}")
+
+    def step(model, batch, step_number):
+        result = toys.classify(model, batch)
+        maybe_fail("step" if model.training else "val_step", step_number == (5 if model.training else 6))
+        if model.training:
+            result["loss"].register_hook(lambda gradient: maybe_fail("backward", step_number == 5))
+        return result
+
+    def validate(trainer):
+        history.entries.append(-trainer.step)
+        trainer.log(validated=trainer.step)
+        maybe_fail("validate", trainer.step == 6)
+        return {"seen": len(history.entries) + trainer.evaluate()["count"]}
+
+    def factor(count):
+        maybe_fail("scheduler", count == 4 and trainer is not None and trainer.step == 6)
+        return 0.9**count
+
+    def scheduler(optimizer):
+        return SequentialLR(optimizer, [ExponentialLR(optimizer, 0.8), LambdaLR(optimizer, factor)], [2])
+
+    trainer = None
+    settings = {"steps": 8, "eval_every": 3, "ema": 0.9, "scheduler_interval": "step", "val": toys.Pictures(6)}
+    parts = {"step": step, "validate": validate, "scheduler": scheduler, "state": {"history": history}}
+    trainer = toys.trainer(run_dir, **settings | parts | options)
+    for progress in trainer.steps():
+        history.entries.append(torch.rand(1).item())
+        trainer.model[4].p *= 0.9
+        trainer.optimizer.param_groups[0]["weight_decay"] *= 2
+        trainer.log(drawn=sum(history.entries), was_validated=progress.val is not None)
+        trainer.model.eval()
+        maybe_fail("body", progress.step == 5)
+        maybe_fail("body after a validation", progress.step == 6)
+        trainer.model.train()
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    script(run_dir := tmp_path_factory.mktemp("unbroken"))
+    return toys.outcome(run_dir)
+
+
+@pytest.mark.parametrize(
+    ("place", "saved"),
+    [("step", 5), ("val_step", 6), ("validate", 6), ("scheduler", 6), ("body", 5), ("body after a validation", 6)],
+)
+def test_the_mended_script_ends_as_an_unbroken_one(tmp_path, unbroken, place, saved):
+    with pytest.raises(Typo, match=f"a typo in {place}"):
+        script(tmp_path, place)
+    assert (saved_steps(tmp_path), lockstep.Run(tmp_path).summary["status"]) == ([saved], "failed")
+    script(tmp_path)
+    assert toys.outcome(tmp_path) == unbroken
+
+
+@pytest.mark.parametrize(
+    ("place", "rank", "saved", "options"),
+    [
+        ("backward", 1, 5, {}),
+        ("validate", 0, 6, {"shard_optimizer": True}),
+        ("body", 2, 5, {"strategy": "fsdp"}),
+        ("step", None, 5, {"strategy": "fsdp"}),
+    ],
+)
+def test_so_does_one_that_has_failed_on_one_of_three_ranks(tmp_path, capfd, unbroken, place, rank, saved, options):
+    with pytest.raises(SystemExit, match="1"):
+        lockstep.launch(lambda: script(tmp_path, place, rank, **options), nproc=3)
+    error = lockstep.Run(tmp_path).summary["error"]
+    assert capfd.readouterr().err.count(f"Typo: a typo in {place}") == 1
+    assert saved_steps(tmp_path) == [saved] and "a typo" in error["message"] and rank in (None, error["rank"])
+    script(tmp_path)
+    assert toys.outcome(tmp_path) == unbroken
+
+
+def test_a_scheduler_that_runs_out_under_fit_loses_no_step(tmp_path):
+    def job(rates):
+        def scheduler(optimizer):
+            return LambdaLR(optimizer, lambda count: 1.0 if count != 6 or not started else rates[count])
+
+        return plain.job(scheduler=scheduler, scheduler_interval="step")
+
+    def fit(run_dir, rates):
+        started.clear()
+        trainer = toys.trainer(run_dir, **job(rates))
+        started.append(True)
+        trainer.fit()
+
+    started = []
+    with pytest.raises(IndexError):
+        fit(tmp_path / "a", [])
+    assert saved_steps(tmp_path / "a") == [6]
+    for name in "ab":
+        fit(tmp_path / name, [0.5] * 7)
+    assert toys.outcome(tmp_path / "a") == toys.outcome(tmp_path / "b")
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda trainer: trainer.model[0].weight.data.mul_(0.999),
+        lambda trainer: setattr(trainer.model[0].weight, "data", trainer.model[0].weight.data * 0.999),
+        lambda trainer: trainer.model[0].weight.detach().neg_(),
+        lambda trainer: trainer.model[1].num_batches_tracked.add_(1),
+        lambda trainer: trainer.optimizer.state[trainer.model[0].weight]["exp_avg"].mul_(0.5),
+    ],
+    ids=["through data", "assigned", "negated", "a counter", "momentum"],
+)
+def test_a_body_that_has_changed_a_tensor_before_it_fails_is_not_saved(tmp_path, capsys, change):
+    trainer = toys.trainer(tmp_path, checkpoint_every=2)
+    with pytest.raises(Typo):
+        for progress in trainer.steps():
+            if progress.step == 3:
+                change(trainer)
+                raise Typo
+    assert saved_steps(tmp_path) == [2] and "Step 3 is not saved" in capsys.readouterr().out
+
+
+def test_an_optimizer_s_own_error_is_raised_and_its_half_update_is_not_saved(tmp_path):
+    class Fragile(torch.optim.Optimizer):
+        calls = 0
+
+        def step(self, closure=None):
+            Fragile.calls += 1
+            self.param_groups[0]["params"][0].data.mul_(0.5)
+            return None.sign() if Fragile.calls >= fails_at else None
+
+    def optimizers(model):
+        return [Fragile(model[0].parameters(), {"lr": 0.1}), toys.plain_sgd(model[2])]
+
+    for fails_at in (1, 3):
+        Fragile.calls = 0
+        with pytest.raises(AttributeError, match="no attribute 'sign'"):
+            toys.trainer(tmp_path / str(fails_at), **plain.job(optimizer=optimizers)).fit()
+        assert saved_steps(tmp_path / str(fails_at)) == []
+
+
+@pytest.mark.parametrize(
+    "error", [FileNotFoundError("data/torch_features/1.pt"), RuntimeError("out of resource: shared memory")]
+)
+def test_an_error_that_only_sounds_like_a_known_one_gets_no_advice(tmp_path, error):
+    def step(model, batch):
+        raise error
+
+    with pytest.raises(type(error)) as raised:
+        toys.trainer(tmp_path, step=step, workers=1).fit()
+    assert not hasattr(raised.value, "__notes__")
+
+
+def test_a_break_saves_at_once_even_if_a_progress_bar_holds_the_loop(tmp_path):
+    from tqdm import tqdm
+
+    bar = tqdm(toys.trainer(tmp_path, **plain.job()).steps(), file=sys.stdout)
+    for progress in bar:
+        if progress.step == 3:
+            break
+    assert (saved_steps(tmp_path), lockstep.Run(tmp_path).summary["status"]) == ([3], "stopped")
+
+
+def test_steps_can_be_taken_a_few_at_a_time_and_a_new_trainer_takes_over_from_a_half_read_loop(tmp_path):
+    steps = toys.trainer(tmp_path / "a", **plain.job()).steps()
+    taken = [*itertools.islice(steps, 2), *itertools.islice(steps, 2), next(steps)]
+    assert [progress.step for progress in taken] == [1, 2, 3, 4, 5]
+    for name in "ab":
+        toys.fit(tmp_path / name, **plain.job())
+    assert toys.outcome(tmp_path / "a")["weights_sha256"] == toys.outcome(tmp_path / "b")["weights_sha256"]
