@@ -138,7 +138,7 @@ def test_after_a_nan_a_recipe_s_three_commands_work(train, paste):
     assert (launched_at(f"{RUN}-2"), launched_at(RUN), Run(RUN).summary["skipped_steps"]) == (4, 4, [6])
 
 
-@pytest.mark.parametrize(("step", "start"), [(1, 0), (6, 4)])
+@pytest.mark.parametrize(("step", "start"), [(1, 0), (6, 5)])
 def test_out_of_memory_gives_a_command_that_goes_on_with_smaller_micro_batches(train, paste, step, start):
     (line,) = advised(train(f"--full-at {step}").err).values()
     succeeded(paste(line))
@@ -209,17 +209,17 @@ def lists(size):
 )
 def test_out_of_memory_gives_a_script_fields_that_go_on(options, words, change):
     job = plain.job(step=hungry, checkpoint_every=2, **options)
-    with pytest.raises(RunError, match=f"Out of memory.*{words}") as failed:
+    with pytest.raises(RuntimeError, match=f"Out of memory.*{words}") as failed:
         toys.trainer("a", **job).fit()
-    (advice,) = advised(failed.value).values()
+    (advice,) = advised(failed.value.__notes__[-1]).values()
     toys.trainer(**job | change | fields(advice)).fit()
-    assert launched_at("a-2") == 4
+    assert launched_at("a-2") == 5
 
 
 def test_out_of_memory_with_sync_batchnorm_goes_on_without_it(train, paste):
     (line,) = advised(train("--full-at 6 --sync-batchnorm --seed 1").err).values()
     succeeded(paste(f"{line} --full-at 0"))
-    assert launched_at(f"{RUN}-2") == 4 and not Run(f"{RUN}-2").config.sync_batchnorm
+    assert launched_at(f"{RUN}-2") == 5 and not Run(f"{RUN}-2").config.sync_batchnorm
 
 
 @pytest.mark.parametrize(

@@ -53,13 +53,12 @@ def script(run_dir, place=None, rank=None, **options):
         return {"seen": len(history.entries) + trainer.evaluate()["count"]}
 
     def factor(count):
-        maybe_fail("scheduler", count == 4 and trainer is not None and trainer.step == 6)
+        maybe_fail("scheduler", count == 4)
         return 0.9**count
 
     def scheduler(optimizer):
         return SequentialLR(optimizer, [ExponentialLR(optimizer, 0.8), LambdaLR(optimizer, factor)], [2])
 
-    trainer = None
     settings = {"steps": 8, "eval_every": 3, "ema": 0.9, "scheduler_interval": "step", "val": toys.Pictures(6)}
     parts = {"step": step, "validate": validate, "scheduler": scheduler, "state": {"history": history}}
     trainer = toys.trainer(run_dir, **settings | parts | options)
@@ -112,24 +111,18 @@ def test_so_does_one_that_has_failed_on_one_of_three_ranks(tmp_path, capfd, unbr
 
 
 def test_a_scheduler_that_runs_out_under_fit_loses_no_step(tmp_path):
-    def job(rates):
-        def scheduler(optimizer):
-            return LambdaLR(optimizer, lambda count: 1.0 if count != 6 or not started else rates[count])
-
-        return plain.job(scheduler=scheduler, scheduler_interval="step")
-
     def fit(run_dir, rates):
-        started.clear()
-        trainer = toys.trainer(run_dir, **job(rates))
-        started.append(True)
-        trainer.fit()
+        job = plain.job(scheduler=lambda optimizer: LambdaLR(optimizer, lambda count: rates[count]))
+        toys.trainer(run_dir, scheduler_interval="step", **job).fit()
 
-    started = []
+    rates = [1 / count for count in range(1, 12)]
     with pytest.raises(IndexError):
-        fit(tmp_path / "a", [])
+        fit(tmp_path / "a", rates[:6])
     assert saved_steps(tmp_path / "a") == [6]
+    with pytest.raises(lockstep.InputError, match="schedule"):
+        fit(tmp_path / "a", [1.0] * 11)
     for name in "ab":
-        fit(tmp_path / name, [0.5] * 7)
+        fit(tmp_path / name, rates)
     assert toys.outcome(tmp_path / "a") == toys.outcome(tmp_path / "b")
 
 

@@ -99,8 +99,22 @@ def _describe(scheduler: Any, run: range) -> dict[str, Any]:
 
 def _factors(rule: Callable[[int], float], run: range) -> list[str | None]:
     """A lambda's state does not show the length that it closes over, but its values do."""
-    whole = hashlib.sha256(repr([probe(rule, at) for at in run]).encode()).hexdigest()
+    values = [probe(rule, at) for at in run]
+    whole = None if None in values else hashlib.sha256(repr(values).encode()).hexdigest()
     return [*(probe(rule, at) for at in _PROBES), whole]
+
+
+def allowing_repairs(before: Any, now: Any) -> Any:
+    """Return the description `now`, but like `before` wherever a rule has raised an error, so that it can be mended."""
+    if isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
+        return [allowing_repairs(*pair) for pair in zip(before, now, strict=True)]
+    if not (isinstance(before, dict) and isinstance(now, dict)):
+        return now
+    result = {key: allowing_repairs(before.get(key), value) for key, value in now.items()}
+    for old, new in zip(before.get("factors", ()), result.get("factors", ()), strict=False):
+        if old[-1] is None or new[-1] is None:
+            new[:] = [was and is_now for was, is_now in zip(old[:-1], new[:-1], strict=True)] + old[-1:]
+    return result
 
 
 def probe(rule: Callable[[int], float], at: int) -> str | None:

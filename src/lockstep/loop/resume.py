@@ -6,6 +6,7 @@ from typing import Any
 
 from lockstep.compute import optimizers
 from lockstep.compute.best import Best, Goal
+from lockstep.compute.schedule import allowing_repairs
 from lockstep.data import streams
 from lockstep.data.holdings import Holdings
 from lockstep.data.order import Order
@@ -131,7 +132,8 @@ class Identity:
         data = dict(facts["data"])
         for split, names in self.holdings.changed(manifest["holdings"]).items():
             data[split] = data[split] | {"fingerprint": None, "changed": names}
-        return facts | {"data": data, "scheduler": self.schedules(before["length"])}
+        schedules = allowing_repairs(before["scheduler"], self.schedules(before["length"]))
+        return facts | {"data": data, "scheduler": schedules}
 
     def edited_functions(self, manifest: dict[str, Any]) -> list[str]:
         code = manifest.get("code", {})

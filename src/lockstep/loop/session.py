@@ -171,7 +171,7 @@ class Session:
             failure.raise_own()
         except BaseException as error:
             if is_worth_saving_after(error) and self._save_what_is_done(pipeline):
-                self._runtime.console.say(f"Step {self._state.step} is saved. The same command resumes from there.")
+                self._runtime.console.say(f"Step {self._state.step} is saved, so no finished step is lost.")
             raise
 
     def _save_what_is_done(self, pipeline: Pipeline) -> bool:

@@ -11,7 +11,7 @@ from importlib import resources
 from typing import NamedTuple
 
 _LOCKSTEP = f"{resources.files('lockstep')}{os.sep}"
-_LIBRARIES = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")), "<frozen")
+_STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen")
 _COLLECTIVES = ("/torch/distributed/", "/torch/nn/parallel/", "/lockstep/cluster/world.py")
 IN_A_DEBUGGER = "in a debugger"
 FOR_A_LOADER = ", waiting for a loader worker"
@@ -98,4 +98,6 @@ def _is_ours(frame: _Frame) -> bool:
 
 
 def _is_library(frame: _Frame) -> bool:
-    return frame.file.startswith(_LIBRARIES) and not frame.file.startswith(_LOCKSTEP)
+    # Not only this environment's: a container's torch is often in the system's packages.
+    is_installed = "/site-packages/" in frame.file or "/dist-packages/" in frame.file
+    return (is_installed or frame.file.startswith(_STANDARD)) and not frame.file.startswith(_LOCKSTEP)
