@@ -125,7 +125,7 @@ def test_a_dataset_s_other_fingerprint_method_and_another_spelling_of_a_path_are
 
 def test_batchnorm_on_a_last_micro_batch_of_one_names_the_fix(tmp_path):
     job = {"model": lambda: nn.BatchNorm1d(3), "train": Tensors(torch.randn(9, 3), torch.zeros(9).long()), "val": None}
-    with pytest.raises(RuntimeError, match="use --drop-last"):
+    with pytest.raises(ValueError, match="use --drop-last"):
         toys.trainer(tmp_path, drop_last=False, **job).fit()
 
 

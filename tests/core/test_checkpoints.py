@@ -310,9 +310,7 @@ def test_a_nan_gradient_under_a_finite_loss_is_never_saved(tmp_path):
 
 
 def test_out_of_memory_says_which_flag_to_lower(tmp_path):
-    with pytest.raises(
-        RuntimeError, match=r"(?s)DefaultCPUAllocator.*Out of memory\. Lower --micro-batch-size from 6 to 3"
-    ):
+    with pytest.raises(RuntimeError, match=r"(?s)Allocator.*Out of memory\. Lower --micro-batch-size from 6 to 3"):
         toys.trainer(tmp_path, step=lambda *_: torch.empty(2**60, dtype=torch.uint8), micro_batch_size=6).fit()
     assert toys.fit(tmp_path, micro_batch_size=3)["status"] == "finished"
 

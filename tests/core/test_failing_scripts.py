@@ -24,7 +24,8 @@ class History:
         return {"entries": self.entries}
 
     def load_state_dict(self, state):
-        self.entries = state["entries"]
+        self.entries.clear()
+        self.entries.extend(state["entries"])
 
 
 def saved_steps(run_dir):

@@ -18,6 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from lockstep import compat, pytree
 from lockstep.data import seeds
 from lockstep.loop.state import TrainState
+from lockstep.run import codec
 
 _PLAIN = frozenset({NoneType, bool, int, float, str})
 _MAPPINGS = frozenset({dict, OrderedDict, defaultdict, Counter})
@@ -112,9 +113,15 @@ class WholePoint(SchedulesPoint):
         for parameter, requires_grad in self._trained:
             parameter.requires_grad_(requires_grad)
         for holder, saved in self._user_states:
-            holder.load_state_dict(saved)
+            holder.load_state_dict(_as_from_a_checkpoint(saved))
         seeds.set_state(self._random, self._device)
         return True
+
+
+def _as_from_a_checkpoint(saved: Any) -> Any:
+    """Return it in new containers. A state dict may hold the very list that `load_state_dict` clears and refills."""
+    tensors: dict[str, torch.Tensor] = {}
+    return codec.decode(codec.encode(saved, tensors), lambda entry: tensors[entry["key"]])
 
 
 @torch.no_grad()
