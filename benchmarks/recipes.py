@@ -62,7 +62,9 @@ def recipe_for(name: str, data: Path | None, scratch: Path, large: bool) -> lock
         return Cifar10(data=real_data(name, data) or _once(scratch / "cifar10", pictures.cifar_binary, each))
     if name in ("classify", "finetune"):
         photographs = _once(scratch / "photographs", _photographs, 8000 if large else 200)
-        return (Classify if name == "classify" else Finetune)(data=photographs, pretrained=False)
+        if name == "classify":
+            return Classify(data=photographs)
+        return Finetune(data=photographs, pretrained=False, optimizer="sgd")  # the original job
     if name == "masked-text":
         return MaskedText()
     return Motion(

@@ -44,16 +44,16 @@ def peek(path: Path, size: int = 2**20) -> str:
     return _decode(_read_bytes(path, size), errors="replace")
 
 
-def read_rows(path: Path) -> list[Row]:
+def read_rows(path: Path, spaces: bool = False) -> list[Row]:
     """Return every row of a table, titles and blank lines included.
 
-    Commas, semicolons, tabs or bars separate the cells. In a .txt file spaces may, too.
+    Commas, semicolons, tabs or bars separate the cells. With `spaces`, so may a space.
     """
     import clevercsv
 
     text = unicodedata.normalize("NFC", read_text(path))
     lines = [line.rstrip(" ") + "\n" for line in text.removesuffix("\n").split("\n")]
-    separators = ",;\t| " if path.suffix.lower() == ".txt" else ",;\t|"
+    separators = ",;\t| " if spaces else ",;\t|"
     sample = "".join(line for line in lines[:200] if line.strip())[:_SAMPLE]
     dialect = clevercsv.Sniffer().sniff(sample or "empty", list(separators))
     if dialect is None:

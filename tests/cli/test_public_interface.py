@@ -84,11 +84,13 @@ RECIPE_FIELDS = {
     "cifar10": "data lr alpha momentum weight_decay augment val_fraction",
     "finetune": (
         "data lr model pretrained weights freeze_backbone image_size resize augment balance_classes "
-        "optimizer momentum weight_decay val_fraction skip_bad_files on_device schedule"
+        "optimizer momentum weight_decay val_fraction skip_bad_files on_device schedule "
+        "head_lr_scale head_dropout split_by layout"
     ),
     "classify": (
         "data lr model pretrained weights freeze_backbone image_size resize augment balance_classes "
-        "optimizer momentum weight_decay val_fraction skip_bad_files on_device schedule"
+        "optimizer momentum weight_decay val_fraction skip_bad_files on_device schedule "
+        "head_lr_scale head_dropout split_by layout"
     ),
     "motion": (
         "data lr stage size text_encoder map_run mix_ratio representation timesteps schedule sigma "

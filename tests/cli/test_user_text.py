@@ -49,8 +49,8 @@ def test_a_table_gives_its_cells_however_it_was_saved(saved, separator, end, quo
     assert read_rows(saved(text.getvalue())) == [Row(line, cells) for line, cells in enumerate(rows, 1)]
 
 
-def test_spaces_separate_cells_only_in_a_txt_file(saved):
-    assert read_rows(saved("a.png 1\nb.png 2\n", "val.txt"))[0].cells == ["a.png", "1"]
+def test_spaces_separate_cells_only_on_request(saved):
+    assert read_rows(saved("a.png 1\nb.png 2\n"), spaces=True)[0].cells == ["a.png", "1"]
     assert read_rows(saved("a man walks\nhe sits down\n"))[0].cells == ["a man walks"]
 
 

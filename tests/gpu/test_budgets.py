@@ -121,7 +121,7 @@ def test_digits(null_gpu, tmp_path):
     [
         ("nice", lambda data: Nice(data=data / "mnist")),
         ("cifar10", lambda data: Cifar10(data=data / "cifar10_subset")),
-        ("finetune", lambda data: Finetune(data=data / "flowers", pretrained=False)),
+        ("finetune", lambda data: Finetune(data=data / "flowers", pretrained=False, optimizer="sgd")),
         ("classify", lambda data: Classify(data=data / "flowers")),
     ],
     ids=["nice", "cifar10", "finetune", "classify"],

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from support.pictures import COLOURS, class_folders, picture
 from support.ranks import on_ranks
 
@@ -41,7 +42,7 @@ def test_junk_is_ignored_and_capitals_are_read(root):
         picture(root / name)
     for name in ("cat/._a.jpg", "dog/Thumbs.db", "dog/desktop.ini", "dog/README", "dog/B.JPG~", "LICENSE.txt"):
         (root / name).write_text("BMW is not a picture")
-    data, notes = read(root)
+    data, notes = read(root, val_fraction=0)
     assert data["train"].classes == ("cat", "dog")
     assert names(data["train"]) == ["cat/a.jpg", "dog/B.JPG"] and not notes
 
@@ -88,27 +89,82 @@ def test_a_class_that_is_only_in_val_is_named(root):
         read(root)
 
 
-def test_the_same_picture_in_train_and_val_is_counted(root):
-    class_folders(root / "train")
-    class_folders(root / "val")
+def test_a_copy_of_a_scored_picture_is_not_trained_on_whatever_its_format(root):
+    for split in ("train", "val", "test"):
+        class_folders(root / split)
     shutil.copy(root / "train" / "red" / "0.png", root / "val" / "red" / "copy.png")
-    for path in (root / "train" / "blue" / "a.png", root / "val" / "blue" / "other format.bmp"):
+    for path in (root / "train" / "blue" / "a.png", root / "test" / "green" / "other format.bmp"):
         picture(path, seed=1)
-    assert "2 of the 17 val images are also in train" in read(root)[1]
+    data, notes = read(root)
+    assert sizes(data) == {"train": 14, "val": 16, "test": 16}
+    assert not {"red/0.png", "blue/a.png"} & set(names(data["train"])) and "copy.png" in notes
+    assert read(root, only="train")[0]["train"].fingerprint == data["train"].fingerprint
 
 
-def test_a_copy_of_the_set_inside_itself_is_not_taken_for_a_class_unseen(root):
-    shutil.copytree(shutil.copytree(class_folders(root), root.with_name("copy")), root / "again")
-    assert "15 pictures are in two classes" in read(root)[1]
+def test_a_selection_of_other_classes_is_refused_but_one_picture_in_two_classes_is_not(root):
+    shutil.copy(class_folders(root) / "red" / "0.png", root / "blue" / "copy.png")
+    assert "1 picture in two classes" in read(root)[1]
+    (root / "favourites").mkdir()
+    for name in ("red", "green"):
+        shutil.copy(root / name / "1.png", root / "favourites" / f"{name}.png")
+    with pytest.raises(InputError, match="most of the class 'favourites'"):
+        read(root)
 
 
-def test_a_seeded_split_takes_a_fifth_of_each_class_and_never_the_test_folder(root):
+def sides(root, size=8, **options):
+    data = image_folder(root, size, **options)
+    return {images.path(at).stem: split for split, images in data.items() for at in range(len(images))}
+
+
+def test_nothing_that_is_added_removed_renamed_or_resized_moves_a_picture(root):
+    for number in range(200):
+        picture(root / ("cat", "dog")[number % 2] / f"{number}.png", size=(6, 6))
+    before = sides(root)
+    assert 23 <= list(before.values()).count("val") <= 57  # 40, within three deviations of the binomial
+    assert before != sides(root, seed=1)
+    assert all(side == "val" for name, side in sides(root, val_fraction=0.5).items() if before[name] == "val")
+
+    for number in range(0, 20, 2):
+        (root / "cat" / f"{number}.png").unlink()
+        picture(root / "cat" / f"-{number}.png")
+        Image.open(root / "dog" / f"{number + 1}.png").save(root / "dog" / f"copy of {number + 1}.bmp")
+    (root / "cat" / "50.png").rename(root / "dog" / "50.png")
+    (root / "dog").rename(root / "a dog")
+    after = sides(root, size=5)
+    assert all(side == before[name.removeprefix("copy of ")] for name, side in after.items() if name[0] != "-")
+
+
+def test_a_large_jpeg_is_the_same_picture_at_any_size_and_with_other_metadata(root):
+    for name, size in (("small", (300, 200)), ("large", (2100, 2060))):
+        image = Image.linear_gradient("L").resize(size)
+        (root / name).mkdir(parents=True)
+        image.save(root / name / "a.jpg")
+        image.save(root / name / "b.jpg", comment=b"edited")
+    found = [image_folder(root, size, val_fraction=0)["train"].identities.tolist() for size in (8, 600)]
+    assert found[0] == found[1] and len(set(found[0])) == 2
+
+
+def test_a_class_that_is_held_out_whole_is_refused(root):
+    picture(class_folders(root) / "rare" / "a.png")
+    with pytest.raises(InputError, match=r"'rare'.* has no picture to train on.*--val-fraction 0"):
+        read(root, val_fraction=0.9)
+
+
+def test_a_split_by_position_takes_a_fifth_of_each_class_and_never_the_test_folder(root):
     class_folders(root / "train", 10)
     class_folders(root / "test", 1)
-    data, _ = read(root)
+    data, _ = read(root, split_by="position")
     assert np.bincount(data["val"].labels).tolist() == [2, 2, 2] and len(data["test"]) == 3
     assert len(set(names(data["train"]) + names(data["val"]))) == 30
-    assert names(read(root)[0]["val"]) == names(data["val"]) != names(read(root, seed=1)[0]["val"])
+
+
+@pytest.mark.parametrize(("kind", "peaks"), [(np.float32, (0.9, 1.8)), (np.int32, (250, 1000))])
+def test_deep_pictures_that_would_get_different_scales_are_refused(root, kind, peaks):
+    for name, peak in zip(("dim", "bright"), peaks, strict=True):
+        (root / name).mkdir(parents=True)
+        Image.fromarray(np.full((4, 4), peak, kind)).save(root / name / "a.tif")
+    with pytest.raises(InputError, match=r"dim/a\.tif has values up to .*bright/a\.tif"):
+        read(root)
 
 
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=60), st.floats(0, 0.99), st.integers(0, 2**32 - 1))
@@ -144,36 +200,14 @@ def test_two_classes_can_have_the_names_of_splits(root):
     assert read(root)[0]["train"].classes == classes
 
 
-@pytest.mark.parametrize(
-    "folders",
-    [
-        ("seg_train/cat", "seg_test/cat", "seg_pred"),
-        ("train", "test1"),
-        ("MyTrainSet", "MyTest"),
-        ("trainset", "valset"),
-    ],
-)
-def test_splits_under_other_names_do_not_become_classes_unseen(root, folders):
-    for folder in folders:
-        picture(root / folder / "a.png")
-    assert "are read as classes. If they are splits" in read(root)[1]
-
-
-def test_splits_inside_the_classes_are_not_pooled_unseen(root):
-    for number, folder in enumerate(("cat/train", "cat/test", "dog/Train", "dog/Test")):
-        picture(root / folder / "a.png", seed=number)
-    assert "has split folders, and all of them are read as training images" in read(root)[1]
-
-
 def test_what_is_left_out_is_said(root):
     class_folders(root / "train")
     picture(root / "train" / "stray.png")
-    (root / "train" / "notes").mkdir()
     picture(root / "test" / "unlabelled.png")
     picture(root / "extra" / "a.png")
     data, notes = read(root)
-    assert sizes(data) == {"train": 12, "val": 3}
-    assert all(words in notes for words in ("directly in", "notes in", "test: it has no class", "Not reading extra"))
+    assert list(data) == ["train", "val"] and sum(sizes(data).values()) == 15
+    assert all(name in notes for name in ("train/stray.png", "test/unlabelled.png", "extra/a.png"))
 
 
 @pytest.mark.parametrize(
@@ -183,8 +217,7 @@ def test_what_is_left_out_is_said(root):
         (["a.png"], "no class folders"),
         (["train/a.png", "test/b.png"], "train has no class folders"),
         (["cat/a.png"], "only one class"),
-        (["photos/cat/a.png", "photos/dog/a.png"], "Did you mean .*photos"),
-        (["val/cat/a.png", "test/cat/a.png"], "no train folder"),
+        (["val/cat/a.png", "test/cat/a.png"], "no train images"),
         (["train/cat/a.png", "train/dog/a.png", "val/a.png"], "val has no class folders"),
         (["train/cat/a.png", "val/cat/a.png", "valid/cat/a.png"], "both val/ and valid/"),
     ],
@@ -307,6 +340,7 @@ def test_evaluation_reads_one_split_with_the_runs_classes(root):
     class_folders(root / "test", 2)
     assert read(root, classes=classes, only="auto")[0]["test"].labels.tolist() == [2, 2, 3, 3, 0, 0]
     assert sizes(read(root / "test", classes=classes, only="auto")[0]) == {"all": 6}
-    assert sizes(read(root / "test", classes=classes, only="val")[0]) == {"val": 3}
-    with pytest.raises(InputError, match="no val folder"):
+    held = read(root / "test", classes=classes, only="val")[0]["val"]
+    assert names(held) == names(read(root / "test")[0]["val"])
+    with pytest.raises(InputError, match="no val images"):
         read(root, classes=classes, only="val")

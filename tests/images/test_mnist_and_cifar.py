@@ -84,12 +84,11 @@ def test_without_a_network_the_error_says_which_files_go_where(private_cache):
 
 
 def test_real_mnist_is_fetched_once_passes_its_checksums_and_splits_85_to_15(data_dir, tmp_path, monkeypatch):
-    (tmp_path / "empty").mkdir()
     with serving({path.name: path.read_bytes() for path in (data_dir / "mnist").glob("*.gz")}) as (address, asked):
         monkeypatch.setenv("LOCKSTEP_MIRROR", address)
-        datasets.mnist(tmp_path / "empty")
+        datasets.mnist()
         data = datasets.mnist()
-    assert len(asked) == 4 and not os.listdir(tmp_path / "empty")
+    assert len(asked) == 4
     assert len(data["train"]) + len(data["val"]) == 60_000 and abs(len(data["val"]) - 9_000) <= 5
     assert data["test"].labels[:10].tolist() == [7, 2, 1, 0, 4, 1, 4, 9, 5, 9]
     assert pixels(data["test"]).mean() / 255 == pytest.approx(0.1325, abs=1e-4)
@@ -176,7 +175,6 @@ def test_real_cifar_has_its_published_channel_means(data_dir):
 
 
 @pytest.mark.parametrize("load", [datasets.mnist, datasets.cifar10])
-def test_a_folder_without_the_set_is_not_passed_over_in_silence(load, tmp_path, capfd):
-    with pytest.raises(InputError, match="Could not download"):
+def test_a_folder_without_the_set_is_refused_and_nothing_is_downloaded_in_its_place(load, tmp_path):
+    with pytest.raises(InputError, match=r"has none of .* leave --data out"):
         load(tmp_path)
-    assert f"{tmp_path} has none of" in capfd.readouterr().err

@@ -14,6 +14,7 @@ from null_cuda import stop_before_values
 from PIL import Image
 from support.cli import assert_refused, contents, lockstep_here, succeeded
 from support.pictures import COLOURS, cifar_binary, class_folders, mnist_files, picture
+from support.tiny_classifier import TinyClassifier
 
 import lockstep
 from lockstep.cli.train import resolve
@@ -44,7 +45,7 @@ def small(name, folder):
     elif name == "finetune":
         class_folders(data, 10)
         safetensors.torch.save_file(timm.create_model("test_resnet").state_dict(), folder / "start.safetensors")
-        flags = (*FOLDER, "--weights", folder / "start.safetensors", "--lr", 0.01, "--balance-classes")
+        flags = (*FOLDER, "--weights", folder / "start.safetensors", "--balance-classes")
     else:
         class_folders(data, 10)
         flags = (*FOLDER, "--augment")
@@ -150,7 +151,7 @@ def test_nice_tests_its_best_weights_once_and_samples_with_every_mask(run, tmp_p
 
 @pytest.mark.parametrize("name", ["cifar10", "finetune"])
 def test_the_recipes_with_sgd_train_under_fsdp(name, run, tmp_path):
-    argv = (*small(name, tmp_path), "--steps", 1)
+    argv = (*small(name, tmp_path), "--steps", 1, *(["--optimizer", "sgd"] if name == "finetune" else []))
     succeeded(run(*argv, "--run-dir", tmp_path / "fsdp", "--strategy", "fsdp", "--nproc", 2))
     succeeded(run(*argv, "--run-dir", tmp_path / "exact", "--nproc", 1))
     torch.testing.assert_close(*(lockstep.Run(tmp_path / n).weights("last") for n in ("fsdp", "exact")), atol=0, rtol=0)
@@ -223,8 +224,8 @@ def test_cifar10_can_train_on_every_training_image_and_score_the_test_set(run, t
     [("cosine", [(1 + math.cos(math.pi * step / 6)) / 2 for step in range(6)]), ("step", [1, 1, 0.1, 0.1, 0.01, 0.01])],
 )
 def test_a_chosen_schedule_spans_the_run(run, tmp_path, schedule, factors):
-    argv = (*small("classify", tmp_path), "--schedule", schedule, "--steps", 6, "--log-every", 1, "--momentum", 0.5)
-    assert "adam does not use --momentum" in succeeded(run(*argv, "--run-dir", tmp_path / "run", "--nproc", 1)).out
+    argv = (*small("classify", tmp_path), "--schedule", schedule, "--steps", 6, "--log-every", 1)
+    succeeded(run(*argv, "--run-dir", tmp_path / "run", "--nproc", 1))
     rates = [row["lr"] for row in lockstep.Run(tmp_path / "run").metrics() if row["split"] == "train"]
     assert rates == pytest.approx([1e-3 * factor for factor in factors])
 
@@ -272,7 +273,10 @@ def test_training_ends_with_accuracy_by_class_and_a_confusion_matrix(trained):
     rows = [
         line.split()[-5:] for line in (trained / "train.log").read_text().splitlines() if any(n in line for n in NAMES)
     ]
-    assert rows == [["2", "100.0%", *row] for row in ("2..", ".2.", "..2")]
+    counts = [row[0] for row in rows]
+    diagonal = [[count if at == row else "." for at in range(3)] for row, count in enumerate(counts)]
+    assert rows == [[count, "100.0%", *row] for count, row in zip(counts, diagonal, strict=True)]
+    assert sum(map(int, counts)) == 30 - lockstep.Run(trained).launches()[0]["data"]["train"]["length"]
     assert len(list(trained.glob("images/confusion-val/*.png"))) == 1
 
 
@@ -343,13 +347,13 @@ def test_out_never_replaces_a_picture_or_a_run_s_record(run, trained, tmp_path, 
     assert contents(tmp_path) == before
 
 
-def test_starting_from_a_run_needs_its_classes_and_a_random_frozen_backbone_is_said(run, trained, tmp_path):
+def test_starting_from_a_run_needs_its_classes_and_another_crop_is_said(run, trained, tmp_path):
     argv = (*small("classify", tmp_path), "--steps", 1, "--run-dir", tmp_path / "run", "--nproc", 1)
     for source in (trained, trained / "best.safetensors", lockstep.Run(trained).checkpoints()[-1]):
         assert_refused(run(*argv, "--init-from", source), "other classes", "--weights")
-    assert "freezes random weights" in succeeded(run(*argv, "--freeze-backbone")).out
+    succeeded(run(*argv))
     again = run(*argv, "--init-from", tmp_path / "run", "--resize", "crop", "--run-dir", tmp_path / "again")
-    assert "was trained with crop None" in succeeded(again).out and "inflates" not in again.out
+    assert "was trained with crop None" in succeeded(again).out
     backbone = run(*argv, "--weights", tmp_path / "run/model.safetensors", "--run-dir", tmp_path / "backbone")
     assert "was trained with crop None" in succeeded(backbone).out
 
@@ -414,18 +418,49 @@ def test_a_replay_from_step_0_starts_from_the_given_weights_though_the_run_has_c
     assert digest(tmp_path / "replay") == digest(tmp_path / "run")
 
 
-def test_eval_warns_when_a_new_picture_has_redrawn_the_validation_split(run, tmp_path):
-    succeeded(run(*small("classify", tmp_path), "--steps", 1, "--run-dir", tmp_path / "run", "--nproc", 1))
-    assert "Warning" not in succeeded(run("eval", tmp_path / "run", "--nproc", 1)).out
-    copy = shutil.copytree(tmp_path / "data", tmp_path / "copy")
-    assert "that the run trained on" in succeeded(run("eval", tmp_path / "run", "--data", copy, "--nproc", 1)).out
-    picture(tmp_path / "data" / "blue" / "new.png", seed=1)
-    assert "not the run's val images" in succeeded(run("eval", tmp_path / "run", "--nproc", 1)).out
-    moved = (tmp_path / "data").rename(tmp_path / "moved")
-    assert "inflates" in succeeded(run("eval", tmp_path / "run", "--data", moved, "--split", "val", "--nproc", 1)).out
-    argv = (*small("classify", tmp_path), "--data", moved, "--steps", 1, "--run-dir", tmp_path / "next", "--nproc", 1)
-    assert "inflates" in succeeded(run(*argv, "--init-from", tmp_path / "run")).out
+def test_no_picture_that_a_run_trained_on_is_scored_later(run, tmp_path):
+    argv = (*small("classify", tmp_path), "--steps", 1, "--nproc", 1)
+    succeeded(run(*argv, "--run-dir", tmp_path / "run"))
+    data = lockstep.datasets.image_folder(tmp_path / "data", 8)
+    held = f"on {len(data['val'])} images"
+    assert held in succeeded(run("eval", tmp_path / "run", "--data", tmp_path / "data")).out
+    assert f"on {len(data['train'])} images" in succeeded(run("eval", tmp_path / "run", "--split", "train")).out
+    assert_refused(
+        run(*argv, "--run-dir", tmp_path / "next", "--init-from", tmp_path / "run", "--val-fraction", 0.5), "inflate"
+    )
+
+    # A trained picture moves to a new val folder, beside one that is new.
+    old = data["train"].path(0)
+    (tmp_path / "data").rename(tmp_path / "train")
+    (tmp_path / "data").mkdir()
+    (tmp_path / "train").rename(tmp_path / "data/train")
+    new = picture(tmp_path / "data/val" / old.parent.name / "new.png")
+    (tmp_path / "data/train" / old.parent.name / old.name).rename(new.with_name("old.png"))
+    output = succeeded(run("eval", tmp_path / "run")).out
+    assert "Leaving out 1 of the images" in output and "on 1 image" in output
     assert "transforms.py" in lockstep.Run(tmp_path / "run").launches()[0]["code"]
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "kind", "rates"),
+    [
+        ("finetune", (), "AdamW", [1e-4 * 2**0.5, 5e-3 * 2**0.5]),
+        ("finetune", ("--freeze-backbone",), "AdamW", [5e-3 * 2**0.5]),
+        ("finetune", ("--lr", "0.01"), "AdamW", [0.01]),
+        ("finetune", ("--optimizer", "sgd"), "SGD", [1e-4 * 2**0.5]),
+        ("classify", (), "Adam", [1e-4, 5e-3]),
+    ],
+)
+def test_a_new_last_layer_learns_faster_than_pretrained_weights(tmp_path, name, flags, kind, rates):
+    class_folders(tmp_path / "data", 22)
+    safetensors.torch.save_file(TinyClassifier(3).state_dict(), tmp_path / "start.safetensors")
+    given = ["--data", tmp_path / "data", "--model", "tiny_classifier", "--weights", tmp_path / "start.safetensors"]
+    given += ["--image-size", 4, "--val-fraction", 0, "--run-dir", tmp_path / "run"]
+    job = resolve([name, *map(str, given), *flags, *QUIET])
+    trainer = job.recipe.build(job.config)
+    assert type(trainer.optimizer).__name__ == kind
+    assert [group["lr"] for group in trainer.optimizer.param_groups] == pytest.approx(rates)
+    assert trainer.model.classifier[0].training, "the head's dropout"
 
 
 def test_changed_pictures_refuse_a_resume(run, tmp_path):
@@ -444,7 +479,8 @@ def test_broken_files_stop_every_rank_before_training_or_are_skipped(run, tmp_pa
     assert result.status == 2 and result.err.count("[empty].jpg") == 1 and not (tmp_path / "run").exists()
     succeeded(run(*argv, "--skip-bad-files", "--nproc", 1))
     assert "[empty].jpg" in (tmp_path / "run" / "train.log").read_text()
-    assert "6 images" in succeeded(run("eval", tmp_path / "run", "--nproc", 1)).out
+    held = lockstep.Run(tmp_path / "run").summary["metrics"]["val"]["count"]
+    assert f"on {held} images" in succeeded(run("eval", tmp_path / "run", "--nproc", 1)).out
 
 
 @pytest.mark.parametrize(
@@ -461,6 +497,8 @@ def test_broken_files_stop_every_rank_before_training_or_are_skipped(run, tmp_pa
         ("classify", ("--schedule", "plateau", "--val-fraction", 0), "needs validation images"),
         ("finetune", ("--schedule", "cosine"), "Add --epochs or --steps"),
         ("cifar10", ("--alpha", 0), "--alpha is 0"),
+        ("classify", ("--momentum", 0.5), "adam does not use --momentum"),
+        ("classify", ("--freeze-backbone",), "would freeze random weights"),
         ("classify", ("--val-fraction", 20), "--val-fraction is 20"),
         ("classify", ("--model", "resnet_18"), "Did you mean resnet18"),
         ("classify", ("--model", "squeezenet1_1", "--pretrained"), "--weights"),
@@ -474,10 +512,10 @@ def test_a_bad_setting_is_refused_with_the_fix(run, tmp_path, name, flags, words
     assert not (tmp_path / "run").exists()
 
 
-def test_a_branch_needs_no_first_weights_and_is_told_of_other_classes(run, tmp_path):
+def test_a_branch_needs_no_first_weights_and_keeps_its_classes(run, tmp_path):
     argv = (*small("finetune", tmp_path), "--steps", 1, "--nproc", 1)
     succeeded(run(*argv, "--run-dir", tmp_path / "a"))
     (tmp_path / "start.safetensors").unlink()
+    succeeded(run(*argv, "--run-dir", tmp_path / "b", "--branch-from", tmp_path / "a@1"))
     min((tmp_path / "data").iterdir()).rename(tmp_path / "data/zebra")
-    result = succeeded(run(*argv, "--run-dir", tmp_path / "b", "--branch-from", tmp_path / "a@1"))
-    assert "was trained on other classes" in result.out
+    assert_refused(run(*argv, "--run-dir", tmp_path / "c", "--branch-from", tmp_path / "a@1"), "other classes")

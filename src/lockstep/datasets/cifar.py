@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from lockstep.datasets.cache import cache_dir, cannot_write, once
-from lockstep.datasets.display import printable, to_stderr
 from lockstep.datasets.downloads import download
 from lockstep.datasets.images import Images, digest, hold_out, in_memory
 from lockstep.errors import InputError
@@ -27,20 +26,17 @@ _FIX = "Replace it with a whole copy."
 def cifar10(root: str | Path | None = None, *, val_fraction: float = 0.1, seed: int = 42) -> dict[str, Images]:
     """CIFAR-10's `train`, `val` and `test` images, 32 x 32 x 3. `val` is a seeded share of the training batches.
 
-    `root` is, or holds, `cifar-10-batches-bin`, `cifar-10-batches-py` or the archive of either. If it has none, the
+    `root` is, or holds, `cifar-10-batches-bin`, `cifar-10-batches-py` or the archive of either. Without `root`, the
     set is downloaded to the cache. The Python layout is read without running any pickled code.
     """
-    files = _find(Path(root).expanduser()) if root is not None else None
-    if not files:
-        if root is not None:
-            to_stderr(
-                f"Warning: {printable(root)} has none of CIFAR-10's files, so the downloaded set is read instead."
-            )
+    if root is None:
         files = _unpack(download(URL, cache_dir() / "cifar10" / "cifar-10-python.tar.gz", checksum=f"md5:{MD5}"))
+    else:
+        files = _find(Path(root).expanduser())
     return {**hold_out(_join(files[:-1]), val_fraction, seed), "test": _join(files[-1:])}
 
 
-def _find(root: Path) -> list[Path] | None:
+def _find(root: Path) -> list[Path]:
     if root.is_file():
         return _unpack(root)
     if not root.is_dir():
@@ -48,7 +44,13 @@ def _find(root: Path) -> list[Path] | None:
     for folder in (root, root / "cifar-10-batches-bin", root / "cifar-10-batches-py"):
         if files := _batches(folder, folder):
             return files
-    return next((_unpack(root / name) for name in _ARCHIVES if (root / name).is_file()), None)
+    for name in _ARCHIVES:
+        if (root / name).is_file():
+            return _unpack(root / name)
+    raise InputError(
+        f"{root} has none of CIFAR-10's files, such as cifar-10-batches-bin. "
+        "Give the folder that has them, or leave --data out to download them."
+    )
 
 
 def _batches(folder: Path, origin: Path) -> list[Path] | None:

@@ -2,9 +2,9 @@
 
     images/<folder and resize>/<names, sizes and times>/
         pixels.bin   the rows, uint8 (size, size, 3)
-        rows.npy     each row's class folder, stamp, checksums and place in names.bin
+        rows.npy     each row's folder, stamp, checksums and place in names.bin
         names.bin    the relative paths
-        index.json   the class folders, and the files that could not be decoded
+        index.json   the folders, and the files that could not be decoded
 
 A changed file gives a new inner name. The new entry takes the unchanged rows from the one before, then removes it.
 """
@@ -32,9 +32,12 @@ from lockstep.datasets.images import digest
 from lockstep.datasets.listing import Listing, portable
 from lockstep.datasets.pool import parallel_map
 
-_VERSION = 1  # Raise it when the same file would give other pixels, or the layout changes.
+_VERSION = 2  # Raise it when the same file would give other pixels, or the layout changes.
 _ROW = np.dtype(
-    [("folder", "<i4"), ("stamp", "<i8", 3), ("content", "<u8"), ("picture", "<u8"), ("start", "<i8"), ("end", "<i8")]
+    [
+        *[("folder", "<i4"), ("stamp", "<i8", 3), ("start", "<i8"), ("end", "<i8")],
+        *[("content", "<u8"), ("resized", "<u8"), ("identity", "<u8"), ("white", "<f4")],
+    ]
 )
 _TASK_BYTES = 4 << 20
 
@@ -49,15 +52,18 @@ class _Picture(NamedTuple):
     pixels: bytes
     content: int
     """Of the file's bytes, which are the same on every machine: the fingerprint's part."""
-    picture: int
-    """Of the pixels, which finds a copy with other metadata."""
+    resized: int
+    """Of the pixels as they are cached."""
+    identity: int
+    """Of the pixels before the resize. It decides the picture's side, and finds its copies."""
+    white: float
 
 
 @dataclass(frozen=True)
 class Decoded:
     root: Path
     folders: list[str]
-    """The class folders that gave at least one picture."""
+    """The folders that gave at least one picture."""
     broken: list[Broken]
     rows: np.ndarray
     pixels: np.ndarray
@@ -73,7 +79,7 @@ class Decoded:
 def decoded(root: Path, listings: list[Listing], resize: Resize, part: str = "") -> Decoded:
     """These pictures of `root`, from the cache if no file has changed. Each `part` of a folder is cached apart."""
     home = cache_dir() / "images" / digest(f"{_VERSION} {PIL.__version__} {resize} {root.resolve()}{part}")
-    key = digest(*(part for listing in listings for part in listing))
+    key = digest(*(part for listing in listings for part in (listing.folder, listing.names, listing.stamps)))
     make = functools.partial(_make, root, listings, resize, home)
     entry = _open_or_make(home / key, root, resize, make)
     if any(file.transient and not isinstance(_read(root, resize, file.name), Broken) for file in entry.broken):
@@ -153,8 +159,8 @@ def _write(path: Path, names: list[str], stamps: np.ndarray, results: Iterator[_
             elif result is not None:
                 pixels.write(result.pixels)
                 start, end = end, end + text.write(os.fsencode(name))
-                folder = folders.setdefault(name.partition("/")[0] if "/" in name else "", len(folders))
-                rows[count] = folder, stamp, result.content, result.picture, start, end
+                folder = folders.setdefault(os.path.dirname(name), len(folders))
+                rows[count] = folder, stamp, start, end, *result[1:]
                 count += 1
     np.save(path / "rows.npy", rows[:count])
     (path / "index.json").write_text(json.dumps({"folders": list(folders), "broken": broken}))
@@ -175,7 +181,7 @@ def _results(
                 yield next(fresh)
             else:
                 record = earlier.rows[row]
-                yield _Picture(earlier.pixels[row].tobytes(), record["content"], record["picture"])
+                yield _Picture(earlier.pixels[row].tobytes(), *(record[name] for name in _Picture._fields[1:]))
             advance(1)
     next(fresh, None)  # ends the pool
 
@@ -204,7 +210,7 @@ def _read(root: Path, resize: Resize, name: str) -> _Picture | Broken | None:
     if is_other_file(path):
         return None
     try:
-        pixels = decode(path, resize).tobytes()
+        picture = decode(path, resize, identify=True)
         with open(path, "rb", buffering=0) as file:
             content = hashlib.sha256()
             while block := file.read(1 << 16):
@@ -213,4 +219,6 @@ def _read(root: Path, resize: Resize, name: str) -> _Picture | Broken | None:
         return Broken(name, str(error), error.transient)
     except OSError as error:
         return Broken(name, str(error.strerror).lower(), transient=True)
-    return _Picture(pixels, int.from_bytes(content.digest()[:8]), int.from_bytes(hashlib.sha256(pixels).digest()[:8]))
+    pixels = picture.pixels.tobytes()
+    resized = int.from_bytes(hashlib.sha256(pixels).digest()[:8])
+    return _Picture(pixels, int.from_bytes(content.digest()[:8]), resized, picture.identity, picture.white)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import math
 import os
 import stat
@@ -9,6 +10,7 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageFile, PngImagePlugin
@@ -19,6 +21,8 @@ from lockstep.errors import InputError, suggest
 
 MAX_PIXELS = 500_000_000  # Multi-shot medium-format cameras make about 400 million.
 _MAX_METADATA = 64 << 20
+# A large JPEG is identified by its pixels at about this size, which is faster. Changing it would change splits.
+_REFERENCE_SIDE = 1024
 
 # Pillow only recognises these, or hands them to another program (EPS goes to Ghostscript).
 _NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")
@@ -76,28 +80,49 @@ def read_image(
     and spans that share of the shorter side. A file that cannot be decoded raises `InputError`.
     """
     try:
-        return decode(os.fspath(path), None if size is None else Resize(size, crop, interpolation))
+        return decode(os.fspath(path), None if size is None else Resize(size, crop, interpolation)).pixels
     except BadImageError as error:
         raise InputError(f"{printable(path)}: {error}") from None
 
 
-def decode(path: str, resize: Resize | None) -> np.ndarray:
+class Picture(NamedTuple):
+    pixels: np.ndarray
+    identity: int
+    """A hash of the pixels that does not follow the size asked for, the file's format or its metadata."""
+    white: float
+    """The value that was taken for white, if the file does not say. Otherwise 0."""
+
+
+def decode(path: str, resize: Resize | None, identify: bool = False) -> Picture:
     try:
         _check_file(path)
-        # Given a name, Pillow maps an uncompressed TIFF into memory, and then gets a turned one's sides wrong.
-        with _strict_pillow(), open(path, "rb") as stream, Image.open(stream, formats=_formats()) as file:
-            if resize:
-                # JPEG can decode at 1/2, 1/4 or 1/8. Twice the size needed lets the resampling filter do the rest.
-                file.draft(None, (2 * math.ceil(resize.size / (resize.crop or 1)),) * 2)
-            file.load()
-            image = _to_rgb(file)
-            if (turn := _UPRIGHT.get(_orientation(file))) is not None:
-                image = image.transpose(turn)
-            return np.array(resize.apply(image) if resize else image)
+        # JPEG can decode at 1/2, 1/4 or 1/8. Twice the size needed lets the resampling filter do the rest.
+        side = 2 * math.ceil(resize.size / (resize.crop or 1)) if resize else None
+        image, white, is_reference = _load(path, side)
+        identity = 0
+        if identify:
+            reference = image if is_reference else _load(path, _REFERENCE_SIDE)[0]
+            total = hashlib.sha256(str(reference.size).encode())
+            total.update(reference.tobytes())
+            identity = int.from_bytes(total.digest()[:8])
+        return Picture(np.array(resize.apply(image) if resize else image), identity, white)
     except BadImageError:
         raise
     except Exception as error:  # Each of Pillow's plugins fails in its own way.
         raise _explain(path, error) from None
+
+
+def _load(path: str, side: int | None) -> tuple[Image.Image, float, bool]:
+    """Return the upright RGB picture, its assumed white, and whether `_REFERENCE_SIDE` would give the same pixels."""
+    # Given a name, Pillow maps an uncompressed TIFF into memory, and then gets a turned one's sides wrong.
+    with _strict_pillow(), open(path, "rb") as stream, Image.open(stream, formats=_formats()) as file:
+        whole = file.size
+        can_shrink = bool(side and file.draft(None, (side, side)))
+        is_reference = not can_shrink or (file.size == whole and min(whole) < 2 * _REFERENCE_SIDE)
+        file.load()
+        image, white = _to_rgb(file)
+        turn = _UPRIGHT.get(_orientation(file))
+        return image if turn is None else image.transpose(turn), white, is_reference
 
 
 def is_other_file(path: str) -> bool:
@@ -173,16 +198,16 @@ def _orientation(image: Image.Image) -> int:
         return 1
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
+def _to_rgb(image: Image.Image) -> tuple[Image.Image, float]:
     if image.mode == "F" or image.mode.startswith("I"):
-        return _deep_grey(image).convert("RGB")
+        return _deep_grey(image)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
-        return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
-    return image if image.mode == "RGB" else image.convert("RGB")
+        return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB"), 0
+    return image.convert("RGB"), 0
 
 
-def _deep_grey(image: Image.Image) -> Image.Image:
+def _deep_grey(image: Image.Image) -> tuple[Image.Image, float]:
     """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
     values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
     # Floats and 32-bit integers do not say what white is: take the least usual range that fits.
@@ -196,4 +221,6 @@ def _deep_grey(image: Image.Image) -> Image.Image:
         grey = 255 - grey  # a TIFF in which 0 is white; Pillow turns only those of 8 bits or fewer
     if "transparency" in image.info:
         grey[values == image.info["transparency"]] = 255
-    return Image.fromarray(grey)
+    # A black picture is black on any scale.
+    is_assumed = peak > 0 and len(whites) > 2
+    return Image.fromarray(grey).convert("RGB"), white if is_assumed else 0

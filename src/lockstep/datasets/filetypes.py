@@ -20,8 +20,9 @@ _IMAGE = """apng avif avifs blp bmp bw cur dcx dds dib fit fits flc fli ftc ftu 
     vst webp xbm xpm"""
 _CAMERA_RAW = "arw cr2 cr3 dng nef orf pef raf rw2 srw"
 _UNSUPPORTED = f"dcm eps exr heic heif hif jxl svg {_CAMERA_RAW}"
-_OTHER = """aae bak bin cache crdownload csv db gz h5 htm html ini ipynb json jsonl lock log mat md mov mp4 npy npz part
-    pdf pkl pt pth py safetensors tar tmp tsv txt xlsx xml xmp yaml yml zip"""
+_DOCUMENT = "csv json jsonl mat npy npz ods parquet pkl tsv txt xls xlsx xml yaml yml"
+_OTHER = f"""aae bak bin cache crdownload db gz h5 htm html ini ipynb lock log md mov mp4 part pdf pt pth py safetensors
+    tar tmp xmp zip {_DOCUMENT}"""
 _KINDS = {
     suffix: kind
     for kind, suffixes in ((Kind.IMAGE, _IMAGE), (Kind.UNSUPPORTED, _UNSUPPORTED), (Kind.OTHER, _OTHER))
@@ -33,6 +34,11 @@ _JUNK = frozenset(["__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "System 
 def kind_of(name: str) -> Kind:
     _, dot, suffix = name.rpartition(".")
     return _KINDS.get(suffix.lower(), Kind.UNKNOWN) if dot else Kind.UNKNOWN
+
+
+def is_document(name: str) -> bool:
+    """Return whether files of this type can hold labels or a split. Office's lock files begin with ~$."""
+    return name.rpartition(".")[2].lower() in _DOCUMENT.split() and not name.startswith("~$")
 
 
 def is_camera_raw(name: str) -> bool:

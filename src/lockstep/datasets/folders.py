@@ -1,12 +1,9 @@
 """Folders of pictures, labelled by class folders or by a table."""
 
 import difflib
-import itertools
 import json
-import os
-import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -15,12 +12,11 @@ import numpy as np
 from lockstep.datasets.decoded import Decoded, decoded
 from lockstep.datasets.decoding import Resize
 from lockstep.datasets.display import Say, counted, printable, to_stderr
-from lockstep.datasets.images import Images, digest, hold_out
-from lockstep.datasets.layout import warn_of_doubtful_classes
-from lockstep.datasets.listing import children, list_folders, portable
-from lockstep.datasets.names import label_key
+from lockstep.datasets.images import Images, digest, hold_out, hold_out_by_content
+from lockstep.datasets.names import PLAIN, is_whole_number, label_key, spelled_alike
 from lockstep.datasets.sources import LAYOUT, Source, find_sources
 from lockstep.errors import InputError
+from lockstep.text import listed
 
 _MAX_MISSING_SHOWN = 20
 
@@ -33,6 +29,8 @@ def image_folder(
     interpolation: str = "bilinear",
     val_fraction: float = 0.2,
     seed: int = 42,
+    split_by: Literal["content", "position"] = "content",
+    layout: Literal["auto", "plain"] = "auto",
     skip_bad_files: bool = False,
     classes: Sequence[str] | None = None,
     only: Literal["train", "val", "test", "auto"] | None = None,
@@ -40,75 +38,78 @@ def image_folder(
 ) -> dict[str, Images]:
     """The `train`, `val` and `test` images of a folder, as far as it has them, decoded once into the cache.
 
-    `root` holds class folders, or pictures and a table of their labels, or split folders that do. Without validation
-    images, `val_fraction` of each class is held out by `seed`. `size`, `crop` and `interpolation` are as in
-    `read_image`. `say` gets notes and warnings.
+    Folders, tables and lists in `root` give the labels and the splits. Where they leave a doubt, `InputError` names
+    it. `layout="plain"` answers that the class folders, or the labels of a table, are right as they stand.
+    `size`, `crop` and `interpolation` are as in `read_image`. `say` gets notes and warnings.
 
-    To evaluate a trained model, give its `classes`, and read `only` one split. `"auto"` takes the validation folder,
-    else the test folder, else every picture, under the key `all`.
+    Without validation images, about `val_fraction` of the pictures are held out. Each picture's own pixels and `seed`
+    decide its side, and a copy of a scored picture is not trained on. `split_by="position"` holds out exactly that
+    share of each class, but then any change to the folder moves other pictures, and copies in other splits stay.
+
+    To evaluate a trained model, give its `classes`, and read `only` one split. `"auto"` takes the validation images,
+    else the test images, else every picture, under the key `all`.
 
     Example:
         data = image_folder("flowers", 128)
         Trainer(config, train=data["train"].tensors(transform=to_float), ...)
     """
-    root, resize = Path(root).expanduser(), Resize(size, crop, interpolation)
-    sources = find_sources(root, classes, say)
+    if split_by not in ("content", "position") or layout not in ("auto", "plain"):
+        raise InputError(f"Give split_by as content or position, and layout as auto or plain: not {split_by, layout}.")
+    root = Path(root).expanduser()
+    resize = Resize(size, crop, interpolation)
+    plain = layout == "plain"
+    sources = find_sources(root, classes or (), plain, say)
     wanted = _wanted(sources, only, need_train=classes is None)
     if not wanted:
-        raise InputError(f"{printable(root)} has no {only if only != 'auto' and classes else 'train'} folder. {LAYOUT}")
-    # Training does not need the test images, so a faulty table of them does not stop it.
-    optional = ["test"] if only is None and "test" in sources and sources["test"].labels else []
-    found = {split: _decode(split, sources[split], resize, say) for split in wanted if split not in optional}
-    _check_files(found, sources, skip_bad_files, say)
-    names = tuple(classes) if classes is not None else _classes(found["train"], sources["train"], say)
-    splits = {split: _label(entry, sources[split], names, resize) for split, entry in found.items()}
-    for split in optional:
-        entry = _decode(split, sources[split], resize, say)
+        missing = only if only not in (None, "auto") and classes else "train"
+        raise InputError(f"{printable(root)} has no {missing} images. {LAYOUT}")
+
+    found = {}
+    for split in wanted:
+        if sources[split].tables:
+            say(f"The {split} labels are from {' and '.join(sources[split].tables)}.")
+        found[split] = decoded(root, sources[split].listings, resize, part=split)
+    # Training does not need the test images. So a plain layout leaves them out where their table has a fault.
+    optional = "test" if plain and only is None and "test" in found and sources["test"].tables else None
+    _check_files({split: found[split] for split in found if split != optional}, sources, skip_bad_files, say)
+    names = tuple(classes) if classes is not None else _classes(root, found["train"], sources["train"], plain, say)
+    splits = {}
+    for split, entry in found.items():
         try:
-            _check_files({split: entry}, sources, skip_bad_files, say)
-            splits[split], found[split] = _label(entry, sources[split], names, resize), entry
+            if split == optional:
+                _check_files({split: entry}, sources, skip_bad_files, say)
+            splits[split] = _label(split, entry, sources[split], names, resize)
         except InputError as error:
-            say(f"Warning: Leaving out the test images. {error}")
-    _warn_of_copies(found, say)
-    if "train" in found:
-        _warn_of_two_labels(found["train"], splits["train"].labels, say)
+            if split != optional:
+                raise
+            say(f"Not reading the test images. {error}")
+    if not plain:
+        _check_scale(list(found.values()))
+    if classes is None:
+        _check_two_labels(splits["train"], plain, say)
 
     if only == "auto":
-        split = wanted[-1]
-        return {"all" if split == "train" else split: splits[split]}
-    if "train" in splits and "val" not in sources:
-        splits = splits | hold_out(splits["train"], val_fraction, seed, found["train"].rows["picture"])
+        return {"all" if wanted[-1] == "train" else wanted[-1]: splits[wanted[-1]]}
+    if "train" in splits and split_by == "content":
+        splits |= _split_by_content(splits, 0 if "val" in sources else val_fraction, seed, classes is None, say)
+    elif "train" in splits and "val" not in sources:
+        splits |= hold_out(splits["train"], val_fraction, seed, found["train"].rows["resized"])
     if only is not None and only not in splits:
         raise InputError(f"{printable(root)} has no {only} images. It has: {', '.join(splits)}.")
     return {split: splits[split] for split in ("train", "val", "test") if split in splits and only in (None, split)}
 
 
-def _wanted(folders: dict[str, Source], only: str | None, need_train: bool) -> list[str]:
-    """The folders to decode. The one that was asked for is last."""
-    if need_train and "train" not in folders:
+def _wanted(sources: dict[str, Source], only: str | None, need_train: bool) -> list[str]:
+    """Return the splits to decode. The one that was asked for is last."""
+    if need_train and "train" not in sources:
         return []
-    if only is None:
-        return [split for split in ("train", "val", "test") if split in folders]
+    if only is None or (only == "train" and only in sources):
+        return [split for split in ("train", "val", "test") if split in sources]
     choices = {"auto": ["val", "test", "train"], "val": ["val", "train"]}.get(only, [only])
-    chosen = [split for split in choices if split in folders][:1]
+    chosen = [split for split in choices if split in sources][:1]
+    if chosen == ["train"] and "test" in sources:  # Copies of test pictures are not held out either.
+        return ["train", "test"]
     return ["train", *chosen] if need_train and chosen != ["train"] else chosen
-
-
-def _decode(split: str, source: Source, resize: Resize, say: Say) -> Decoded:
-    folder = source.folder
-    if source.labels is not None:
-        say(f"The {split} labels are from {source.tables}.")
-        return decoded(folder, source.listings, resize, part=f"\0{split}")
-    inner, loose = children(folder)
-    listings = list_folders(folder, inner)
-    entry = decoded(folder, listings, resize)
-    if loose:
-        say(f"Not reading the images directly in {printable(folder)} ({len(loose):,}): they have no class.")
-    if empty := sorted(set(inner) - set(entry.folders)):
-        say(f"Not counting {', '.join(map(printable, empty))} in {printable(folder)} as a class: no images there.")
-    if split == "train":
-        warn_of_doubtful_classes(folder, entry.folders, listings, say)
-    return entry
 
 
 def _check_files(found: dict[str, Decoded], sources: dict[str, Source], skip: bool, say: Say) -> None:
@@ -116,7 +117,8 @@ def _check_files(found: dict[str, Decoded], sources: dict[str, Source], skip: bo
         f"  {printable(entry.root / file.name)}: {file.reason}" for entry in found.values() for file in entry.broken
     ]
     missing = [line for split in found for line in sources[split].missing]
-    count, lines = counted(len(broken) + len(missing), "file"), broken + missing[:_MAX_MISSING_SHOWN]
+    count = counted(len(broken) + len(missing), "file")
+    lines = broken + missing[:_MAX_MISSING_SHOWN]
     if len(missing) > _MAX_MISSING_SHOWN:
         lines.append(f"  and {counted(len(missing) - _MAX_MISSING_SHOWN, 'more row')} with no picture")
     if lines and not skip:
@@ -124,109 +126,137 @@ def _check_files(found: dict[str, Decoded], sources: dict[str, Source], skip: bo
         raise InputError("\n".join([f"{count} cannot be read:", *lines, fix]))
     if lines:
         say("\n".join([f"Skipping {count} that cannot be read:", *lines]))
-    for entry in found.values():
+    for split, entry in found.items():
         if not entry.folders:
-            raise InputError(f"{printable(entry.root)} has no readable images in class folders. {LAYOUT}")
+            raise InputError(f"{printable(entry.root)} has no readable {split} images. {LAYOUT}")
 
 
-def _class_name(folder: str) -> str:
-    return portable(os.fsencode(folder).decode("utf-8", "backslashreplace"))
+def _check_scale(entries: list[Decoded]) -> None:
+    """Scaled to different whites, a dim picture would become brighter than a bright one."""
+    examples: dict[float, Path] = {}
+    for entry in entries:
+        whites, rows = np.unique(entry.rows["white"], return_index=True)
+        examples |= {white: entry.path(row) for white, row in zip(whites, rows, strict=True) if white}
+    if len(examples) > 1:
+        dim, bright = min(examples), max(examples)
+        raise InputError(
+            f"{printable(examples[dim])} has values up to {dim:g}, and {printable(examples[bright])} up to {bright:g}. "
+            "Floating-point and 32-bit files do not say which value is white. "
+            "Save them all on one scale: as 16-bit files, or as floats from 0 to 1."
+        )
 
 
-def _classes(train: Decoded, source: Source, say: Say) -> tuple[str, ...]:
-    if source.labels is not None:
-        return _table_classes(_table_labels(train, source.labels), source.tables, say)
-    names = sorted({_class_name(folder) for folder in train.folders})
-    if len(names) < 2:
-        only = train.root / train.folders[0]
-        fix = f"Did you mean {printable(only)}?" if children(only)[0] else LAYOUT
-        raise InputError(f"{printable(train.root)} has only one class, {printable(only.name)}. {fix}")
-    _warn_of_like_names(names, printable(train.root), say)
-    return tuple(names)
+def _labels_by_row(entry: Decoded, source: Source) -> tuple[list[str], np.ndarray]:
+    """Return labels, and for each picture its index among them."""
+    if not source.table_labels:
+        return [source.folder_labels[folder] for folder in entry.folders], entry.rows["folder"]
+    names = map(entry.name, range(len(entry.rows)))
+    labels = [source.table_labels.get(name) or source.folder_labels[name.rpartition("/")[0]] for name in names]
+    return labels, np.arange(len(labels))
 
 
-def _warn_of_like_names(classes: Iterable[str], where: str, say: Say) -> None:
-    seen: dict[str, str] = {}
-    for name in classes:
-        if (twin := seen.setdefault(re.sub(r"(?<!\d)[\s._]|(?<=\w)-(?=\w)", "", label_key(name)), name)) != name:
-            say(
-                f"Warning: {twin!r} and {name!r} in {where} are read as two classes. If they are one, spell them alike."
-            )
-            return
+def _classes(root: Path, train: Decoded, source: Source, plain: bool, say: Say) -> tuple[str, ...]:
+    where = printable(root) if source.folder_labels else " and ".join(source.tables)
+    if source.folder_labels:
+        classes = sorted({source.folder_labels[folder] for folder in train.folders if folder in source.folder_labels})
+    else:
+        classes = _table_classes(_labels_by_row(train, source)[0], say)
+    if len(classes) < 2:
+        raise InputError(
+            f"There is only one class, {listed(classes, 1)!r}, in {where}. A classifier needs two or more."
+        )
+    twins = None if plain else spelled_alike(classes)
+    if twins:
+        raise InputError(f"{twins[0]!r} and {twins[1]!r} in {where} may be one class. If so, spell them alike. {PLAIN}")
+    return tuple(classes)
 
 
-def _table_labels(entry: Decoded, labels: dict[str, str]) -> list[str]:
-    return [portable(labels[entry.name(row)]) for row in range(len(entry.rows))]
-
-
-def _table_classes(labels: list[str], tables: str, say: Say) -> tuple[str, ...]:
+def _table_classes(labels: list[str], say: Say) -> list[str]:
     """Numbers are in numeric order, so that with labels from 0 a model's output k is class k."""
     spellings: dict[str, str] = {}
     for label, _ in sorted(Counter(labels).items(), key=lambda item: (-item[1], item[0])):
-        if (usual := spellings.setdefault(label_key(label), label)) != label and not label[-1].isdigit():
+        usual = spellings.setdefault(label_key(label), label)
+        if usual != label and not label[-1].isdigit():
             say(f"Reading the label {label!r} as {usual!r}.")
-    if len(spellings) < 2:
-        raise InputError(f"There is only one class, {labels[0]!r}, in {tables}. A classifier needs two or more.")
-    _warn_of_like_names(spellings.values(), tables, say)
-    for key, label in spellings.items():
-        parts = re.split(r"[\s,]+", key)
-        if re.search(r"[|;]|^[\[{]", key) or (len(parts) > 1 and all(part in spellings for part in parts)):
-            say(f"Warning: {label!r} in {tables} looks like several labels, and is read as a class of its own.")
-            break
-    if all(re.fullmatch(r"-?\d{1,30}", key) for key in spellings):
-        return tuple(sorted(spellings, key=int))
-    return tuple(sorted(spellings.values()))
+    if all(map(is_whole_number, spellings)):
+        return sorted(spellings, key=int)
+    return sorted(spellings.values())
 
 
-def _label(entry: Decoded, source: Source, classes: tuple[str, ...], resize: Resize) -> Images:
+def _label(split: str, entry: Decoded, source: Source, classes: tuple[str, ...], resize: Resize) -> Images:
+    names, rows = _labels_by_row(entry, source)
     numbers = {name: number for number, name in enumerate(classes)}
-    if source.labels is None:
-        names, rows = [_class_name(folder) for folder in entry.folders], entry.rows["folder"]
-        where, fix = printable(entry.root), "Rename or remove their folders."
-    else:
-        names, rows = _table_labels(entry, source.labels), np.arange(len(entry.rows))
-        where, fix = f"The {source.tables}", "Write them as the training classes are written, or remove their rows."
+    where = f"The {split} split of {printable(entry.root)}"
+    fix = "Rename or remove their folders."
+    if source.table_labels:
+        where = f"The {' and '.join(source.tables)}"
+        fix = "Write them as the training classes are written, or remove their rows."
         keys = Counter(map(label_key, classes))
         alike = {label_key(name): number for name, number in numbers.items() if keys[label_key(name)] == 1}
         numbers = {name: alike[label_key(name)] for name in set(names) if label_key(name) in alike} | numbers
-    if unknown := list(dict.fromkeys(printable(name) for name in names if name not in numbers)):
-        raise InputError(
-            f"{where} has classes that the training images lack: {_first_few(unknown)}. {fix} "
-            + _class_hint(unknown[0], list(map(printable, classes)))
-        )
+    unknown = list(dict.fromkeys(printable(name) for name in names if name not in numbers))
+    if unknown:
+        known = list(map(printable, classes))
+        nearest = difflib.get_close_matches(unknown[0], known, n=1)
+        hint = f"Did you mean {nearest[0]}?" if nearest else f"The training classes are {listed(known, 10)}."
+        raise InputError(f"{where} has classes that the training images lack: {listed(unknown, 10)}. {fix} {hint}")
     labels = np.array([numbers[name] for name in names], np.int64)[rows]
     fingerprint = digest(entry.rows["content"], labels, json.dumps([classes, *vars(resize).values()]))
-    return Images(classes, labels, fingerprint, entry.pixels, _path=entry.path)
+    return Images(classes, labels, fingerprint, entry.pixels, _path=entry.path, identities=entry.rows["identity"])
 
 
-def _first_few(names: list[str]) -> str:
-    return ", ".join(names[:10]) + (f" and {len(names) - 10:,} more" if len(names) > 10 else "")
+def _check_two_labels(images: Images, plain: bool, say: Say) -> None:
+    """Real data sets have a few pictures in two classes. A class made of those is a copy or a selection of others."""
+    assert images.identities is not None
+    order = np.lexsort((images.labels, images.identities))
+    identities = images.identities[order]
+    labels = images.labels[order]
+    clashes = np.flatnonzero((identities[1:] == identities[:-1]) & (labels[1:] != labels[:-1]))
+    if not len(clashes):
+        return
+    first, second = (printable(images.path(row) or "") for row in order[clashes[0] : clashes[0] + 2])
+    count = counted(len(np.unique(identities[clashes])), "picture")
+    found = f"The training images have {count} in two classes, as {first} and {second}."
+    sizes = np.bincount(labels)
+    shared = np.bincount(labels[np.isin(identities, identities[clashes])], minlength=len(sizes))
+    if not plain and ((shared > 1) & (2 * shared > sizes)).any():
+        name = images.classes[np.argmax(shared / sizes)]
+        raise InputError(f"{found} They are most of the class {name!r}. Keep each picture in one class. {PLAIN}")
+    say(found)
 
 
-def _class_hint(name: str, classes: list[str]) -> str:
-    nearest = difflib.get_close_matches(name, classes, n=1)
-    return f"Did you mean {nearest[0]}?" if nearest else f"The training classes are {_first_few(classes)}."
-
-
-def _warn_of_copies(found: dict[str, Decoded], say: Say) -> None:
-    for (first, seen), (second, held) in itertools.combinations(found.items(), 2):
-        known = np.sort(seen.rows["picture"])
-        places = np.searchsorted(known, held.rows["picture"]).clip(max=len(known) - 1)
-        copies = np.flatnonzero(known[places] == held.rows["picture"])
-        if len(copies):
-            twin = int(np.argmax(seen.rows["picture"] == held.rows["picture"][copies[0]]))
+def _split_by_content(
+    splits: dict[str, Images], fraction: float, seed: int, trains: bool, say: Say
+) -> dict[str, Images]:
+    """Copies leave the training images, so that an official validation or test score keeps its meaning."""
+    train = splits["train"]
+    for split in sorted(splits.keys() - {"train"}):
+        scored = splits[split]
+        assert train.identities is not None and scored.identities is not None
+        copies = np.isin(train.identities, scored.identities)
+        if copies.any():
+            first = int(np.argmax(copies))
+            twin = scored.path(int(np.argmax(scored.identities == train.identities[first])))
             say(
-                f"Warning: {len(copies):,} of the {len(held.rows):,} {second} images "
-                f"{'is' if len(copies) == 1 else 'are'} also in {first}, which inflates the {second} score. "
-                f"{printable(held.path(int(copies[0])))} is the same picture as {printable(seen.path(twin))}."
+                f"Not training on {counted(int(copies.sum()), 'image')} that the {split} split also has. "
+                f"{printable(train.path(first) or '')} is the same picture as {printable(twin or '')}."
             )
+            train = train.where(~copies)
+        if trains:
+            _require_every_class(train, f"are all in the {split} split too. Give each split pictures of its own.")
+    parts = hold_out_by_content(train, fraction, seed)
+    if trains:
+        fix = "Add pictures to it, give the folder a val/ of its own, or hold nothing out with --val-fraction 0."
+        _require_every_class(parts["train"], f"are so few that all are held out for validation. {fix}")
+        if fraction and "val" not in parts:
+            say(
+                f"None of the {counted(len(train), 'image')} is held out, so there is no validation. Add more pictures."
+            )
+    return parts
 
 
-def _warn_of_two_labels(entry: Decoded, labels: np.ndarray, say: Say) -> None:
-    """As when an archive was unpacked a second time, inside its own folder."""
-    order = np.argsort(entry.rows["picture"])
-    pictures, labels = entry.rows["picture"][order], labels[order]
-    clashes = np.flatnonzero((pictures[1:] == pictures[:-1]) & (labels[1:] != labels[:-1]))
-    if count := len(np.unique(pictures[clashes])):
-        first, second = (printable(entry.path(int(row))) for row in sorted(order[clashes[0] : clashes[0] + 2]))
-        say(f"Warning: {count:,} picture{' is' if count == 1 else 's are'} in two classes, as {first} and {second}.")
+def _require_every_class(train: Images, cause: str) -> None:
+    sizes = np.bincount(train.labels, minlength=len(train.classes))
+    empty = [repr(name) for name, size in zip(train.classes, sizes, strict=True) if not size]
+    if empty:
+        raise InputError(f"The class {listed(empty, 5)} has no picture to train on: its pictures {cause}")

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from lockstep.datasets.cache import cache_dir
-from lockstep.datasets.display import printable, to_stderr
 from lockstep.datasets.downloads import download
 from lockstep.datasets.images import Images, hold_out, in_memory
 from lockstep.errors import InputError
@@ -27,25 +26,26 @@ _FIX = "Replace it with a whole copy."
 def mnist(root: str | Path | None = None, *, val_fraction: float = 0.15, seed: int = 42) -> dict[str, Images]:
     """MNIST's `train`, `val` and `test` images, 28 x 28 x 1. `val` is a seeded share of the training files.
 
-    The four idx files may be in `root` or where torchvision puts them below it, gzipped or not. If `root` has none
-    of them, they are downloaded to the cache.
+    The four idx files may be in `root` or where torchvision puts them below it, gzipped or not. Without `root`,
+    they are downloaded to the cache.
     """
-    files = _find(Path(root).expanduser()) if root is not None else None
-    if not files:
-        if root is not None:
-            to_stderr(f"Warning: {printable(root)} has none of MNIST's files, so the downloaded set is read instead.")
-        files = _download()
+    files = _download() if root is None else _find(Path(root).expanduser())
     train, test = (_pair(files[first], files[first + 1]) for first in (0, 2))
     return {**hold_out(train, val_fraction, seed), "test": test}
 
 
-def _find(root: Path) -> list[Path] | None:
+def _find(root: Path) -> list[Path]:
     if not root.is_dir():
         raise InputError(f"{root} is not a folder. Give the folder with MNIST's files, or none to download them.")
     places = [{name: _spelling(root / place, name) for name in MD5} for place in _PLACES]
     found = max(places, key=lambda files: sum(map(bool, files.values())))
     missing = [f"{name}.gz" for name, path in found.items() if path is None]
-    if 0 < len(missing) < len(MD5):
+    if len(missing) == len(MD5):
+        raise InputError(
+            f"{root} has none of MNIST's files, such as {missing[0]}. "
+            "Give the folder that has them, or leave --data out to download them."
+        )
+    if missing:
         raise InputError(f"{root} has only part of MNIST. Add {', '.join(missing)} from {MIRRORS[0]}.")
     return [path for path in found.values() if path]
 

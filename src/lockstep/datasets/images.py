@@ -25,7 +25,9 @@ class Images:
     _rows: np.ndarray | None = None  # A split of a memory-mapped array names its rows, so that nothing is copied.
     _path: Callable[[int], Path] | None = None
     held_out: bool = False
-    """Whether these are a seeded share of the training images, and not a split that the data set came with."""
+    """Whether these are a share of the training images, and not a split that the data set came with."""
+    identities: np.ndarray | None = None
+    """For the pictures of a folder, a uint64 hash of each one's pixels. Copies have equal ones."""
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -39,6 +41,19 @@ class Images:
     def path(self, index: int) -> Path | None:
         """The file that a picture came from, if it had one of its own."""
         return self._path(self._row(index)) if self._path else None
+
+    def where(self, keep: np.ndarray) -> "Images":
+        """Return the pictures for which a boolean array is true."""
+        chosen = np.flatnonzero(keep)
+        part = dataclasses.replace(
+            self,
+            labels=self.labels[chosen],
+            fingerprint=digest(self.fingerprint, chosen),
+            identities=None if self.identities is None else self.identities[chosen],
+        )
+        if isinstance(self._pixels, np.memmap):
+            return dataclasses.replace(part, _rows=chosen if self._rows is None else self._rows[chosen])
+        return dataclasses.replace(part, _pixels=self._pixels[chosen])
 
     def tensors(
         self,
@@ -86,15 +101,31 @@ def in_memory(pixels: np.ndarray, labels: np.ndarray, classes: Sequence[str]) ->
     return Images(tuple(classes), labels, digest(pixels, labels), pixels)
 
 
+def hold_out_by_content(images: Images, fraction: float, seed: int) -> dict[str, Images]:
+    """Hold out each picture whose hash falls in a share of all hashes, so that no other picture can move it."""
+    _check_fraction(fraction)
+    assert images.identities is not None
+    # Multiplying by an odd number mixes the seed into the high bits, which decide.
+    key = np.uint64(int(digest(str(seed))[:16], 16))
+    draws = (images.identities ^ key) * np.uint64(0x9E3779B97F4A7C15)
+    return _divide(images, draws < np.uint64(int(fraction * 2**64)))
+
+
 def hold_out(images: Images, fraction: float, seed: int, copies: np.ndarray | None = None) -> dict[str, Images]:
-    """Split each class in two. Pictures with equal values in `copies` land on the same side, or they would leak."""
+    """Hold out a share of each class, drawn by position. Pictures with equal values in `copies` stay together."""
+    _check_fraction(fraction)
+    return _divide(images, _held_out(images.labels, fraction, seed, copies))
+
+
+def _check_fraction(fraction: float) -> None:
     if not 0 <= fraction < 1:
         raise InputError(f"val_fraction is {fraction!r}. Give a number from 0 up to 1, such as 0.2.")
-    held = _held_out(images.labels, fraction, seed, copies)
+
+
+def _divide(images: Images, held: np.ndarray) -> dict[str, Images]:
     if not held.any():
         return {"train": images}
-    train, val = _part(images, np.flatnonzero(~held)), _part(images, np.flatnonzero(held))
-    return {"train": train, "val": dataclasses.replace(val, held_out=True)}
+    return {"train": images.where(~held), "val": dataclasses.replace(images.where(held), held_out=True)}
 
 
 def _held_out(labels: np.ndarray, fraction: float, seed: int, copies: np.ndarray | None) -> np.ndarray:
@@ -112,10 +143,3 @@ def _held_out(labels: np.ndarray, fraction: float, seed: int, copies: np.ndarray
     for members in np.split(by_class, np.cumsum(np.bincount(small_labels))[:-1]):
         held[members[: min(max(round(fraction * len(members)), 1), len(members) - 1)]] = True
     return held[original]
-
-
-def _part(images: Images, rows: np.ndarray) -> Images:
-    part = dataclasses.replace(images, labels=images.labels[rows], fingerprint=digest(images.fingerprint, rows))
-    if isinstance(images._pixels, np.memmap):
-        return dataclasses.replace(part, _rows=rows)
-    return dataclasses.replace(part, _pixels=images._pixels[rows])

@@ -1,96 +1,143 @@
-"""Tell a folder of splits from a folder of classes, and warn where folders are unlikely to be the classes."""
+"""What the folders of an image data set say about each picture's split and class. Nothing here reads the disk."""
 
 import os
 import re
 from collections import defaultdict
-from pathlib import Path
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
 
-from lockstep.datasets.display import Say, printable
-from lockstep.datasets.filetypes import Kind, kind_of
-from lockstep.datasets.listing import Listing, children, folders_with_pictures
-from lockstep.datasets.names import SPLITS, split_in, words
-from lockstep.datasets.tables import has_label_heading, tables_in
-from lockstep.errors import InputError
+from lockstep.datasets.display import printable
+from lockstep.datasets.listing import portable
+from lockstep.datasets.names import PLAIN, SETTLE, SPLITS, split_in, words
+
+BESIDE = "beside"
+"""The split of a folder that lies beside the split folders, and is none of them."""
 
 _NOT_A_CLASS = re.compile(r"(jpeg)?(images?|imgs?)[\W\d_]*|(.*[\W_])?(part|fold|batch|shard)[\W_]*\d+", re.IGNORECASE)
 
 
-def split_folders(root: Path, say: Say) -> dict[str, Path]:
-    """The folder of each split. Without split folders, `root` itself is `train`."""
-    folders, _ = children(root)
-    named = [name for name in folders if name.lower() in SPLITS]
-    others = [name for name in folders if name not in named]
-    # "train" is also a vehicle, and "test" an exam. They are classes if they hold pictures, as the others do.
-    if len(others) >= len(named) and not any(_holds_classes(root / name) for name in named):
-        if splits := _splits_beside_a_table(root, folders):
-            return splits
-        _warn_of_splits_as_classes(root, folders, say)
-        _warn_of_splits_in_classes(root, folders, say)
-        return {"train": root}
-    found: dict[str, Path] = {}
-    for name in named:
-        split = SPLITS[name.lower()]
-        if split in found:
-            raise InputError(f"{printable(root)} has both {found[split].name}/ and {name}/. Keep only one of them.")
-        found[split] = root / name
-    if others:
-        say(f"Not reading {', '.join(map(printable, others))} in {printable(root)}: only {', '.join(named)} hold data.")
-    return found
+class Place(NamedTuple):
+    """What a picture's folders say about it. None where they say nothing."""
+
+    split: str | None
+    label: str | None
 
 
-def warn_of_doubtful_classes(root: Path, classes: list[str], listings: list[Listing], say: Say) -> None:
-    """`classes` are the folders in `root` that are about to be trained on."""
-    if doubtful := [name for name in classes if _NOT_A_CLASS.fullmatch(name)]:
-        say(
-            f"Warning: The folders in {printable(root)} are read as the classes, but {printable(doubtful[0])} does not "
-            "look like one. Give the folder that has the class folders, or the pictures and a table of their labels."
-        )
-    places = defaultdict(list)
-    for listing in listings:
-        if any(kind_of(name) is Kind.IMAGE for name in listing.names.split("\0")):
-            places[listing.folder.partition("/")[0]].append(listing.folder)
-    for name, inner in places.items():
-        # Folders named by a date or a number sort one class's pictures. Split folders have a warning of their own.
-        leaves = [os.path.basename(folder).lower() for folder in inner]
-        if name not in inner and sum(any(map(str.isalpha, leaf)) and leaf not in SPLITS for leaf in leaves) > 1:
-            say(
-                f"Warning: {printable(inner[0])} and {printable(inner[1])} in {printable(root)} are read as one class, "
-                f"{printable(name)}. If the inner folders are the classes, move them up a level."
-            )
+class Layout:
+    """The place of each folder that has pictures. Folders are paths within the data set, and "" is its top.
+
+    With `plain`, no folder is looked through and nothing is doubted.
+    """
+
+    def __init__(self, counts: Mapping[str, int], classes: Collection[str], plain: bool, has_tables: bool) -> None:
+        self.places = dict.fromkeys(counts, Place(BESIDE, None))
+        self.classes = set(classes)
+        """Those of a trained model, or else the names of the training class folders."""
+        self.doubts: list[str] = []
+        """Why these places may be wrong. Only a table of every picture's label and split answers that."""
+        self.no_classes: dict[str, str] = {}
+        """For a split whose folders are not its classes, the reason."""
+        self._counts = counts
+        self._plain = plain
+        self._has_tables = has_tables
+        self._children: dict[str, set[str]] = defaultdict(set)
+        for folder in counts:
+            while folder:
+                folder, name = os.path.split(folder)
+                self._children[folder].add(name)
+
+        top = self._look_through("", stop_at_splits=True)
+        split_folders = self._split_folders(top)
+        if not split_folders:
+            self._place_classes(top, None)
+        for name, split in sorted(split_folders.items(), key=lambda item: item[1] != "train"):
+            self._place_classes(os.path.join(top, name), split)
+
+    def _below(self, folder: str) -> list[str]:
+        """Return the folders with pictures at or below this one."""
+        found = [folder] if folder in self._counts else []
+        for name in sorted(self._children[folder]):
+            found += self._below(os.path.join(folder, name))
+        return found
+
+    def _holds_folders(self, folder: str) -> bool:
+        return len(self._children[folder]) > self._counts.get(folder, 0)
+
+    def _look_through(self, folder: str, stop_at_splits: bool = False) -> str:
+        """Go down through folders that only wrap another. A stray picture, such as a preview, does not count."""
+        while len(self._children[folder]) == 1 and not self._plain:
+            (name,) = self._children[folder]
+            inner = os.path.join(folder, name)
+            if _class_name(name) in self.classes or (stop_at_splits and name.lower() in SPLITS):
+                break
+            if len(self._children[inner]) <= self._counts.get(folder, 0):
+                break
+            folder = inner
+        return folder
+
+    def _split_folders(self, top: str) -> dict[str, str]:
+        """Return the split of each folder in `top` that is one."""
+        names = sorted(self._children[top])
+        exact = {name: SPLITS[name.lower()] for name in names if name.lower() in SPLITS}
+        hinted = {name: split for name in names if (split := split_in(name))}
+        nested = {name for name in hinted if self._holds_folders(os.path.join(top, name))}
+        # "train" is also a vehicle, and "test" an exam. They are classes if they hold pictures, as most others do.
+        exact_are_splits = 2 * len(exact) > len(names) or bool(nested & exact.keys())
+        is_pair = "train" in hinted.values() and len(set(hinted.values())) > 1
+        if self._plain:
+            only_splits = len(hinted) == len(names) and all(len(words(name)) == 1 for name in names)
+            return exact if exact_are_splits else hinted if is_pair and only_splits and self._has_tables else {}
+        if not exact_are_splits and not (is_pair and (len(nested) > 1 or 2 * len(hinted) > len(names))):
+            return {}
+
+        first: dict[str, str] = {}
+        for name, split in hinted.items():
+            if first.setdefault(split, name) != name:
+                both = f"both {printable(first[split])}/ and {printable(name)}/"
+                self.doubts.append(f"has {both}, which could each be the {split} split. Keep only one. {SETTLE}")
+        return hinted
+
+    def _place_classes(self, folder: str, split: str | None) -> None:
+        for inner in self._below(folder):
+            self.places[inner] = Place(split, None)
+        folder = self._look_through(folder)
+        names = sorted(self._children[folder])
+        unknown = [name for name in names if _class_name(name) not in self.classes]
+        # One folder alone only holds the pictures, as test/unknown does. Validation may well have a single class.
+        if len(names) == 1 and unknown and (split != "val" or self._has_tables):
+            self.no_classes[split or "train"] = f"{printable(names[0])}/ would be only one class."
+            return
+        containers = [name for name in unknown if _NOT_A_CLASS.fullmatch(name)]
+        if containers and not self._plain:
+            self.no_classes[split or "train"] = f"{printable(containers[0])}/ does not look like a class. {PLAIN}"
             return
 
+        for name in names:
+            self._place_class(os.path.join(folder, name), split, is_known=name not in unknown)
+        if split in (None, "train"):
+            self.classes.update(map(_class_name, names))
 
-def _splits_beside_a_table(root: Path, folders: list[str]) -> dict[str, Path]:
-    """Competitions ship train_images/, test_images/ and train.csv. Without the table, such names may be classes."""
-    named = {name: split for name in folders if len(words(name)) == 1 and (split := split_in(name))}
-    if "train" not in named.values() or len(named) < 2 or not any(map(has_label_heading, tables_in(root, ()))):
-        return {}
-    used = folders_with_pictures(root, limit=None)
-    splits = {named[name]: root / name for name in used if name in named}
-    return splits if len(splits) == len(used) else {}
+    def _place_class(self, folder: str, split: str | None, is_known: bool) -> None:
+        label = _class_name(os.path.basename(folder))
+        named = []
+        for inner in self._below(folder):
+            parts = inner[len(folder) :].lower().split("/")
+            inner_split = next((SPLITS[part] for part in parts if part in SPLITS), None)
+            divides = split in (None, "train") and not self._plain
+            self.places[inner] = Place((inner_split or split) if divides else split, label)
+            # Folders named by a date or a number only sort one class's pictures.
+            if any(map(str.isalpha, parts[-1])) and parts[-1] not in SPLITS:
+                named.append(inner)
 
-
-def _warn_of_splits_as_classes(root: Path, folders: list[str], say: Say) -> None:
-    """With names such as seg_train and seg_test, a model would learn to tell the splits apart."""
-    hinted = {name: SPLITS[word] for name in folders for word in words(name) if word in SPLITS}
-    if "train" in hinted.values() and len(set(hinted.values())) > 1 and 2 * len(hinted) >= len(folders):
-        say(
-            f"Warning: {', '.join(map(printable, hinted))} in {printable(root)} are read as classes. "
-            "If they are splits, name them train, val and test, each with one folder for each class."
-        )
-
-
-def _warn_of_splits_in_classes(root: Path, folders: list[str], say: Say) -> None:
-    def splits_in(name: str) -> set[str]:
-        return {SPLITS[inner.lower()] for inner in children(root / name)[0] if inner.lower() in SPLITS}
-
-    if folders and all(len(splits_in(name)) > 1 for name in folders):
-        say(
-            f"Warning: Each class in {printable(root)} has split folders, and all of them are read as training images. "
-            "To keep them apart, put the splits outside and the classes inside, as in train/cat and test/cat."
-        )
+        if is_known or self._plain:
+            return
+        leaves = {os.path.basename(inner) for inner in named}
+        if len(named) > 1 and folder not in self._counts and not all(map(_NOT_A_CLASS.fullmatch, leaves)):
+            self.doubts.append(
+                f"has {printable(named[0])}/ and {printable(named[1])}/, which could be two classes, or both of the "
+                f"class {printable(label)}. If the outer folders are the classes, add --layout plain. {SETTLE}"
+            )
 
 
-def _holds_classes(folder: Path) -> bool:
-    folders, images = children(folder)
-    return len(folders) > len(images)
+def _class_name(folder: str) -> str:
+    return portable(os.fsencode(folder).decode("utf-8", "backslashreplace"))

@@ -3,7 +3,6 @@
 import array
 import errno
 import functools
-import itertools
 import os
 import stat
 import unicodedata
@@ -13,12 +12,13 @@ from typing import NamedTuple
 
 from lockstep.datasets.decoding import is_other_file
 from lockstep.datasets.display import printable
-from lockstep.datasets.filetypes import Kind, is_junk, kind_of
+from lockstep.datasets.filetypes import Kind, is_document, is_junk, kind_of
 from lockstep.datasets.pool import parallel_map
 from lockstep.errors import InputError
 
 _WORTH_A_POOL = 10_000  # files
 _UNREADABLE = (-1, 0, 0)
+_STAMP_BYTES = 3 * 8
 
 
 class Listing(NamedTuple):
@@ -29,15 +29,21 @@ class Listing(NamedTuple):
     """Joined by NUL, which no name holds."""
     stamps: bytes
     """Three int64 a file: size, mtime and ctime. The ctime shows an edit that kept the other two."""
+    documents: tuple[str, ...] = ()
+    """The paths of the files beside them that may give labels or splits."""
+
+    def size(self) -> int:
+        return len(self.stamps) // _STAMP_BYTES
 
     def paths(self) -> list[str]:
-        return [os.path.join(self.folder, name) for name in self.names.split("\0")]
+        folder = os.path.join(self.folder, "")
+        return [folder + name for name in self.names.split("\0") if name]
 
-    def only(self, paths: Container[str]) -> "Listing | None":
-        names, size = self.names.split("\0"), 3 * 8
+    def only(self, paths: Container[str]) -> "Listing":
+        names = self.names.split("\0")
         kept = [at for at, path in enumerate(self.paths()) if path in paths]
-        stamps = b"".join(self.stamps[size * at : size * (at + 1)] for at in kept)
-        return Listing(self.folder, "\0".join(names[at] for at in kept), stamps) if kept else None
+        stamps = b"".join(self.stamps[_STAMP_BYTES * at : _STAMP_BYTES * (at + 1)] for at in kept)
+        return Listing(self.folder, "\0".join(names[at] for at in kept), stamps)
 
 
 def find_images(paths: Iterable[str | Path]) -> list[Path]:
@@ -49,8 +55,7 @@ def find_images(paths: Iterable[str | Path]) -> list[Path]:
         if not path.is_dir():
             found.append(path)
             continue
-        children(path)  # refuses a folder that cannot be read
-        names = [name for listing in _walk(str(path), "", frozenset()) for name in listing.paths()]
+        names = [name for listing in list_all(path) for name in listing.paths()]
         inside = [path / name for name in sorted(names, key=portable) if not is_other_file(str(path / name))]
         if not inside:
             raise InputError(f"{printable(path)} holds no images. Give image files, or folders that hold some.")
@@ -63,65 +68,30 @@ def portable(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def children(root: Path) -> tuple[list[str], list[str]]:
-    """The folders directly in `root`, and the image files. A dead link that may be a folder counts as one."""
+def list_all(root: Path) -> list[Listing]:
+    """List `root` and every folder below it."""
     try:
-        with os.scandir(root) as scan:
-            entries = [entry for entry in scan if not is_junk(entry.name)]
+        descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
     except OSError as error:
         raise InputError(f"Cannot read {printable(root)}: {error.strerror}. Give a folder of images.") from None
-    folders = {entry.name for entry in entries if _may_be_folder(entry)}
-    images = [entry.name for entry in entries if entry.name not in folders and kind_of(entry.name) is Kind.IMAGE]
-    return sorted(folders), images
-
-
-def list_folders(root: Path, folders: list[str]) -> list[Listing]:
-    """Everything below these folders of `root`."""
-    tree = functools.partial(_tree, str(root))
-    listings: list[Listing] = []
-    done = files = 0
-    while done < len(folders) and files < _WORTH_A_POOL:
-        found = tree(folders[done])
-        listings += found
-        done, files = done + 1, files + sum(listing.names.count("\0") + 1 for listing in found)
-    return listings + [listing for found in parallel_map(tree, folders[done:]) for listing in found]
-
-
-def list_all(root: Path) -> list[Listing]:
-    """Everything in `root` and below it."""
-    folders, _ = children(root)
-    descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        files, stamps, _ = _read_directory(descriptor)
+        top, folders = _read_directory(descriptor, "")
     finally:
         os.close(descriptor)
-    return ([Listing("", "\0".join(files), stamps)] if files else []) + list_folders(root, folders)
-
-
-def folders_with_pictures(root: Path, limit: int | None = 2) -> list[str]:
-    """The first few folders in `root` that have a picture at any depth."""
-
-    def has_pictures(folder: str) -> bool:
-        paths = (path for listing in _walk_below(str(root), folder) for path in listing.paths())
-        return not all(is_other_file(os.path.join(root, path)) for path in paths)
-
-    return list(itertools.islice(filter(has_pictures, children(root)[0]), limit))
-
-
-def _may_be_folder(entry: os.DirEntry[str]) -> bool:
-    if not entry.is_symlink():
-        return entry.is_dir()
-    return os.path.isdir(entry) or (not os.path.exists(entry) and kind_of(entry.name) is Kind.UNKNOWN)
+    tree = functools.partial(_tree, str(root))
+    listings = [top]
+    files = 0
+    while folders and files < _WORTH_A_POOL:
+        found = tree(folders.pop(0))
+        listings += found
+        files += sum(map(Listing.size, found))
+    return listings + [listing for found in parallel_map(tree, folders) for listing in found]
 
 
 def _tree(root: str, folder: str) -> list[Listing]:
-    return list(_walk_below(root, folder))
-
-
-def _walk_below(root: str, folder: str) -> Iterator[Listing]:
     real = Path(root).resolve()
     above = (path.stat() for path in (real, *real.parents))
-    return _walk(root, folder, frozenset((status.st_dev, status.st_ino) for status in above))
+    return list(_walk(root, folder, frozenset((status.st_dev, status.st_ino) for status in above)))
 
 
 def _walk(root: str, folder: str, above: frozenset[tuple[int, int]]) -> Iterator[Listing]:
@@ -136,20 +106,23 @@ def _walk(root: str, folder: str, above: frozenset[tuple[int, int]]) -> Iterator
         identity = (status.st_dev, status.st_ino)
         if identity in above:  # a link back up the tree
             return
-        files, stamps, folders = _read_directory(descriptor)
+        listing, folders = _read_directory(descriptor, folder)
     finally:
         os.close(descriptor)
-    if files:
-        yield Listing(folder, "\0".join(files), stamps)
+    if listing.names or listing.documents:
+        yield listing
     for name in folders:
         yield from _walk(root, os.path.join(folder, name), above | {identity})
 
 
-def _read_directory(descriptor: int) -> tuple[list[str], bytes, list[str]]:
+def _read_directory(descriptor: int, folder: str) -> tuple[Listing, list[str]]:
+    """Return the listing of an open directory, and the names of the folders in it."""
     names = sorted(os.listdir(descriptor))
     if "run.json" in names and "launches.jsonl" in names:  # A run folder's pictures are not data.
-        return [], b"", []
-    files, folders = [], []
+        return Listing(folder, "", b""), []
+    files = []
+    folders = []
+    documents = []
     stamps: list[int] = []
     for name in names:
         if is_junk(name):
@@ -169,4 +142,6 @@ def _read_directory(descriptor: int) -> tuple[list[str], bytes, list[str]]:
         if kind_of(name) is not Kind.OTHER:
             files.append(name)
             stamps += stamp
-    return files, array.array("q", stamps).tobytes(), folders
+        elif is_document(name):
+            documents.append(os.path.join(folder, name))
+    return Listing(folder, "\0".join(files), array.array("q", stamps).tobytes(), tuple(documents)), folders

@@ -1,277 +1,317 @@
-"""Read a table of labels: find its separator, its header, and its columns of files, labels and splits."""
+"""Read a table or a list of pictures: find its columns of files, labels and splits."""
 
-import csv
-import io
 import json
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 from lockstep.datasets.display import printable
-from lockstep.datasets.filetypes import Kind, is_junk, kind_of
-from lockstep.datasets.names import SPLITS, label_key
+from lockstep.datasets.filetypes import Kind, kind_of
+from lockstep.datasets.names import SETTLE, SPLITS, holding_several_labels, is_whole_number, label_key
 from lockstep.errors import InputError
+from lockstep.user_text import Row, read_rows, read_text
 
-_SEPARATORS = "\t;|, "  # Of two that fit equally, the first is less likely to be part of a label.
-_SAMPLE = 1000  # rows that decide the separator
+SUFFIXES = (".csv", ".tsv", ".txt", ".jsonl")
+
 # Headings are compared in lower case, without spaces or punctuation.
-_LABEL_HEADING = re.compile(r"(label|class|category|target|species|breed|diagnosis|dx)(e?s|id|idx|index|name)?")
+LABEL_HEADING = re.compile(r"(label|class|category|target|species|breed|diagnosis|dx)(e?s|id|idx|index|name)?")
+SPLIT_HEADING = re.compile(r"(data)?split|partition|k?fold|is(?P<marked>train|val|test)(id|idation|ing)?(image|set)?")
 _OTHER_HEADING = re.compile(r"|unnamed\d+|index|text|caption|prompt")
-_SPLIT_HEADINGS = ("split", "set", "subset", "dataset", "partition", "isvalid")
-_SPLIT_VALUES = SPLITS | {"dev": "val", "": None}
+_SPLIT_VALUES = SPLITS | {"dev": "val"}
 _NO_LABEL = ("", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "null", "NULL")
+_SPREADSHEET_ERROR = re.compile(r"#[^\sa-z]+[!?]|#N/?[DVB]|#{3,}|Err:\d+")
+# ImageNet's own tables follow the class with a box, once for each object in the picture.
+_IMAGENET_BOXES = re.compile(r"(n\d{8})(?: \d+){4}(?: \1(?: \d+){4})*")
 
-Lines = list[tuple[int, list[str]]]
 
-
-class Row(NamedTuple):
+class Entry(NamedTuple):
     line: int
     file: str
     label: str | None
     split: str | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Table:
     path: Path
-    column: str
-    """Where the labels are, in words."""
-    guessed: bool
-    """No heading said that this column has the labels."""
-    rows: list[Row]
+    entries: list[Entry]
+    headings: list[str]
+    """Empty if the table has no header."""
+    column: str = ""
+    """Where the labels are, in words. Empty if it gives none."""
+    guessed: bool = True
+    """No heading says which column has the labels."""
+    problem: str = ""
+    """Why it gives no labels, though it has columns that may hold them."""
+
+    @property
+    def settles(self) -> bool:
+        return {"file", "label", "split"} <= set(self.headings)
 
 
-def tables_in(folder: Path, pictures: Collection[str]) -> list[Path]:
-    """The files that may be tables. A competition's sample submission has labels too, but they are made up."""
-    sidecars = {f"{os.path.splitext(name)[0]}.txt" for name in pictures}
-    return [
-        folder / name
-        for name in sorted(os.listdir(folder))
-        if name.lower().endswith((".csv", ".tsv", ".txt", ".jsonl"))
-        and not (is_junk(name) or name in sidecars or re.search("submission|predict", name, re.IGNORECASE))
-        and os.path.isfile(folder / name)
-    ]
+class _Column(NamedTuple):
+    name: str
+    """The heading as it was written. Empty if there is none."""
+    title: str
+    """What a message calls it."""
+    cells: list[str]
+    values: set[str]
+    """The cells that are not empty in rows whose picture exists. A row of totals must not decide what a column is."""
+
+    @property
+    def heading(self) -> str:
+        return heading_of(self.name) if self.name else self.title
 
 
-def has_label_heading(path: Path) -> bool:
-    """A quick look at the start of a file, for where there is no need to read it all."""
-    with suppress(InputError):
-        return any(_LABEL_HEADING.fullmatch(_heading(word)) for word in re.findall(r"\w+", _text(path, 4096)))
-    return False
+def heading_of(cell: str) -> str:
+    return re.sub(r"[\W_]", "", cell.casefold())
 
 
-def read_table(path: Path, is_picture: Callable[[str], bool], classes: Collection[str]) -> Table | None:
-    """None if the file names none of the pictures. `classes` are the training classes, where they are known."""
-    lines = _lines(path, is_picture)
-    first = next((at for at, (_, cells) in enumerate(lines) if any(map(is_picture, cells))), None)
-    if first is None:
+def read_table(path: Path, is_picture: Callable[[str], bool], classes: Collection[str], plain: bool) -> Table | None:
+    """Return None if the file names none of the pictures. `classes` are those of the folders or of a trained model.
+
+    With `plain`, each label is taken as it stands.
+    """
+    header, rows = _header_and_rows(path, is_picture)
+    if not rows:
         return None
-    header, lines = _split_header(lines, first)
-    width = len(header) or max(len(cells) for _, cells in lines)
-    columns = [[cells[at] if at < len(cells) else "" for _, cells in lines] for at in range(width)]
-    headings = [_heading(name) for name in header] or [f"column{at + 1}" for at in range(width)]
-    titles = [f"column {name!r}" for name in header] or [f"column {at + 1}" for at in range(width)]
-    if "probability" in headings or "confidence" in headings:
-        raise InputError(f"{printable(path)} holds a model's predictions. If they are labels, remove the scores.")
-    if long := next((line for line, cells in lines if len(cells) > width), None):
-        raise InputError(
-            f"{printable(path)}, line {long}: there are more cells than headings. "
-            "Put a label that holds the separator in double quotes."
-        )
+    columns = _columns(path, header, rows, is_picture)
+    files = _file_column(path, columns, is_picture)
+    columns.remove(files)
+    split_column = _split_column(columns, plain)
+    splits: list[str | None] = [None] * len(rows)
+    if split_column:
+        columns.remove(split_column)
+        splits = _splits(path, split_column, rows)
 
-    files = _file_column(path, columns, headings, is_picture)
-    splits_at, splits = _splits(path, columns, headings)
-    others = [at for at in range(width) if at not in (files, splits_at) and any(columns[at])]
-    others = [at for at in others if not _OTHER_HEADING.fullmatch(headings[at])]
-    named = [at for at in others if _LABEL_HEADING.fullmatch(headings[at])]
-    if header and not named and len(others) > 1 and all(_is_zero_or_one(columns[at]) for at in others):
-        labels = _from_one_hot(path, lines, {header[at]: columns[at] for at in others})
-        title, guessed = "the columns of 0 and 1", False
-    else:
-        chosen = _label_column(path, named or others, columns, headings, titles, classes)
-        labels, title, guessed = columns[chosen], titles[chosen], not named
-        _check_labels(path, title, labels, unsure=guessed and not _are_classes(labels, classes))
-    rows = [
-        Row(line, file, None if label in _NO_LABEL and label not in classes else label, split)
-        for (line, _), file, label, split in zip(lines, columns[files], labels, splits, strict=True)
-        if file
-    ]
-    if garbled := next((row for row in rows if "\ufffd" in f"{row.file}{row.label}"), None):
-        raise InputError(f"{printable(path)}, line {garbled.line}: this is not UTF-8 text. Save the table as UTF-8.")
-    return Table(path, title, guessed, rows)
-
-
-def _text(path: Path, limit: int = -1) -> str:
+    table = Table(path, [], list(map(heading_of, header)))
+    others = [column for column in columns if column.values and not _OTHER_HEADING.fullmatch(column.heading)]
     try:
-        with path.open("rb") as file:
-            content = file.read(limit)
-    except OSError as error:
-        raise InputError(f"Cannot read {printable(path)}: {error.strerror}.") from None
-    # A byte that does not decode is harmless in a title. `read_table` refuses it in a name or a label.
-    return content.decode(json.detect_encoding(content), errors="replace")
+        labels = _labels(table, others, rows, classes, plain)
+    except InputError as error:
+        if not table.guessed:
+            raise
+        table.problem = str(error)
+        labels = [""] * len(rows)
+    for row, file, label, split in zip(rows, files.cells, labels, splits, strict=True):
+        has_label = label not in _NO_LABEL or label in classes
+        if file:
+            table.entries.append(Entry(row.line, file, label if has_label else None, split))
+    return table
 
 
-def _lines(path: Path, is_picture: Callable[[str], bool]) -> Lines:
-    """The rows that are not empty. The separator is the one that gives the most names of pictures."""
-    texts = io.StringIO(_text(path), newline="").readlines()
-    if path.suffix.lower() == ".jsonl":
-        rows = _json_rows(path, texts)
-    else:
-        sample = texts[:: 1 + len(texts) // _SAMPLE]
-
-        def pictures_named(separator: str) -> int:
-            rows = _csv_rows(path, sample, separator)
-            return sum(len(cells) > 1 and any(map(is_picture, cells)) for _, cells in rows)
-
-        rows = _csv_rows(path, texts, max(_SEPARATORS, key=pictures_named))
-    lines: Lines = []
-    for line, cells in rows:
+def _header_and_rows(path: Path, is_picture: Callable[[str], bool]) -> tuple[list[str], list[Row]]:
+    """The header is the last row above the first picture that is not itself data. Titles lie above it."""
+    rows: list[Row] = []
+    for line, cells in _json_rows(path) if path.suffix.lower() == ".jsonl" else read_rows(path, spaces=True):
         while cells and not cells[-1]:
             cells.pop()
-        if cells and (not cells[0].startswith("#") or not lines or any(map(is_picture, cells))):
-            lines.append((line, cells))
-    return lines
+        if path.suffix.lower() == ".txt" and is_picture(" ".join(cells)):  # a list of names with spaces in them
+            cells = [" ".join(cells)]
+        if cells and not (rows and cells[0].startswith("#") and not any(map(is_picture, cells))):
+            rows.append(Row(line, cells))
+    first = next((at for at, row in enumerate(rows) if any(map(is_picture, row.cells))), None)
+    if first is None:
+        return [], []
+
+    values = {cell for row in rows[first:] for cell in enumerate(row.cells)}
+    above = [at for at in range(first) if len(rows[at].cells) > 1 or len(rows[first].cells) == 1]
+    named = [at for at in above if any(LABEL_HEADING.fullmatch(heading_of(cell)) for cell in rows[at].cells)]
+    # A row of a missing file has a picture's extension, or repeats a label.
+    missing = [
+        at
+        for at in above
+        if any(kind_of(cell[1]) is Kind.IMAGE or (cell[1] and cell in values) for cell in enumerate(rows[at].cells))
+    ]
+    headers = named or sorted(set(above) - set(missing))
+    if not headers:
+        return [], rows[min([first, *above]) :]
+    header = rows[headers[-1]].cells
+    return header, [row for row in rows[headers[-1] :] if row.cells != header]
 
 
-def _csv_rows(path: Path, texts: list[str], separator: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(texts, delimiter=separator, skipinitialspace=True)
-    try:
-        for cells in reader:
-            yield reader.line_num, [cell.strip() for cell in cells]
-    except csv.Error as error:
-        raise InputError(f"{printable(path)} is not a table ({error}). Check its quotes.") from None
-
-
-def _json_rows(path: Path, texts: list[str]) -> Iterator[tuple[int, list[str]]]:
+def _json_rows(path: Path) -> list[Row]:
     records = {}
-    for line, text in enumerate(texts, start=1):
+    for line, text in enumerate(read_text(path).split("\n"), start=1):
         try:
             records[line] = dict(json.loads(text.strip() or "{}"))
         except (ValueError, TypeError):
             raise InputError(f"{printable(path)}, line {line}: this is not a JSON object. Repair it.") from None
     keys = list(dict.fromkeys(str(key) for record in records.values() for key in record))
-    yield 0, list(keys)
+    rows = [Row(0, list(keys))]
     for line, record in records.items():
-        yield line, ["" if record.get(key) is None else str(record[key]) for key in keys]
+        rows.append(Row(line, ["" if record.get(key) is None else str(record[key]) for key in keys]))
+    return rows
 
 
-def _heading(cell: str) -> str:
-    return re.sub(r"[\W_]", "", cell.casefold())
+def _columns(path: Path, header: list[str], rows: list[Row], is_picture: Callable[[str], bool]) -> list[_Column]:
+    width = len(header) or max(len(row.cells) for row in rows)
+    too_long = next((row for row in rows if len(row.cells) > width), None)
+    if too_long:
+        raise InputError(
+            f"{printable(path)}, line {too_long.line}: there are more cells than headings. "
+            "Put a label that holds the separator in double quotes."
+        )
+    exists = [any(map(is_picture, row.cells)) for row in rows]
+    columns = []
+    for at in range(width):
+        cells = [row.cells[at] if at < len(row.cells) else "" for row in rows]
+        values = {cell for cell, counts in zip(cells, exists, strict=True) if cell and counts}
+        if header:
+            columns.append(_Column(header[at] or " ", f"column {header[at]!r}", cells, values))
+        else:
+            columns.append(_Column("", f"column {at + 1}", cells, values))
+    return columns
 
 
-def _split_header(lines: Lines, first: int) -> tuple[list[str], Lines]:
-    """The header, if any, and the data. Above the first picture there may be a title, and rows of missing files."""
-    values = {(at, cell) for _, cells in lines[first : first + _SAMPLE] for at, cell in enumerate(cells)}
-
-    def is_data(cells: list[str]) -> bool:
-        if any(_LABEL_HEADING.fullmatch(_heading(cell)) for cell in cells):
-            return False
-        return any(kind_of(cell) is Kind.IMAGE or (cell and (at, cell) in values) for at, cell in enumerate(cells))
-
-    above = [at for at in range(first) if len(lines[at][1]) > 1]
-    named = [at for at in above if any(_LABEL_HEADING.fullmatch(_heading(cell)) for cell in lines[at][1])]
-    headers = named or [at for at in above if not is_data(lines[at][1])]
-    if not headers:
-        return [], lines[min([first, *above]) :]
-    header = lines[headers[-1]][1]
-    return header, [(line, cells) for line, cells in lines[headers[-1] :] if cells != header]
-
-
-def _file_column(path: Path, columns: list[list[str]], headings: list[str], is_picture: Callable[[str], bool]) -> int:
+def _file_column(path: Path, columns: list[_Column], is_picture: Callable[[str], bool]) -> _Column:
     """Where pictures are named 0.png, 1.png and so on, row numbers and labels look like names of pictures too."""
 
-    def evidence(at: int) -> tuple[bool, bool, int]:
-        found = set(filter(is_picture, columns[at][:: 1 + len(columns[at]) // (10 * _SAMPLE)]))
-        is_other = _OTHER_HEADING.fullmatch(headings[at]) or _LABEL_HEADING.fullmatch(headings[at])
+    def evidence(column: _Column) -> tuple[bool, bool, int]:
+        found = list(filter(is_picture, column.values))
+        is_other = _OTHER_HEADING.fullmatch(column.heading) or LABEL_HEADING.fullmatch(column.heading)
         return any(kind_of(cell) is Kind.IMAGE for cell in found), bool(found) and not is_other, len(found)
 
-    scores = [evidence(at) for at in range(len(columns))]
-    best = [at for at, score in enumerate(scores) if score == max(scores)]
-    if len({tuple(os.path.basename(cell).partition(".")[0] for cell in columns[at]) for at in best}) > 1:
+    scores = list(map(evidence, columns))
+    best = [column for column, score in zip(columns, scores, strict=True) if score == max(scores)]
+    if len({tuple(os.path.basename(cell).partition(".")[0] for cell in column.cells) for column in best}) > 1:
         raise InputError(
-            f"{printable(path)}: columns {best[0] + 1} and {best[1] + 1} could both name the pictures. "
+            f"{printable(path)}: {best[0].title} and {best[1].title} could both name the pictures. "
             "Keep one column of file names, with their extensions."
         )
     return best[0]
 
 
-def _splits(path: Path, columns: list[list[str]], headings: list[str]) -> tuple[int | None, list[str | None]]:
-    for at, heading in enumerate(headings):
-        meanings = _SPLIT_VALUES
-        if heading == "isvalid":  # fastai's
-            meanings = {"true": "val", "1": "val", "false": "train", "0": "train"}
-        unknown = next((cell for cell in columns[at] if cell.lower() not in meanings), None)
-        if heading in _SPLIT_HEADINGS and unknown is None:
-            return at, [meanings[cell.lower()] for cell in columns[at]]
-        if heading == "split":
-            raise InputError(f"{printable(path)} has the split {unknown!r}. Write train, val or test in that column.")
-    return None, [None] * len(columns[0])
+def _split_column(columns: list[_Column], plain: bool) -> _Column | None:
+    """Return the column that is headed as the split, or whose cells are the names of splits."""
+    by_heading = []
+    by_cells = []
+    for column in columns:
+        named = {_SPLIT_VALUES.get(cell.lower()) for cell in column.values}
+        is_set = column.heading in ("set", "subset", "dataset", "partition")
+        if column.heading in ("split", "isvalid") or (is_set and named and None not in named):
+            return column
+        if SPLIT_HEADING.fullmatch(column.heading) or (is_set and column.values and column.values <= set("0123")):
+            by_heading.append(column)
+        elif not LABEL_HEADING.fullmatch(column.heading):
+            has_several = len(named - {None}) > 1 and len(column.values) <= 4
+            if has_several or (column.heading == "usage" and "train" in named):
+                by_cells.append(column)
+    return None if plain else next(iter(by_cells + by_heading), None)
 
 
-def _label_column(
-    path: Path,
-    choices: list[int],
-    columns: list[list[str]],
-    headings: list[str],
-    titles: list[str],
-    classes: Collection[str],
-) -> int:
-    if not choices:
-        raise InputError(f"{printable(path)} has no column of labels. Add one, with the heading label.")
-    choices = [at for at in choices if _are_classes(columns[at], classes)] or choices
+def _splits(path: Path, column: _Column, rows: list[Row]) -> list[str | None]:
+    meanings = _SPLIT_VALUES
+    flag = SPLIT_HEADING.fullmatch(column.heading)
+    if flag and flag["marked"]:  # such as fastai's is_valid
+        other = "test" if flag["marked"] == "train" else "train"
+        meanings = {"true": flag["marked"], "1": flag["marked"], "false": other, "0": other}
+    for row, cell in zip(rows, column.cells, strict=True):
+        if cell in column.values and cell.lower() not in meanings:
+            raise InputError(
+                f"{printable(path)}, line {row.line}: {column.title} has the split {cell!r}. "
+                f"Write train, val or test in a column with the heading split. {SETTLE}"
+            )
+    return [meanings.get(cell.lower()) for cell in column.cells]
+
+
+def _labels(table: Table, columns: list[_Column], rows: list[Row], classes: Collection[str], plain: bool) -> list[str]:
+    """Return each row's label, and note in the table where they are."""
+    path = printable(table.path)
+    if "probability" in table.headings or "confidence" in table.headings:
+        raise InputError(f"{path} holds a model's predictions. If they are labels, remove the scores.")
+    if not columns:
+        raise InputError(f"{path} has no column of labels. Add one, with the heading label.")
+    for column in columns:
+        if all(map(_IMAGENET_BOXES.fullmatch, column.values)):
+            table.column = column.title
+            table.guessed = False
+            return [cell.partition(" ")[0] for cell in column.cells]
+
+    named = [column for column in columns if LABEL_HEADING.fullmatch(column.heading)]
+    are_marks = all(set(map(label_key, column.values)) <= {"0", "1"} for column in columns)
+    if table.headings and not named and len(columns) > 1 and are_marks:
+        labels = [_marked_class(path, row, columns, at) for at, row in enumerate(rows)]
+        table.column = "the columns of 0 and 1"
+        # Columns in which nearly every row has one mark are classes. Others may be attributes, such as "blurred".
+        table.guessed = labels.count("") > len(labels) / 10 + 1
+        return labels
+
+    table.guessed = not named
+    column = _label_column(path, named or columns, classes)
+    _check_column(path, column, unsure=table.guessed and not _are_classes(column, classes))
+    if not plain:
+        _check_cells(path, column, rows, classes)
+    table.column = column.title
+    return column.cells
+
+
+def _marked_class(path: str, row: Row, columns: list[_Column], at: int) -> str:
+    marked = [column.name for column in columns if label_key(column.cells[at]) == "1"]
+    if len(marked) > 1:
+        raise InputError(
+            f"{path}, line {row.line}: the picture is both {marked[0]!r} and {marked[1]!r}. "
+            "A classifier takes one label for each picture: add a column with the heading label."
+        )
+    return marked[0] if marked else ""
+
+
+def _label_column(path: str, choices: list[_Column], classes: Collection[str]) -> _Column:
+    choices = [column for column in choices if _are_classes(column, classes)] or choices
     # A column of numbers and a column of names may be the same classes, and then the names say more.
-    distinct = {len(set(columns[at])) for at in choices} | {
-        len(set(zip(*(columns[at] for at in choices), strict=True)))
-    }
-    names = [at for at in choices if not all(map(_is_number, filter(None, columns[at])))]
-    if len(distinct) == 1 and len(names) == 1 and _LABEL_HEADING.fullmatch(headings[names[0]]):
+    combinations = set(zip(*(column.cells for column in choices), strict=True))
+    are_same = all(len(set(column.cells)) == len(combinations) for column in choices)
+    names = [column for column in choices if not all(map(is_whole_number, column.values))]
+    if are_same and len(names) == 1 and LABEL_HEADING.fullmatch(names[0].heading):
         return names[0]
-    choices = [at for at in choices if headings[at] == "label"] or choices
+    choices = [column for column in choices if column.heading == "label"] or choices
     if len(choices) > 1:
         raise InputError(
-            f"{printable(path)} could have its labels in {' or '.join(titles[at] for at in choices[:8])}. "
+            f"{path} could have its labels in {' or '.join(column.title for column in choices[:8])}. "
             "Give the right one the heading label."
         )
     return choices[0]
 
 
-def _are_classes(cells: Sequence[str], classes: Collection[str]) -> bool:
+def _are_classes(column: _Column, classes: Collection[str]) -> bool:
     """Most are enough: a misspelt class gets a better message later."""
     known = set(map(label_key, classes))
-    return bool(known) and 2 * sum(label_key(cell) in known for cell in cells) > sum(map(bool, cells))
+    return 2 * sum(label_key(cell) in known for cell in column.cells) > sum(map(bool, column.cells))
 
 
-def _check_labels(path: Path, title: str, labels: list[str], unsure: bool) -> None:
-    distinct = set(labels) - set(_NO_LABEL)
-    if all(map(_is_number, distinct)) and any(float(label.replace(",", ".")) % 1 for label in distinct):
-        raise InputError(f"{printable(path)} has fractions in {title}. Give each picture a class's name or number.")
-    if unsure and len(distinct) > max(len(labels) / 2, 5):
+def _check_column(path: str, column: _Column, unsure: bool) -> None:
+    values = column.values - set(_NO_LABEL)
+    are_numbers = all(re.fullmatch(r"[+-]?\d*[.,]?\d+", value) for value in values)
+    fraction = min((value for value in values if not is_whole_number(value.lstrip("+"))), default=None)
+    if are_numbers and fraction:
         raise InputError(
-            f"{printable(path)} has {len(distinct):,} different values in the {len(labels):,} rows of {title}. "
+            f"{path} has fractions in {column.title}, such as {fraction}. "
+            "Give each picture a class's name or a whole number."
+        )
+    if unsure and len(values) > max(len(column.cells) / 2, 5):
+        raise InputError(
+            f"{path} has {len(values):,} different values in the {len(column.cells):,} rows of {column.title}. "
             "If they are classes, give the column the heading label."
         )
 
 
-def _is_number(cell: str) -> bool:
-    return bool(re.fullmatch(r"[+-]?\d*[.,]?\d+", cell))
+def _check_cells(path: str, column: _Column, rows: list[Row], classes: Collection[str]) -> None:
+    def refusal(cell: str, cause: str) -> InputError:
+        return InputError(f"{path}, line {rows[column.cells.index(cell)].line}: the label {cell!r} {cause}")
 
-
-def _is_zero_or_one(cells: list[str]) -> bool:
-    return set(map(label_key, set(cells))) <= {"0", "1", ""}
-
-
-def _from_one_hot(path: Path, lines: Lines, columns: dict[str, list[str]]) -> list[str]:
-    labels = []
-    for at, (line, _) in enumerate(lines):
-        marked = [name for name, cells in columns.items() if label_key(cells[at]) == "1"]
-        if len(marked) > 1:
-            raise InputError(
-                f"{printable(path)}, line {line}: the picture is both {marked[0]!r} and {marked[1]!r}. "
-                "A classifier takes one label for each picture: add a column with the heading label."
-            )
-        labels.append(marked[0] if marked else "")
-    return labels
+    values = sorted(column.values - set(_NO_LABEL) - set(classes))
+    for cell in values:
+        if _SPREADSHEET_ERROR.fullmatch(cell):
+            raise refusal(cell, "is a spreadsheet's error. Write the class there, or empty the cell.")
+        if re.search("[\x00-\x1f\ud800-\udfff\ufffd]", cell):
+            raise refusal(cell, "has a control character or a damaged one. Write the class there, or empty the cell.")
+    several = holding_several_labels(values)
+    if several:
+        raise refusal(
+            several,
+            "seems to be several labels, and a classifier takes one for each picture. Keep one in each cell. "
+            "If it is the name of one class, add --layout plain.",
+        )

@@ -37,6 +37,9 @@ class Cifar10(Classifier):
         "micro_batch_size": 64,
         "best_metric": "accuracy",
         "precision": "auto",
+        "sync_batchnorm": False,
+        "scheduler_interval": "epoch",
+        "drop_last": True,
     }
 
     def build(self, config: lockstep.Config) -> "lockstep.Trainer":
@@ -64,7 +67,7 @@ class Cifar10(Classifier):
             info={"classes": list(classes), "preprocessing": PREPROCESSING.to_dict()},
         )
         if trainer.total_steps is None:
-            trainer.print("Warning: the rate falls over 300 epochs, whatever the time limit. Set that with --epochs.")
+            trainer.print("The rate falls over 300 epochs, whatever the time limit. Set that with --epochs.")
         return trainer
 
     def network(self, classes: int, preprocessing: Preprocessing) -> Any:

@@ -15,4 +15,7 @@ class Classify(FolderClassifier):
         "micro_batch_size": 16,
         "best_metric": "accuracy",
         "precision": "auto",
+        "sync_batchnorm": False,
+        "scheduler_interval": "epoch",
+        "drop_last": True,
     }

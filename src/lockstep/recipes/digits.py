@@ -21,7 +21,15 @@ class Digits(lockstep.Recipe):
     width: int = 32
     """Channels in the first convolution."""
 
-    defaults = {"epochs": 15, "batch_size": 64, "micro_batch_size": 16, "best_metric": "accuracy"}
+    defaults = {
+        "epochs": 15,
+        "batch_size": 64,
+        "micro_batch_size": 16,
+        "best_metric": "accuracy",
+        "sync_batchnorm": False,
+        "scheduler_interval": "epoch",
+        "drop_last": True,
+    }
 
     def __post_init__(self) -> None:
         if self.data is not None:

@@ -56,6 +56,11 @@ def read_header(path: Path) -> dict[str, Any]:
     raise InputError(f"{path / 'run.json'} is not complete. Restore it from a copy.")
 
 
+def shown_info(run: "Run") -> dict[str, Any]:
+    """Return a run's `info` without the keys that begin with an underscore, which are not for people to read."""
+    return {key: value for key, value in run.info.items() if not key.startswith("_")}
+
+
 def last_logged_step(path: Path) -> int | None:
     """The last step in losses.csv, without reading all of it."""
     with suppress(OSError, ValueError, IndexError), open(path / "losses.csv", "rb") as losses:

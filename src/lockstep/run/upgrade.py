@@ -21,6 +21,8 @@ _CONVENTIONS_OF_FORMAT_2 = {
     "follows_lightning": False,
 }
 
+_FOLDER_FIELDS_OF_FORMAT_2 = {"split_by": "position", "layout": "plain", "head_lr_scale": 1.0, "head_dropout": False}
+
 # The defaults that format 3 changed, with the values that they had before. A run's own command leaves them unset.
 # With a LightningModule, today's batch_size and shuffle come from its loader.
 _SCRIPT_DEFAULTS_OF_FORMAT_2 = {"drop_last": True, "shuffle": True, "batch_size": 32}
@@ -29,13 +31,16 @@ _RECIPE_DEFAULTS_OF_FORMAT_2: dict[str, Record] = {
     "digits": {},
     "nice": {},
     "cifar10": {},
-    "finetune": {},
-    "classify": {},
+    "finetune": _FOLDER_FIELDS_OF_FORMAT_2 | {"optimizer": "sgd"},
+    "classify": _FOLDER_FIELDS_OF_FORMAT_2 | {"lr": 1e-3},
     "motion": {},
 }
 
 # The fields that built-in recipes gained with format 3, with the values that give their earlier behaviour.
-_RECIPE_FIELDS_OF_FORMAT_2: dict[str, Record] = {}
+_RECIPE_FIELDS_OF_FORMAT_2: dict[str, Record] = {
+    "finetune": _FOLDER_FIELDS_OF_FORMAT_2,
+    "classify": _FOLDER_FIELDS_OF_FORMAT_2,
+}
 
 
 def header(content: Record) -> Record:

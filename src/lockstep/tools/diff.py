@@ -7,7 +7,7 @@ from typing import Any
 
 from lockstep.errors import InputError
 from lockstep.run import lineage, manifest
-from lockstep.run.reader import WEIGHT_FILES, Run
+from lockstep.run.reader import WEIGHT_FILES, Run, shown_info
 from lockstep.tools import compare
 from lockstep.tools.compare import Parting
 from lockstep.tools.provenance import covering, differing, facts
@@ -91,4 +91,4 @@ def _facts_at(run: Run, step: int) -> dict[str, dict[str, Any]]:
     launch = (covering(run.launches(), step - 1, step) or [{"config": run.config.to_dict()}])[-1]
     topics = facts(launch)
     topics["settings"] = {"recipe": run.recipe} | topics["settings"]
-    return topics | {"info": run.info}
+    return topics | {"info": shown_info(run)}

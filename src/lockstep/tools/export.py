@@ -20,7 +20,7 @@ import lockstep
 from lockstep.data import fingerprint
 from lockstep.errors import InputError, RunError
 from lockstep.run import codec, files
-from lockstep.run.reader import WEIGHT_FILES, Run
+from lockstep.run.reader import WEIGHT_FILES, Run, shown_info
 from lockstep.text import listed
 from lockstep.tools import export_attributes, export_hf
 from lockstep.tools.weight_file import write_checked
@@ -94,7 +94,7 @@ def _weights(run: Run, which: Any) -> tuple[str, dict[str, Any]]:
 def _describe(run: Run, path: Path, facts: dict[str, Any]) -> None:
     description = {
         **facts,
-        "info": run.info,
+        "info": shown_info(run),
         "recipe": run.recipe and run.recipe.rpartition(":")[2],  # without the path, which is of no use elsewhere
         "run": run.id,
         "versions": {"lockstep": lockstep.__version__, "torch": torch.__version__},

@@ -66,6 +66,7 @@ class Classifier(lockstep.Recipe):
             data: The images. Unset, the ones that the run was given.
             split: Unset, val, or test if the run has no val.
                 With --data, a folder without val/ gives its test/, and else all its images.
+                Only train scores pictures that the run trained on.
             weights: Which of the run's weights. Unset, the best.
             out: Also write the confusion matrix to this file: a picture if it ends in .png, else CSV.
             skip_bad_files: Name the files that cannot be read and go on without them.

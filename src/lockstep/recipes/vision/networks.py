@@ -73,13 +73,21 @@ class Architecture(abc.ABC):
         model.load_state_dict({key: weights[key] for key in wanted if key in weights}, strict=False)
         return model
 
-    def freeze_backbone(self, model: nn.Module) -> None:
+    def is_head_one_layer(self, model: nn.Module) -> bool:
+        return not any(list(model.get_submodule(name).children()) for name in self.head(model))
+
+    def freeze_backbone(self, model: nn.Module, head_dropout: bool = True) -> None:
         """Only the head learns. The rest stays in eval mode, so that BatchNorm keeps its statistics too."""
         model.requires_grad_(False)
         for child in model.children():
             child.eval()
         for name in self.head(model):
             model.get_submodule(name).requires_grad_(True).train()
+            holder = model.get_submodule(name.rpartition(".")[0])
+            holder.training = True
+            for neighbour in holder.children():
+                if isinstance(neighbour, nn.Dropout):
+                    neighbour.train(head_dropout)
 
 
 def find(name: str) -> Architecture:

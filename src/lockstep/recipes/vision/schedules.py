@@ -26,4 +26,5 @@ def create(name: str, optimizer: Optimizer, total: int) -> Any:
         return lr_scheduler.CosineAnnealingLR(optimizer, total)
     if name == "step":
         return lr_scheduler.StepLR(optimizer, math.ceil(total / 3))
-    return lr_scheduler.OneCycleLR(optimizer, optimizer.defaults["lr"], total_steps=total, cycle_momentum=False)
+    peaks = [group["lr"] for group in optimizer.param_groups]
+    return lr_scheduler.OneCycleLR(optimizer, peaks, total_steps=total, cycle_momentum=False)

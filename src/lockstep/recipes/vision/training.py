@@ -1,5 +1,8 @@
 """A classifier's step, optimizer and class weights."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -24,12 +27,28 @@ def score(logits: Tensor, labels: Tensor) -> dict[str, Tensor]:
     return values
 
 
-def optimizer(model: nn.Module, name: str, lr: float, momentum: float, weight_decay: float) -> torch.optim.Optimizer:
+def optimizer(
+    model: nn.Module,
+    name: str,
+    lr: float,
+    momentum: float,
+    weight_decay: float,
+    head: Sequence[nn.Module] = (),
+    head_lr_scale: float = 1.0,
+) -> torch.optim.Optimizer:
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups: list[dict[str, Any]] = [{"params": parameters}]
+    if head_lr_scale != 1:
+        in_head = {parameter for module in head for parameter in module.parameters()}
+        groups = [
+            {"params": [parameter for parameter in parameters if parameter not in in_head]},
+            {"params": [parameter for parameter in parameters if parameter in in_head], "lr": lr * head_lr_scale},
+        ]
+        groups = [group for group in groups if group["params"]]
     if name == "sgd":
-        return torch.optim.SGD(parameters, lr, momentum=momentum, weight_decay=weight_decay, fused=True)
+        return torch.optim.SGD(groups, lr, momentum=momentum, weight_decay=weight_decay, fused=True)
     kind = torch.optim.AdamW if name == "adamw" else torch.optim.Adam
-    return kind(parameters, lr, weight_decay=weight_decay, fused=True)
+    return kind(groups, lr, weight_decay=weight_decay, fused=True)
 
 
 def balancing_weights(labels: np.ndarray) -> np.ndarray:

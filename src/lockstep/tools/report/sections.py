@@ -13,6 +13,7 @@ from PIL import Image
 from lockstep.durations import describe
 from lockstep.loop import advice
 from lockstep.run import files, lineage
+from lockstep.run.reader import shown_info
 from lockstep.text import counted
 from lockstep.tools.provenance import Launch, differing, facts, stretches
 from lockstep.tools.report.charts import number
@@ -159,7 +160,7 @@ def settings(run: Snapshot) -> dict[str, dict[str, Any]]:
     """What the last launch ran with, by topic."""
     topics = facts(run.launches[-1] if run.launches else {"config": run.run.config.to_dict()})
     topics["settings"] = {"recipe": run.run.recipe} | topics["settings"]
-    return topics | {"info": run.run.info or {}}
+    return topics | {"info": shown_info(run.run)}
 
 
 def differences(runs: Sequence[Snapshot]) -> dict[str, dict[str, list[Any]]]:
