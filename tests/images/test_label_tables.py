@@ -312,6 +312,9 @@ DOUBTS = {
     "a split in a MATLAB file": (XY, {"lists/test_list.mat": "x"}, "test_list.mat may give the split"),
     "labels in a workbook": (XY, {"labels.xlsx": "x"}, "labels.xlsx may give"),
     "a result that is named as a split": (XY, {"val_errors.txt": "x/2.png"}, "val_errors.txt may give a split"),
+    "a test folder among the classes": ("x/1.png y/2.png test/3.png", {}, "test/ among its class folders"),
+    "an unknown split inside a class": ("x/train/1.png x/later/2.png y/3.png", {}, "x/later/, which could be"),
+    "an unknown split in a column": (XY, {"t.csv": "id,set,dx\n1.png,train,x\n2.png,later,x"}, "the split 'later'"),
     "DTD's ten partitions": (
         "images/x/1.png images/x/2.png images/y/3.png",
         {"labels/train1.txt": "x/1.png\ny/3.png", "labels/test1.txt": "x/2.png", "labels/test2.txt": "x/1.png"},
@@ -346,7 +349,7 @@ def test_a_doubtful_layout_is_refused_by_name_and_one_table_settles_it(tmp_path,
     assert read(root)[0] == {"train": {"1": "p", "2": "q"}, "test": {"3": "p"}}
 
 
-@pytest.mark.parametrize("name", list(DOUBTS)[:12])
+@pytest.mark.parametrize("name", list(DOUBTS)[:15])
 def test_a_plain_layout_takes_the_class_folders_as_they_stand(tmp_path, name):
     pictures, tables, _ = DOUBTS[name]
     paths = [file.removeprefix("train/").split("/") for file in pictures.split() if "holdout" not in file]

@@ -14,6 +14,7 @@ BESIDE = "beside"
 """The split of a folder that lies beside the split folders, and is none of them."""
 
 _NOT_A_CLASS = re.compile(r"(jpeg)?(images?|imgs?)[\W\d_]*|(.*[\W_])?(part|fold|batch|shard)[\W_]*\d+", re.IGNORECASE)
+_NO_LABELS = re.compile(r"unlabell?ed|unsorted|pred(ict|ictions?)?|holdout", re.IGNORECASE)
 
 
 class Place(NamedTuple):
@@ -26,7 +27,7 @@ class Place(NamedTuple):
 class Layout:
     """The place of each folder that has pictures. Folders are paths within the data set, and "" is its top.
 
-    With `plain`, no folder is looked through and nothing is doubted.
+    With `plain`, no folder is looked through, and the folders inside a class are never splits.
     """
 
     def __init__(self, counts: Mapping[str, int], classes: Collection[str], plain: bool, has_tables: bool) -> None:
@@ -112,6 +113,12 @@ class Layout:
             self.no_classes[split or "train"] = f"{printable(containers[0])}/ does not look like a class. {PLAIN}"
             return
 
+        # Beside a class "train", "test" may be one too. Alone it more likely holds pictures that have no labels.
+        splits = {SPLITS.get(name.lower()) for name in names}
+        for name in unknown:
+            is_split = SPLITS.get(name.lower()) in ("val", "test") and "train" not in splits
+            if is_split or _NO_LABELS.fullmatch(name):
+                self.doubts.append(f"has {printable(name)}/ among its class folders. {PLAIN} {SETTLE}")
         for name in names:
             self._place_class(os.path.join(folder, name), split, is_known=name not in unknown)
         if split in (None, "train"):
@@ -119,24 +126,26 @@ class Layout:
 
     def _place_class(self, folder: str, split: str | None, is_known: bool) -> None:
         label = _class_name(os.path.basename(folder))
+        divides = split in (None, "train") and not self._plain
         named = []
+        has_splits = False
         for inner in self._below(folder):
             parts = inner[len(folder) :].lower().split("/")
-            inner_split = next((SPLITS[part] for part in parts if part in SPLITS), None)
-            divides = split in (None, "train") and not self._plain
-            self.places[inner] = Place((inner_split or split) if divides else split, label)
-            # Folders named by a date or a number only sort one class's pictures.
-            if any(map(str.isalpha, parts[-1])) and parts[-1] not in SPLITS:
+            inner_split = next((SPLITS[part] for part in parts if part in SPLITS), None) if divides else None
+            self.places[inner] = Place(inner_split or split, label)
+            if inner_split:
+                has_splits = True
+            elif any(map(str.isalpha, parts[-1])):  # Folders named by a date or a number only sort the pictures.
                 named.append(inner)
 
-        if is_known or self._plain:
+        if is_known or not named:
             return
-        leaves = {os.path.basename(inner) for inner in named}
+        leaves = [os.path.basename(inner) for inner in named]
+        fix = f"If all of {printable(folder)}/ is training images of one class, add --layout plain. {SETTLE}"
         if len(named) > 1 and folder not in self._counts and not all(map(_NOT_A_CLASS.fullmatch, leaves)):
-            self.doubts.append(
-                f"has {printable(named[0])}/ and {printable(named[1])}/, which could be two classes, or both of the "
-                f"class {printable(label)}. If the outer folders are the classes, add --layout plain. {SETTLE}"
-            )
+            self.doubts.append(f"has {printable(named[0])}/ and {printable(named[1])}/, which could be classes. {fix}")
+        elif has_splits or (divides and any(split_in(leaf) and len(words(leaf)) == 1 for leaf in leaves)):
+            self.doubts.append(f"has {printable(named[0])}/, which could be a class or a split of its own. {fix}")
 
 
 def _class_name(folder: str) -> str:

@@ -133,7 +133,8 @@ class _DataSet:
         if not (self.plain or gives_splits or table.settles) and any(place.split is None for place in places):
             has_labels = any(place.label for place in places) or (self.labels and not gives_labels)
             # split.txt has codes that nothing explains, and val_errors.csv may be a result.
-            if (not named_split) if is_named_as_a_split(stem) else (named_split and has_labels):
+            is_list = is_named_as_a_split(stem)
+            if (is_list and not named_split) or (named_split and has_labels and not is_list):
                 raise InputError(
                     f"{printable(table.path)} may give a split, but not for certain. "
                     f"If it does not, give it a name that speaks of none. {SETTLE}"
@@ -230,10 +231,11 @@ class _DataSet:
             raise InputError(documents.faults[0])
         if self.layout.doubts:
             raise InputError(f"{printable(self.root)} {self.layout.doubts[0]}")
-        has_splits = bool(self.splits) or any(place.split for place in self.layout.places.values())
-        unread = ([] if has_splits else documents.unread_splits) + (
-            [] if self.labels or self.splits else documents.unread_labels
-        )
+        # Such a file most likely repeats what a table says, or what the split folder of its name does.
+        folders = {place.split for place in self.layout.places.values()}
+        unread = [] if self.labels or self.splits else list(documents.unread_labels)
+        if not self.splits:
+            unread[:0] = [path for path in documents.unread_splits if (split_in(path.stem) or "val") not in folders]
         if unread:
             raise InputError(
                 f"{' and '.join(map(printable, unread[:3]))} may give the split or the labels, in a form that is not "

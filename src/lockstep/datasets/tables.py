@@ -198,7 +198,7 @@ def _split_column(columns: list[_Column], plain: bool) -> _Column | None:
             by_heading.append(column)
         elif not LABEL_HEADING.fullmatch(column.heading):
             has_several = len(named - {None}) > 1 and len(column.values) <= 4
-            if has_several or (column.heading == "usage" and "train" in named):
+            if has_several or ("train" in named and (is_set or column.heading in ("usage", "phase", "stage", "mode"))):
                 by_cells.append(column)
     return None if plain else next(iter(by_cells + by_heading), None)
 
