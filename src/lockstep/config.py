@@ -5,6 +5,7 @@ import itertools
 import math
 import numbers
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import InitVar, dataclass
 from datetime import timedelta
@@ -196,6 +197,8 @@ def _between(name: str, value: Any, high: float, example: float) -> float:
 def _path(name: str, value: Any) -> Path:
     if not isinstance(value, str | os.PathLike) or not str(value).strip():
         raise InputError(f"{name} is {value!r}. Give a path.")
+    if re.match(r"[A-Za-z][\w+.-]+:/", str(value)):  # a Path has lost the second slash
+        raise InputError(f"{name} is a URL, but it must be on a disk. Give a local path, or mount that storage.")
     return Path(os.path.expanduser(value))
 
 

@@ -70,6 +70,23 @@ def test_a_step_that_is_not_finite_is_skipped_as_a_listed_one_is_and_its_hook_ch
     torch.testing.assert_close(*(lockstep.Run(tmp_path / "listed").weights(step=n) for n in (1, 2)), atol=0, rtol=0)
 
 
+def test_a_hook_that_fails_at_an_epoch_s_end_loses_no_step(tmp_path):
+    class Failing(Plain):
+        def on_train_epoch_end(self):
+            self.ends = [*getattr(self, "ends", []), self.global_step]
+            self.log("ends", float(len(self.ends)))
+            assert is_mended or self.current_epoch == 0
+
+    is_mended = False
+    with pytest.raises(AssertionError):
+        ours(Failing, tmp_path / "a", None).fit()
+    run = lockstep.Run(tmp_path / "a")
+    assert run.checkpoints()[-1].name == f"step-{max(run.losses()):08}"
+    is_mended = True
+    assert fit(Failing, tmp_path / "a")["weights_sha256"] == fit(Failing, tmp_path / "b")["weights_sha256"]
+    assert run.metrics() == lockstep.Run(tmp_path / "b").metrics()
+
+
 def test_compile_takes_the_networks_and_does_not_start_again_for_each_step(tmp_path):
     graphs = []
 

@@ -150,6 +150,16 @@ def test_an_adapter_is_exported_without_its_base(capfd, base, kind):
     assert Path("run-hf/adapter_model.safetensors").stat().st_size < (base / "model.safetensors").stat().st_size / 4
 
 
+def test_an_adapter_that_was_trained_under_fsdp_is_saved_and_exported(capfd, base):
+    lockstep.launch(
+        lambda: trainer_for(lambda: lora(AutoModelForCausalLM.from_pretrained(base)), strategy="fsdp").fit(), 2
+    )
+    succeeded(export(capfd))
+    live = lora(AutoModelForCausalLM.from_pretrained(base))
+    live.load_state_dict(lockstep.Run("run").weights())
+    assert_same_outputs(peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), "run-hf"), live)
+
+
 def test_an_adapter_keeps_embeddings_that_the_script_has_resized(capfd, base):
     def resized():
         (model := AutoModelForCausalLM.from_pretrained(base)).resize_token_embeddings(44, mean_resizing=False)

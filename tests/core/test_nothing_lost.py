@@ -1,19 +1,26 @@
 """Nothing is lost and nothing hangs, and an error names the sample, the step and a fix that works."""
 
+import contextlib
+import fcntl
 import os
 import re
 import resource
+import signal
 import subprocess
 import sys
+import threading
 import time
 
+import psutil
 import pytest
 import torch
 from support import plain, toys
-from support.jobs import Job, require
+from support.jobs import Job, alive, require, wait_for
 
 import lockstep
+from lockstep.data import loader
 from lockstep.errors import RunError
+from lockstep.run import locks
 
 
 def steps_of(run_dir):
@@ -195,3 +202,48 @@ def test_too_little_shared_memory_is_named(tmp_path, collate):
 
     job = Job(main, tmp_path / "log")
     assert job.wait() == 1 and "Enlarge /dev/shm" in job.output
+
+
+def test_a_worker_whose_job_is_killed_before_it_has_started_ends_too(tmp_path):
+    def main():
+        def wait_to_be_an_orphan():
+            (tmp_path / "worker").write_text(str(os.getpid()))
+            while os.getppid() == job:
+                time.sleep(0.01)
+
+        job = os.getpid()
+        os.register_at_fork(after_in_parent=lambda: os.kill(job, signal.SIGKILL), after_in_child=wait_to_be_an_orphan)
+        loader.start_workers(Broken(), iter([0]), 1, False, sleep_for_ever)
+
+    assert Job(main, tmp_path / "log").wait() == -signal.SIGKILL
+    worker = wait_for(lambda: (tmp_path / "worker").exists() and (tmp_path / "worker").read_text(), "the worker")
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process = psutil.Process(int(worker))
+        wait_for(lambda: not alive([process]), "the worker's end", seconds=30)
+
+
+def test_a_child_of_the_script_that_outlives_a_killed_job_does_not_keep_its_folder(tmp_path):
+    def main():
+        for _ in toys.trainer(tmp_path / "run", **plain.job()).steps():
+            if os.fork():
+                os.kill(os.getpid(), signal.SIGKILL)
+            wait_for((tmp_path / "done").exists, "the test", seconds=60)
+            os._exit(0)
+
+    job = Job(main, tmp_path / "log")
+    wait_for(lambda: job.status is not None, "the kill")
+    try:
+        assert toys.trainer(tmp_path / "run", **plain.job()).fit()["status"] == "finished"
+    finally:
+        (tmp_path / "done").touch()
+
+
+def test_a_lock_is_waited_for_only_while_its_holder_shows_life(tmp_path, monkeypatch):
+    monkeypatch.setattr(locks, "SILENCE_SECONDS", 1.0)
+    with (tmp_path / "lock").open("w") as frozen:
+        fcntl.flock(frozen, fcntl.LOCK_EX)
+        with locks.FileLock(tmp_path / "lock") as lock:
+            assert not lock.held
+    threading.Timer(1.5, locks.FileLock(tmp_path / "lock").__exit__).start()
+    with locks.FileLock(tmp_path / "lock") as lock:
+        assert lock.held

@@ -126,6 +126,35 @@ def test_token_files_may_move_but_not_change(tmp_path):
         trainer("a.npy", IDS + (np.arange(41) == 17))
 
 
+def test_a_token_file_may_get_another_mode_but_not_other_content_with_its_old_time(tmp_path):
+    tokens = Tokens(path := npy(tmp_path / "a.npy", IDS), 2)
+    before = os.stat(path)
+    os.chmod(path, 0o600)
+    assert tokens[0].tolist() == IDS[:3].tolist()
+    touched = os.stat(path).st_ctime_ns
+    while os.stat(path).st_ctime_ns == touched:  # that clock is coarse
+        npy(path, IDS + 1)
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(InputError, match=r"a\.npy has been changed"):
+        tokens[0]
+
+
+def test_a_npy_header_that_is_no_python_is_named(tmp_path):
+    path = tmp_path / "a.npy"
+    npy(path, IDS)
+    path.write_bytes(path.read_bytes().replace(b"}", b" ", 1))
+    with pytest.raises(InputError, match=r"header of .*a\.npy is damaged"):
+        Tokens(path, 2)
+
+
+def test_a_shard_that_is_cut_inside_a_member_larger_than_any_memory_is_named(tmp_path):
+    member = tarfile.TarInfo("0001.mp4")
+    member.size = 2**50
+    (tmp_path / "a.tar").write_bytes(member.tobuf() + b"x" * 10240)
+    with pytest.raises(InputError, match=r"a\.tar is cut short.*inside 0001\.mp4"):
+        Shards(tmp_path / "a.tar")
+
+
 def test_a_token_file_that_is_cut_during_a_run_is_named_after_a_save(tmp_path):
     trainer = toys.trainer(tmp_path / "run", **job(train=Tokens(path := npy(tmp_path / "a.npy", IDS), 2)))
     with pytest.raises(InputError, match=r"(?s)a.npy has been changed or cut.*Step 1 is saved"):

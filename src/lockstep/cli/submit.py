@@ -320,7 +320,14 @@ def _make_output_folders(passed: list[Directive]) -> None:
 def _sbatch(text: str, *flags: str) -> subprocess.CompletedProcess[bytes]:
     # Submitted from within a job, the script would inherit that one's memory, and srun refuses two kinds of request.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SLURM_MEM_PER_")}
-    return subprocess.run(["sbatch", *flags], input=os.fsencode(text), capture_output=True, env=environment)
+    waits_for_the_job = not flags and re.search(r"^#SBATCH (--wait|-W)$", text, re.MULTILINE)
+    seconds = None if waits_for_the_job else 300  # with a full queue, sbatch tries again for ever
+    try:
+        return subprocess.run(
+            ["sbatch", *flags], input=os.fsencode(text), capture_output=True, env=environment, timeout=seconds
+        )
+    except subprocess.TimeoutExpired:
+        raise InputError(f"sbatch has not answered in {seconds} s. Look in squeue before you submit again.") from None
 
 
 def _submit(text: str, passed: list[Directive]) -> int:

@@ -20,6 +20,7 @@ from typing import NoReturn
 from lockstep.cluster import signals
 from lockstep.cluster.environment import Placement
 from lockstep.errors import ExplainedError, OtherRankFailedError, RunError, exit_status
+from lockstep.run import secrets
 
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|gloo/transport|connectFullMesh|ncclRemoteError|remote process exit"
@@ -51,14 +52,18 @@ class Failure:
         host = socket.gethostname()
         if isinstance(error, ExplainedError):
             return cls(
-                rank, host, str(error), status=exit_status(error), secondary=isinstance(error, OtherRankFailedError)
+                rank,
+                host,
+                secrets.hide(str(error)),
+                status=exit_status(error),
+                secondary=isinstance(error, OtherRankFailedError),
             )
         trace = error.__traceback__
         while trace and trace.tb_next and trace.tb_frame.f_code.co_filename.startswith(_PACKAGE):
             trace = trace.tb_next
         text = "".join(traceback.format_exception(type(error), error, trace))
         message = "".join(traceback.format_exception_only(error)).strip()
-        return cls(rank, host, message, text, secondary=has_lost_peer(error))
+        return cls(rank, host, secrets.hide(message), secrets.hide(text), secondary=has_lost_peer(error))
 
     @classmethod
     def loads(cls, text: str | bytes) -> "Failure":
@@ -131,10 +136,10 @@ def on_uncaught(fail: Callable[[BaseException], int]) -> None:
 def follow_launcher(placement: Placement) -> None:
     """torchrun and mpirun leave their workers running when they are killed."""
     if placement.launcher == "mpi":
-        signals.die_with_parent()
+        signals.die_with_parent(os.getppid())
     elif placement.launcher == "torchrun" and "TORCHELASTIC_RUN_ID" in os.environ and mailbox is None:
         # Slurm's warning, USR1, kills torchrun. Its workers should still save, and Slurm removes what is left.
-        signals.die_with_parent(number=signal.SIGTERM if "SLURM_STEP_ID" in os.environ else signal.SIGKILL)
+        signals.die_with_parent(os.getppid(), signal.SIGTERM if "SLURM_STEP_ID" in os.environ else signal.SIGKILL)
 
 
 def has_lost_peer(error: BaseException) -> bool:

@@ -99,9 +99,8 @@ def holding_warning() -> Iterator[None]:
             signal.signal(signal.SIGUSR1, signal.SIG_DFL)
 
 
-def die_with_parent(parent: int | None = None, number: int = signal.SIGKILL) -> None:
-    """Have this process signalled when its parent dies. Given the parent's pid, it also sees an earlier death."""
-    parent = parent or os.getppid()
+def die_with_parent(parent: int, number: int = signal.SIGKILL) -> None:
+    """Have this process signalled when its parent dies. The pid is from before the fork, as it may be dead already."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number), 0, 0, 0)
     else:

@@ -1,10 +1,12 @@
 """Reading any map-style dataset, in this process or in loader workers, with the same result."""
 
+import os
 import signal
 import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -80,7 +82,7 @@ def start_workers(
                 collate_fn=_unchanged,
                 num_workers=workers,
                 pin_memory=pin,
-                worker_init_fn=start,
+                worker_init_fn=partial(_follow_parent, os.getpid(), start),
                 multiprocessing_context="fork" if sys.platform == "linux" or requests is None else None,
                 generator=torch.Generator(),  # or it would draw from the global one
             )
@@ -127,8 +129,12 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _start_worker(number: int) -> None:
-    die_with_parent()
+def _follow_parent(parent: int, start: Callable[[int], None], number: int) -> None:
+    die_with_parent(parent)
     forking.reopen_files()
+    start(number)
+
+
+def _start_worker(number: int) -> None:
     if (info := torch.utils.data.get_worker_info()) is not None:
         object.__setattr__(info, "dataset", info.dataset._reader._dataset)  # type: ignore[attr-defined]

@@ -13,7 +13,6 @@ import torch
 from torch.utils.data import IterableDataset
 
 from lockstep import compat
-from lockstep.cluster import forking
 from lockstep.cluster.health.watchdog import Watchdog
 from lockstep.cluster.signals import die_with_parent
 from lockstep.data import alone, fingerprint, seeds
@@ -83,10 +82,9 @@ def in_reader(dataset: Any, work: Callable[[], Iterable[Any]], pin: bool, watchd
     """What `work` yields in a process that looks like a lone one. There it runs a little ahead."""
 
     def start(number: int) -> None:
-        die_with_parent()
-        forking.reopen_files()
         compat.allow_child_processes()  # a stream may have workers of its own, as a WebLoader does
-        os.register_at_fork(after_in_child=_start_child)
+        pids: list[int] = []
+        os.register_at_fork(before=lambda: pids.append(os.getpid()), after_in_child=lambda: _start_child(pids[-1]))
 
     parcels = start_workers(_Work(dataset, work), None, 1, pin, start)
     try:
@@ -99,8 +97,8 @@ def in_reader(dataset: Any, work: Callable[[], Iterable[Any]], pin: bool, watchd
         compat.end_loader_workers(parcels)
 
 
-def _start_child() -> None:
-    die_with_parent()
+def _start_child(parent: int) -> None:
+    die_with_parent(parent)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # which is how a pool ends its processes
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import multiprocessing
+import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
@@ -24,7 +25,7 @@ def parallel_map(function: Callable[[Task], Result], tasks: Sequence[Task]) -> I
         yield from map(function, tasks)
         return
     # A fork starts at once and does not run the user's script again.
-    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), initializer=_start_worker)
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _start_worker, (os.getpid(),))
     waiting: collections.deque[Future[Result]] = collections.deque()
     try:
         for task in tasks:
@@ -42,7 +43,7 @@ def parallel_map(function: Callable[[Task], Result], tasks: Sequence[Task]) -> I
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker() -> None:
+def _start_worker(parent: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to report.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    die_with_parent()
+    die_with_parent(parent)

@@ -22,6 +22,7 @@ from lockstep.errors import InputError
 
 HEADER, SPAN = struct.Struct("<Q32s"), struct.Struct("<QQ")
 _COMPRESSED = {b"\x1f\x8b": "gunzip", b"BZh": "bunzip2", b"\xfd7zXZ": "unxz", b"\x28\xb5\x2f\xfd": "unzstd"}
+_PIECE = 2**24  # bytes. A member may be larger than the memory
 _AGAIN = "Copy or write it again, or leave it out."
 
 
@@ -60,12 +61,12 @@ def _samples(shard: File) -> list[list[Any]]:
     """As WebDataset has it: a name is a key up to its first dot, and the files of one key follow each other."""
     samples: list[list[Any]] = []
     seen: dict[str, set[str]] = {}
-    for member, content in _members(shard):
+    for member in _members(shard):
         folder, slash, name = member.name.rpartition("/")
         stem, dot, extension = name.partition(".")
         if not (stem and dot) or re.match(r"__[^/]*__($|/)", member.name):
             continue
-        if content is None:
+        if not member.isreg() or member.issparse():
             raise InputError(
                 f"{member.name} in {shard.path} is a link or a sparse file. "
                 "Write the shard with the content itself: tar --dereference --hard-dereference."
@@ -82,25 +83,29 @@ def _samples(shard: File) -> list[list[Any]]:
         else:
             samples.append([key, 0, []])
         seen.setdefault(key, set()).add(extension)
-        samples[-1][1] = zlib.crc32(content, samples[-1][1])
+        end = member.offset_data + member.size
+        for start in range(member.offset_data, end, _PIECE):
+            samples[-1][1] = zlib.crc32(shard.read(start, min(_PIECE, end - start)), samples[-1][1])
         samples[-1][2].append([extension, member.offset_data, member.size])
     return samples
 
 
-def _members(shard: File) -> Iterator[tuple[tarfile.TarInfo, bytes | None]]:
+def _members(shard: File) -> Iterator[tarfile.TarInfo]:
     try:
         with open(shard.path, "rb") as file, _open(shard, file) as tar:
             for member in tar:
-                if member.isreg() and not member.issparse():
-                    yield member, os.pread(file.fileno(), member.size, member.offset_data)
-                elif not member.isdir():
-                    yield member, None
+                if member.isreg() and not member.issparse() and member.offset_data + member.size > shard.size:
+                    raise tarfile.ReadError(f"it ends inside {member.name}")
+                if not member.isdir():
+                    yield member
             # tarfile takes a cut between two files, or a damaged header, for the end.
             rest = shard.size - file.seek(tar.offset)
             if rest < tarfile.BLOCKSIZE:
                 raise tarfile.ReadError("it lacks a tar file's end")
             if any(block.strip(b"\0") for block in iter(lambda: file.read(2**20), b"")):
                 raise tarfile.ReadError(f"what follows byte {tar.offset:,} is no part of it")
+    except MemoryError:  # a header that claims gigabytes for a file's name
+        raise InputError(f"{shard.path} has a damaged header. {_AGAIN}") from None
     except tarfile.TarError as error:
         raise InputError(f"{shard.path} is cut short or damaged: {error}. {_AGAIN}") from None
     except OSError as error:

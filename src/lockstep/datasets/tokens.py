@@ -3,6 +3,7 @@
 import hashlib
 import io
 import itertools
+import os
 import struct
 from bisect import bisect_right
 from collections import defaultdict
@@ -56,6 +57,7 @@ class Tokens(Dataset[Any]):
             check_call(transform, "The transform of Tokens", ("tokens",), "transform=lambda t: (t[:-1], t[1:])")
         found, raw = paths.expand(files, (".bin", ".npy"), "Tokens"), None if dtype is None else _as_dtype(dtype)
         self.name, self._parts = paths.name_of(found), [_part(file, raw) for file in found]
+        self._touched = self._times_of_change()
         self._starts = [0, *itertools.accumulate((part.tokens - 1) // self.length for part in self._parts)]
         if not self._starts[-1]:
             longest = max(self._parts, key=lambda part: part.tokens)
@@ -63,6 +65,7 @@ class Tokens(Dataset[Any]):
                 f"A sample needs {self.length + 1} tokens, but the longest file, {longest.file.path}, has "
                 f"{longest.tokens}. Give a smaller length, or longer files."
             )
+        self._first_hash = self._hash()
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -88,6 +91,8 @@ class Tokens(Dataset[Any]):
             shape, size = (starts[number + 1] - starts[number], length + 1), dtype.itemsize
             samples = np.ndarray(shape, dtype, file.mapped(), offset, strides=(length * size, size))
             block[list(rows) if len(by_file) > 1 else ...] = samples[list(rows.values())]
+            if os.fstat(file.open().descriptor).st_ctime_ns != self._touched[number]:
+                self._check_content(file)
         read = torch.from_numpy(block).unbind()
         return list(read if self.transform is None else map(self.transform, read))
 
@@ -96,8 +101,21 @@ class Tokens(Dataset[Any]):
         number = bisect_right(self._starts, index) - 1
         return f"{self._parts[number].file.path}: from token {(index - self._starts[number]) * self.length}"
 
+    def _check_content(self, file: paths.File) -> None:
+        """A tool may rewrite a file and keep its time. Its inode's time shows that, but also a mere chmod or link."""
+        self._touched = self._times_of_change()
+        if self._hash() != self._first_hash:
+            self._touched = [0] * len(self._parts)
+            raise file.changed()
+
+    def _times_of_change(self) -> list[int]:
+        return [os.fstat(part.file.open().descriptor).st_ctime_ns for part in self._parts]
+
     @cached_property
     def fingerprint(self) -> str:
+        return self._first_hash
+
+    def _hash(self) -> str:
         digest = hashlib.sha256(repr([self.length, *((own.dtype.str, own.tokens) for own in self._parts)]).encode())
         block = max(1024, _HASHED_BYTES // (_BLOCKS * len(self._parts)))
         for file, dtype, offset, count in self._parts:
@@ -149,7 +167,7 @@ def _npy(file: paths.File, start: io.BytesIO) -> _Part:
         is_first = np.lib.format.read_magic(start) == (1, 0)
         read = np.lib.format.read_array_header_1_0 if is_first else np.lib.format.read_array_header_2_0
         shape, _, dtype = read(start)
-    except ValueError:
+    except Exception:  # NumPy parses it as Python, so it may fail in many ways
         raise InputError(f"The header of {file.path} is damaged. Copy or write it again.") from None
     if dtype.kind not in "iu":
         raise InputError(f"{file.path} holds {dtype}, but tokens are whole numbers. Save them as uint16 or uint32.")

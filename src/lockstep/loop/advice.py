@@ -12,7 +12,7 @@ from pathlib import Path
 
 from lockstep.config import Config, flag
 from lockstep.errors import InputError
-from lockstep.run import manifest
+from lockstep.run import manifest, secrets
 from lockstep.run.reader import read_header
 
 _SWITCH = "true|false|yes|no|on|off|0|1"
@@ -22,12 +22,13 @@ _LAUNCH = ("--nproc", "--max-restarts", *_OTHER_NODES)  # config.yaml does not h
 
 
 def command() -> list[str]:
-    """This process's, as the user has typed it. A script's lacks the interpreter."""
+    """This process's, as the user has typed it, but without its secrets. A script's lacks the interpreter."""
     program = sys.argv[0] if sys.argv else ""
+    arguments = secrets.hide_in_command(sys.argv[1:])
     is_ours = os.path.basename(program) == "lockstep" or program.endswith(os.path.join("lockstep", "__main__.py"))
     if not is_ours and (module := getattr(sys.modules.get("__main__"), "__spec__", None)) and module.origin == program:
-        return ["-m", module.name, *sys.argv[1:]]
-    return ["lockstep" if is_ours else program, *sys.argv[1:]]
+        return ["-m", module.name, *arguments]
+    return ["lockstep" if is_ours else program, *arguments]
 
 
 def runnable(words: Sequence[str]) -> list[str]:
@@ -61,14 +62,18 @@ def replay(run_dir: str | Path, step: int, trained_by: Sequence[str]) -> str:
         return shlex.join(words)
     if not trained_by or trained_by[0] in ("", "-", "-c") or "ipykernel" in "".join(trained_by[:2]):
         return shlex.join([*words, "--", "python", "YOUR_SCRIPT.py"])
-    return shlex.join([*words, "--", *runnable(without(trained_by, _OTHER_NODES))])
+    return shlex.join([*words, "--", *runnable(secrets.hide_in_command(without(trained_by, _OTHER_NODES)))])
 
 
 class Advice:
     """For `lockstep train` it is a whole command line, and for a script the fields to put in its Config."""
 
     def __init__(self, config: Config, typed: Sequence[str] | None = None) -> None:
-        self._config, self._run_dir, self._typed = config, Path(config.run_dir), list(typed or command())
+        self._config, self._run_dir, self._typed = (
+            config,
+            Path(config.run_dir),
+            secrets.hide_in_command(typed or command()),
+        )
         self.holds_other_run = False
         """`fresh` has yet to move an earlier run out of the folder."""
         self.saved: int | None = None

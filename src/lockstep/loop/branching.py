@@ -1,6 +1,8 @@
 """Starting a new run from another's checkpoint, with other settings. The parent is only read."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,13 +48,29 @@ def find_parent(config: Config) -> Parent:
         what = "no checkpoint" if step is None else f"no checkpoint of step {step}"
         raise InputError(f"{folder} has {what} to branch from. {have} With keep_every, a run keeps more of them.")
     checkpoint = kept[max(kept) if step is None else step]
-    if fault := manifest.damage(checkpoint) or frozen.damage(checkpoint, manifest.read(checkpoint)):
-        raise InputError(
-            f"{checkpoint} is damaged: {fault}. Branch from another of the steps {listed(list(kept), 40)}."
-        )
+    with _unless_pruned(checkpoint):
+        if fault := manifest.damage(checkpoint) or frozen.damage(checkpoint, manifest.read(checkpoint)):
+            raise InputError(
+                f"{checkpoint} is damaged: {fault}. Branch from another of the steps {listed(list(kept), 40)}."
+            )
+        content = manifest.read(checkpoint)
     runs = lineage.ancestry(run)
     validations, known_from = _validations(runs), lineage.start_of(runs[-1])
-    return Parent(folder.absolute(), run.id, manifest.read(checkpoint), validations, known_from, run.config)
+    return Parent(folder.absolute(), run.id, content, validations, known_from, run.config)
+
+
+@contextmanager
+def _unless_pruned(checkpoint: Path) -> Iterator[None]:
+    """Around reading a parent's checkpoint, which nothing keeps a parent that trains on from removing."""
+    try:
+        yield
+    except (InputError, OSError):
+        if checkpoint.exists():
+            raise
+        raise InputError(
+            f"The parent has removed {checkpoint} while the branch was starting, as it has saved newer ones. "
+            "Try again, or give the parent keep_every, and branch from one of the checkpoints that it then keeps."
+        ) from None
 
 
 def _validations(ancestry: list[Run]) -> list[Validation]:
@@ -125,7 +143,8 @@ def start(
     if not state.user:
         place.pop("sampler", None)  # nothing that is loaded later moves the sampler on, so one reading is enough
     order.load_state_dict(place, is_branch=True)
-    saved = checkpointer.restore(parent.manifest, state.model, parent.folder)
+    with _unless_pruned(manifest.folder_for(parent.folder, step)):
+        saved = checkpointer.restore(parent.manifest, state.model, parent.folder)
     changes = identity.changes(before, facts, first_topic=False) + _other_changes(runtime.config, parent, now)
     if before["weights"] != facts["weights"]:
         saved["modes"] = None  # the new script freezes other parameters
@@ -155,7 +174,8 @@ def start(
     ):
         state.best, state.validation = Best(), None
     else:
-        checkpointer.inherit_best(parent.folder, step)
+        with _unless_pruned(manifest.folder_for(parent.folder, step)):
+            checkpointer.inherit_best(parent.folder, step)
     now.branch = {"parent": str(parent.folder), "parent_id": parent.id, "step": step, "changes": changes}
     now.machine = parent.manifest["machine"]
     changed = f"Changed: {listed(changes, 8, '; ')}." if changes else "Nothing has changed."

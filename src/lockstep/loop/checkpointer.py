@@ -1,5 +1,6 @@
 """Saving and restoring a run across its ranks. Every rank calls every method; the leader commits what is written."""
 
+import copy
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -17,7 +18,7 @@ from lockstep.loop.saver import STATE, WEIGHTS, Saved, Saver
 from lockstep.loop.state import TrainState
 from lockstep.loop.writer import Key
 from lockstep.parallel import sharing
-from lockstep.run import checkpoints, codec, files, frozen, logs, manifest, weights
+from lockstep.run import checkpoints, codec, files, frozen, integrity, logs, manifest, weights
 from lockstep.run.checkpoints import BEST, MODEL
 from lockstep.run.folder import Folder
 from lockstep.run.shards import SHARD
@@ -32,7 +33,7 @@ class Checkpointer:
         self.step = 0  # of the newest checkpoint
         self._unfinished = False  # a signal cut its validation short, so it lacks what the loop's body does
         self._log_sizes: dict[str, int] = {}
-        self._inherited: Path | None = None  # a parent's best weights
+        self._inherited: dict[str, Any] | None = None  # a parent's best weights
         self._owned, self._in_rows = owned, runtime.config.strategy == "fsdp" and self._world.size > 1
         self._saver = Saver(runtime, folder, is_sharded=self._in_rows or bool(owned))
         if self._in_rows:
@@ -71,7 +72,14 @@ class Checkpointer:
         return state
 
     def inherit_best(self, parent: Path, step: int) -> None:
-        self._inherited = manifest.folder_for(parent, step) / BEST
+        """Take a copy now, as a parent that trains on may prune that checkpoint before this run's loop starts."""
+
+        def take() -> None:
+            folder = manifest.folder_for(parent, step)
+            if BEST in manifest.read(folder)["files"]:
+                self._inherited = copy.deepcopy(integrity.read_checked(folder / BEST))
+
+        self._world.on_leader(take)
 
     def _repair_frozen(self, folder: Path, content: dict[str, Any], model: nn.Module) -> None:
         """All checkpoints need the one file of frozen weights, but as a rule the model has just been given them."""
@@ -93,8 +101,12 @@ class Checkpointer:
         checkpoints.set_aside_after(self._run_dir, self.step)
         self._check_logs()
         logs.cut_back(self._run_dir, self.step, self._log_sizes)
-        best, self._inherited = self._inherited or manifest.folder_for(self._run_dir, self.step) / BEST, None
-        if best.exists():
+        best = manifest.folder_for(self._run_dir, self.step) / BEST
+        if self._inherited is not None:
+            with files.replacing(self._run_dir / BEST) as temporary:
+                weights.write_entries(temporary, self._inherited)
+            self._inherited = None
+        elif best.exists():
             self._copy_file(best, BEST)
         else:
             (self._run_dir / BEST).unlink(missing_ok=True)
@@ -160,7 +172,7 @@ class Checkpointer:
 
         def commit(saved: Saved) -> None:
             with checkpoints.unfinished(self._run_dir, step) as folder:
-                stores = frozen.write(folder / MODEL, saved.weights, noted, constant)
+                stores = frozen.write(folder / MODEL, saved.weights, noted, constant, weights.UNSEALED)
                 weights.write(folder / checkpoints.STATE, saved.state)
                 saved.release()
                 checkpoints.refuse_nan(folder / MODEL, learned, step)
@@ -201,8 +213,9 @@ class Checkpointer:
 
         def commit(saved: Saved) -> None:
             with files.replacing(self._run_dir / name) as temporary:
-                weights.write(temporary, saved.weights, extra)
+                weights.write(temporary, saved.weights, extra, None, weights.UNSEALED)
                 saved.release()
+                weights.seal(temporary)
 
         with self._saver.pausing():
             self._saver.save(self._run_dir / name, self._own_weights(entries), commit, self._in_rows)
@@ -212,13 +225,13 @@ class Checkpointer:
         self.wait()
         newest = manifest.folder_for(self._run_dir, self.step)
 
-        def copy() -> str:
+        def copy_out() -> str:
             self._folder.check_owned()
             self._copy_file(newest / MODEL, MODEL)
             checkpoints.prune(self._run_dir, self.keep)
             return manifest.read(newest)["weights_sha256"]
 
-        return self._world.on_leader(copy)
+        return self._world.on_leader(copy_out)
 
     def publish_model(self, model: nn.Module) -> str:
         """Do the same with the model's weights, which a hook may have changed after the newest checkpoint."""

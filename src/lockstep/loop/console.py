@@ -9,7 +9,7 @@ from typing import Any
 
 from lockstep.durations import describe
 from lockstep.errors import RunError
-from lockstep.run import logs
+from lockstep.run import logs, secrets
 from lockstep.run.folder import Folder
 
 _LINE_SECONDS = 10.0
@@ -39,7 +39,7 @@ class Console:
 
     def log(self, text: str) -> None:
         """Write to train.log alone. Lines wait until the folder is the run's."""
-        self._unlogged.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}")
+        self._unlogged.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {secrets.hide(text)}")
         if self._folder is not None and self._folder.is_owned:
             lines, self._unlogged = self._unlogged, []
             with suppress(RunError):

@@ -1,8 +1,10 @@
 """Describing a launch: its command, machine, versions and code."""
 
+import hashlib
 import inspect
 import os
 import platform
+import subprocess
 import sys
 import time
 import zlib
@@ -13,11 +15,12 @@ from typing import Any
 
 import torch
 
-from lockstep.cluster import numerics
+from lockstep.cluster import numerics, processes
 from lockstep.cluster.world import World
 from lockstep.data.tensors import Tensors
 from lockstep.loop import advice, identity
 from lockstep.run import files
+from lockstep.run.recipe_record import name_of
 from lockstep.version import __version__
 
 _LIBRARIES = ("torch", "numpy", "torchvision", "timm", "PIL", "transformers", "diffusers")
@@ -86,6 +89,41 @@ def code_hashes(objects: Iterable[Any]) -> dict[str, str]:
                 clashes = hashes.get(path.name, digest) != digest
                 hashes[f"{path.parent.name}/{path.name}" if clashes else path.name] = digest
     return hashes
+
+
+def git_state(recipe: Any) -> dict[str, Any] | None:
+    """Return the commit of the user's code, and a hash of any changes to its tracked files. None outside git."""
+    folder = _folder_of_the_code(recipe)
+    if folder is None:
+        return None
+
+    def git(*words: str) -> bytes:
+        # A file system monitor would be a process that outlives the job.
+        command = ["git", "--no-optional-locks", "-c", "core.fsmonitor=false", *words]
+        return subprocess.run(
+            command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=10
+        ).stdout
+
+    try:
+        commit = git("rev-parse", "HEAD").decode().strip()
+        changes = git("diff-index", "--patch", "HEAD")
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return {
+        "commit": commit,
+        "dirty": bool(changes),
+        "changes": hashlib.sha256(changes).hexdigest() if changes else None,
+    }
+
+
+def _folder_of_the_code(recipe: Any) -> Path | None:
+    """That of the user's recipe, or else of the script or notebook. A built-in recipe is part of a release."""
+    file = name_of(recipe).rpartition(":")[0] if recipe else ""
+    if not file and advice.command()[0] != "lockstep":
+        file = getattr(sys.modules["__main__"], "__file__", "")
+    if file:
+        return Path(file).resolve().parent
+    return Path.cwd() if processes.is_interactive() else None
 
 
 def describe(world: World, device: torch.device, step: int) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from lockstep.loop.arguments import Arguments
 from lockstep.loop.resume import Identity
 from lockstep.loop.runtime import Runtime
 from lockstep.loop.stopping import Ending
-from lockstep.run import checkpoints, codec, manifest, summary
+from lockstep.run import checkpoints, codec, manifest, secrets, summary
 from lockstep.run.folder import Folder
 from lockstep.run.recipe_record import name_of, settings_of
 
@@ -80,6 +80,7 @@ class RunRecord:
         described = {"config": config, "settings": self.settings}
         self._launch = launch_record.describe(self._world, self._runtime.device, step) | described | {
             "code": launch_record.code_hashes([*sources, getattr(unwrap(given.train)[0], "transform", None)]),
+            "git": launch_record.git_state(given.recipe),
             "data": now.facts["data"],
             "machine": now.machine,
             "format": manifest.FORMAT,
@@ -88,7 +89,7 @@ class RunRecord:
             "outside_promise": list(self._runtime.notices.outside_promise),
         }  # fmt: skip
         recipe = name_of(given.recipe) if given.recipe else None
-        header = {"recipe": recipe, **described, "job": job, "info": codec.plain(given.info)}
+        header = {"recipe": recipe, **described, "job": job, "info": _without_secrets(codec.plain(given.info))}
         header |= {"branch": now.branch, "pretrained": list(pretrained.describe(model))}
         run_id = self.folder.begin(header, self._launch)
         failures.attach(self.folder.path)
@@ -135,3 +136,12 @@ class RunRecord:
             return  # that fault is there already
         fault = {"rank": 0, "host": self._world.host, "message": message, "traceback": trace}
         summary.record_failure(self.folder.path, fault, step=step, world_size=self._world.size)
+
+
+def _without_secrets(value: Any) -> Any:
+    """A script may keep all its parsed flags in `info`."""
+    if isinstance(value, dict):
+        return {key: _without_secrets(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_without_secrets(item) for item in value]
+    return secrets.hide(value) if isinstance(value, str) else value

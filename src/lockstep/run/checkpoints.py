@@ -16,6 +16,7 @@ from lockstep.run.pieces import Pieces
 from lockstep.run.weights import Weights
 
 MODEL, STATE, BEST = "model.safetensors", "state.safetensors", "best.safetensors"
+EMA = "ema.safetensors"
 KEEP = "keep"  # an empty file, in a checkpoint that is never pruned
 
 
@@ -40,18 +41,18 @@ def commit(
     """
     run_dir, stores = folder.parent.parent, content["frozen"]
     if (best := run_dir / BEST).exists() and constant:
-        stores = stores | frozen.write(
-            folder / BEST, weights.in_pieces(best), weights.notes(best).get("extra"), constant
-        )
+        tensors = weights.in_pieces(best)
+        noted = weights.notes(best)
+        stores = stores | frozen.write(folder / BEST, tensors, noted.get("extra"), constant, noted["digest"])
     elif best.exists():  # a copy: through a hard link, one fault would damage every checkpoint
         shutil.copyfile(best, folder / BEST)
+    whole = weights.seal(folder / MODEL)
     written = [path for name in (MODEL, STATE, BEST) if (path := folder / name).exists()]
     for path in (*written, *(run_dir / name for name in logs.sizes(run_dir))):
         files.sync(path)
     listed = {path.name: manifest.describe_file(path) for path in written}
     for path, entry in shards.items():
         listed[path.rename(folder / path.name).name] = entry
-    whole = weights.sha256(weights.in_pieces(folder / MODEL))
     manifest.write(folder, content | {"weights_sha256": whole, "files": listed, "frozen": stores})
     if keep:
         (folder / KEEP).touch()
@@ -112,8 +113,11 @@ def newest(run_dir: Path, say: Callable[[str], None]) -> Path | None:
         with suppress(OSError):  # its replacement is there, unless a kill came between the two renames
             os.rename(replaced, replaced.with_suffix(""))
     faults: list[str] = []
-    for checkpoint in reversed(manifest.checkpoints(run_dir)):
-        if (fault := manifest.damage(checkpoint)) is None:
+    found = manifest.checkpoints(run_dir)
+    while found:
+        checkpoint = found.pop()
+        fault = manifest.damage(checkpoint) or _damage_to_frozen(checkpoint, earlier=found)
+        if fault is None:
             for line in faults:
                 say(f"Warning: {line}. Going back to {checkpoint.name}.")
             return checkpoint
@@ -123,6 +127,21 @@ def newest(run_dir: Path, say: Callable[[str], None]) -> Path | None:
             f"The run in {run_dir} cannot resume: {'; '.join(faults) or 'its checkpoints are gone'}. Restore one "
             "from a copy, or start again with --fresh, which moves this run aside."
         )
+    return None
+
+
+def _damage_to_frozen(checkpoint: Path, earlier: list[Path]) -> str | None:
+    """Return what is wrong with its frozen weights, but only if an earlier checkpoint can take its place.
+
+    Otherwise the resume repairs them, from the weights that the model function has loaded.
+    """
+    content = manifest.read(checkpoint)
+    fault = frozen.damage(checkpoint, content) if earlier else None
+    for other in reversed(earlier) if fault else ():
+        with suppress(OSError, ValueError):
+            theirs = manifest.read(other)
+            if theirs["frozen"] != content["frozen"] and not (manifest.damage(other) or frozen.damage(other, theirs)):
+                return fault
     return None
 
 

@@ -9,6 +9,7 @@ import re
 import shutil
 import time
 import uuid
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -109,6 +110,7 @@ class Folder:
                 raise InputError(f"{self.shown} is in use by another job. Stop that job, or give another --run-dir.")
             time.sleep(0.05)
         self._lock = descriptor
+        _holders.add(self)
         if create:
             self._inode, self._folder_inode = os.fstat(descriptor).st_ino, self.path.stat().st_ino
 
@@ -128,7 +130,7 @@ class Folder:
                 path.rmdir() if path.is_dir() else path.unlink()
         if self._lock is not None:
             with suppress(OSError):
-                fcntl.flock(self._lock, fcntl.LOCK_UN)  # a forked worker may still hold the descriptor
+                fcntl.flock(self._lock, fcntl.LOCK_UN)  # a child that has just been forked may still hold it
             os.close(self._lock)
         self._lock, self._made = None, []
 
@@ -199,6 +201,21 @@ class Folder:
         files.write_text(self.path / "launches.jsonl", "\n".join([*self._earlier_launches, json.dumps(launch), ""]))
 
 
+_holders: "weakref.WeakSet[Folder]" = weakref.WeakSet()
+
+
+def _leave_locks_to_the_parent() -> None:
+    """A forked child shares its parent's locks. One that outlives a killed job would keep the folder from a resume."""
+    for folder in _holders:
+        if folder._lock is not None:
+            os.close(folder._lock)
+        folder._lock = None
+        folder._made = []
+
+
+os.register_at_fork(after_in_child=_leave_locks_to_the_parent)
+
+
 def _is_empty(path: Path) -> bool:
     with suppress(OSError), os.scandir(path) as entries:
         return not path.is_symlink() and next(entries, None) is None
@@ -217,4 +234,6 @@ def _leftovers(run_dir: Path) -> list[Path]:
     if begun := [path.stat().st_mtime for path in found if path.suffix == ".safetensors"]:
         random = named(run_dir, r"\.tmp[A-Za-z0-9]{6}")
         found += [path for path in random if path.is_file() and path.stat().st_mtime >= min(begun)]
-    return found + named(run_dir / "checkpoints", r"\.tmp-((old-)?step-\d+|shards-\w+|\d+-frozen-\w+\.safetensors)")
+    return found + named(
+        run_dir / "checkpoints", r"\.tmp-((old-)?step-\d+|shards-\w+(-old)?|\d+-frozen-\w+\.safetensors)"
+    )

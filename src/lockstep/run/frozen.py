@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,20 +23,23 @@ def worth_sharing(entries: Mapping[str, torch.Tensor], frozen: Collection[str]) 
     return frozen if size >= max(_LEAST_BYTES, sum(tensor.nbytes for tensor in entries.values()) / 4) else ()
 
 
-def write(path: Path, tensors: Sources, extra: str | None, frozen: Collection[str]) -> dict[str, Any]:
+def write(
+    path: Path, tensors: Sources, extra: str | None, frozen: Collection[str], digest: str | None
+) -> dict[str, Any]:
     """Write weights into a checkpoint's folder. Returns the manifest's entry for the file that has the frozen ones.
 
     That file is named for its content, so a teacher that a script moves gets a new one.
     """
     if not frozen:
-        weights.write(path, tensors, extra)
+        weights.write(path, tensors, extra, None, digest)
         return {}
     shared = {key: tensors[key] for key in frozen}
     store = path.parent.parent / f"frozen-{(content := weights.sha256(shared))[:32]}.safetensors"
     if not _holds(store, content):
         with files.replacing(store) as temporary:
             weights.write(temporary, shared)
-    weights.write(path, {key: tensor for key, tensor in tensors.items() if key not in shared}, extra, store.name)
+    trained = {key: tensor for key, tensor in tensors.items() if key not in shared}
+    weights.write(path, trained, extra, store.name, digest)
     return {store.name: {"keys": sorted(shared), "weights_sha256": content}}
 
 
@@ -62,15 +66,21 @@ def prune(run_dir: Path) -> None:
     stores = {path.name: path for path in run_dir.glob("checkpoints/frozen-*.safetensors")}
     for path in run_dir.glob(f"checkpoints/step-*/{manifest.NAME}") if stores else ():
         with suppress(OSError, ValueError):
-            for name in json.loads(path.read_bytes()).get("frozen", ()):
+            for name in _needed_by(path, path.stat().st_ctime_ns):
                 stores.pop(name, None)
     for path in stores.values():
         with suppress(OSError):
             os.unlink(path)
 
 
+@cache
+def _needed_by(manifest_file: Path, changed: int) -> tuple[str, ...]:
+    """The time of change is only part of the cache's key. A run may keep thousands of checkpoints."""
+    return tuple(json.loads(manifest_file.read_bytes()).get("frozen", ()))
+
+
 def _holds(path: Path, content: str) -> bool:
     try:
         return weights.sha256(weights.in_pieces(path)) == content
-    except ValueError:
+    except (ValueError, OSError):
         return False

@@ -132,36 +132,51 @@ class Run:
         """A state dict on the CPU. Unset, `which` is the first of best, ema and last that the run has.
 
         With `step`, they are from that step's checkpoint, and unset, the first of ema and last.
+        Weights that do not match their hash are refused.
         """
-        from lockstep.run import checkpoints, weights
+        from lockstep.run import checkpoints, integrity
 
         if which is not None and which not in WEIGHT_FILES:
             raise InputError(f"There are no {which!r} weights. {suggest(which, WEIGHT_FILES)}")
         for name in [which] if which else list(WEIGHT_FILES)[step is not None :]:
             checkpoint = self._checkpoint(step, needed=name != "best")
-            if name == "ema" and checkpoint and (content := manifest.read(checkpoint))["state"]["average"]:
-                entries = weights.read_entries(checkpoint / WEIGHT_FILES["last"])
-                return entries | checkpoints.Stored(checkpoint, content).averaged()
-            if (path := (checkpoint or self.path) / WEIGHT_FILES[name]).is_file():
-                return weights.read_entries(path)
+            path = (checkpoint or self.path) / WEIGHT_FILES[name]
+            try:
+                if checkpoint is not None and name == "ema":
+                    content = manifest.read(checkpoint)
+                    if content["state"]["average"]:
+                        entries = integrity.read_checked(checkpoint / WEIGHT_FILES["last"])
+                        return entries | checkpoints.Stored(checkpoint, content).averaged()
+                elif path.is_file() or (checkpoint is not None and name == "last"):
+                    return integrity.read_checked(path)
+            except (InputError, OSError):
+                if checkpoint is None or checkpoint.exists():
+                    raise
+                return self.weights(which, step=step)  # a run in progress has pruned it meanwhile
         why = {"best": "it has had no validation", "ema": "it has written no checkpoint yet, or ran without ema"}
         cause = why.get(which or "", "it has written no checkpoint yet")
         raise InputError(f"{self.path} has no {which + ' ' if which else ''}weights: {cause}.")
 
     def _checkpoint(self, step: int | None, needed: bool) -> Path | None:
         """The one to read weights from. The top-level files are from the last clean end, so one may be newer."""
+        kept = [manifest.step_of(path) for path in self.checkpoints()]
         if step is None:
             is_current = not needed or (self.summary or {}).get("status") not in (None, "failed")
-            found = () if is_current else reversed(self.checkpoints())
-            return next((folder for folder in found if manifest.damage(folder) is None), None)
-        folder, kept = manifest.folder_for(self.path, step), [manifest.step_of(path) for path in self.checkpoints()]
+            if is_current or not kept:
+                return None
+            step = kept[-1]
         if step not in kept:
             raise InputError(
                 f"{self.path} has no checkpoint of step {step}. It has those of the steps: "
                 f"{listed(kept, 40) or 'none'}. With keep_every, a run keeps more of them."
             )
-        if fault := manifest.damage(folder):
-            raise InputError(f"{folder} is damaged: {fault}. Choose another of the steps {listed(kept, 40)}.")
+        folder = manifest.folder_for(self.path, step)
+        fault = manifest.damage(folder)
+        if fault and folder.exists():
+            raise InputError(
+                f"{folder} is damaged: {fault}. Choose another of the steps {listed(kept, 40)}, or resume the run, "
+                "which goes back to a whole checkpoint."
+            )
         return folder
 
     def _rows(self, name: str) -> list[dict[str, Any]]:

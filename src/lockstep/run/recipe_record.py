@@ -6,6 +6,8 @@ import inspect
 import os
 from typing import Any
 
+from lockstep.run import secrets
+
 
 def name_of(recipe: Any) -> str:
     """What `lockstep train` calls this recipe: a built-in name, or `file.py:Name`."""
@@ -19,8 +21,9 @@ def name_of(recipe: Any) -> str:
 
 
 def settings_of(recipe: Any) -> dict[str, Any]:
-    """The recipe's fields as plain values. Paths are absolute, so that they hold from any folder."""
-    return {field.name: _plain(getattr(recipe, field.name)) for field in dataclasses.fields(recipe) if field.init}
+    """The recipe's fields as plain values, without secrets. Paths are absolute, so they hold from any folder."""
+    names = [field.name for field in dataclasses.fields(recipe) if field.init]
+    return secrets.leave_out({name: _plain(getattr(recipe, name)) for name in names})
 
 
 def _plain(value: Any) -> Any:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.errors import RunError
-from lockstep.run import files
+from lockstep.run import files, secrets
 
 NAME = "summary.json"
 
@@ -26,6 +26,7 @@ def read(run_dir: Path) -> dict[str, Any] | None:
 def record_failure(run_dir: str | Path, error: dict[str, Any], **known: Any) -> None:
     """Mark the run as failed. A launcher may call this after the ranks have died, so the rest comes from the logs."""
     run_dir = Path(run_dir)
+    error = {key: secrets.hide(value) if isinstance(value, str) else value for key, value in error.items()}
     # A full disk must not hide the failure that is being reported.
     with suppress(OSError, ValueError, RunError):
         summary = (read(run_dir) or _from_logs(run_dir)) | known

@@ -7,6 +7,8 @@ format only implied becomes an explicit setting, so a run goes on as it began. T
 import re
 from typing import Any
 
+from lockstep.run import secrets
+
 FORMAT = 3
 
 Record = dict[str, Any]
@@ -47,6 +49,7 @@ def header(content: Record) -> Record:
     """Upgrade the content of run.json."""
     if content["format"] < 3:
         content["settings"] = _RECIPE_FIELDS_OF_FORMAT_2.get(content["recipe"], {}) | content["settings"]
+        content["settings"] = secrets.leave_out(content["settings"])
     return content
 
 
@@ -56,6 +59,7 @@ def launch(row: Record, recipe: str | None) -> Record:
         row["conventions"] = _CONVENTIONS_OF_FORMAT_2 | row.get("conventions", _CONVENTIONS_OF_FORMAT_1)
         row["defaults"] = _defaults_of_format_2(recipe)
         row["settings"] = _RECIPE_FIELDS_OF_FORMAT_2.get(recipe or "", {}) | row.get("settings", {})
+        row["settings"] = secrets.leave_out(row["settings"])
     return row
 
 
@@ -88,6 +92,7 @@ def _manifest_to_format_3(content: Record) -> None:
     identity = content["identity"]
     recipe = identity["recipe"]
     identity["settings"] = _RECIPE_FIELDS_OF_FORMAT_2.get(recipe, {}) | identity["settings"]
+    identity["settings"] = secrets.leave_out(identity["settings"])
     content["conventions"] = _CONVENTIONS_OF_FORMAT_2 | content["conventions"]
     content["defaults"] = _defaults_of_format_2(recipe)
     content["step_fingerprint"] = None
@@ -107,6 +112,7 @@ def _manifest_to_format_3(content: Record) -> None:
 def _lightning_state_to_format_3(state: Any) -> None:
     """Give the module's changed attributes their paths. Lists, and objects that save themselves, load in place."""
     if isinstance(state, dict) and state.keys() >= {"attributes", "holders", "epoch_began"}:
+        state["hparams"] = secrets.leave_out(state["hparams"])
         values = [[["self", name], isinstance(value, list), value] for name, value in state.pop("attributes").items()]
         state["changes"] = values + [[["self", name], True, value] for name, value in state.pop("holders").items()]
 

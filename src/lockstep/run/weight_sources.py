@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from lockstep.errors import InputError
+from lockstep.run.integrity import read_checked
 from lockstep.run.reader import Run
-from lockstep.run.weights import read_entries
 from lockstep.text import listed
 
 
@@ -22,7 +22,7 @@ def read_any(path: Path) -> dict[str, Any]:
         raise InputError(f"{path} does not exist. Give a safetensors file, a torch state dict or a run folder.")
     with path.open("rb") as file:
         if file.read(9)[8:] == b"{":
-            return read_entries(path)
+            return read_checked(path)
     try:
         with torch.serialization.safe_globals([argparse.Namespace]):  # a script's flags, saved beside its weights
             content = torch.load(path, map_location="cpu", weights_only=True)

@@ -42,6 +42,7 @@ def facts(launch: Launch) -> dict[str, dict[str, Any]]:
             for name, value in (described or {}).items()
         },
         "code": dict(launch.get("code") or {}),
+        "git": _git_facts(launch.get("git")),
         "versions": dict(launch.get("versions") or {}),
         "machine": {
             name: value
@@ -55,6 +56,13 @@ def facts(launch: Launch) -> dict[str, dict[str, Any]]:
             "outside the promise": "; ".join(launch.get("outside_promise") or []) or "no",
         },
     }
+
+
+def _git_facts(git: dict[str, Any] | None) -> dict[str, Any]:
+    if not git:
+        return {}
+    changes = f"yes ({str(git.get('changes'))[:8]})" if git.get("dirty") else "no"
+    return {"commit": str(git.get("commit"))[:12], "uncommitted changes": changes}
 
 
 def obstacle(launches: list[Launch], here: Launch | None) -> str | None:

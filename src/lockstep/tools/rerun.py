@@ -13,12 +13,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from lockstep.cluster import redirect
+from lockstep.cluster import redirect, signals
 from lockstep.errors import InputError
 from lockstep.recipes import BUILT_IN
 from lockstep.run import files, lineage, manifest
@@ -173,13 +174,20 @@ def _start(command: list[str], environment: dict[str, str], log: Path | None) ->
     script = command[1] if len(command) > 1 and "python" in Path(command[0]).name else ""
     if script.endswith(".py") and not os.path.exists(script):
         raise InputError(f"{script} does not exist. Check the command after --.")
+    follow = partial(signals.die_with_parent, os.getpid(), signal.SIGTERM)  # a launcher passes that on to its ranks
     try:
         if log is None:  # a debugger must be in the terminal's foreground group
-            return subprocess.Popen(command, env=environment)
+            return subprocess.Popen(command, env=environment, preexec_fn=follow)
         with log.open("wb") as output:
             # In a group of its own, so that all of it can be ended even if it is a shell script.
             return subprocess.Popen(
-                command, env=environment, stdin=subprocess.DEVNULL, stdout=output, stderr=output, process_group=0
+                command,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                process_group=0,
+                preexec_fn=follow,
             )
     except OSError as error:
         fix = f"Write `-- python {command[0]}`." if command[0].endswith(".py") else "Check the command after --."

@@ -3,17 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from lockstep.errors import RunError
 from lockstep.run import weights
 
 
 def write_checked(path: Path, entries: dict[str, Any]) -> dict[str, Any]:
     """Returns the entries as they read back. A module's extra state goes into the file's metadata."""
-    tensors = {key: value for key, value in entries.items() if torch.is_tensor(value)}
-    weights.write(path, {key: value.clone() for key, value in tensors.items()}, weights.encode_extra(entries))
+    digest = weights.write_entries(path, entries)
     stored = weights.read_entries(path)
-    if stored.keys() != entries.keys() or weights.sha256(weights.read(path)) != weights.sha256(tensors):
+    if stored.keys() != entries.keys() or weights.sha256(weights.read(path)) != digest:
         raise RunError(f"{path.name} did not read back as it was written, so it was not kept. Check the disk.")
     return stored

@@ -24,7 +24,7 @@ from lockstep.errors import InputError, suggest
 from lockstep.loop import identity
 from lockstep.loop.build import Training
 from lockstep.loop.hooks import Hooks
-from lockstep.run import codec
+from lockstep.run import codec, secrets
 
 _IN_THE_STEP = "No rank has the whole batch. Do that in training_step, or append what the hook needs to a list there."
 _LAYERS = (
@@ -54,7 +54,7 @@ class ModuleHooks(Hooks):
         self._begun = self._ended = 0  # the last steps whose hooks have run: a step may be tried again after them
         self._epoch_began = 0  # after so many steps
         self._changed_buffers: dict[str, torch.Tensor] = {}
-        self._hparams = codec.plain(dict(self._module.hparams))
+        self._hparams = secrets.leave_out(codec.plain(dict(self._module.hparams)))
         self._modes = {part: part.training for part in self._module.modules()}
         self._most_samples = loaders.most_samples(driver.trainer.train_dataloader)
         self._as_built: dict[str, list[Any]] = {}

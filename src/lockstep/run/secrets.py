@@ -1,0 +1,76 @@
+"""Keeping passwords and access tokens out of a run folder, as people share those. This module does not import torch."""
+
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+HIDDEN = "<hidden>"
+
+_PASSWORDS = {"password", "passwd", "passphrase", "secret", "credential", "credentials", "apikey"}
+# A token may be a tokenizer's, and a key a dict's. After one of these words, neither is.
+_QUALIFIERS = {
+    *("api", "auth", "access", "bearer", "refresh", "secret", "private", "license", "account"),
+    *("hf", "hub", "huggingface", "wandb", "mlflow", "comet", "neptune", "openai", "github", "aws", "s3", "slack"),
+}
+_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.+/=:~-]{20,}")
+# These need no name: the tokens of well-known services, and a URL's password or signature.
+_BY_ITS_LOOKS = re.compile(
+    r"\b(?:hf_[A-Za-z]{30,}|sk-[\w-]{32,}|gh[opsu]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|xox[abp]-[\w-]{20,})"
+    r"|(?P<before>://[^\s/:@]*:)[^\s/@]+(?=@)"
+    r"|(?P<query>[?&][\w-]*(?i:token|signature|sig|api_?key|password|secret)=)[^\s&'\"]+"
+)
+_SHORTEST = 6  # a shorter secret would also be found inside ordinary words and numbers
+
+_from_settings: set[str] = set()
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Tell from the name of a flag or a field, and from its value."""
+    words = re.findall(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z]+\d*", name)
+    qualifier, last = ["", "", *map(str.lower, words)][-2:]
+    if last in _PASSWORDS or (qualifier, last) == ("", "token"):
+        return True
+    return last in ("token", "key", "auth") and (qualifier in _QUALIFIERS or bool(_RANDOM.fullmatch(value)))
+
+
+def hide_in_command(words: Sequence[str]) -> list[str]:
+    """Return a command line with `HIDDEN` in place of each secret."""
+    result = list(words)
+    for position, value in _secrets_in(words).items():
+        result[position] = words[position].removesuffix(value) + HIDDEN
+    return [hide(word) for word in result]
+
+
+def leave_out(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the settings that are not secret. From now on, `hide` knows the values of the others."""
+    kept: dict[str, Any] = {}
+    for name, value in settings.items():
+        if isinstance(value, Mapping):
+            kept[name] = leave_out(value)
+        elif isinstance(value, str | None) and is_secret(str(name), value or ""):
+            _from_settings.add(value or "")
+        else:
+            kept[name] = hide(value) if isinstance(value, str) else value
+    return kept
+
+
+def hide(text: str) -> str:
+    """Return the text without this process's secrets, which may turn up in a traceback or in a printed line."""
+    for value in sorted({*_secrets_in(sys.argv).values(), *_from_settings}, key=len, reverse=True):
+        if len(value) >= _SHORTEST:
+            text = text.replace(value, HIDDEN)
+    return _BY_ITS_LOOKS.sub(lambda found: (found["before"] or found["query"] or "") + HIDDEN, text)
+
+
+def _secrets_in(words: Sequence[str]) -> dict[int, str]:
+    """Find `--name value`, `--name=value` and `name=value`. Returns each secret by the position of its word."""
+    found = {}
+    for position, word in enumerate(words):
+        name, equals, value = word.partition("=")
+        if equals and value and is_secret(name, value):
+            found[position] = value
+        previous = words[position - 1] if position else ""
+        if previous.startswith("-") and "=" not in previous and not word.startswith("--") and is_secret(previous, word):
+            found[position] = word
+    return found
