@@ -27,12 +27,9 @@ from benchmarks.measuring import DRY_RUN, gpu_computes, isolated
 from benchmarks.recipes import JOBS, real_data, recipe_for
 
 _SECONDS_TO_SAVE = 45
-_NICE_SCHEDULE = (
-    "--batch-size 200 --micro-batch-size 200 --lr-decay 0.88 --min-lr 1e-4 --weight-decay 0 --precision fp32"
-)
-_PUBLISHED = {  # the flags, the test set's metric, its published value, and the official number of images in all
-    "nice": (_NICE_SCHEDULE.split(), "log_likelihood", 1980.50, 70_000),
-    "cifar10": ([], "accuracy", 0.945, 60_000),
+_PUBLISHED = {  # the test set's metric, its published value, and the official number of images in all
+    "nice": ("log_likelihood", 1980.50, 70_000),
+    "cifar10": ("accuracy", 0.945, 60_000),
 }
 
 
@@ -114,9 +111,10 @@ def benchmark(job: str, check: Check) -> Result:
 
 def published(name: str, check: Check) -> Result:
     """One turn of a long run, which goes on where the last turn saved."""
-    flags, metric, goal, images = _PUBLISHED[name]
+    metric, goal, images = _PUBLISHED[name]
+    flags = ["--epochs", 3] if check.dry_run else []
     if check.dry_run:
-        data, flags = recipe_for(name, check.data, check.out, large=False).data, [*flags, "--epochs", 3]
+        data = recipe_for(name, check.data, check.out, large=False).data
     elif (data := real_data(name, check.data)) is None or _count_images(name, data) != images:
         return Result("skipped", f"It needs the whole official set of {images:,} images, in a folder under --data.")
     folder = check.out / f"published-{name}-{zlib.crc32(check.machine.encode()):08x}"

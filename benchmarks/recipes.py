@@ -56,7 +56,8 @@ def real_data(name: str, data: Path | None) -> Path | None:
 def recipe_for(name: str, data: Path | None, scratch: Path, large: bool) -> lockstep.Recipe:
     """Nothing is downloaded. `large` generates enough for a GPU's steady state, and otherwise for a few steps."""
     if name == "nice":
-        return Nice(data=real_data(name, data) or _once(scratch / "mnist", _random_mnist))
+        # The original job, whose batch the speed targets are set for, and which earlier commits can run too.
+        return Nice(data=real_data(name, data) or _once(scratch / "mnist", _random_mnist), optimizer="adam")
     if name == "cifar10":
         each = 10_000 if large else 800
         return Cifar10(data=real_data(name, data) or _once(scratch / "cifar10", pictures.cifar_binary, each))

@@ -37,6 +37,7 @@ MEMBERS = {
     "Weighted": "count total",
     "datasets": (
         "Buckets Images Mix Shards Tokens cache_dir cifar10 download find_images image_folder mnist once read_image"
+        " read_rows read_text"
     ),
     "from_lightning": "",
     "launch": "",
@@ -80,7 +81,7 @@ FLAGS = {
 }
 RECIPE_FIELDS = {
     "digits": "data lr width",
-    "nice": "data lr optimizer weight_decay lr_decay min_lr width depth sample_every",
+    "nice": "data lr optimizer init weight_decay lr_decay min_lr width depth sample_every",
     "cifar10": "data lr alpha momentum weight_decay augment val_fraction",
     "finetune": (
         "data lr model pretrained weights freeze_backbone image_size resize augment balance_classes "
@@ -95,6 +96,7 @@ RECIPE_FIELDS = {
     "motion": (
         "data lr stage size text_encoder map_run mix_ratio representation timesteps schedule sigma "
         "rotate scene_features drop_text drop_map drop_by up fps text_tokens time_width scene_network weights mean_std"
+        " check_data"
     ),
 }
 

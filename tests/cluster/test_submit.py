@@ -110,7 +110,11 @@ def test_a_gpu_s_share_is_that_of_the_smallest_node_that_the_job_could_get():
 @pytest.mark.parametrize(
     ("line", "idle", "fixes"),
     [
-        ("--nodes 8 --gpus 8 -- train nice", "62 of its 64", ["--micro-batch-size 32", "--batch-size 65536"]),
+        (
+            "--nodes 8 --gpus 8 -- train nice --optimizer adam",
+            "62 of its 64",
+            ["--micro-batch-size 32", "--batch-size 65536"],
+        ),
         ("--gres gpu:3 -- train cifar10", "1 of its 3", ["--batch-size 126 --micro-batch-size 42", "--batch-size 192"]),
         ("--gpus 4 -- train digits --nproc 2", "2 of its 4", ["--nproc 4"]),
         ("--nproc 8 --gpus-per-task 1 -- train digits", "4 of its 8", ["--micro-batch-size 8"]),

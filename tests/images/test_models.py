@@ -41,7 +41,7 @@ def bent_flow(**size):
 
 def test_parameter_counts_are_the_published_ones():
     with torch.device("meta"):
-        assert parameters(flow.Flow()) == 19_158_352
+        assert parameters(flow.Flow()) == parameters(flow.Flow(init="identity")) == 19_158_352
         assert parameters(mobilenet_v2()) == 2_237_770 - 1_088  # torchvision has no expansion in the first block
         assert parameters(networks.find("vgg19").create(20, 224)) == 131_220_564
         assert parameters(networks.find("resnet18").create(1000, 224)) == 11_689_512
@@ -57,6 +57,29 @@ def test_mobilenet_does_the_published_multiply_adds():
 def test_the_width_multiplier_scales_all_but_the_last_1280(alpha, stem):
     model = mobilenet_v2(alpha)
     assert (model.features[0][0].out_channels, model.features(torch.zeros(2, 3, 32, 32)).shape[1]) == (stem, 1280)
+
+
+def test_the_identity_start_is_the_papers_model_with_its_weights_stored_another_way():
+    ours = bent_flow(width=12, depth=3, features=6, init="identity").double()
+    ours.start_from(torch.rand(6).double() + 0.1)
+    papers = flow.Flow(width=12, depth=3, features=6).double()
+    weights = ours.state_dict()
+    for name in (f"couplings.{number}" for number in range(4)):
+        for layer in (2, 4):
+            weights[f"{name}.{layer}.weight"] = weights[f"{name}.{layer}.weight"] + torch.eye(12)
+        unit = weights.pop(f"{name}.6.unit")
+        weights[f"{name}.6.weight"] = weights[f"{name}.6.weight"] * unit[:, None]
+        weights[f"{name}.6.bias"] = weights[f"{name}.6.bias"] * unit
+    papers.load_state_dict(weights)
+    x = torch.rand(5, 6).double()
+    torch.testing.assert_close(ours(x), papers(x))
+
+
+def test_a_pixels_spread_is_that_of_its_dequantised_values():
+    pixels = torch.randint(256, (4000, 1, 2, 1), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+    pixels[:, 0, 0] = 0
+    spread = flow.pixel_spread([(picture.numpy(), 0) for picture in pixels])
+    torch.testing.assert_close(spread, flow.dequantise(pixels, None).std(0), rtol=0.05, atol=0)
 
 
 def test_the_flow_inverts():

@@ -115,7 +115,7 @@ def test_held_and_streamed_pictures_give_equal_bits(run, tmp_path, device):
 
 
 def test_nice_learns_and_its_grids_leave_the_bits_alone(run, tmp_path):
-    argv = (*small("nice", tmp_path), "--epochs", 3, "--nproc", 1, "--lr", 0.02)
+    argv = (*small("nice", tmp_path), "--epochs", 3, "--nproc", 1, "--optimizer", "adam", "--lr", 0.02)
     succeeded(run(*argv, "--run-dir", tmp_path / "drawn"))
     succeeded(run(*argv, "--run-dir", tmp_path / "plain", "--sample-every", 0))
     assert digest(tmp_path / "drawn") == digest(tmp_path / "plain")
@@ -126,7 +126,8 @@ def test_nice_learns_and_its_grids_leave_the_bits_alone(run, tmp_path):
 
 def test_nice_tests_its_best_weights_once_and_samples_with_every_mask(run, tmp_path):
     # This rate overshoots, so the last epoch is not the best.
-    argv = (*small("nice", tmp_path), "--epochs", 4, "--lr", 0.5, "--run-dir", tmp_path / "run", "--nproc", 1)
+    argv = (*small("nice", tmp_path), "--epochs", 4, "--optimizer", "adam", "--lr", 0.5)
+    argv += ("--run-dir", tmp_path / "run", "--nproc", 1)
     for _ in range(2):
         succeeded(run(*argv))
     trained = lockstep.Run(tmp_path / "run")
@@ -157,14 +158,15 @@ def test_the_recipes_with_sgd_train_under_fsdp(name, run, tmp_path):
     torch.testing.assert_close(*(lockstep.Run(tmp_path / n).weights("last") for n in ("fsdp", "exact")), atol=0, rtol=0)
 
 
-def test_nice_samples_under_fsdp_with_rmsprop(run, tmp_path):
-    argv = (*small("nice", tmp_path), "--epochs", 1, "--optimizer", "rmsprop")
+@pytest.mark.parametrize(("optimizer", "contrast"), [("adamw", 25), ("rmsprop", 50)])
+def test_nice_samples_under_fsdp(run, tmp_path, optimizer, contrast):
+    argv = (*small("nice", tmp_path), "--epochs", 1, "--optimizer", optimizer)
     succeeded(run(*argv, "--run-dir", tmp_path / "fsdp", "--strategy", "fsdp", "--nproc", 3))
     succeeded(run(*argv, "--run-dir", tmp_path / "exact", "--nproc", 1))
     sharded, whole = (
         np.array(Image.open(next(tmp_path.glob(f"{n}/images/samples/*"))), int) for n in ("fsdp", "exact")
     )
-    assert np.abs(sharded - whole).mean() < 0.1 and whole.std() > 50
+    assert np.abs(sharded - whole).mean() < 0.1 and whole.std() > contrast
 
 
 def test_nice_rises_on_real_mnist(run, data_dir, tmp_path):
@@ -186,7 +188,8 @@ def test_nice_rises_on_real_mnist(run, data_dir, tmp_path):
         run("train", "nice", "--data", data_dir / "mnist", *flags, *QUIET, "--run-dir", tmp_path / "run", "--nproc", 2)
     )
     first, second, test = [row for row in lockstep.Run(tmp_path / "run").metrics() if row["split"] != "train"]
-    assert first["log_likelihood"] < second["log_likelihood"] and test["count"] == 10_000
+    # From the paper's first weights, the likelihood is still below 0 after two epochs.
+    assert 0 < first["log_likelihood"] < second["log_likelihood"] and test["count"] == 10_000
 
 
 def test_a_cut_mnist_file_is_status_2_and_makes_no_run_folder(run, tmp_path):

@@ -1,3 +1,5 @@
+import contextlib
+import itertools
 import re
 import shutil
 
@@ -11,10 +13,11 @@ from torch.utils.data import default_collate
 
 from lockstep import Config, InputError
 from lockstep.recipes.motion import batches, representations, skeleton, text
+from lockstep.recipes.motion.annotations import Annotations, split_cell
 from lockstep.recipes.motion.clips import Source
 from lockstep.recipes.motion.recipe import Motion
 from lockstep.recipes.motion.sizes import SIZES
-from lockstep.recipes.motion.textfiles import Caption, parse_caption, read_annotations
+from lockstep.recipes.motion.textfiles import Caption, parse_caption
 from lockstep.recipes.motion.training import parts
 
 SAVED_AS = {
@@ -22,7 +25,6 @@ SAVED_AS = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
-    "cp1252": lambda text: text.encode("cp1252"),
     "blank lines": lambda text: ("\n" + text.replace("\n", " \n\n")).encode(),
     "no last newline": lambda text: text.rstrip().encode(),
 }
@@ -37,6 +39,12 @@ def load(root, *names, representation="pos", up=None):
     if names:
         (root / "train.txt").write_text("\n".join(names))
     return Source.open(root, SIZES["tiny"], representation, 0.8, up, None).load("train")
+
+
+def read_annotations(path, clips=0):
+    table = Annotations(path, clips)
+    table.check()
+    return [split_cell(row.get("utterance", "")) for row in table.rows]
 
 
 def joints_of(clips, number, representation="pos"):
@@ -58,23 +66,23 @@ def test_caption_and_split_files_read_as_clean_ones_do(tmp_path, save):
     assert (clips.names, clips.captions, clips.skipped) == (["000007"] * 2, [["jeté to mark #1", "leap"]] * 2, {})
 
 
-@pytest.mark.parametrize(
-    ("encoding", "captions"),
-    [
-        ("cp932", ["人が歩く", "椅子に座る", "椅子に座る①"]),
-        ("cp1251", ["человек идёт вперёд", "прыжок", "Человек садится на стул"]),
-        ("cp1252", ["é", "café", "pliés", "he\u2019s", "niño", "à côté", "déjà vu", "a naïve walk", "90°", "±1 m"]),
-        ("utf-8", ["é", "шаг", "歩く", "½ turn", "“hop”"]),
-    ],
-)
-def test_short_captions_read_rightly_and_a_guessed_encoding_is_named(tmp_path, encoding, captions):
-    names = [str(number) for number in range(2 * len(captions))]
-    for name, line in zip(names, [*captions, *(f"{one}#go/VERB#0.0#0.0\r\n" for one in captions)], strict=True):
-        write_clip(tmp_path, name, glide(40))
-        (tmp_path / f"texts/{name}.txt").write_bytes(line.encode(encoding))
-    clips = load(tmp_path, *names)
-    assert clips.captions == [[caption] for caption in captions] * 2
-    assert (f"as in '{captions[0]}'" in clips.report()) == (encoding != "utf-8")
+def test_captions_in_old_encodings_are_refused_together_and_read_once_they_are_utf8(tmp_path):
+    captions = {"cp932": "歩く", "cp1251": "шаг", "gbk": "跑步", "cp1252": "läuft"}
+    for encoding, caption in captions.items():
+        write_clip(tmp_path, encoding, glide(40))
+        (tmp_path / f"texts/{encoding}.txt").write_bytes(caption.encode(encoding))
+    with pytest.raises(InputError, match="(?s)" + ".*".join(f"{name}.txt.*as UTF-8" for name in captions)):
+        load(tmp_path, *captions)
+    for encoding, caption in captions.items():
+        (tmp_path / f"texts/{encoding}.txt").write_bytes(caption.encode())
+    assert load(tmp_path).captions == [[caption] for caption in captions.values()]
+
+
+@pytest.mark.parametrize("line", ["go#go/VERB#0,5#3,0", "go##0#2,5", "go#0,5#3,0"])
+def test_times_with_decimal_commas_are_refused_with_the_line(tmp_path, line):
+    write_clip(tmp_path, "a", glide(80), f"go to #1, #2\n{line}\n")
+    with pytest.raises(InputError, match=r"a.txt, line 2: .*Write 0.5, not 0,5"):
+        load(tmp_path, "a")
 
 
 @given(st.lists(st.sampled_from(["walk", "#", "#1", "c#", "2", "left/right", "a#b"]), min_size=1), st.booleans())
@@ -110,7 +118,7 @@ def test_an_empty_row_is_a_clip_where_the_motions_need_it(tmp_path, empty):
 @pytest.mark.parametrize("delimiter", [",", ";", "\t"])
 @pytest.mark.parametrize("save", SAVED_AS.values(), ids=SAVED_AS)
 def test_annotations_read_as_spreadsheets_save_them(tmp_path, save, delimiter):
-    table = 'My clips||\nscene_id|Utterance|others\na|"sit, then ""wave""$$café"|\nb||\n||\nc|NA|x\n'
+    table = 'My clips||\nscene_id|Utterance|others\na|"sit, then ""wave""$$café"|\nb||\nc|NA|x\n||\n'
     (tmp_path / "anno.csv").write_bytes(save(table.replace("|", delimiter)))
     assert read_annotations(tmp_path / "anno.csv") == [['sit, then "wave"', "café"], [""], ["NA"]]
 
@@ -118,14 +126,78 @@ def test_annotations_read_as_spreadsheets_save_them(tmp_path, save, delimiter):
 @pytest.mark.parametrize("row", ["b,sit, then wave,", "b,sit, then wave,x", 'b,"sit,\nc,lie,', "b"])
 def test_an_annotation_row_that_could_shift_or_cut_captions_is_refused(tmp_path, row):
     (tmp_path / "anno.csv").write_text(f"scene_id,utterance,others\na,walk,\n{row}\n")
-    with pytest.raises(InputError, match="line 3 of"):
+    with pytest.raises(InputError, match=r"anno.csv, line 3"):
         read_annotations(tmp_path / "anno.csv")
 
 
 def test_a_row_of_units_is_not_taken_for_the_first_clip(tmp_path):
     (tmp_path / "anno.csv").write_text("scene_id,scene_trans_x,utterance\n,(m),\na,0.5,walk\n")
-    with pytest.raises(InputError, match=r"line 2 of .*not a number"):
+    with pytest.raises(InputError, match=r"anno.csv, line 2: .*not a number"):
         read_annotations(tmp_path / "anno.csv")
+
+
+def anno(path, rows):
+    path.write_text("".join(f"{row}\n" for row in ["scene_id,scene_trans_x,utterance", *rows]))
+    return path
+
+
+CLIP_ROWS = [f"room,0.5,caption {number}" for number in range(6)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "clips", "cause"),
+    [
+        ([*CLIP_ROWS[:2], ",,Sitting clips", *CLIP_ROWS[2:]], 6, "line 4 has no scene_trans_x"),
+        ([*CLIP_ROWS[:2], "Sitting clips,,", *CLIP_ROWS[2:5]], 6, "line 4 has no scene_trans_x"),
+        (["", *CLIP_ROWS[:2], ",,", *CLIP_ROWS[3:]], 6, "line 5 is empty"),
+        ([*CLIP_ROWS[:2], ",,", *CLIP_ROWS[3:]], 5, "line 4 is empty"),
+        ([*CLIP_ROWS[:2], *CLIP_ROWS[3:]], 6, "it has 5 rows"),
+        ([*CLIP_ROWS[:3], *CLIP_ROWS[2:]], 6, "it has 7 rows"),
+        ([*CLIP_ROWS[:2], "", *CLIP_ROWS[3:]], 4, "it has 5 rows"),
+        ([",,Sitting clips", ",,sit", ",,lie"], 2, "it has 3 rows"),
+    ],
+    ids=["title", "title and a lost row", "cleared and blank", "cleared", "deleted", "pasted", "erased", "bare title"],
+)
+def test_a_table_whose_rows_may_have_shifted_is_refused(tmp_path, rows, clips, cause):
+    with pytest.raises(InputError, match=f"anno.csv could give clips the captions of others: .*{cause}"):
+        read_annotations(anno(tmp_path / "anno.csv", rows), clips)
+
+
+def test_one_slip_in_the_table_never_gives_a_clip_the_caption_of_another(tmp_path):
+    for at, removed in itertools.product(range(6), (0, 1)):
+        for added in ([], [""], [",,"], [",,A title"], ["A title"], CLIP_ROWS[at - 1 : at]):
+            rows = [*CLIP_ROWS[:at], *added, *CLIP_ROWS[at + removed :]]
+            if removed and set(added) & {*CLIP_ROWS}:
+                continue  # a row that is overwritten with another is a caption like any other
+            with contextlib.suppress(InputError):
+                found = read_annotations(anno(tmp_path / "anno.csv", rows), 6)
+                assert all(found[n] in ([f"caption {n}"], [""]) for n in range(6)), rows
+
+
+def test_a_whole_table_serves_a_folder_with_only_the_first_clips(tmp_path):
+    assert read_annotations(anno(tmp_path / "anno.csv", CLIP_ROWS), 2)[:2] == [["caption 0"], ["caption 1"]]
+
+
+@pytest.mark.parametrize(("split", "name"), [("val", "000002"), ("test", "2"), ("test", "M000002")])
+def test_a_training_clip_or_its_mirror_in_another_list_is_refused(tmp_path, encoder, split, name):
+    root = write_floor_set(tmp_path)
+    write_clip(root, "M000002", glide(46) + 0.01)  # HumanML3D's own mirror images are not exact
+    (root / f"{split}.txt").write_text(f"000008\n{name}\n")
+    with pytest.raises(InputError, match=f"{split}.txt has clips that train.txt lists too.*: {name}. "):
+        parts(Motion(data=root, size="tiny", text_encoder=encoder), Config())
+
+
+@pytest.mark.parametrize("mirror", [False, True])
+def test_a_copy_of_a_training_clip_under_another_id_or_in_another_folder_is_refused(tmp_path, encoder, mirror):
+    first, second = write_floor_set(tmp_path / "first", 2), write_floor_set(tmp_path / "second", 2, frames=60)
+    waving = glide(40)
+    waving[:, 20] = (0.5, 2, 0)
+    write_clip(first, "000000", waving, "Left hand up")
+    write_clip(
+        second, "000003", *((skeleton.mirrored(waving), "right hand up") if mirror else (waving, "Left hand up"))
+    )
+    with pytest.raises(InputError, match=r"second/val.txt has clips that have the motion .*: 000003\. "):
+        parts(Motion(data=(first, second), size="tiny", text_encoder=encoder), Config())
 
 
 def test_every_bad_clip_is_counted_and_named(tmp_path):

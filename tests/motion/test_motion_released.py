@@ -35,6 +35,7 @@ def test_its_checkpoints_give_the_samples_that_its_own_code_gives(release, name,
     assert main(f"{shared} --init-from {name}-map.pt --run-dir {name}-map".split()) == 0
     second = f"{shared} --init-from {name}-motion.pt --run-dir {name}-motion --stage motion --map-run {name}-map"
     assert main(second.split()) == 0
+    assert Run(f"{name}-motion").info["drop_by"] == {"H3D": "erase", "HUMANISE": "mask"}[name]
     assert Run(f"{name}-motion").settings["weights"] == str(release / f"{name}-motion.pt")
 
     monkeypatch.setattr(torch, "randn", lambda shape, generator, **options: torch.zeros(shape, **options))
@@ -70,4 +71,6 @@ def test_a_checkpoint_that_cannot_be_used_rightly_is_refused_with_the_fix(releas
     refused("Give --stage motion --size full", size="tiny")
     refused("never runs pickled code", None, weights=tmp_path / "trap.pt")
     refused("would keep random weights", None, lr=0)
+    floor = shutil.copytree(release / "data/H3D", tmp_path / "data/H3D", ignore=shutil.ignore_patterns("contacts"))
+    refused("learnt on stored scenes", release / "H3D-motion.pt", data=floor, lr=0)
     assert not (tmp_path / "sprung").exists() and not (tmp_path / "run").exists()

@@ -12,6 +12,7 @@ from support.motion_data import glide, room, write_clip, write_contact_set, writ
 import lockstep
 from lockstep import InputError, Run
 from lockstep.cli.main import main
+from lockstep.recipes.motion import metrics
 from lockstep.recipes.motion.pipeline import Trained
 from lockstep.recipes.motion.recipe import Motion
 
@@ -193,6 +194,10 @@ def test_eval_reads_the_custom_set_of_captions_and_scenes(rooms, tmp_path, capfd
     assert entry["scene_trans"][:3, 3].tolist() == [-1, -2, -3]
     printed = capfd.readouterr().out
     assert "1 left out, no length: 1" in printed and "Warning" not in printed
+    table = tmp_path / "custom/anno.csv"
+    table.write_text(table.read_text().replace(",", ";").replace(";1;", ";1,5;"))
+    with pytest.raises(InputError, match=r"Write 0.5, not 0,5"):
+        recipe.evaluate(run, data=tmp_path / "custom", out=tmp_path / "commas")
     with pytest.raises(InputError, match="Give it to lockstep eval"):
         train(dataclasses.replace(recipe, data=tmp_path / "custom"), tmp_path / "run")
 
@@ -240,14 +245,58 @@ def test_a_run_that_saw_only_stored_floors_says_so_in_a_furnished_room(rooms, tm
         assert ("learnt on an empty floor" in capfd.readouterr().out) == says
 
 
-def test_eval_says_where_its_figures_do_not_compare(rooms, tmp_path, capfd):
+def test_eval_refuses_data_of_another_kind_and_says_which_clips_have_no_target(rooms, tmp_path, capfd):
     recipe, run = rooms["map"]
-    folder = write_contact_set(tmp_path / "HumanML3D", clips=1, points=256) / "contact_motion"
+    with pytest.raises(InputError, match=r"learnt on scenes at 30 frames a second, .* has an empty floor at 20"):
+        recipe.evaluate(run, data=write_floor_set(tmp_path / "floor", clips=1))
+    slow = write_contact_set(tmp_path / "HumanML3D", clips=1, points=256)
+    with pytest.raises(InputError, match="has scenes at 20 frames a second"):
+        recipe.evaluate(run, data=slow)
+
+    folder = slow.rename(tmp_path / "other") / "contact_motion"
     (folder / "target_mask/00001.npy").unlink()
     np.savez(folder / "contacts/00002.npz", points=room(256, 2)[0], dist=np.full((256, 22), 5.5))
     assert recipe.evaluate(run, data=folder.parent, samples=1)["real_target_mean"] == 5.5
-    printed = capfd.readouterr().out
-    assert "at 30 frames a second, and this data has scenes at 20" in printed and "over 1 of 2 clips" in printed
+    assert "over 1 of 2 clips" in capfd.readouterr().out
+    for number in (1, 2):
+        np.savez(folder / f"contacts/0000{number}.npz", points=np.abs(room(256)[0]) * [1, 1, 1, 255, 255, 255])
+    with pytest.raises(InputError, match=r"colours from -1 to 1, .* from 0 to 255"):
+        recipe.evaluate(run, data=folder.parent)
+
+
+def test_eval_scores_a_clip_that_the_run_trained_on_only_under_split_train(rooms, tmp_path):
+    recipe, run = rooms["map"]
+    moved = shutil.copytree(recipe.data, tmp_path / "moved")
+    (moved / "train.txt").write_text("0\n")
+    (moved / "test.txt").write_text("1\n34\n")  # clip 1 has changed sides since the run
+    with pytest.raises(InputError, match=r"test.txt has clips .*: 000001\. .*Take them out of test.txt"):
+        recipe.evaluate(run, data=moved)
+    (moved / "test.txt").unlink()
+    with pytest.raises(InputError, match="give --split train"):
+        recipe.evaluate(run, data=moved)
+    assert recipe.evaluate(run, data=moved, split="train", samples=1)["count"] == 1
+
+
+def test_a_shifted_table_is_refused_by_train_and_by_eval(rooms, tmp_path):
+    recipe, run = rooms["map"]
+    table = shutil.copytree(recipe.data, tmp_path / "data") / "contact_motion/anno.csv"
+    table.write_text(table.read_text().replace("scene0002", ",,,,Sitting clips,\nscene0002"))
+    with pytest.raises(InputError, match="line 4 has no scene_trans_x"):
+        train(dataclasses.replace(recipe, data=tmp_path / "data"), tmp_path / "run")
+    with pytest.raises(InputError, match="line 4 has no scene_trans_x"):
+        recipe.evaluate(run, data=tmp_path / "data")
+    assert not (tmp_path / "run").exists()
+
+
+def test_sample_plants_the_feet_unless_it_is_told_not_to(rooms, tmp_path):
+    words = ["sample", rooms["motion"][1].path, "--text", "go", "--frames", 4, "--out", tmp_path]
+    assert command(*words) == 0 and command(*words, "--no-plant-feet") == 0
+    planted, as_generated = (np.load(tmp_path / f"go-{number}.npy") for number in range(2))
+    assert np.abs(planted - as_generated).max() > 0.01
+    assert (
+        metrics.of_motion(planted[..., [0, 2, 1]], 30, np.ones(21))["foot_skating"]
+        < (metrics.of_motion(as_generated[..., [0, 2, 1]], 30, np.ones(21))["foot_skating"])
+    )
 
 
 def test_the_commands_take_h3d_data_and_clip_through_both_stages(tmp_path, monkeypatch, capfd):

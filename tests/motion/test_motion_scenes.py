@@ -108,21 +108,25 @@ def tilted(cloud, degrees):
     return cloud[:, :3] @ [[1, 0, 0], [0, cos, sin], [0, -sin, cos]]
 
 
-def test_a_scene_with_no_level_floor_is_questioned():
+def test_a_scene_with_no_level_floor_is_refused_until_its_up_axis_is_given():
     cloud = room(2000)[0]
-    assert scenes.cut(tilted(cloud, 1), "scene", None, 4, None).warning is None
-    assert "slopes by 6 degrees" in scenes.cut(tilted(cloud, 6), "scene", None, 4, None).warning
-    for scene, cause in ((tilted(cloud, 20), "slopes by 20 degrees"), (cloud * 0.15 / 4, "0.15 x 0.15 x 0.03 m")):
+    assert scenes.cut(tilted(cloud, 1), "scene", None, 4, None).up == "z"
+    for scene, cause in (
+        (tilted(cloud, 6), "slopes by 6 degrees"),
+        (tilted(cloud, 20), "slopes by 20 degrees"),
+        (cloud * [0.2, 0.1, 0.02, 1, 1, 1], "no level floor"),
+        (cloud * 0.15 / 4, "0.15 x 0.15 x 0.03 m"),
+    ):
         with pytest.raises(InputError, match=f"{cause}.*add --up"):
             scenes.cut(scene, "scene", None, 4, None)
-        assert "no level floor" in scenes.cut(scene, "scene", "z", 4, None).warning
+        assert scenes.cut(scene, "scene", "z", 4, None).up == "z"
 
 
 def test_stray_points_under_a_floor_do_not_lower_it():
     cloud = room(2000)[0]
     cloud[:100, 2] = np.linspace(-2, -0.5, 100)
     window = scenes.cut(cloud, "scene", "z", 4, None)
-    assert window.warning is None and window.origin[1] == pytest.approx(0, abs=0.01)
+    assert window.origin[1] == pytest.approx(0, abs=0.01)
 
 
 def test_a_real_room_has_a_floor_and_a_tilted_depth_image_has_none(data_dir):
@@ -130,7 +134,7 @@ def test_a_real_room_has_a_floor_and_a_tilted_depth_image_has_none(data_dir):
         pytest.skip("needs the scanned scenes")
     office, depth = (scenes.read_scene(data_dir / f"scenes/{name}.ply") for name in ("office_chairs", "single-depth-1"))
     window = scenes.cut(office, "office", None, 8, None)
-    assert (window.up, window.warning) == ("z", None)
+    assert window.up == "z"
     for side in (4, 8):
         with pytest.raises(InputError, match="no level floor"):
             scenes.cut(depth, "depth", None, side, None)

@@ -105,11 +105,12 @@ def write_release(root):
     rows = np.zeros((42, 263), np.float32)
     rows[:, 3], rows[:, 4:67] = POSE[0, 1], POSE[1:].ravel()
     caption = "a person walks forward and then turns around#a/DET person/NOUN walk/VERB#0.0#0.0\n"  # over 20 letters
-    write_clip(data / "H3D", "000007", rows, caption, "new_joint_vecs")
-    (data / "H3D/contacts").mkdir()
-    np.savez(data / "H3D/contacts/000007.npz", points=room(8192)[0][:, [0, 2, 1]] * [1, 0, 1], dist=np.ones((8192, 22)))
-    for split in ("train", "test"):
-        (data / f"H3D/{split}.txt").write_text("000007\n")
+    (data / "H3D/contacts").mkdir(parents=True)
+    floor = room(8192)[0][:, [0, 2, 1]] * [1, 0, 1]
+    for split, name, frames in (("train", "000006", 41), ("test", "000007", 42)):
+        write_clip(data / "H3D", name, rows[:frames], caption, "new_joint_vecs")
+        np.savez(data / f"H3D/contacts/{name}.npz", points=floor, dist=np.ones((8192, 22)))
+        (data / f"H3D/{split}.txt").write_text(f"{name}\n")
 
     np.save(data / "H3D/Mean.npy", random.uniform(-0.1, 0.1, 263).astype(np.float32))
     np.save(data / "H3D/Std.npy", random.uniform(0.1, 0.3, 263).astype(np.float32))

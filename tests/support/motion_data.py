@@ -77,7 +77,8 @@ def write_floor_set(root, clips=8, frames=44):
     names = [f"{number:06d}" for number in range(clips + 2)]
     for number, name in enumerate(names):
         verb, speed = (("walk", 1.0), ("run", 3.0))[number % 2]
-        write_clip(root, name, glide(min(frames + number, 196), speed), f"{verb}#{verb}/VERB#0.0#0.0\nto {verb}##0#0\n")
+        joints = glide(frames + number, speed)[-196:]  # cut from the front, so that no two clips are the same
+        write_clip(root, name, joints, f"{verb}#{verb}/VERB#0.0#0.0\nto {verb}##0#0\n")
     (root / "train.txt").write_text("\n".join(names[:clips]))
     (root / "val.txt").write_text("\n".join(names[clips:]))
     return root

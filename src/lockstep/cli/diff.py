@@ -71,4 +71,6 @@ def _table(differences: dict[str, dict[str, list[Any]]], names: list[str]) -> li
 
 def _cell(value: Any) -> str:
     text = shown(value)
+    if len(text) > 500:  # a run's info may list thousands of things
+        return f"{text[:500]}..."
     return text[:12] if re.fullmatch(r"[0-9a-f]{64}", text) else text

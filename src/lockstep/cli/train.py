@@ -92,7 +92,7 @@ def main(argv: list[str]) -> int:
 
 
 def resolve(argv: list[str]) -> Job:
-    """What a `train` command line asks for. It touches no run folder."""
+    """What a `train` command line asks for. It writes nothing."""
     name = _recipe_word(argv) or _recipe_from_file(argv)
     kind = recipes.find(name)
     prog = f"lockstep train {name}"
@@ -107,11 +107,25 @@ def resolve(argv: list[str]) -> Job:
     given = in_file | flags
     require(own, given, " ".join([prog, *(f"{o.label} ..." for o in own if o.default is REQUIRED)]))
     request = Request(name, _only(own, given), (_only(common, in_file), _only(common, flags)))
-    recipe, config = request.settle({})
+    try:
+        recipe, config = request.settle({})
+    except InputError:
+        # The command may be that of a run whose defaults were others, such as a larger batch for its micro-batch.
+        recipe, config = request.settle(_defaults_in(given.get("run_dir", Path("runs", name))))
     warn_of_bare_seconds(given.get("time_limit"))
     if config.epochs is None and config.steps is None and config.time_limit is None:
         raise InputError("Nothing would end this run. Give --epochs, --steps or --time-limit.")
     return Job(request, recipe, config, Launch(**_only(launching, given)))
+
+
+def _defaults_in(run_dir: str | Path) -> dict[str, Any]:
+    """Return the defaults that the run in this folder began with, where they have changed since."""
+    from lockstep.run.reader import Run
+
+    try:
+        return Run(run_dir).launches()[-1]["defaults"]
+    except (InputError, IndexError):
+        return {}
 
 
 def _only(options: list[Option], values: dict[str, Any]) -> dict[str, Any]:

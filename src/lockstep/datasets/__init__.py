@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from lockstep.datasets.cache import cache_dir, once
+from lockstep.user_text import read_rows, read_text
 
 if TYPE_CHECKING:
     from lockstep.data.buckets import Buckets
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Buckets", "Images", "Mix", "Shards", "Tokens", "cache_dir", "cifar10", "download", "find_images", "image_folder",
-    "mnist", "once", "read_image",
+    "mnist", "once", "read_image", "read_rows", "read_text",
 ]  # fmt: skip
 
 _HOMES = {

@@ -1,11 +1,20 @@
 """NICE (Dinh, Krueger and Bengio, 2014): a normalising flow on MNIST. The model is in vision/flow.py."""
 
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import lockstep
 from lockstep.recipes.vision.checks import require, require_memory, writing
+
+# What is left unset follows from the optimizer, since neither set of values works with the other's.
+_TUNED = {"init": "identity", "lr": 3e-3, "weight_decay": 1.0}
+_ORIGINAL = {"init": "uniform", "lr": 1e-3, "weight_decay": 1e-5, "lr_decay": 0.995}
+_TUNED_CONFIG = {"epochs": 12, "batch_size": 512, "micro_batch_size": 256}
+_ORIGINAL_CONFIG = {"epochs": 1500, "batch_size": 2048, "micro_batch_size": 1024}
+_WARM_UP = 0.05  # of the run
 
 
 @dataclass
@@ -14,14 +23,18 @@ class Nice(lockstep.Recipe):
 
     data: Path | None = None
     """A folder with MNIST's four files. Without one, they are downloaded once."""
-    optimizer: Literal["adam", "rmsprop"] = "adam"
-    """rmsprop needs the full batch of 2048: it diverges on small ones."""
-    weight_decay: float = 1e-5
-    """The L2 penalty on every parameter."""
-    lr_decay: float = 0.995
-    """What the learning rate is multiplied by after each epoch."""
+    lr: float | None = None  # type: ignore[assignment]
+    """The learning rate. Unset, 3e-3 with adamw and otherwise 1e-3."""
+    optimizer: Literal["adamw", "adam", "rmsprop"] = "adamw"
+    """adam and rmsprop bring the original job's defaults: 1500 epochs at batch 2048. rmsprop diverges on less."""
+    init: Literal["identity", "uniform"] | None = None
+    """identity fits the first weights to the data, and learns much faster. Unset, it is for adamw only."""
+    weight_decay: float | None = None
+    """Unset, 1 with adamw, which decays only the couplings. Otherwise an L2 penalty of 1e-5 on every parameter."""
+    lr_decay: float | None = None
+    """What the rate is multiplied by after each epoch. Unset, 0.995, but with adamw it falls in a line to 0."""
     min_lr: float = 0.0
-    """Where that decay stops."""
+    """Where the rate stops falling."""
     width: int = 1000
     """Units in each hidden layer of a coupling."""
     depth: int = 5
@@ -29,8 +42,18 @@ class Nice(lockstep.Recipe):
     sample_every: int = 10
     """Epochs between grids of samples. The first and the last epoch have one too; 0 draws none."""
 
-    defaults = {"epochs": 1500, "batch_size": 2048, "micro_batch_size": 1024, "precision": "auto", "graphs": True}
+    defaults = {"precision": "auto", "graphs": True, "drop_last": True, "sync_batchnorm": False}
     may_change = ("sample_every",)
+
+    def __post_init__(self) -> None:
+        for name, value in (_TUNED if self.optimizer == "adamw" else _ORIGINAL).items():
+            if getattr(self, name) is None:
+                setattr(self, name, value)
+
+    def config_defaults(self) -> Mapping[str, Any]:
+        sizes = _TUNED_CONFIG if self.optimizer == "adamw" else _ORIGINAL_CONFIG
+        interval = "step" if self.lr_decay is None else "epoch"
+        return {**self.defaults, **sizes, "scheduler_interval": interval}
 
     def build(self, config: lockstep.Config) -> "lockstep.Trainer":
         from torch.optim.lr_scheduler import LambdaLR
@@ -42,17 +65,24 @@ class Nice(lockstep.Recipe):
         require(self, "0 or more", "weight_decay", "min_lr", "sample_every")
         weights = 4 * self.width * (flow.PIXELS + (self.depth - 1) * self.width)
         require_memory(2 * weights, f"--width {self.width} and --depth {self.depth}")  # with their gradients
-        data = {
-            name: split.tensors(transform=flow.dequantise) for name, split in lockstep.datasets.mnist(self.data).items()
-        }
+        images = lockstep.datasets.mnist(self.data)
+        data = {name: split.tensors(transform=flow.dequantise) for name, split in images.items()}
         self._test = data["test"]
-        floor = min(self.min_lr / self.lr, 1.0)
+        settings: Any = self  # __post_init__ has filled in what was unset
+        rate_factor = _rate_factor(self.lr_decay, min(self.min_lr / settings.lr, 1.0), config, len(data["train"]))
+
+        def model() -> flow.Flow:
+            made = flow.Flow(self.width, self.depth, init=settings.init)
+            if self.init == "identity":
+                made.start_from(flow.pixel_spread(images["train"]))
+            return made
+
         return lockstep.Trainer(
             config,
             recipe=self,
-            model=lambda: flow.Flow(self.width, self.depth),
-            optimizer=lambda model: flow.optimizer(model, self.optimizer, self.lr, self.weight_decay),
-            scheduler=lambda optimizer: LambdaLR(optimizer, lambda epoch: max(self.lr_decay**epoch, floor)),
+            model=model,
+            optimizer=lambda model: flow.optimizer(model, self.optimizer, settings.lr, settings.weight_decay),
+            scheduler=lambda optimizer: LambdaLR(optimizer, rate_factor),
             step=flow.step,
             train=data["train"],
             val=data.get("val"),
@@ -147,9 +177,22 @@ class Nice(lockstep.Recipe):
     def _trained(self, run: lockstep.Run, weights: Any) -> Any:
         from lockstep.recipes.vision import flow
 
-        model = flow.Flow(self.width, self.depth)
+        model = flow.Flow(self.width, self.depth, init=str(self.init))
         model.load_state_dict(run.weights(weights))
         return model
+
+
+def _rate_factor(decay: float | None, floor: float, config: lockstep.Config, images: int) -> Callable[[int], float]:
+    """Return what the rate is multiplied by, as a function of how often the scheduler has advanced."""
+    from lockstep.recipes.vision import schedules
+
+    if decay is not None:
+        return lambda count: max(decay**count, floor)
+    total = schedules.length(config, images)
+    if not total:
+        raise lockstep.InputError("The rate falls over the run's length. Give --epochs or --steps, or --lr-decay.")
+    warm_up = math.ceil(_WARM_UP * total)
+    return lambda count: min(1.0, (count + 1) / warm_up) * max(1 - count / total, floor)
 
 
 def _describe(title: str, scores: dict[str, Any]) -> str:

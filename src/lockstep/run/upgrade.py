@@ -31,22 +31,26 @@ _SCRIPT_DEFAULTS_OF_FORMAT_2 = {"drop_last": True, "shuffle": True, "batch_size"
 # The same for the built-in recipes, with their own fields beside those of Config.
 _RECIPE_DEFAULTS_OF_FORMAT_2: dict[str, Record] = {
     "digits": {},
-    "nice": {},
+    "nice": {"optimizer": "adam"},
     "cifar10": {},
     "finetune": _FOLDER_FIELDS_OF_FORMAT_2 | {"optimizer": "sgd"},
     "classify": _FOLDER_FIELDS_OF_FORMAT_2 | {"lr": 1e-3},
-    "motion": {},
+    "motion": {"drop_by": "erase", "check_data": False},
 }
 
 # The fields that built-in recipes gained with format 3, with the values that give their earlier behaviour.
 _RECIPE_FIELDS_OF_FORMAT_2: dict[str, Record] = {
     "finetune": _FOLDER_FIELDS_OF_FORMAT_2,
     "classify": _FOLDER_FIELDS_OF_FORMAT_2,
+    "nice": {"init": "uniform"},
+    "motion": {"check_data": False},
 }
 
 
 def header(content: Record) -> Record:
     """Upgrade the content of run.json."""
+    if content["format"] < 2 and content["recipe"] == "motion":
+        content["info"] = {"has_scene_network": False, "flat_scenes": False} | content["info"]
     if content["format"] < 3:
         content["settings"] = _RECIPE_FIELDS_OF_FORMAT_2.get(content["recipe"], {}) | content["settings"]
         content["settings"] = secrets.leave_out(content["settings"])
@@ -118,6 +122,8 @@ def _lightning_state_to_format_3(state: Any) -> None:
 
 
 def _defaults_of_format_2(recipe: str | None) -> Record:
+    if recipe == "motion":  # its drop_last follows from its other settings, as it did then
+        return dict(_RECIPE_DEFAULTS_OF_FORMAT_2[recipe])
     if recipe in _RECIPE_DEFAULTS_OF_FORMAT_2:
         return {"drop_last": True} | _RECIPE_DEFAULTS_OF_FORMAT_2[recipe]
     return dict(_SCRIPT_DEFAULTS_OF_FORMAT_2)

@@ -12,6 +12,10 @@ from lockstep.recipes.motion.scene_network import SceneNetwork
 from lockstep.recipes.motion.sizes import SIZES
 
 
+def describe_data(has_scenes: bool, fps: float) -> str:
+    return f"{'scenes' if has_scenes else 'an empty floor'} at {fps:g} frames a second"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Blueprint:
     """A run's `info`. The first fields are the recipe's. A field has a default where older runs lack it."""
@@ -43,6 +47,11 @@ class Blueprint:
     frames: list[int]  # the shortest and the longest training clip
     length_model: list[float]  # see lengths.py
     map_weights: str | None = None  # the digest of the map run whose predictions were mixed in
+    kinds_of_data: list[str] | None = None  # each training folder's `describe_data`
+    trained_clips: str | None = None  # the training clips' `leaks.content_id`, with spaces between
+
+    def trained_content(self) -> set[str]:
+        return set((self.trained_clips or "").split())
 
     def check_encoder(self, encoder: str, probe: np.ndarray, run_dir: Path) -> None:
         """An encoder is known by the vector that it gives for `text.PROBE`, so it may move or have another name."""

@@ -15,7 +15,7 @@ from lockstep import InputError, datasets
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-_FORMAT = 3  # raise it whenever what is cached, or the way it is computed, changes
+_FORMAT = 4  # raise it whenever what is cached, or the way it is computed, changes
 _SIZES = "sizes.json"
 
 

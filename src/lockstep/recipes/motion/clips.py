@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from lockstep import InputError
-from lockstep.recipes.motion import metrics, points, representations, skeleton
+from lockstep.recipes.motion import leaks, metrics, points, representations, skeleton
 from lockstep.recipes.motion.caching import build_once, cache_path, digest, on_all_cores, stamps
 from lockstep.recipes.motion.layouts import Clip, Entry, Layout, Unusable, open_layout
 from lockstep.recipes.motion.sizes import Size
-from lockstep.recipes.motion.textfiles import guessed_encodings
+from lockstep.recipes.motion.textfiles import read_caption_lines
 
 _NAMES_SHOWN = 10
+_FILES_SHOWN = 30
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Source:
             )
         files = stamps(file for name in names for file in layout.files(name))
         settings = (self.size, self.representation, self.sigma, self.check_up, layout.up, layout.fps, layout.has_scenes)
-        folder = cache_path("clips", split, names, files, settings)
+        folder = cache_path("clips", split, names, files, settings, layout.colours)
         return Clips(build_once(folder, lambda temporary: _write(self, split, names, temporary)), split)
 
 
@@ -70,7 +71,7 @@ class Clips:
         self.most_points: int = max(index["stored_points"])
         self.lengths = np.array(index["lengths"])
         self.skipped: dict[str, list[str]] = index["skipped"]
-        self.encodings: list[str] = index["encodings"]
+        self.content_ids: list[str] = index["content_ids"]
         self.fingerprint: str = index["fingerprint"]
         self.moments = {name: np.array(values) for name, values in index["moments"].items()}
         self.arrays: dict[str, np.ndarray] = {
@@ -101,7 +102,7 @@ class Clips:
         lines = [f"{self.split}: {len(self)} clips", *_skipped_lines(self.skipped)]
         if any(len(names) > _NAMES_SHOWN for names in self.skipped.values()):
             lines.append(f"  All are named in {self.folder / 'skipped.txt'}")
-        return "\n".join([*lines, *(f"  {note}" for note in self.encodings)])
+        return "\n".join(lines)
 
 
 def _skipped_lines(skipped: dict[str, list[str]]) -> list[str]:
@@ -157,7 +158,23 @@ def _prepared(
                 skipped["wrong shape"].append(f"{clip.name} (its points have {width} columns, others {columns})")
 
 
+def _check_caption_files(layout: Layout, names: list[str]) -> None:
+    """Name the caption files that cannot be read together, and before the slow work."""
+    faults = []
+    for path in dict.fromkeys(file for name in names for file in layout.files(name)):
+        if path.suffix == ".txt" and path.is_file():
+            try:
+                read_caption_lines(path)
+            except InputError as error:
+                faults.append(str(error))
+    if len(faults) > _FILES_SHOWN:
+        faults[_FILES_SHOWN:] = [f"{len(faults) - _FILES_SHOWN} more caption files cannot be read."]
+    if faults:
+        raise InputError("\n".join(faults))
+
+
 def _write(source: Source, split: str, names: list[str], folder: Path) -> None:
+    _check_caption_files(source.layout, names)
     folder.mkdir()
     floor = points.floor(source.layout.side, source.size.points)
     if not source.layout.has_scenes:
@@ -173,6 +190,7 @@ def _write(source: Source, split: str, names: list[str], folder: Path) -> None:
         index["arrays"] = {name: (row.dtype.name, row.shape) for name, row in rows.items()}
         index["names"].append(clip.name)
         index["captions"].append(clip.captions)
+        index["content_ids"].append(leaks.content_id(clip))
         index["labels"].append(clip.label)
         index["stored_points"].append(0 if clip.scene is None else len(clip.scene.points))
         index["lengths"].append(len(clip.joints))
@@ -191,8 +209,6 @@ def _write(source: Source, split: str, names: list[str], folder: Path) -> None:
     index["moments"] = {name: moments.result().tolist() for name, moments in measured.items()}
     _check_bodies(source, split, measured["bones"].result()[0].sum(), measured["upright"].result()[0])
     index["fingerprint"] = digest(content.hexdigest(), index["captions"], index["lengths"])
-    files = (file for name in names for file in source.layout.files(name))
-    index["encodings"] = guessed_encodings(file for file in files if file.suffix in (".txt", ".csv"))
     (folder / "index.json").write_text(json.dumps(index), encoding="utf-8")
     lines = [f"{cause}: {name}\n" for cause, left_out in index["skipped"].items() for name in left_out]
     (folder / "skipped.txt").write_text("".join(lines), encoding="utf-8")

@@ -13,10 +13,10 @@ from torch.utils.data import Subset
 
 import lockstep
 from lockstep import InputError
-from lockstep.recipes.motion import batches, metrics, points, representations
-from lockstep.recipes.motion.blueprint import Blueprint
+from lockstep.recipes.motion import batches, leaks, metrics, points, representations
+from lockstep.recipes.motion.blueprint import Blueprint, describe_data
 from lockstep.recipes.motion.clips import Clips, Source
-from lockstep.recipes.motion.pipeline import Pipeline, check_features, inference
+from lockstep.recipes.motion.pipeline import Pipeline, Trained, check_features, inference
 from lockstep.recipes.motion.results import Results, Samples
 from lockstep.recipes.motion.sizes import SIZES
 from lockstep.recipes.motion.text import CaptionVectors
@@ -88,28 +88,67 @@ def _open(pipeline: Pipeline, folder: Path, split: str | None) -> tuple[Source, 
     blueprint, settings = pipeline.blueprint, pipeline.last.run.settings
     size = SIZES[blueprint.size]
     source = Source.open(folder, size, blueprint.representation, blueprint.sigma, settings["up"], settings["fps"])
-    if not source.layout.has_motions:
-        source.layout.fps = blueprint.fps
-    clips = source.load(split or next(filter(source.has, ("test", "val")), "train"))
+    layout = source.layout
+    if not layout.has_motions:
+        black, white = pipeline.first.blueprint.colours
+        layout.colours = (black, white)
+        layout.fps = blueprint.fps
+    split = split or next(filter(source.has, ("test", "val")), None)
+    if split is None:
+        raise InputError(
+            f"{layout.root} has no test.txt or val.txt. List clips that the run did not train on in one of them, "
+            "or give --split train to score the training clips."
+        )
+    layout.check_captions()
+    clips = source.load(split)
     check_features(pipeline.first.blueprint, clips.scene_features, f"the {clips.split} split")
+    if split != "train":
+        for trained in (pipeline.last, pipeline.first):
+            _check_held_out(trained, source, clips)
+    if not _is_training_folder(pipeline.last, layout.root):
+        _check_kind(pipeline, source, clips)
     return source, clips
 
 
-def _caveats(pipeline: Pipeline, source: Source, clips: Clips, chosen: list[int]) -> Iterator[str]:
-    def kind(has_scenes: bool, fps: float) -> str:
-        return f"{'scenes' if has_scenes else 'an empty floor'} at {fps:g} frames a second"
+def _is_training_folder(trained: Trained, folder: Path) -> bool:
+    data = trained.run.settings["data"]
+    return os.path.realpath(folder) in map(os.path.realpath, data if isinstance(data, list) else [data])
 
-    blueprint, layout, sets = pipeline.blueprint, source.layout, pipeline.last.run.settings["data"]
-    learnt, given = kind(not blueprint.floor_only, blueprint.fps), kind(layout.has_scenes, layout.fps)
-    if learnt != given and not (isinstance(sets, list) and os.path.abspath(layout.root) in sets):
-        yield f"Warning: the run learnt on {learnt}, and this data has {given}."
+
+def _check_held_out(trained: Trained, source: Source, clips: Clips) -> None:
+    layout = source.layout
+    # Where the run did not record its clips, the folder's train.txt is all that tells of them.
+    if trained.blueprint.trained_clips is None or _is_training_folder(trained, layout.root):
+        leaks.check_lists(layout, clips.split)
+    leaks.check_content(layout, clips.split, clips.names, clips.content_ids, trained.blueprint.trained_content())
+
+
+def _check_kind(pipeline: Pipeline, source: Source, clips: Clips) -> None:
+    """Refuse data that the model would misread, or whose frame rate would give its motions a wrong speed."""
+    blueprint = pipeline.blueprint
+    layout = source.layout
+    learnt = blueprint.kinds_of_data or [describe_data(not blueprint.floor_only, blueprint.fps)]
+    given = describe_data(layout.has_scenes, layout.fps)
+    is_known = blueprint.kinds_of_data or not isinstance(pipeline.last.run.settings["data"], list)
+    if is_known and given not in learnt:
+        raise InputError(
+            f"The run learnt on {' and '.join(dict.fromkeys(learnt))}, and {layout.root} has {given}. "
+            "Give --data a folder of the run's kind, or train with this folder as a further --data."
+        )
+    first = pipeline.first.blueprint
+    colours = clips.colours()
+    if first.scene_features == 3 and layout.has_motions and colours != first.colours:
+        raise InputError(
+            f"The run's scenes have colours from {first.colours[0]:g} to {first.colours[1]:g}, and those of "
+            f"{layout.root} from {colours[0]:g} to {colours[1]:g}. Bring them to the run's range."
+        )
+
+
+def _caveats(pipeline: Pipeline, source: Source, clips: Clips, chosen: list[int]) -> Iterator[str]:
     if clips.floor:
         return
-    if blueprint.flat_scenes and not points.are_flat(clips.some_scenes()):
-        yield "Warning: the run learnt on empty floors, and this data has furniture."
-    first, colours = pipeline.first.blueprint, clips.colours()
-    if first.scene_features and colours != first.colours:
-        yield f"Warning: the run's scene features lie within {first.colours}, and this data's within {colours}."
+    if pipeline.blueprint.flat_scenes and not points.are_flat(clips.some_scenes()):
+        yield "The run learnt on empty floors, so these scores are of a model that has never seen furniture."
     if 0 < (aimed := int(clips.arrays["target"][chosen].any(1).sum())) < len(chosen):
         yield (
             f"The target measures are over {aimed} of {len(chosen)} clips. "

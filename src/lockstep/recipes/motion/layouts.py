@@ -3,6 +3,7 @@
 import re
 import zipfile
 import zlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,21 +12,14 @@ import numpy as np
 
 from lockstep import InputError
 from lockstep.recipes.motion import representations, skeleton
+from lockstep.recipes.motion.annotations import Annotations, split_cell
 from lockstep.recipes.motion.sizes import FRAMES
 from lockstep.recipes.motion.skeleton import JOINTS, MAP_JOINTS
-from lockstep.recipes.motion.textfiles import (
-    Caption,
-    parse_caption,
-    read_annotations,
-    read_rows,
-    read_split,
-    read_text,
-    split_cell,
-)
+from lockstep.recipes.motion.textfiles import Caption, parse_caption, read_caption_lines, read_split
 
 UNREADABLE = (OSError, ValueError, EOFError, zipfile.BadZipFile, zlib.error)
 _SIDES = {"left": "right", "right": "left", "clockwise": "counterclockwise"}
-_SIDE = re.compile(r"\b(?:(?:counter|anti)[- ]?clockwise|left|right|clockwise)(?=\b|ward|most)", re.IGNORECASE)
+SIDE_WORDS = re.compile(r"\b(?:(?:counter|anti)[- ]?clockwise|left|right|clockwise)(?=\b|ward|most)", re.IGNORECASE)
 
 
 class Unusable(Exception):
@@ -66,6 +60,7 @@ class Layout:
     side: float  # of the floor, or of the window cut from a scene, in metres
     shortest, longest, frame_multiple = 24, FRAMES, 1
     has_scenes, has_vectors, has_motions = True, False, True
+    colours = (-1.0, 1.0)  # black and white, for a layout that stores its colours as bytes
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -74,6 +69,13 @@ class Layout:
         """A split's ids, or none if the folder has no such split."""
         path = self.root / f"{split}.txt"
         return read_split(path) if path.exists() else []
+
+    def original(self, name: str) -> str:
+        """Return the id in one spelling, which its mirror image shares."""
+        return name
+
+    def check_captions(self) -> None:
+        """Refuse the folder if a caption could belong to another clip."""
 
     def files(self, name: str) -> list[Path]:
         """Every file that may be read for an id."""
@@ -93,6 +95,9 @@ class HumanML3D(Layout):
         self.has_scenes = (root / "contacts").is_dir()
         self.has_vectors = (root / "new_joint_vecs").is_dir()
         self.has_joints = (root / "new_joints").is_dir()
+
+    def original(self, name: str) -> str:
+        return self._padded(name.removeprefix("M"))
 
     def files(self, name: str) -> list[Path]:
         names = dict.fromkeys([self._padded(name), name.removeprefix("M")])
@@ -134,10 +139,11 @@ class HumanML3D(Layout):
         """Each span's captions, by their line from 0."""
         path = self.root / "texts" / f"{name}.txt"
         swap = source != name and not path.exists()
-        try:
-            lines = read_text(self.root / "texts" / f"{source}.txt" if swap else path).split("\n")
-        except OSError as error:
-            raise Unusable("no captions", f"texts/{name}.txt: {error.strerror}") from None
+        if swap:
+            path = self.root / "texts" / f"{source}.txt"
+        if not path.is_file():
+            raise Unusable("no captions", f"no texts/{name}.txt")
+        lines = read_caption_lines(path)
         spans: dict[tuple[float, float], dict[int, Caption]] = {}
         for number, line in enumerate(lines, 1):
             try:
@@ -168,11 +174,14 @@ class ContactMotion(Layout):
             self.fps = 20.0
 
     @cached_property
-    def annotations(self) -> list[tuple[list[str], dict[str, str]]]:
-        """Each row's captions and cells."""
-        numbers = [int(path.stem) for path in self.folder.glob("motions/*.npy") if path.stem.isdecimal()]
-        path, clips = self.folder / "anno.csv", max(numbers, default=-1) + 1
-        return list(zip(read_annotations(path, clips), read_rows(path, clips), strict=True))
+    def annotations(self) -> Annotations:
+        return Annotations(self.folder / "anno.csv", _count_numbered(self.folder.glob("motions/*.npy")))
+
+    def check_captions(self) -> None:
+        self.annotations.check()
+
+    def original(self, name: str) -> str:
+        return str(int(name)) if name.isdecimal() else name
 
     def files(self, name: str) -> list[Path]:
         stem = f"{int(name):05d}" if name.isdecimal() else name
@@ -180,13 +189,16 @@ class ContactMotion(Layout):
         return [motion, self.contacts / f"{stem}.npz", target, self.folder / "anno.csv"]
 
     def read(self, name: str, representation: str) -> Entry:
-        if not name.isdecimal() or int(name) >= len(self.annotations):
-            raise Unusable("no row in anno.csv", f"its rows are 0 to {len(self.annotations) - 1}")
+        rows = self.annotations.rows
+        if not name.isdecimal() or int(name) >= len(rows):
+            raise Unusable("no row in anno.csv", f"its rows are 0 to {len(rows) - 1}")
         motion, contacts, target, _ = self.files(name)
         joints, scene = skeleton.to_y_up(_motion(motion, JOINTS, 3), self.up), _scene(contacts, self.up)
         if target.exists():
             scene.target = _checked(_load(target)[""], target, len(scene.points)) != 0
-        entry, (captions, row) = Entry(), self.annotations[int(name)]
+        entry = Entry()
+        row = rows[int(name)]
+        captions = split_cell(row.get("utterance", ""))
         _add(entry, Clip(f"{int(name):06d}", captions, joints, scene=scene, label=_label(int(name), row)), self)
         return entry
 
@@ -197,21 +209,27 @@ class Custom(Layout):
     up, fps, side, shortest, has_motions = "z", 30.0, 4.0, 2, False
 
     @cached_property
-    def rows(self) -> list[dict[str, str]]:
-        return read_rows(self.root / "anno.csv")
+    def annotations(self) -> Annotations:
+        return Annotations(self.root / "anno.csv", _count_numbered(self.root.glob("points/*.npz")))
+
+    def check_captions(self) -> None:
+        self.annotations.check()
 
     def names(self, split: str) -> list[str]:
-        return [str(number) for number in range(len(self.rows))] if split == "test" else []
+        return [str(number) for number in range(len(self.annotations.rows))] if split == "test" else []
 
     def files(self, name: str) -> list[Path]:
         return [self.root / "points" / f"{int(name):04d}.npz", self.root / "anno.csv"]
 
     def read(self, name: str, representation: str) -> Entry:
-        row, entry = self.rows[int(name)], Entry()
-        if not (frames := re.fullmatch(r"(\d{1,4})(?:[.,]0*)?", row.get("frame", ""))):
+        row = self.annotations.rows[int(name)]
+        entry = Entry()
+        frames = re.fullmatch(r"(\d{1,4})(?:\.0*)?", row.get("frame", ""))
+        if not frames:
             raise Unusable("no length", f"its frame in anno.csv is {row.get('frame', '')!r}, not a count")
         scene = _scene(self.files(name)[0], self.up)
-        scene.points[:, 3:6] = scene.points[:, 3:6] / 127.5 - 1  # bytes here, and -1 to 1 in the training sets
+        black, white = self.colours
+        scene.points[:, 3:6] = scene.points[:, 3:6] / (255 / (white - black)) + black
         joints = np.zeros((int(frames[1]), JOINTS, 3), np.float32)
         _add(entry, Clip(name, [row["utterance"]], joints, scene=scene, label=_label(int(name), row)), self)
         return entry
@@ -236,13 +254,18 @@ def open_layout(data: Path | None, up: str | None = None, fps: float | None = No
     return layout
 
 
+def _count_numbered(paths: Iterable[Path]) -> int:
+    """Return how many clips there are by the highest number among their files."""
+    return max((int(path.stem) for path in paths if path.stem.isdecimal()), default=-1) + 1
+
+
 def _label(number: int, row: dict[str, str]) -> dict[str, str]:
     scene = {name: cell for name, cell in row.items() if name.startswith("scene_")}
     return scene | {"stem": f"{number:05d}", "tokens": split_cell(row.get("others", ""))[0]}
 
 
 def _other_side(text: str) -> str:
-    return _SIDE.sub(lambda word: _SIDES.get(word[0].lower(), "clockwise"), text)
+    return SIDE_WORDS.sub(lambda word: _SIDES.get(word[0].lower(), "clockwise"), text)
 
 
 def _add(entry: Entry, clip: Clip, layout: Layout) -> None:

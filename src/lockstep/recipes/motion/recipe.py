@@ -42,7 +42,7 @@ class Motion(Settings):
         text_encoder: str | None = None,
         step: int | None = None,
         map_step: int | None = None,
-        plant_feet: bool = False,
+        plant_feet: bool = True,
     ) -> list[Path]:
         """Make a map and then a motion for a caption. A run of the map stage makes the map alone.
 
@@ -70,6 +70,7 @@ class Motion(Settings):
         from lockstep.recipes.motion.sampling import Request, sample
 
         request = Request(text, scene, up, centre, frames, samples, seed)
+        plant_feet = plant_feet and self.stage == "motion"  # a map has no feet
         encoder = text_encoder and located(text_encoder)
         pipeline = Pipeline(run, map_run, weights, sampler, ddim_steps, guidance, encoder, step, map_step, plant_feet)
         return sample(pipeline, request, Path(out))
@@ -98,7 +99,7 @@ class Motion(Settings):
         Args:
             data: A data folder, or afford-motion's custom set. Unset, all that the run was trained on.
             map_run: The run of the map stage. Unset, the one that this run was trained with.
-            split: The name of a split file. Unset, the first of test, val and train that the data has.
+            split: The name of a split file. Unset, test, or else val. Only train may hold training clips.
             clips: The most clips to use from each folder, evenly spaced through the split.
             samples: How many to make for each clip. APD needs two or more.
             seed: Decides the noise.
@@ -122,7 +123,7 @@ class Motion(Settings):
 
 
 def _need_extra() -> None:
-    packages = ("chardetng_py", "diffusers", "transformers", "plyfile", "scipy")
+    packages = ("diffusers", "transformers", "plyfile", "scipy")
     if missing := [name for name in packages if find_spec(name) is None]:
         raise InputError(
             f"The motion recipe needs {', '.join(missing)}. "

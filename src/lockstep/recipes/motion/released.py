@@ -110,6 +110,7 @@ def settings_for(recipe: Settings) -> Settings:
         implied["representation"] = "h3d" if weights[_MOTION_IN].shape[1] == WIDTHS["h3d"] else "pos"
         implied["time_width"] = weights[_TIME].shape[1]
         implied["timesteps"] = 500 if implied["time_width"] == 128 else 1000
+        implied["drop_by"] = "mask" if implied["time_width"] == 128 else "erase"
     elif _has_features(weights):
         implied["scene_network"] = _beside(recipe.folders[0]) / _SCENE_NETWORK
     if _is_of_humanml3d(weights, recipe.mean_std):
@@ -142,20 +143,12 @@ class Checkpoint:
         _load(model.network, self._weights, self.path)
         model.scale.set(self._mean, self._std)
 
-    def notes(self) -> list[str]:
+    def describe(self) -> str:
         blueprint = self._blueprint
-        notes = [
+        return (
             f"Starting from afford-motion's {self.path}, normalised by {self._source}, with {blueprint.timesteps} "
             f"timesteps and {blueprint.text_tokens or 32} tokens of {blueprint.text_encoder}."
-        ]
-        if blueprint.floor_only:
-            notes.append(
-                "Warning: that model learnt on stored scenes. This data has none, so it gets Lockstep's own floor, "
-                "which it has never seen. Use afford-motion's data, which has contacts/."
-            )
-        if blueprint.time_width == 128 and blueprint.drop_by != "mask":
-            notes.append("Warning: the published model of this shape has --drop-by mask, which guidance depends on.")
-        return notes
+        )
 
     def _statistics(self, settings: Settings, layout: Layout) -> tuple[Path, np.ndarray, np.ndarray]:
         width = _MAP if settings.stage == "map" else WIDTHS[self._blueprint.representation]

@@ -44,6 +44,9 @@ class Results:
                     f"have {clips.most_points} points, and this model makes {source.size.points}. "
                     "Leave --out out, or evaluate a run of --stage motion."
                 )
+            if pipeline.has_motion:
+                for label in clips.labels:
+                    _shift(source.layout, label)
         folders = [self._folder(source.layout) for source, _ in sets]
         if len(set(folders)) < len(folders):
             raise InputError("Two of the run's data folders would write the same files. Choose one with --data.")
@@ -139,17 +142,21 @@ def _scene(layout: Layout, row: dict[str, str]) -> dict[str, Any]:
     """The scene's mesh, and the move that brings it to the motion."""
     name, scene = _set_name(layout), row.get("scene_id", "")
     mesh = f"{scene}/{scene}_vh_clean_2.ply" if name == "HUMANISE" else f"{scene}.ply"
-    shift = np.array([_number(row.get(f"scene_trans_{axis}", "")) for axis in "xyz"])
+    shift = _shift(layout, row)
     move = np.eye(4, dtype=np.float32)
     move[:3, 3] = shift if layout.has_motions else -shift  # the custom set stores the opposite move
     return {"set": name, "scene_trans": move, "scene_mesh": str(layout.root / "scenes" / mesh)}
 
 
-def _number(cell: str) -> float:
+def _shift(layout: Layout, row: dict[str, str]) -> np.ndarray:
+    cells = [row.get(f"scene_trans_{axis}", "") for axis in "xyz"]
     try:
-        return float(cell.replace(",", "."))
+        return np.array([math.nan if cell.lower() in ("", "na") else float(cell) for cell in cells])
     except ValueError:
-        return math.nan
+        raise InputError(
+            f"In the anno.csv of {layout.root}, clip {row['stem']} has the scene_trans {' '.join(cells)}, which --out "
+            "needs as three numbers. Write 0.5, not 0,5."
+        ) from None
 
 
 class _Pickler(pickle.Pickler):

@@ -86,8 +86,6 @@ def _window(pipeline: Pipeline, request: Request) -> scenes.Window:
     check_features(pipeline.first.blueprint, window.points.shape[1] - 3, str(path))
     x, y, z = window.to_scene(np.zeros(3))
     print(f"{path}: {window.up.upper()} is up; using {blueprint.side:g} m of it about ({x:.2f}, {y:.2f}, {z:.2f})")
-    if window.warning:
-        print(window.warning)
     on_floors = any(run.flat_scenes for run in (blueprint, pipeline.first.blueprint))
     if blueprint.floor_only or (on_floors and not points.are_flat(window.points[None])):
         print("These runs learnt on an empty floor, so the motion will not heed what stands in the scene.")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from lockstep import InputError
-from lockstep.recipes.motion.floors import LEVEL, Floor, find_floor
+from lockstep.recipes.motion.floors import LEVEL, find_floor
 from lockstep.recipes.motion.layouts import UNREADABLE
 from lockstep.recipes.motion.points import SCENE_POINTS
 from lockstep.recipes.motion.skeleton import from_y_up, to_y_up
@@ -17,7 +17,6 @@ from lockstep.recipes.motion.skeleton import from_y_up, to_y_up
 _SURFACE_POINTS = 400_000
 _FEWEST_POINTS = 16
 _SMALLEST = 0.5  # metres
-_STEEP = 10  # degrees
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,6 @@ class Window:
     origin: np.ndarray
     up: str
     detail: np.ndarray | None = None  # more of the same points, to draw
-    warning: str | None = None
 
     def to_scene(self, xyz: np.ndarray) -> np.ndarray:
         return from_y_up(xyz + self.origin, self.up).astype(np.float32)
@@ -162,28 +160,19 @@ def cut(points: np.ndarray, path: Path, up: str | None, side: float, centre: tup
     origin = (xyz[inside].min(0) + xyz[inside].max(0)) / 2
     origin[1] = np.percentile(xyz[inside, 1], 2)  # as in the training scenes
     floor = find_floor(xyz[inside])
-    if floor and floor.tilt > _STEEP and is_guess:
+    if is_guess and not (floor and floor.tilt <= LEVEL):
+        slope = f": its widest surface slopes by {floor.tilt:.0f} degrees" if floor else ""
         raise InputError(
-            f"The scene {path} has no level floor: with {up.upper()} up, its widest surface slopes by {floor.tilt:.0f} "
-            f"degrees, as in a camera's coordinates. Level the scan. To use it as it is, add --up {up}."
+            f"With {up.upper()} up, this part of {path} has no level floor for the person to stand on{slope}. "
+            f"Level the scan, or choose another spot with --centre. To use it as it is, add --up {up}."
         )
     if floor and floor.tilt <= LEVEL and floor.height > origin[1] + 0.15:  # many stray points lie under the floor
         origin[1] = floor.height
     used, drawn = (
         np.concatenate([xyz[rows] - origin, points[rows, 3:]], 1).astype(np.float32) for rows in (inside, detail)
     )
-    return Window(used, origin, up, drawn, _warning(floor, path, up))
+    return Window(used, origin, up, drawn)
 
 
 def _at_most(rows: np.ndarray, count: int) -> np.ndarray:
     return np.sort(np.random.default_rng(0).choice(rows, count, replace=False)) if len(rows) > count else rows
-
-
-def _warning(floor: Floor | None, path: Path, up: str) -> str | None:
-    if floor and floor.tilt <= LEVEL:
-        return None
-    slope = f" (its widest surface slopes by {floor.tilt:.0f} degrees)" if floor else ""
-    return (
-        f"Warning: with {up.upper()} up, this part of {path} has no level floor{slope}, so the person may "
-        "stand on nothing. Check --up and --centre, or level the scan."
-    )

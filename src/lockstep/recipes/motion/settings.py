@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 
 from lockstep import InputError, Recipe
 
-_SHARED = {"scheduler_interval": "step", "clip_grad_norm": 1.0}
+_SHARED = {"scheduler_interval": "step", "drop_last": True, "sync_batchnorm": False, "clip_grad_norm": 1.0}
 _FULL = {"batch_size": 128, "ema": 0.9999, "eval_every": 5000, "log_every": 100, "precision": "auto"}
 _TINY = {"batch_size": 16, "micro_batch_size": 8, "ema": 0.99, "eval_every": 500, "log_every": 250}
 _CONFIGS: dict[tuple[str, str], dict[str, Any]] = {
@@ -26,7 +26,7 @@ _CHOICES = {
     "size": ("full", "tiny"),
     "representation": (None, "pos", "local", "h3d"),
     "up": (None, "y", "z"),
-    "drop_by": ("erase", "mask"),
+    "drop_by": (None, "erase", "mask"),
     "schedule": ("linear", "constant"),
 }
 
@@ -65,8 +65,8 @@ class Settings(Recipe):
     """For the motion stage: the chance of training without the text. Guidance needs it above 0."""
     drop_map: float = 0.1
     """For the motion stage: the chance of training without the map."""
-    drop_by: Literal["erase", "mask"] = "erase"
-    """erase zeroes a dropped condition. mask hides it from attention."""
+    drop_by: Literal["erase", "mask"] | None = None
+    """erase zeroes a dropped condition, and mask hides it from attention. Unset, erase, or a checkpoint's own."""
     up: Literal["y", "z"] | None = None
     """The data's vertical axis. Unset, y for the HumanML3D layout and z for contact-motion."""
     fps: float | None = None
@@ -81,6 +81,8 @@ class Settings(Recipe):
     """One of afford-motion's checkpoints to start from. --init-from takes one too, and the run records it here."""
     mean_std: Path | None = None
     """The Mean_Std_*.npz that such a checkpoint was trained with. Unset, the one beside the data."""
+    check_data: bool = True
+    """Refuse data that would mislead, such as a training clip in val.txt, or shifted rows in anno.csv."""
 
     may_change = ("map_run", "text_encoder")  # they may move: a resume checks their content
 
@@ -144,6 +146,7 @@ class Settings(Recipe):
             timesteps=self.timesteps or _TIMESTEPS[self.size, self.stage],
             representation=representation,
             rotate=rotate,
+            drop_by=self.drop_by or "erase",
             scene_features=self.scene_features or bool(self.scene_network),
         )
 

@@ -15,8 +15,8 @@ from torch.utils.data import ConcatDataset
 import lockstep
 from lockstep import InputError
 from lockstep.datasets import Mix
-from lockstep.recipes.motion import batches, lengths, points, released, representations, statistics, text
-from lockstep.recipes.motion.blueprint import Blueprint
+from lockstep.recipes.motion import batches, leaks, lengths, points, released, representations, statistics, text
+from lockstep.recipes.motion.blueprint import Blueprint, describe_data
 from lockstep.recipes.motion.caching import digest
 from lockstep.recipes.motion.clips import Clips, Source
 from lockstep.recipes.motion.layouts import HumanML3D, Layout
@@ -108,6 +108,8 @@ def parts(recipe: Settings, config: lockstep.Config) -> Parts:
     earlier = Blueprint(**run.info) if (run := _earlier(config)) else None
     if earlier:
         _check_same_maps(earlier, mixed, config)
+    if settings.check_data:
+        _check_folders(sources)
     train, val = _load(settings, sources)
     probe = train[0].captions.table[0]
     if earlier:
@@ -115,7 +117,15 @@ def parts(recipe: Settings, config: lockstep.Config) -> Parts:
     if map_run:
         map_run.blueprint.check_encoder(settings.text_encoder, probe, map_run.run.path)
     blueprint = _blueprint(settings, train, mixed)
+    if settings.check_data:
+        blueprint = _with_record_of_data(blueprint, train)
+        _check_validation(val, blueprint, mixed)
     checkpoint = released.Checkpoint(settings, blueprint, sources[0].layout) if settings.weights else None
+    if checkpoint and settings.lr == 0 and blueprint.floor_only and settings.check_data:
+        raise InputError(
+            f"{checkpoint.path} learnt on stored scenes, and {sources[0].layout.root} has none, so its samples would "
+            "be wrong. Use afford-motion's data, which has contacts/, or leave --lr 0 out to train it on this data."
+        )
     given = _given_statistics(blueprint, sources[0].layout)
     text_statistics = text.mean_and_std([split.captions.table for split in train])
 
@@ -160,11 +170,35 @@ def parts(recipe: Settings, config: lockstep.Config) -> Parts:
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         return torch.optim.AdamW(trained, settings.lr, betas, weight_decay=0, fused=True)
 
-    notes = _reports(train, val) + (checkpoint.notes() if checkpoint else [])
+    notes = _reports(train, val) + ([checkpoint.describe()] if checkpoint else [])
     if mixed and (mixed.run.summary or {}).get("status") != "finished":
         notes.append(f"{mixed.run.path} has not finished. If it trains on, this run cannot resume with it.")
     training, validation = ([dataset(split) for split in splits] for splits in (train, val))
     return Parts(blueprint, model, optimizer, _mixed(training), _joined(validation) if val else None, notes)
+
+
+def _check_folders(sources: list[Source]) -> None:
+    for source in sources:
+        source.layout.check_captions()
+        for split in ("val", "test"):
+            leaks.check_lists(source.layout, split)
+
+
+def _with_record_of_data(blueprint: Blueprint, train: list[Split]) -> Blueprint:
+    """Add what `lockstep eval` checks its data against. The folder itself may have changed or gone by then."""
+    layouts = [split.source.layout for split in train]
+    contents = {content for split in train for content in split.clips.content_ids}
+    return replace(
+        blueprint,
+        kinds_of_data=[describe_data(layout.has_scenes, layout.fps) for layout in layouts],
+        trained_clips=" ".join(sorted(contents)),
+    )
+
+
+def _check_validation(val: list[Split], blueprint: Blueprint, mixed: Trained | None) -> None:
+    trained = blueprint.trained_content() | (mixed.blueprint.trained_content() if mixed else set())
+    for source, clips, _ in val:
+        leaks.check_content(source.layout, clips.split, clips.names, clips.content_ids, trained)
 
 
 def _load(settings: Settings, sources: list[Source]) -> tuple[list[Split], list[Split]]:
@@ -263,6 +297,8 @@ def _blueprint(settings: Settings, train: list[Split], mixed: Trained | None) ->
             np.concatenate([split.clips.lengths[some] for split in train]),
         ),
         "map_weights": mixed and mixed.weights_digest,
+        "kinds_of_data": None,
+        "trained_clips": None,
     }
     return Blueprint(**{field.name: values[field.name] for field in fields(Blueprint)})
 
