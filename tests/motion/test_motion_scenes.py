@@ -114,7 +114,7 @@ def test_a_scene_with_no_level_floor_is_refused_until_its_up_axis_is_given():
     for scene, cause in (
         (tilted(cloud, 6), "slopes by 6 degrees"),
         (tilted(cloud, 20), "slopes by 20 degrees"),
-        (cloud * [0.2, 0.1, 0.02, 1, 1, 1], "no level floor"),
+        (cloud * [0.11, 0.11, 1, 1, 1, 1], "no level floor"),
         (cloud * 0.15 / 4, "0.15 x 0.15 x 0.03 m"),
     ):
         with pytest.raises(InputError, match=f"{cause}.*add --up"):

@@ -101,12 +101,12 @@ def _open(pipeline: Pipeline, folder: Path, split: str | None) -> tuple[Source, 
         )
     layout.check_captions()
     clips = source.load(split)
-    check_features(pipeline.first.blueprint, clips.scene_features, f"the {clips.split} split")
     if split != "train":
         for trained in (pipeline.last, pipeline.first):
             _check_held_out(trained, source, clips)
     if not _is_training_folder(pipeline.last, layout.root):
         _check_kind(pipeline, source, clips)
+    check_features(pipeline.first.blueprint, clips.scene_features, f"the {clips.split} split")
     return source, clips
 
 
@@ -137,7 +137,7 @@ def _check_kind(pipeline: Pipeline, source: Source, clips: Clips) -> None:
         )
     first = pipeline.first.blueprint
     colours = clips.colours()
-    if first.scene_features == 3 and layout.has_motions and colours != first.colours:
+    if first.scene_features == clips.scene_features == 3 and layout.has_motions and colours != first.colours:
         raise InputError(
             f"The run's scenes have colours from {first.colours[0]:g} to {first.colours[1]:g}, and those of "
             f"{layout.root} from {colours[0]:g} to {colours[1]:g}. Bring them to the run's range."
