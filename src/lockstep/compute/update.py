@@ -87,7 +87,7 @@ class Update:
         self.sharding = shard(optimizers)  # after tuning, as it tries the kernels that will run
         self.closure = ClosureNeed(optimizers, self.fp16)
         self._last_pass: Any = None  # of a closure, in this update: a number that is finite if its results are
-        self._device_rates: dict[int, tuple[float, torch.Tensor]] = {}
+        self._device_rates: dict[int, tuple[list[float], torch.Tensor]] = {}  # by the number of groups
         self._loss_scale = torch.full((), 2.0**16 if self.fp16 else 1.0, dtype=torch.float32, device=device)
         self._good_steps = torch.zeros((), dtype=torch.int32, device=device)
         # Sums are back-propagated times this, so that gradients have the size that a mean would give them.
@@ -135,8 +135,8 @@ class Update:
         key = self._graph_key(total) if replayer.active else None
         # A graph would keep a float for ever, so the optimizer sees a device tensor and the scheduler a float.
         rates = [group["lr"] for group in self._groups]
-        for number, group in enumerate(self._groups):
-            group["lr"] = self._device_rate(number, float(group["lr"]))
+        for group, rate in zip(self._groups, self._on_device(list(map(float, rates))).unbind(), strict=True):
+            group["lr"] = rate
         try:
             return replayer.run(apply, (), seed, key, partial(self._changed, total))
         finally:
@@ -232,12 +232,19 @@ class Update:
     def _skips_on_device(self) -> bool:
         return self._capturable and all(group.get("fused") for group in self._groups)
 
-    def _device_rate(self, number: int, rate: float) -> torch.Tensor:
-        if number not in self._device_rates:
-            self._device_rates[number] = rate, torch.full((), rate, dtype=torch.float32, device=self._device)
-        elif self._device_rates[number][0] != rate:
-            self._device_rates[number] = rate, self._device_rates[number][1].fill_(rate)
-        return self._device_rates[number][1]
+    def _on_device(self, rates: list[float]) -> torch.Tensor:
+        """Return the groups' rates at a fixed address, at the cost of one call to the GPU however many there are."""
+        held, vector = self._device_rates.get(len(rates), (None, None))
+        if vector is None:
+            vector = torch.empty(len(rates), dtype=torch.float32, device=self._device)
+        if rates != held and len(set(rates)) == 1:
+            vector.fill_(rates[0])
+        elif rates != held:
+            # torch keeps pinned memory until the copy is done, so the host need not wait.
+            on_host = torch.tensor(rates, dtype=torch.float32, device="cpu", pin_memory=vector.is_cuda)
+            vector.copy_(on_host, non_blocking=True)
+        self._device_rates[len(rates)] = rates, vector
+        return vector
 
     def _graph_key(self, total: Total) -> Hashable:
         """All that a graph of the update would freeze. So, unlike the step's, it never has to be checked again."""
