@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import null_cuda
 import pytest
 import torch
+from null_cuda import stop_before_values
 from support import toys
 from support.tape import TapeRecorder
 from torch import nn
@@ -76,6 +77,30 @@ def test_replays_give_the_eager_bits_with_a_changing_learning_rate(tmp_path, dev
     assert replays.count("step") >= 50
     assert replays.count("update") >= 18
     assert replays.count("validation step") >= 20
+
+
+def test_each_parameter_group_keeps_its_own_changing_rate_in_a_replay(tmp_path, device):
+    def optimizer(model):
+        groups = [{"params": [model[0].w], "lr": 1.0}, {"params": [model[1].w], "lr": 16.0}]
+        return torch.optim.SGD(groups, fused=True)
+
+    toys.fit(
+        tmp_path,
+        device=device,
+        steps=6,
+        model=lambda: torch.nn.ModuleList([toys.Scalar(), toys.Scalar()]),
+        optimizer=optimizer,
+        scheduler=lambda optimizer: schedulers.ExponentialLR(optimizer, 0.5),
+        scheduler_interval="step",
+        step=lambda model, batch: {"loss": -(model[0].w + model[1].w) * batch[0]},
+        train=lockstep.Tensors(torch.ones(64)),
+        val=None,
+    )
+    if device == "cuda":
+        stop_before_values()
+    weights = lockstep.Run(tmp_path).weights("last")
+    # Every gradient is -1, so each weight is the sum of its six rates.
+    assert [weights["0.w"].item(), weights["1.w"].item()] == pytest.approx([63 / 32, 63 / 2])
 
 
 def test_loader_fed_batches_are_replayed(tmp_path, device, replays):
