@@ -10,6 +10,7 @@ from support import plain, toys
 from torch import nn
 
 import lockstep
+from lockstep.recipes.vision import weight_files
 from lockstep.run import frozen
 
 
@@ -48,6 +49,8 @@ def test_a_damaged_file_is_refused_even_as_a_copy_and_the_training_command_mends
     flip_a_bit(path := run.path / f"{name}.safetensors")
     with pytest.raises(lockstep.InputError, match=rf"{name}\.safetensors is damaged.*training command"):
         run.weights(which)
+    with pytest.raises(lockstep.InputError, match="is damaged"):
+        weight_files.read(path)  # the --weights of the image recipes
     with pytest.raises(lockstep.InputError, match="is damaged"):
         start_from(shutil.copy(path, run.path.with_name("copy.safetensors")))
     toys.fit(run.path, **JOB)

@@ -3,6 +3,7 @@
 import itertools
 import sys
 
+import null_cuda
 import pytest
 import torch
 from support import plain, toys
@@ -41,6 +42,8 @@ def script(run_dir, place=None, rank=None, **options):
             raise Typo(f"a typo in {here}")
 
     def step(model, batch, step_number):
+        if step_number.is_cuda:  # the null runtime's GPU reads as zeros
+            step_number = world.current().monitor.step
         result = toys.classify(model, batch)
         maybe_fail("step" if model.training else "val_step", step_number == (5 if model.training else 6))
         if model.training:
@@ -109,6 +112,17 @@ def test_so_does_one_that_has_failed_on_one_of_three_ranks(tmp_path, capfd, unbr
     assert saved_steps(tmp_path) == [saved] and "a typo" in error["message"] and rank in (None, error["rank"])
     script(tmp_path)
     assert toys.outcome(tmp_path) == unbroken
+
+
+@pytest.mark.parametrize("place", ["step", "body"])
+def test_ranks_on_gpus_save_with_calls_that_pair_up(null_gpu, tmp_path, place):
+    def main():
+        with pytest.raises(SystemExit):
+            lockstep.launch(lambda: script(tmp_path, place, rank=1, device="cuda"), nproc=3)
+
+    outcome = null_gpu.call(main, gpus=3)
+    assert saved_steps(tmp_path) == [5] and f"a typo in {place}" in outcome.output, outcome.output
+    assert not null_cuda.unpaired(outcome.nccl)
 
 
 def test_a_scheduler_that_runs_out_under_fit_loses_no_step(tmp_path):

@@ -26,6 +26,8 @@ def read_any(path: Path) -> dict[str, Any]:
     try:
         with torch.serialization.safe_globals([argparse.Namespace]):  # a script's flags, saved beside its weights
             content = torch.load(path, map_location="cpu", weights_only=True)
+    except MemoryError:
+        raise
     except Exception:
         raise InputError(
             f"{path} is damaged, or holds more than tensors, and Lockstep never runs pickled code. "

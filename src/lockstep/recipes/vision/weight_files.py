@@ -5,6 +5,7 @@ import pickle
 import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import safetensors.torch
 import torch
@@ -14,12 +15,17 @@ import lockstep
 
 # Where a checkpoint has several state dicts, the first of these names is the model itself.
 MODEL_KEYS = ("['state_dict']", "['model_state_dict']", "['model']", "['net']", "")
+_FILES_OF_A_RUN: dict[str, Any] = {"model.safetensors": "last", "ema.safetensors": "ema", "best.safetensors": "best"}
 _PREFIXES = ("module.", "_orig_mod.", "model.")
 
 
 def read(path: Path) -> dict[str, dict[str, Tensor]]:
     """Each state dict in a safetensors file or a file from `torch.save`, under its index, such as `['model']`."""
-    found = dict(_state_dicts(_load(path), ""))
+    if path.name in _FILES_OF_A_RUN and (path.parent / "run.json").exists():
+        content: object = lockstep.Run(path.parent).weights(_FILES_OF_A_RUN[path.name])  # which checks their hash
+    else:
+        content = _load(path)
+    found = dict(_state_dicts(content, ""))
     if not found:
         raise lockstep.InputError(f"{path} holds no state dict. Save one with torch.save(model.state_dict(), path).")
     return found
