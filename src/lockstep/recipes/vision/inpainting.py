@@ -8,7 +8,7 @@ from lockstep.recipes.vision.flow import to_pixels
 
 _PICTURES = 10
 _HIDDEN_SHADE = 128
-_NOISE = 0.1
+_FIRST_RATE = 0.2
 
 
 def masks(generator: torch.Generator) -> dict[str, Tensor]:
@@ -28,15 +28,18 @@ def masks(generator: torch.Generator) -> dict[str, Tensor]:
 
 
 def inpaint(model: nn.Module, x: Tensor, hidden: Tensor, iterations: int, generator: torch.Generator) -> Tensor:
-    x = torch.where(hidden, torch.rand(x.shape, generator=generator).to(x.device), x)
-    for i in range(iterations):
+    """Start the hidden pixels at random, and move them to where the image is likeliest."""
+    filled = torch.where(hidden, torch.rand(x.shape, generator=generator).to(x.device), x)
+    # A trained flow's gradients range from units to hundreds, so no one size of plain step suits every pixel.
+    optimizer = torch.optim.Adam([filled], betas=(0.9, 0.9), maximize=True)
+    for done in range(iterations):
+        optimizer.param_groups[0]["lr"] = _FIRST_RATE * (1 - done / iterations)
         with torch.enable_grad():
-            (gradient,) = torch.autograd.grad(model(x.requires_grad_()).sum(), x)
-        noise = torch.randn(x.shape, generator=generator).to(x.device)
-        # A trained flow's gradients reach the hundreds. Unclipped, each step would throw a pixel from 0 to 1 and back.
-        moved = x + 10 / (100 + i) * (gradient.clamp(-1, 1) + _NOISE * noise)
-        x = torch.where(hidden, moved.clamp(0, 1), x).detach()
-    return x
+            pixels = filled.detach().requires_grad_()
+            (filled.grad,) = torch.autograd.grad(model(pixels).sum(), pixels)
+        optimizer.step()
+        filled.copy_(torch.where(hidden, filled.clamp(0, 1), x))
+    return filled
 
 
 def every_mask(
