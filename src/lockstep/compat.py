@@ -6,14 +6,20 @@ import multiprocessing
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._python_dispatch import TorchDispatchMode
 
+_COLLECTIVES = (
+    *("allreduce", "allgather", "_allgather_base", "all_gather_single", "broadcast", "barrier", "reduce"),
+    *("gather", "scatter", "alltoall", "alltoall_base", "all_to_all_single", "reduce_scatter"),
+)
+_RUNNING_BUFFERS = "_lockstep_running_buffers"  # an attribute of a module, which a checkpoint keeps like any other
 Many = Sequence[torch.Tensor]
 _STEP_WRAPPER = Optimizer.profile_hook_step(print).__code__
 
@@ -46,6 +52,14 @@ def norm_each(tensors: Many, order: float) -> list[torch.Tensor]:
 def lerp_each(targets: Many, sources: Many, weight: float) -> None:
     if targets:
         torch._foreach_lerp_(list(targets), list(sources), weight)
+
+
+def decay_each(targets: Many, sources: Many, decay: torch.Tensor) -> None:
+    """`lerp_each` with a weight of 1 - `decay`, for a decay on the device. It needs no memory of its own."""
+    if targets:
+        torch._foreach_sub_(list(targets), list(sources))
+        torch._foreach_mul_(list(targets), decay)
+        torch._foreach_add_(list(targets), list(sources))
 
 
 def backward(loss: torch.Tensor, scale: torch.Tensor, inputs: Many | None) -> None:
@@ -180,23 +194,68 @@ def child_schedulers(scheduler: Any) -> list[Any]:
 
 
 def buffer_slots(model: torch.nn.Module, recurse: bool = True) -> list[tuple[dict[str, Any], str]]:
-    """Where each persistent buffer is held: its module's table and its name there."""
+    """Where each buffer that holds state is kept: its module's table, and its name there."""
     return [
         (module._buffers, name)
         for module in (model.modules() if recurse else [model])
         for name, buffer in module._buffers.items()
-        if buffer is not None and name not in module._non_persistent_buffers_set
+        if buffer is not None
+        and (name not in module._non_persistent_buffers_set or name in vars(module).get(_RUNNING_BUFFERS, ()))
     ]
 
 
-def unsaved_buffer_slots(model: torch.nn.Module) -> dict[str, tuple[dict[str, Any], str, bool]]:
-    """By full name, the buffers that are not persistent or are None: the table, the name there, and if persistent."""
-    return {
-        f"{prefix}.{name}".lstrip("."): (module._buffers, name, name not in module._non_persistent_buffers_set)
-        for prefix, module in model.named_modules()
-        for name, buffer in module._buffers.items()
-        if buffer is None or name in module._non_persistent_buffers_set
-    }
+def treat_as_persistent(module: torch.nn.Module, buffer: str) -> None:
+    """Have `buffer_slots` list a buffer that is not persistent. It stays out of the state dict."""
+    vars(module)[_RUNNING_BUFFERS] = tuple(sorted({*vars(module).get(_RUNNING_BUFFERS, ()), buffer}))
+
+
+def unsaved_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    """The module's own buffers that are not persistent."""
+    return {name: buffer for name, buffer in module._buffers.items() if name in module._non_persistent_buffers_set}
+
+
+def empty_buffers(module: torch.nn.Module) -> list[str]:
+    return [name for name, buffer in module._buffers.items() if buffer is None]
+
+
+def table_of(module: torch.nn.Module, name: str) -> Any:
+    """The dict in which a module keeps a buffer or a plain attribute of this name."""
+    return module._buffers if name in module._buffers else vars(module)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """A number that is equal for tensors which share their memory."""
+    plain = local(tensor)
+    return plain.untyped_storage()._cdata if torch._C._has_storage(plain) else id(plain)
+
+
+class BeforeWrites(TorchDispatchMode):
+    """Inside this mode, each argument that an operator is about to write to is first given to `call`."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, call: Callable[[Any], None]) -> None:
+        super().__init__()
+        self._call = call
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        schema = getattr(func, "_schema", None)
+        if schema is not None and schema.is_mutable:
+            for position, argument in enumerate(schema.arguments):
+                if argument.alias_info is not None and argument.alias_info.is_write:
+                    self._call(args[position] if position < len(args) else kwargs.get(argument.name))
+        return func(*args, **kwargs)
+
+
+@contextmanager
+def replacing_collectives(function: Callable[..., None]) -> Iterator[None]:
+    """Call `function` with a collective's name, in place of each collective of any process group."""
+    group = torch.distributed.ProcessGroup
+    with ExitStack() as stack:
+        for name in filter(partial(hasattr, group), _COLLECTIVES):
+            stack.enter_context(patch.object(group, name, partial(function, name)))
+        yield
 
 
 def alias(parameter: torch.Tensor, requires_grad: bool) -> torch.Tensor:

@@ -53,19 +53,21 @@ class Config:
     """Examples in one optimizer step, over all processes."""
     micro_batch_size: int | None = None
     """Examples in one forward pass. It must divide batch_size. Unset, it is the whole batch."""
+    per_micro_batch: bool = False
+    """Average each micro-batch's own loss and buffers, as DDP does, even if the whole batch would give others."""
     drop_last: bool = True
-    """Leave out the short batch at the end of each epoch."""
+    """Leave out the short batch at the end of each epoch. Unset, it is kept if a map-style dataset is not shuffled."""
     shuffle: bool = True
     """Read the training data in a new order each epoch."""
     workers: int = 0
     """Loader processes for each rank. Datasets of tensors need none."""
 
     scheduler_interval: Literal["epoch", "step"] = "epoch"
-    """When the scheduler advances."""
+    """When the scheduler advances. Unset, a new run asks if its length is in steps, or the schedule seems to be."""
     clip_grad_norm: float | None = None
     """Scale the whole batch's gradient down to at most this norm."""
     ema: float | None = None
-    """The decay of a moving average of the weights, such as 0.999. Validation then uses the average."""
+    """The decay of a moving average of the weights, such as 0.999. It starts lower. Validation uses the average."""
     init_from: str | Path | None = None
     """Start a new run from these weights: a safetensors file, a torch state dict or a run folder."""
 
@@ -124,7 +126,7 @@ class Config:
     backend: Literal["auto", "gloo", "nccl"] = "auto"
     """What carries gradients. auto is NCCL when each process has its own GPU, else gloo."""
     sync_batchnorm: bool = False
-    """BatchNorm normalises over the step's whole batch. With ddp, over the micro-batches that run at the same time."""
+    """BatchNorm normalises over the step's whole batch. Unset, a new run asks if its micro-batches are under 8."""
     find_unused_parameters: bool = True
     """With ddp: allow parameters that a step leaves out. If there are none, turning it off saves a little time."""
     grad_compression: Literal["none", "fp16", "bf16"] = "none"

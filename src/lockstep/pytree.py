@@ -17,10 +17,14 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
     """`value` with `function` applied to each leaf, in a fixed order. Each container keeps its class and attributes."""
-    if (children := _children(value)) is None:
+    if (parts := children(value)) is None:
         return function(value)
-    old = [child for _, child in children]
-    new = [map_leaves(function, child) for child in old]
+    return with_children(value, [map_leaves(function, child) for _, child in parts])
+
+
+def with_children(value: Any, new: list[Any]) -> Any:
+    """Return a container like `value`, with these in the places of its children."""
+    old = [child for _, child in children(value) or ()]
     if all(map(operator.is_, old, new)):
         return value
     kind = type(value)
@@ -65,15 +69,15 @@ def same_class(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
 
 def leaves(value: Any, path: tuple[Any, ...] = ()) -> list[tuple[tuple[Any, ...], Any]]:
     """Each leaf with its path, in the order that `map_leaves` visits them."""
-    if (children := _children(value)) is None:
+    if (parts := children(value)) is None:
         return [(path, value)]
-    return [leaf for key, child in children for leaf in leaves(child, (*path, key))]
+    return [leaf for key, child in parts for leaf in leaves(child, (*path, key))]
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
-    return [tensor for _, child in _children(value) or () for tensor in tensors_in(child)]
+    return [tensor for _, child in children(value) or () for tensor in tensors_in(child)]
 
 
 def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -102,7 +106,8 @@ def _bits(tensor: torch.Tensor) -> torch.Tensor:
     return raw_bytes(tensor).view(torch.int32 if tensor.element_size() >= 4 else torch.uint8)
 
 
-def _children(value: Any) -> list[tuple[Any, Any]] | None:
+def children(value: Any) -> list[tuple[Any, Any]] | None:
+    """Return a container's keys and items, or None for a leaf."""
     if type(value) is not tuple and isinstance(value, _LEAVES):
         return None
     if isinstance(value, tuple | list):

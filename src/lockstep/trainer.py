@@ -1,24 +1,28 @@
 """The Trainer: what a script can ask for. The loop itself is in loop/loop.py."""
 
 import copy
+import itertools
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import nn
+from torch.utils.data import IterableDataset
 
+from lockstep import compat
 from lockstep.cluster import open_loops, redirect
 from lockstep.compute import models
-from lockstep.config import Config, with_defaults
+from lockstep.config import Config, is_set, with_defaults
 from lockstep.data.checks import check_dataset
 from lockstep.data.conventions import Conventions
 from lockstep.errors import InputError, check_call, suggest
 from lockstep.loop import build, defaults, loop
 from lockstep.loop.arguments import Arguments, named_sets
+from lockstep.loop.checks import scoring
 from lockstep.loop.console import describe_values
 from lockstep.loop.evaluation import Evaluator
 from lockstep.loop.hooks import Hooks
@@ -27,8 +31,8 @@ from lockstep.loop.replica import Replica
 from lockstep.loop.runtime import Runtime
 from lockstep.loop.stopping import ReadError
 from lockstep.phase import Phase
+from lockstep.run import manifest
 from lockstep.run.reader import WEIGHT_FILES, Run
-from lockstep.run.weights import read
 
 Which = Literal["last", "ema", "best"]
 
@@ -99,8 +103,12 @@ class Trainer:
         if train is not None:
             open_loops.close_half_read(config.run_dir)
             config = with_defaults(config, defaults.of_run(config))
+            if not config.shuffle and not isinstance(train, IterableDataset):
+                config = with_defaults(config, {"drop_last": False})  # or the same last samples would never be read
             config, replay = redirect.for_replay(config)
         runtime = self._runtime = Runtime(config)
+        if train is not None:
+            _warn_of_manual_seed(runtime)
         given = self._given = Arguments(
             model=model, step=step, optimizer=optimizer, scheduler=scheduler, phases=phases, batch_loss=batch_loss,
             train=train, val=val, val_step=val_step, validate=validate, collate=collate, state=dict(state or {}),
@@ -145,6 +153,10 @@ class Trainer:
         if not (sets := named_sets(self._given.val if dataset is None else dataset)):
             raise InputError("There is nothing to evaluate. Pass a dataset, or give the Trainer a val dataset.")
         with self._evaluating(sets.values(), weights) as evaluator:
+            replica = self._replica
+            is_unchecked = not all(step.is_settled for step in replica.scoring_steps.values())
+            if is_unchecked and replica.scores_by_micro_batch and replica.feeds.conventions.refuses_late:
+                scoring.check(self._runtime, replica, sets.values())
             return evaluator.evaluate(sets, self.step)
 
     def predict(self, dataset: Any, fn: Callable[[Any, Any], Any], *, weights: Which | None = None) -> Any:
@@ -264,8 +276,8 @@ class Trainer:
         with self._runtime.working():
             open_loops.close_abandoned()
             if weights is None and self._may_be_untrained:
+                self._runtime.world.on_leader(self._refuse_unused_weights)
                 self._may_be_untrained = False
-                self._warn_of_unused_weights()
             if weights == "best" or (weights is not None and self._training is None):
                 using: Any = self._using_file(weights)
             else:
@@ -293,15 +305,40 @@ class Trainer:
         finally:
             models.load(model, kept)
 
-    def _warn_of_unused_weights(self) -> None:
-        """The user of a trainer that only evaluates may expect it to have loaded the run's weights."""
-        run_dir, own = Path(self.config.run_dir), models.entries(self.model)
-        if not self.is_leader or self.config.strategy == "fsdp" or self.config.init_from:
+    def _refuse_unused_weights(self) -> None:
+        """The user of a trainer that only evaluates may expect it to have loaded the run in its folder."""
+        run_dir = Path(self.config.run_dir)
+        if not (run_dir / "run.json").exists():
             return
-        stored = [read(path) for name in WEIGHT_FILES.values() if (path := run_dir / name).is_file()]
-        fitting = [saved for saved in stored if saved.keys() == own.keys()]
-        if fitting and not any(all(torch.equal(own[key].cpu(), saved[key]) for key in own) for saved in fitting):
-            self.print(
-                f"Warning: the model has the weights that its function gave it. For those of the run in {run_dir}, "
-                "pass weights='last' or weights='best'."
+        run = Run(run_dir)
+        live = {key: value for key, value in models.entries(self.model).items() if torch.is_tensor(value)}
+        steps = [None, *reversed([manifest.step_of(path) for path in run.checkpoints()])]
+        fits = False
+        for step, which in itertools.product(steps, WEIGHT_FILES):
+            with suppress(InputError):  # the run has no such weights, or they are another model's
+                stored = models.fitted(self.model, run.weights(which, step=step), run_dir)  # type: ignore[arg-type]
+                fits = True
+                if all(_has_values(live[key], stored[key]) for key in live.keys() & stored.keys()):
+                    return
+        if fits:
+            raise InputError(
+                f"{run_dir} holds a trained run, but a Trainer without train= does not load it: this model has the "
+                "weights that its function gave it.\nFor the run's, pass weights='last' or weights='best'. "
+                "To use the model as it is, give the Config another run_dir."
             )
+
+
+def _has_values(live: torch.Tensor, stored: torch.Tensor) -> bool:
+    rows = stored[compat.rows_of(live)] if compat.is_sharded(live) else stored
+    return torch.equal(compat.local(live).cpu(), rows.to(live.dtype))
+
+
+def _warn_of_manual_seed(runtime: Runtime) -> None:
+    """Two runs that differ only in the script's own torch.manual_seed() would be the same run."""
+    seed = torch.initial_seed()
+    is_the_scripts = seed < 2**32 and seed != models.last_seed  # torch's own first seed is far larger, as are ours
+    if is_the_scripts and seed != runtime.config.seed and not is_set(runtime.config, "seed"):
+        runtime.notices.warn(
+            f"the script has called torch.manual_seed({seed}), but Config's seed decides the weights, the order and "
+            f"every draw, and that is {runtime.config.seed}. Write Config(seed={seed})."
+        )

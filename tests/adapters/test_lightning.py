@@ -391,3 +391,25 @@ def test_lockstep_does_not_import_lightning(tmp_path):
     code = "import sys, lockstep; lockstep.from_lightning; print([m for m in sys.modules if m.startswith(NAMES)])"
     names = "NAMES = 'lightning', 'pytorch_lightning', 'torchmetrics'"
     assert succeeded(python("-c", f"{names}; {code}", cwd=tmp_path)).out.strip() == "[]"
+
+
+@pytest.mark.parametrize("batch_size", [None, 12])
+def test_a_loss_with_a_count_of_its_own_is_lightning_s(tmp_path, batch_size):
+    def training_step(self, batch):
+        loss = F.cross_entropy(self.net(batch[0]), batch[1], weight=torch.tensor([1.0, 5.0]))
+        self.log("weighted", loss, on_step=False, on_epoch=True, batch_size=batch_size and len(batch[1]))
+        return loss
+
+    module = variant(training_step=training_step)
+    ours(module, tmp_path).fit()
+    expected = theirs(module)
+    plain.assert_close(tmp_path, expected.lightning_module)
+    assert last_values(tmp_path)["weighted"] == pytest.approx(float(expected.callback_metrics["weighted"]), abs=1e-5)
+
+
+def test_a_loss_that_depends_on_the_cut_is_refused(tmp_path):
+    def training_step(self, batch):
+        return F.cross_entropy(self.net(batch[0]), batch[1], reduction="sum")
+
+    with pytest.raises(lockstep.InputError, match="depends on how the batch is cut"):
+        ours(variant(training_step=training_step), tmp_path).fit()

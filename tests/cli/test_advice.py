@@ -28,6 +28,7 @@ TROUBLED = """
 
     may_change = ("nan_at", "full_at")
     defaults = {"steps": 8, "batch_size": 8, "micro_batch_size": 4, "checkpoint_every": 2, "trackers": ()}
+    defaults["scheduler_interval"] = "epoch"
 
     def step(self, model, batch, step_number):
         if step_number + 1 >= self.full_at > 0 and len(batch[0]) > 2:

@@ -119,7 +119,7 @@ def test_a_users_subclass_loads_its_own_export(capfd):
 
 def lora(model, name="default", **options):
     config = peft.LoraConfig(r=2, target_modules=["c_attn"], fan_in_fan_out=True, **options)
-    return peft.get_peft_model(model, config, adapter_name=name)
+    return peft.get_peft_model(model, config, adapter_name=name).train()
 
 
 def with_norms(model):
@@ -179,7 +179,7 @@ def test_an_adapter_carries_what_loading_its_base_does_not_give(capfd):
     bert(transformers.BertForMaskedLM).save_pretrained("base")
     make_base = partial(transformers.BertForSequenceClassification.from_pretrained, "base", num_labels=3)
     options = {"task_type": "SEQ_CLS", "target_modules": ["query"], "init_lora_weights": "pissa_niter_1"}
-    live = trained(lambda: peft.get_peft_model(make_base(), peft.LoraConfig(r=2, **options)))
+    live = trained(lambda: peft.get_peft_model(make_base(), peft.LoraConfig(r=2, **options)).train())
     assert "another num_labels" in succeeded(export(capfd)).out
     assert not any("embeddings" in key for key in load_file("run-hf/adapter_model.safetensors"))
     by_config = transformers.BertForSequenceClassification.from_pretrained("base", config="run-hf/base_config.json")

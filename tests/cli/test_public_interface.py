@@ -20,7 +20,7 @@ MEMBERS = {
         "audit_every branch_from keep_every on_nonfinite shard_optimizer skip_steps "
         "backend batch_size best_metric best_mode checkpoint_every clip_grad_norm compile device "
         "drop_last ema epochs eval_every find_unused_parameters fresh grad_compression graphs "
-        "hang_timeout init_from keep_checkpoints log_every micro_batch_size patience precision profile "
+        "hang_timeout init_from keep_checkpoints log_every micro_batch_size patience per_micro_batch precision profile "
         "channels_last run_dir scheduler_interval seed shuffle steps strategy sync_batchnorm threads time_limit "
         "tf32 to_dict trackers workers"
     ),

@@ -26,7 +26,7 @@ NEW_RUN = [
     ({"step": returning(lambda out: {"cost": out.sum(1)})}, r"keys \['cost'\].*\"loss\""),
     ({"step": returning(lambda out: out.sum())}, "returned a Tensor"),
     ({"step": returning(lambda out: {"loss": out})}, r"shape \(2, 3\) for 2 examples"),
-    ({"step": returning(lambda out: {"loss": out.sum().item()})}, "does not depend on any trainable"),
+    ({"step": returning(lambda out: {"loss": out.mean().item()})}, "does not depend on any trainable"),
     ({"step": returning(lambda out: {"loss": out.sum(1), "count": 1})}, "named 'count'"),
     ({"step": returning(lambda out: {"loss": out.sum(1), "name": "a"})}, '"name" is a str'),
     ({"step": lambda batch: {}}, r"must take \(model, batch\)"),
@@ -121,12 +121,6 @@ def test_a_dataset_s_other_fingerprint_method_and_another_spelling_of_a_path_are
     torch.save(toys.network().state_dict(), "start.pt")
     toys.fit("run", train=molecules, init_from="start.pt", steps=1)
     assert toys.fit("run", train=molecules, init_from=tmp_path / "start.pt", steps=2)["step"] == 2
-
-
-def test_batchnorm_on_a_last_micro_batch_of_one_names_the_fix(tmp_path):
-    job = {"model": lambda: nn.BatchNorm1d(3), "train": Tensors(torch.randn(9, 3), torch.zeros(9).long()), "val": None}
-    with pytest.raises(ValueError, match="use --drop-last"):
-        toys.trainer(tmp_path, drop_last=False, **job).fit()
 
 
 def test_a_folder_with_someone_else_s_weights_is_not_overwritten(tmp_path):

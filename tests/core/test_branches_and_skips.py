@@ -123,7 +123,7 @@ def test_a_branch_records_new_skips_and_edited_code(tmp_path):
 
     toys.fit(tmp_path / "b", **plain.job(step=step, branch_from=f"{tmp_path}/a@4", skip_steps=(6,)))
     skips, code = json.loads((tmp_path / "b/run.json").read_text())["branch"]["changes"]
-    assert skips == "skip_steps was [5] and is now [6]" and code.endswith("step has other code")
+    assert skips == "skip_steps was [5] and is now [6]" and "another loss or gradient" in code
 
 
 @given(st.integers(8, 60), st.integers(1, 8), st.integers(1, 8), st.integers(0, 40), st.booleans())

@@ -342,7 +342,7 @@ def test_a_slow_disk_holds_up_no_step_and_still_gets_the_best_weights(tmp_path, 
         return {"loss": -model.w * batch[0], "score": -(model.w - 6).abs()}  # w is the step's number
 
     job = {"model": toys.Scalar, "optimizer": toys.plain_sgd, "step": step, "train": data, "val": data}
-    for progress in toys.trainer(tmp_path, best_metric="score", steps=9, **job).steps():
+    for progress in toys.trainer(tmp_path, best_metric="score", best_mode="max", steps=9, **job).steps():
         if progress.step == 8:
             assert not (tmp_path / "best.safetensors").exists()
             disk_is_free.set()

@@ -68,18 +68,18 @@ LOWER = (
     "loss top5_error bits_per_dim dice_loss valLoss rmse WER brier_score fid_score neg_log_likelihood in/critic/loss"
 )
 HIGHER = (
-    "accuracy log_likelihood distill_accuracy terrain_iou gloss_bleu mIoU mAP map_50 rougeL top1 acc1 F1 auroc score "
-    "neg_mean_squared_error lossy/accuracy"
+    "accuracy log_likelihood distill_accuracy terrain_iou gloss_bleu mIoU mAP map_50 rougeL top1 acc1 F1 auroc "
+    "lossy/accuracy f1_macro negation_cue_f1 recall@5"
+)
+UNCLEAR = (
+    "gloss terrain distinct_2 score anomaly_score neg_recall neg_mean_squared_error accuracy_drop error_free_rate "
+    "1-accuracy loss_improvement"
 )
 
 
 @pytest.mark.parametrize(
     ("name", "higher"),
-    [
-        (name, higher)
-        for names, higher in ((LOWER, False), (HIGHER, True), ("gloss terrain distinct_2", None))
-        for name in names.split()
-    ],
+    [(name, higher) for names, higher in ((LOWER, False), (HIGHER, True), (UNCLEAR, None)) for name in names.split()],
 )
 def test_the_better_direction_follows_the_name(name, higher):
     assert direction(name) is higher

@@ -224,7 +224,15 @@ def next_token(model, batch):
 
 def test_nested_batches_variable_lengths_and_routed_parameters_are_exact(tmp_path):
     assert_exact(
-        tmp_path, 3, model=Experts, step=next_token, train=Sentences(), val=Sentences(), collate=pad, workers=1
+        tmp_path,
+        3,
+        model=Experts,
+        step=next_token,
+        train=Sentences(),
+        val=Sentences(),
+        collate=pad,
+        workers=1,
+        per_micro_batch=True,
     )
 
 
@@ -273,7 +281,9 @@ class Observed(nn.Module):
 
 
 def test_buffers_that_start_at_infinity_or_move_in_evaluation_are_exact(tmp_path):
-    hashes = {toys.fit(tmp_path / str(n), n, model=Observed, eval_every=n, steps=6)["weights_sha256"] for n in (1, 3)}
+    job = {"model": Observed, "steps": 6, "per_micro_batch": True}
+    job["val_step"] = lambda model, batch: {"loss": toys.classify(model, batch)["loss"]}
+    hashes = {toys.fit(tmp_path / str(n), n, eval_every=n, **job)["weights_sha256"] for n in (1, 3)}
     assert len(hashes) == 1
     assert -5 < lockstep.Run(tmp_path / "1").weights("last")["least"] < 0
 

@@ -58,6 +58,8 @@ def adamw(**options):
 
 
 JOB = {"model": Net, "batch_size": 14, "steps": 3, "ema": 0.8, "val": toys.Pictures(9, seed=1)}  # 7 micro-batches
+# Each micro-batch chooses its own head, so that the ranks use different parameters.
+JOB |= {"per_micro_batch": True, "val_step": lambda model, batch: {"loss": toys.classify(model, batch)["loss"]}}
 
 
 def outcome(run_dir):
@@ -129,10 +131,6 @@ def test_unclipped_it_has_the_bits_of_exact(tmp_path, capfd, monkeypatch):
 
 
 def test_what_would_break_the_bits_is_said_and_still_trains_correctly(tmp_path):
-    class Bounded(nn.Embedding):
-        def forward(self, x):
-            return super().forward(x.flatten(1)[:, 0].gt(0).long())
-
     def reentrant(model, batch):
         return toys.classify(lambda x: model(x, lambda *call: checkpoint(*call, use_reentrant=model.training)), batch)
 
@@ -149,7 +147,6 @@ def test_what_would_break_the_bits_is_said_and_still_trains_correctly(tmp_path):
         "put_": {"step": unpooled, "threads": 2, "optimizer": sgd},
     }
     dropped = {
-        "max_norm": {"model": lambda: nn.Sequential(Bounded(2, 5, max_norm=0.1), nn.Linear(5, 3))},
         "not repeatable": {"step": lambda model, batch: toys.classify(model, (batch[0] + hidden.random(), batch[1]))},
     }
     hidden = random.Random(0)
@@ -207,7 +204,7 @@ def test_a_weight_s_cast_is_made_again_and_a_change_in_place_is_still_noticed():
 def test_a_gradient_through_a_block_is_refused(tmp_path, capfd):
     def penalty(model, batch):
         x = batch[0].requires_grad_()
-        return {"loss": torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().sum()}
+        return {"loss": torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().mean()}
 
     with pytest.raises(SystemExit) as ended:
         on_ranks(lambda: toys.trainer(tmp_path, strategy="fsdp", step=penalty).fit(), 2)

@@ -130,7 +130,7 @@ def scaled_by(factor):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"step": scaled_by(lambda batch: batch[0].max().item())}, "it waits for the GPU"),
+        ({"step": scaled_by(lambda batch: 1 + 0 * batch[0].max().item())}, "it waits for the GPU"),
         ({"step": scaled_by(lambda batch: random.random())}, "it draws random numbers on the host"),
         ({"train": [(*sample, "name") for sample in toys.Pictures(50)]}, "its batch holds a str"),
     ],

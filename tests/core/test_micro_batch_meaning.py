@@ -1,4 +1,4 @@
-"""What a micro-batch cannot mean is refused or said, and an ordinary job hears nothing."""
+"""What a micro-batch cannot mean is refused, and an ordinary job hears nothing."""
 
 import os
 import random
@@ -71,23 +71,63 @@ def assigning(name, value):
 
 
 OWN = random.Random(0)
+SEEN = []
+
+
+def count_calls(model, x):
+    model.calls += 1
+    return 1 if model.calls > 1000 else 0
+
+
+def renormalise(model, x):
+    return F.embedding((x[:, 0].abs() * 4).long() % 8, model.network[0].weight, max_norm=100.0)
+
+
+def initialise(model, x):
+    if not model.calls:
+        model.network[2].bias.data.copy_(x.mean())
+        model.calls = 1
+    return 0
+
+
 HABITS = {
-    "a MoCo queue": (enqueue, "Warning: the step writes the buffer held .* batch_loss"),
-    "a rolling queue": (assigning("held", lambda m, x: torch.cat([x, m.held])[:48]), "buffer held .* batch_loss"),
-    "a running maximum": (assigning("held", lambda m, x: m.held.maximum(x.amax(0))), "buffer held"),
-    "a running sum": (assigning("held", lambda m, x: m.held + x.abs().sum(0)), "buffer held"),
-    "an RNN's state": (carry, "Outside .* not repeatable, as it carries hidden on"),
-    "a generator of its own": (lambda model, x: OWN.random(), "Outside .* not repeatable: .* global generators"),
-    "a counter": (assigning("calls", lambda m, x: m.calls + 1), "Warning: the step carries calls on"),
+    "a MoCo queue": (enqueue, "writes the buffer (held|at) "),
+    "a rolling queue": (assigning("held", lambda m, x: torch.cat([x, m.held])[:48]), "writes the buffer held"),
+    "a running maximum": (assigning("held", lambda m, x: m.held.maximum(x.amax(0))), "writes the buffer held"),
+    "a running sum": (assigning("held", lambda m, x: m.held + x.abs().sum(0)), "writes the buffer held"),
+    "an RNN's state": (carry, "carries hidden on"),
+    "a counter that matters later": (count_calls, "carries calls on"),
+    "a global": (lambda model, x: SEEN.append(0) or len(SEEN), "depends on its earlier calls"),
+    "a limit on a norm": (renormalise, "changes the parameter network.0.weight"),
+    "weights from the first batch": (initialise, "changes the parameter network.2.bias"),
 }
 
 
 @pytest.mark.parametrize("name", HABITS)
-def test_state_that_micro_batches_cannot_share_is_said(tmp_path, capfd, name):
+def test_state_that_micro_batches_cannot_share_is_refused(tmp_path, name):
     write, expected = HABITS[name]
-    (line,) = remarks(tmp_path, capfd, model=lambda: Writing(write))
-    assert re.search(expected, line)
-    assert bool(lockstep.Run(tmp_path).launches()[0]["outside_promise"]) == line.startswith("Outside")
+    with pytest.raises(lockstep.InputError, match=expected):
+        toys.trainer(tmp_path / "run", **plain.job(model=lambda: Writing(write))).fit()
+    assert not list(tmp_path.iterdir())
+
+
+def test_per_micro_batch_accepts_a_buffer_but_nothing_that_breaks_equal_bits(tmp_path):
+    for nproc in (1, 3):
+        toys.fit(tmp_path / str(nproc), nproc, **plain.job(per_micro_batch=True, model=lambda: Writing(enqueue)))
+    assert toys.outcome(tmp_path / "1") == toys.outcome(tmp_path / "3")
+    with pytest.raises(lockstep.InputError, match="carries hidden"):
+        toys.trainer(tmp_path / "rnn", **plain.job(per_micro_batch=True, model=lambda: Writing(carry))).fit()
+
+
+def test_under_ddp_a_step_with_state_goes_on(tmp_path, capfd):
+    (line,) = remarks(tmp_path, capfd, 2, model=lambda: Writing(carry), strategy="ddp")
+    assert "the ddp strategy sums in its own order" in line
+
+
+def test_a_generator_of_the_step_s_own_only_leaves_the_promise(tmp_path, capfd):
+    (line,) = remarks(tmp_path, capfd, model=lambda: Writing(lambda model, x: OWN.random()))
+    assert re.search("Outside .* not repeatable: .* global generators", line)
+    assert lockstep.Run(tmp_path).launches()[0]["outside_promise"]
 
 
 def test_a_step_that_cannot_run_in_a_fork_is_checked_too(tmp_path, capfd):
@@ -101,12 +141,21 @@ def test_a_step_that_cannot_run_in_a_fork_is_checked_too(tmp_path, capfd):
     assert "not repeatable" in capfd.readouterr().out
 
 
-def test_the_checks_do_not_disturb_a_step_that_has_state(tmp_path):
-    optimizer = plain.sgd(model := plain.seeded(lambda: Writing(carry)))
+@pytest.mark.parametrize("can_fork", [True, False])
+def test_with_one_micro_batch_on_one_process_a_step_with_state_is_exact_across_a_resume(tmp_path, can_fork):
+    home = os.getpid()
+
+    def write(model, x):
+        assert can_fork or os.getpid() == home
+        model.network[2].bias.data.mul_(0.9)
+        return carry(model, x)
+
+    optimizer = plain.sgd(model := plain.seeded(lambda: Writing(write)))
     for batch in plain.batches(8):
         plain.backward(model, batch)
         optimizer.step()
-    toys.fit(tmp_path, **plain.job(model=lambda: Writing(carry), micro_batch_size=12))
+    for steps in (3, 8):
+        toys.trainer(tmp_path, **plain.job(model=lambda: Writing(write), micro_batch_size=12, steps=steps)).fit()
     plain.assert_close(tmp_path, model)
 
 
@@ -114,28 +163,9 @@ def adding(name, value):
     return lambda model, batch: plain.step(model, batch) | {name: value(model(batch[0])[:, 0], batch[1])}
 
 
-def torchmetrics_auroc(scores, y):
-    from torchmetrics.classification import BinaryAUROC
-
-    return BinaryAUROC()(scores.sigmoid(), (y > 0).long())
-
-
-@pytest.mark.filterwarnings("ignore:No .* samples in targets")
-@pytest.mark.parametrize(
-    ("step", "expected"),
-    [
-        (adding("auroc", torchmetrics_auroc), "validate="),
-        (adding("rmse", lambda scores, y: F.mse_loss(scores, y).sqrt()), "'rmse' is not a mean .* validate="),
-        (adding("correct", lambda scores, y: (scores * y > -9).sum()), "'correct' is not a mean"),
-        (adding("loss", lambda scores, y: F.mse_loss(scores, y, reduction="sum")), "If it is a sum"),
-        (adding("loss", lambda s, y: F.cross_entropy(s[:, None] * y, torch.arange(len(y)))), "use batch_loss="),
-    ],
-    ids=["torchmetrics", "a root", "a count", "a summed loss", "a contrastive loss"],
-)
-def test_a_value_that_is_no_mean_over_examples_is_said(tmp_path, capfd, step, expected):
-    import torchmetrics  # noqa: F401 - as a script would, before it trains
-
-    assert any(re.search(f"^Warning: .*{expected}", line) for line in remarks(tmp_path, capfd, step=step))
+def mask_weights(model, x):
+    model.network[0].weight.data *= torch.ones(8, 5).tril()
+    return 0
 
 
 def token_model():
@@ -158,6 +188,8 @@ ORDINARY = {
     },
     "a moving centre": {"model": lambda: Writing(assigning("held", lambda m, x: 0.9 * m.held + 0.1 * x.mean(0)))},
     "a kept activation": {"model": lambda: Writing(assigning("hidden", lambda m, x: x))},
+    "a count of calls": {"model": lambda: Writing(assigning("calls", lambda m, x: m.calls + 1))},
+    "masked weights": {"model": lambda: Writing(mask_weights)},
     "spectral norm": {"model": lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(5, 1))},
     "a mean over tokens": {"model": token_model, "step": token_step, "train": TOKENS},
 }
@@ -166,6 +198,20 @@ ORDINARY = {
 @pytest.mark.parametrize("name", ORDINARY)
 def test_an_ordinary_job_hears_nothing(tmp_path, capfd, name):
     assert remarks(tmp_path, capfd, 2, **ORDINARY[name]) == []
+
+
+class MomentumOnOneRank(torch.optim.Optimizer):
+    def step(self):
+        for number, parameter in enumerate(self.param_groups[0]["params"]):
+            if number % 2 == dist.get_rank():
+                parameter.data -= self.state[parameter].setdefault("momentum", parameter.grad.clone())
+            dist.broadcast(parameter.data, number % 2)
+
+
+def test_optimizer_state_that_differs_by_rank_is_refused(tmp_path, capfd):
+    with pytest.raises(SystemExit) as ended:
+        toys.fit(tmp_path / "run", 2, **plain.job(optimizer=lambda model: MomentumOnOneRank(model.parameters(), {})))
+    assert ended.value.code == 2 and "shard_optimizer=True" in capfd.readouterr().err and not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("nproc", [1, 2])

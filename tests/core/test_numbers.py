@@ -144,7 +144,8 @@ def test_training_ends_within_1e_6_of_a_plain_loop(tmp_path, nproc, strategy, op
             nn.utils.clip_grad_norm_(model.parameters(), 0.3)
             plain.step()
             losses.append(loss.item())
-            average = {name: 0.9 * average[name] + 0.1 * value for name, value in model.state_dict().items()}
+            decay = max(0.5, (1 + len(losses)) / (10 + len(losses)))  # which stays under ema's 0.9
+            average = {name: decay * average[name] + (1 - decay) * value for name, value in model.state_dict().items()}
         schedule.step()
 
     job = {"model": Mixed, "optimizer": optimizer, "scheduler": lambda o: schedulers.CosineAnnealingLR(o, 4)}

@@ -115,7 +115,8 @@ def optimizer(model):
 def fit(run_dir, steps, workers=0):
     config = lockstep.Config(
         run_dir=run_dir, seed=7, steps=steps, batch_size=28, micro_batch_size=4, drop_last=False,
-        clip_grad_norm=0.5, ema=0.5, workers=workers, trackers=(), device="cpu",
+        clip_grad_norm=0.5, ema=0.5, workers=workers, trackers=(), device="cpu", scheduler_interval="epoch",
+        sync_batchnorm=False,
     )  # fmt: skip
     return lockstep.Trainer(
         config,

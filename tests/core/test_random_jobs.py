@@ -3,13 +3,15 @@
 import collections
 import dataclasses
 import random
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import toys
+from support import losses, toys
 from torch import nn, optim
 from torch.optim import lr_scheduler
 from torch.utils import data
@@ -152,7 +154,8 @@ SCHEDULERS = {  # each with its interval
         "step",
     ),
 }
-NOT_AS_A_PLAIN_LOOP = {"random augmentation", "dropout", "BatchNorm", "a hidden state"}  # other draws or statistics
+NOT_AS_A_PLAIN_LOOP = {"random augmentation", "dropout", "BatchNorm"}  # other draws or statistics
+LOSSES = {"one for each example": losses.each} | losses.OF_THE_WHOLE_BATCH | losses.DEPENDING_ON_THE_CUT
 
 
 def pick(pool):
@@ -164,6 +167,7 @@ JOBS = st.builds(
     dataset=pick(DATASETS),
     batch=pick(BATCHES),
     layers=st.lists(pick(LAYERS), min_size=1, max_size=3),
+    loss=pick(LOSSES),
     optimizer=pick(OPTIMIZERS),
     scheduler=pick(SCHEDULERS),
     micro_batch_size=st.sampled_from([2, 3, 6]),
@@ -173,16 +177,17 @@ JOBS = st.builds(
 )
 
 
-def step(model, batch):
+def step(loss, model, batch):
     x, y = columns(batch)
-    return {"loss": (model(x)[:, 0] - y) ** 2}
+    labels = (y.abs() * 1000).long() % 3
+    return {"loss": loss(model(x), labels)}
 
 
 def options(job):
     scheduler, interval = SCHEDULERS[job.scheduler]
     return {
-        "model": lambda: nn.Sequential(*(LAYERS[name]() for name in job.layers), nn.Linear(6, 1)).double(),
-        "step": step,
+        "model": lambda: nn.Sequential(*(LAYERS[name]() for name in job.layers), nn.Linear(6, 3)).double(),
+        "step": partial(step, LOSSES[job.loss]),
         "optimizer": lambda model: OPTIMIZERS[job.optimizer](list(model.parameters())),
         "scheduler": scheduler,
         "scheduler_interval": interval,
@@ -206,7 +211,7 @@ def plain_loop(job):
     for _ in range(parts.epochs):
         for batch in data.DataLoader(parts.train, parts.batch_size, collate_fn=parts.collate, drop_last=job.drop_last):
             model.zero_grad()
-            step(model, batch)["loss"].mean().backward()
+            parts.step(model, batch)["loss"].mean().backward()
             if job.clip:
                 nn.utils.clip_grad_norm_(model.parameters(), job.clip)
             optimizer.step()
@@ -217,16 +222,19 @@ def plain_loop(job):
     return dict(model.state_dict())
 
 
-@settings(max_examples=25)
+@settings(max_examples=40)
 @given(job=JOBS)
-def test_a_random_job_matches_a_plain_loop_and_keeps_its_bits_or_is_told_why_not(tmp_path_factory, job):
+def test_a_random_job_matches_a_plain_loop_and_keeps_its_bits_or_is_refused(tmp_path_factory, job):
     whole, resumed = tmp_path_factory.mktemp("whole"), tmp_path_factory.mktemp("resumed")
+    if "a hidden state" in job.layers or job.loss in losses.DEPENDING_ON_THE_CUT:
+        with pytest.raises(lockstep.InputError, match=r"carries .*hidden|depends on how the batch is cut"):
+            toys.trainer(whole, **options(job)).fit()
+        return
     toys.fit(whole, **options(job))
-    reasons = lockstep.Run(whole).launches()[0]["outside_promise"]
-    assert ["hidden" in reason for reason in reasons] == [True] * ("a hidden state" in job.layers)
+    assert "Warning" not in (whole / "train.log").read_text()
+    assert not lockstep.Run(whole).launches()[0]["outside_promise"]
     if NOT_AS_A_PLAIN_LOOP.isdisjoint([job.dataset, *job.layers]):
         torch.testing.assert_close(lockstep.Run(whole).weights(), plain_loop(job), atol=1e-6, rtol=0)
-    if not reasons:
-        toys.fit_until(job.stop, resumed, **options(job))
-        toys.fit(resumed, 3, **options(job))
-        assert toys.outcome(resumed) == toys.outcome(whole)
+    toys.fit_until(job.stop, resumed, **options(job))
+    toys.fit(resumed, 3, **options(job))
+    assert toys.outcome(resumed) == toys.outcome(whole)

@@ -86,7 +86,8 @@ def test_a_dataset_that_cannot_work_in_a_fork_is_looked_at_in_place(tmp_path, mo
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
         dataset = type("Pooled", (Counting,), {"__getitem__": lambda self, index: pool.submit(int, index).result()})()
-        assert torch.cat(received(tmp_path, dataset)).tolist() == list(range(8))
+        batches = [batch.tolist() for batch in received(tmp_path, dataset)]  # with those of the checks, in place too
+    assert batches[batches.index([0, 1, 2, 3]) + 1] == [4, 5, 6, 7]
 
 
 @dataclasses.dataclass

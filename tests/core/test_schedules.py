@@ -60,29 +60,34 @@ def test_a_rate_that_would_stay_zero_is_refused(tmp_path, length):
         toys.trainer(tmp_path, **plain.job(scheduler=warm_up, **length))
 
 
-def warnings_of(run_dir, capsys, **options):
-    next(toys.trainer(run_dir, **options).steps())  # 16 steps an epoch
-    return [line for line in capsys.readouterr().out.splitlines() if line.startswith("Warning")]
+def build(run_dir, scheduler, **settings):
+    """16 steps an epoch."""
+    return lockstep.Trainer(
+        lockstep.Config(run_dir=run_dir, batch_size=3, trackers=(), **settings),
+        **{"model": plain.network, "step": plain.step, "optimizer": plain.sgd, "train": plain.DATA},
+        scheduler=scheduler,
+        validate=lambda trainer: {"loss": 1 / trainer.step, "accuracy": trainer.step / 100},
+    )
 
 
 @pytest.mark.parametrize(
     ("scheduler", "options", "expected"),
     [
-        (lambda o: schedulers.StepLR(o, 3), {"steps": 10}, "never in this run of 10 steps"),
+        (lambda o: schedulers.StepLR(o, 3), {"steps": 100}, "length is given in steps"),
         (warm_up, {"epochs": 3}, "seems to count steps"),
         (lambda o: schedulers.LambdaLR(o, lambda at: 1 - at / 48), {"epochs": 3}, "seems to count steps"),
         (lambda o: schedulers.CosineAnnealingLR(o, 48), {"epochs": 3}, "seems to count steps"),
         (lambda o: schedulers.OneCycleLR(o, 0.1, 48), {"epochs": 3}, "seems to count steps"),
         (lambda o: schedulers.LinearLR(o, 0.01, total_iters=25), {"epochs": 3}, "seems to count steps"),
-        (transformers("get_linear_schedule_with_warmup", 0, 48), {"epochs": 3}, "counts steps"),
-        (timm("CosineLRScheduler", t_initial=48, t_in_epochs=False), {"epochs": 3}, "counts steps"),
-        (timm("CosineLRScheduler", t_initial=3), {"epochs": 3, "scheduler_interval": "step"}, "advances every step"),
-        (lambda o: schedulers.CosineAnnealingLR(o, 3), {"epochs": 3, "scheduler_interval": "step"}, "every step"),
+        (transformers("get_linear_schedule_with_warmup", 0, 48), {"epochs": 3}, "seems to count steps"),
+        (timm("CosineLRScheduler", t_initial=48, t_in_epochs=False), {"epochs": 3}, "seems to count steps"),
     ],
 )
-def test_an_interval_that_does_not_fit_is_said_before_training(tmp_path, capsys, scheduler, options, expected):
-    (line,) = warnings_of(tmp_path, capsys, scheduler=scheduler, **options)
-    assert expected in line
+def test_an_unset_interval_is_asked_for_where_it_may_be_steps(tmp_path, scheduler, options, expected):
+    with pytest.raises(lockstep.InputError, match=expected):
+        build(tmp_path, scheduler, **options)
+    for answer in ("step", "epoch"):
+        assert build(tmp_path, scheduler, scheduler_interval=answer, **options).config.scheduler_interval == answer
 
 
 @pytest.mark.parametrize(
@@ -95,5 +100,29 @@ def test_an_interval_that_does_not_fit_is_said_before_training(tmp_path, capsys,
         (lambda o: schedulers.OneCycleLR(o, 0.1, 30), 30),
     ],
 )
-def test_a_schedule_by_epochs_gets_no_warning(tmp_path, capsys, scheduler, epochs):
-    assert warnings_of(tmp_path, capsys, scheduler=scheduler, epochs=epochs) == []
+def test_a_schedule_by_epochs_is_not_questioned(tmp_path, scheduler, epochs):
+    assert build(tmp_path, scheduler, epochs=epochs).config.scheduler_interval == "epoch"
+
+
+def test_a_plateau_is_not_questioned(tmp_path):
+    assert build(tmp_path, schedulers.ReduceLROnPlateau, steps=100).config.scheduler_interval == "epoch"
+
+
+def taking(parameter, given):
+    step = eval(f"lambda self, {parameter}: given.append({parameter})", {"given": given})
+    return lambda optimizer: type("Mine", (), {"step": step, "state_dict": lambda self: {}, "load_state_dict": None})()
+
+
+@pytest.mark.parametrize(
+    ("parameter", "expected"), [("epoch", [1, 2]), ("val_loss", [1 / 16, 1 / 32]), ("accuracy", [0.16, 0.32])]
+)
+def test_a_scheduler_is_given_what_its_parameter_names(tmp_path, parameter, expected):
+    given = []
+    build(tmp_path, taking(parameter, given), epochs=2, best_metric="accuracy").fit()
+    assert given == expected
+
+
+@pytest.mark.parametrize("parameter", ["metric", "progress"])
+def test_a_scheduler_s_parameter_that_could_be_either_is_refused(tmp_path, parameter):
+    with pytest.raises(lockstep.InputError, match="cannot tell what to give it"):
+        build(tmp_path, taking(parameter, []), epochs=2, best_metric="accuracy")

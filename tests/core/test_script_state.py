@@ -1,5 +1,6 @@
-"""State that a script or a model changes by itself: it is exact, or the run says that it is not."""
+"""State that a script or a model changes by itself: it is exact, or the job is refused."""
 
+import copy
 import os
 import signal
 from functools import partial
@@ -96,9 +97,10 @@ def rising(**options):
     return job | {"train": data, "val": data, "steps": 3} | options
 
 
-def test_a_teacher_that_the_step_moves_is_said_to_leave_the_promise(tmp_path, capsys):
-    toys.fit(tmp_path, **rising(step=lambda model, batch: model.teach() or {"loss": -model.w * batch[0]}, val=None))
-    assert capsys.readouterr().out.count("the step changes the frozen parameter teacher") == 1
+def test_a_teacher_that_the_step_moves_is_refused_although_it_starts_equal_to_its_student(tmp_path):
+    job = rising(step=lambda model, batch: model.teach() or {"loss": -model.w * batch[0]}, val=None)
+    with pytest.raises(lockstep.InputError, match="The step changes the parameter teacher"):
+        toys.trainer(tmp_path, **job).fit()
 
 
 @pytest.mark.parametrize("killed_between_renames", [False, True])
@@ -222,12 +224,17 @@ def test_workers_see_what_the_body_did_to_the_dataset_at_an_epoch_s_end(tmp_path
     assert lockstep.Run(tmp_path).weights()["w"].item() == pytest.approx(1 + 1 + 2 + 2 + 3)
 
 
-def test_parameters_that_a_forward_pass_changes_are_said_to_leave_the_promise(tmp_path, capfd):
-    ids = torch.arange(48)
-    job = {"train": lockstep.Tensors(ids, ids % 3), "val": None, "checkpoint_every": 2, "steps": 6}
-    toys.fit(tmp_path, 3, model=lambda: nn.Embedding(48, 3, max_norm=0.1), **job)
-    assert capfd.readouterr().out.count("Outside the promise of equal bits: weight now differs between the ranks") == 1
-    assert len(lockstep.Run(tmp_path).launches()[0]["outside_promise"]) == 1
+def test_a_parameter_that_a_later_step_changes_stops_the_run_before_it_is_saved(tmp_path, capfd):
+    def step(model, batch, step_number):
+        if step_number == 2:
+            model.teacher.data += batch[0].sum()
+        return {"loss": -model.w * batch[0]}
+
+    job = rising(step=step, train=lockstep.Tensors(torch.arange(6.0)), val=None, checkpoint_every=2, steps=6)
+    with pytest.raises(SystemExit):
+        toys.fit(tmp_path, 3, **job)
+    assert "teacher now differs between the ranks" in capfd.readouterr().err
+    assert [path.name for path in lockstep.Run(tmp_path).checkpoints()] == ["step-00000002"]
 
 
 class Buffered(nn.Module):
@@ -246,19 +253,19 @@ def grow(model, x):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "warning"),
+    "arguments",
     [
-        ((torch.zeros(()), False, lambda model, x: model.held.lerp_(x.mean(), 0.1)), "held changes, but"),
-        ((None, True, lambda model, x: setattr(model, "held", x.mean())), "held was None"),
-        ((torch.zeros(1), False, grow), None),
-        ((torch.eye(2).to_sparse(), False), None),
-        ((torch.arange(4.0).expand(3, 4),), None),
+        (torch.zeros(()), False, lambda model, x: model.held.lerp_(x.mean(), 0.1)),
+        (None, True, lambda model, x: setattr(model, "held", x.mean())),
+        (torch.zeros(1), False, grow),
+        (torch.eye(2).to_sparse(), False),
+        (torch.arange(4.0).expand(3, 4),),
     ],
 )
-def test_only_a_buffer_that_a_resume_would_lose_gets_a_warning(tmp_path, capsys, arguments, warning):
-    toys.fit(tmp_path, model=lambda: Buffered(*arguments), steps=4, checkpoint_every=2)
-    printed = capsys.readouterr().out
-    assert printed.count("Warning") == printed.count(f"the buffer {warning}") == (warning is not None)
+def test_unusual_buffers_resume_without_a_warning(tmp_path, capsys, arguments):
+    for steps in (2, 4):
+        summary = toys.fit(tmp_path, model=lambda: Buffered(*copy.deepcopy(arguments)), steps=steps)
+    assert summary["step"] == 4 and "Warning" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -370,14 +377,20 @@ def test_a_second_trainer_does_not_change_the_first_one_s_threads(tmp_path):
     assert lockstep.launch(main, nproc=2) == {1}
 
 
-def test_a_trainer_that_only_evaluates_takes_init_from_and_warns_of_a_run_s_unused_weights(tmp_path, capsys):
+def test_a_trainer_that_only_evaluates_takes_init_from_and_does_not_pass_off_its_own_weights_as_a_run_s(tmp_path):
     trained = toys.fit(tmp_path / "run")["metrics"]["val"]
     val = toys.Pictures(23, seed=1)
     assert toys.trainer(tmp_path / "none", train=None, init_from=tmp_path / "run").evaluate(val) == trained
     assert toys.trainer(tmp_path / "run", train=None).evaluate(val, weights="last") == trained
-    assert "Warning" not in capsys.readouterr().out
-    assert toys.trainer(tmp_path / "run", train=None).evaluate(val) != trained
-    assert "pass weights='last'" in capsys.readouterr().out
+    with pytest.raises(lockstep.InputError, match="pass weights='last'"):
+        toys.trainer(tmp_path / "run", train=None).evaluate(val)
+
+    def loaded():
+        model = toys.network()
+        model.load_state_dict(lockstep.Run(tmp_path / "run").weights("last"))
+        return model
+
+    assert toys.trainer(tmp_path / "run", train=None, model=loaded).evaluate(val) == trained
 
 
 class Falling(schedulers.LRScheduler):
@@ -417,11 +430,15 @@ def test_the_average_of_16_bit_weights_moves_and_takes_in_groups_that_are_added(
     for stop in (1, 10, None):
         run_with(body, tmp_path, stop, batch_size=4, steps=40, **options)
 
-    def average(steps):  # of a weight that rises by 1 a step
-        return 64 + steps - 99 * (1 - 0.99**steps)
+    def average(first_step):  # of a weight that rises by 1 a step, from that one on
+        value = 64
+        for step in range(first_step, 41):
+            decay = min(0.99, max(0.5, (1 + step) / (10 + step)))
+            value = decay * value + (1 - decay) * (65 + step - first_step)
+        return value
 
     saved = lockstep.Run(tmp_path).weights("ema")
-    assert [saved["w"].item(), saved["late"].item()] == pytest.approx([average(40), average(39)], abs=0.25)
+    assert [saved["w"].item(), saved["late"].item()] == pytest.approx([average(1), average(2)], abs=0.25)
     assert saved["w"].dtype == torch.bfloat16
 
 

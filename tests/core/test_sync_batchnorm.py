@@ -164,7 +164,7 @@ def test_a_micro_batch_that_counts_nothing_still_shapes_the_statistics(tmp_path)
         return {"loss": lockstep.Weighted(losses.sum(), 4) if counts else lockstep.Weighted(0, 0)}
 
     for nproc in (1, 3):
-        toys.fit(tmp_path / str(nproc), nproc, **job(step=step))
+        toys.fit(tmp_path / str(nproc), nproc, **job(step=step, per_micro_batch=True))
     assert toys.outcome(tmp_path / "1") == toys.outcome(tmp_path / "3")
     kept = [*range(4), *range(8, 12)]
     plain.assert_close(tmp_path / "3", plain_loop(step=lambda *given: {"loss": plain.step(*given)["loss"][kept]}))

@@ -208,14 +208,15 @@ def step(model, batch):  # {}
 """
 
 
-def test_an_edited_step_is_said_but_not_an_edit_elsewhere(tmp_path, capsys):
+def test_an_edited_step_is_refused_but_not_an_edit_elsewhere(tmp_path, capsys):
     def fit(*blanks):
         exec(compile(SCRIPT.format(*blanks), str(tmp_path / "train.py"), "exec"), script := {})
         toys.fit(tmp_path / "run", **plain.job(step=script["step"]))
         return capsys.readouterr().out
 
     assert "Warning" not in fit(0, "a comment") + fit(0, "another comment\n\n")
-    assert "Warning: the code of penalty has changed" in fit(1, "")
+    with pytest.raises(lockstep.InputError, match="another loss or gradient"):
+        fit(1, "")
 
 
 def adapted():

@@ -94,10 +94,12 @@ def test_epochs_end_where_the_stream_does_and_a_finished_run_can_be_extended(tmp
         toys.trainer(tmp_path, **job(train=train, epochs=2))
 
 
-def test_an_endless_stream_ends_by_time_and_questions_a_schedule_by_epochs(tmp_path, capsys):
+def test_an_endless_stream_ends_by_time_and_questions_a_schedule_by_epochs(tmp_path):
     options = job(train=Stream(itertools.count), scheduler=lambda own: torch.optim.lr_scheduler.StepLR(own, 1))
     assert toys.trainer(tmp_path, **options, steps=None, time_limit=0.05).fit()["reason"] == "time_limit"
-    assert "the scheduler advances only where the stream ends" in capsys.readouterr().out
+    parts = {name: options[name] for name in ("model", "step", "optimizer", "scheduler", "train")}
+    with pytest.raises(lockstep.InputError, match="a stream, which may never end"):
+        lockstep.Trainer(lockstep.Config(run_dir=tmp_path / "unset", time_limit=1), **parts)
 
 
 def test_a_stream_that_splits_itself_and_draws_has_equal_bits_anywhere(tmp_path, capfd):

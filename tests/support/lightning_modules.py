@@ -158,6 +158,7 @@ def ours(make, run_dir, data=None, **settings):
     """4 steps an epoch, each of 3 micro-batches, in dataset order."""
     length = {} if "steps" in settings else {"epochs": 3}
     defaults = {"batch_size": 12, "micro_batch_size": 4, "shuffle": False, "trackers": (), "device": "cpu", **length}
+    defaults["sync_batchnorm"] = False
     config = lockstep.Config(run_dir=run_dir, **defaults | settings)
     return lockstep.from_lightning(make, config, **loaders() if data is None else data)
 

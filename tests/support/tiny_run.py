@@ -12,6 +12,7 @@ from torch import nn
 
 import lockstep
 
+ANSWERS = {"sync_batchnorm": False, "scheduler_interval": "epoch"}
 DEFAULTS = {"batch_size": 12, "micro_batch_size": 2, "checkpoint_every": 5, "log_every": 3, "trackers": ()}
 DEFAULTS |= {"device": "cpu"}  # the tests fork, which a process that has used a GPU cannot
 
@@ -49,7 +50,7 @@ def step(model, batch):
 
 def train(run_dir, nproc=1, *, lr=0.01, changed=None, changed_val=None, kill_at=None, body=None, info=None, **settings):
     length = {} if settings.keys() & {"steps", "time_limit"} else {"epochs": 3}
-    config = lockstep.Config(run_dir=run_dir, **DEFAULTS | length | settings)
+    config = lockstep.Config(run_dir=run_dir, **DEFAULTS | ANSWERS | length | settings)
 
     def main():
         trainer = lockstep.Trainer(

@@ -56,6 +56,7 @@ def trainer(run_dir, **options):
         del arguments["step"], arguments["optimizer"]
     length = {} if "epochs" in options else {"steps": 20}
     defaults = {"batch_size": 6, "micro_batch_size": 2, "log_every": 5, "trackers": (), "device": "cpu", **length}
+    defaults |= {"sync_batchnorm": False, "scheduler_interval": "epoch"}
     return lockstep.Trainer(lockstep.Config(run_dir=run_dir, **defaults | options), **arguments)
 
 

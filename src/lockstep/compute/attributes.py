@@ -1,72 +1,133 @@
-"""Plain attributes of a model's modules, such as `dropout.p`, which a script may change but no state dict holds."""
+"""What a model holds outside its state dict: attributes such as `dropout.p`, and buffers that are not persistent.
 
+A script may change these, so a checkpoint keeps the ones that have changed.
+"""
+
+from collections import deque
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
+from lockstep import compat, pytree
+from lockstep.compute.checksum import checksum
 from lockstep.compute.models import bare
+from lockstep.errors import InputError
+from lockstep.run import codec
 
-_MISSING = object()
-Name = tuple[str, str]  # a module's, and the attribute's
+Name = tuple[str, str]  # a module's name, and the attribute's
+_IN_PLACE = "$in place"
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
+
+
+def dotted(name: Name) -> str:
+    return ".".join(part for part in name if part)
 
 
 class Attributes:
     def __init__(self, model: nn.Module) -> None:
-        self._modules = {bare(f"{name}.")[:-1]: module for name, module in model.named_modules()}
+        self.modules = {bare(f"{name}.")[:-1]: module for name, module in model.named_modules()}
+        self._model = model
+        # A resume builds these as None again, so loading the state dict would not fill them.
+        self._empty_buffers = {prefix: compat.empty_buffers(module) for prefix, module in self.modules.items()}
         self._as_built = self.read()
-        self.of_the_step: set[Name] = set()
-        """Those that a forward pass writes. They are its scratch space, or else have been warned of."""
+        self._marks_as_built = self.marks()
+        self.scratch: set[Name] = set()
+        """Those that a forward pass writes but does not depend on, such as a cache. They are not saved."""
 
     def read(self) -> dict[Name, Any]:
-        """With the buffers that are not persistent, as those may go with an attribute that gives their size."""
+        """Return every attribute's value."""
         found: dict[Name, Any] = {}
-        for prefix, module in self._modules.items():
-            unsaved = {name: module._buffers[name] for name in module._non_persistent_buffers_set & {*module._buffers}}
-            found |= {(prefix, name): value for name, value in (vars(module) | unsaved).items() if name != "training"}
+        for prefix, module in self.modules.items():
+            plain = {name: value for name, value in vars(module).items() if name not in _OF_EVERY_MODULE}
+            for name, value in (plain | self._unsaved_buffers(prefix)).items():
+                found[prefix, name] = value
         return found
 
-    def put_back(self, earlier: dict[Name, Any]) -> None:
-        for (prefix, name), value in self.read().items():
-            module = self._modules[prefix]
-            table = module._buffers if name in module._buffers else vars(module)
-            if (prefix, name) not in earlier:
-                del table[name]
-            elif value is not earlier[prefix, name]:
-                table[name] = earlier[prefix, name]
+    def write(self, name: Name, value: Any) -> None:
+        compat.table_of(self.modules[name[0]], name[1])[name[1]] = value
 
-    def state_dict(self) -> dict[str, dict[str, Any]]:
-        """The numbers and strings that have changed, in modules where nothing else has."""
-        saved: dict[str, dict[str, Any]] = {}
-        for (prefix, name), value in self._changed().items():
-            saved.setdefault(prefix, {})[name] = value
-        return {prefix: values for prefix, values in saved.items() if all(map(_is_plain, values.values()))}
+    def remove(self, name: Name) -> None:
+        del compat.table_of(self.modules[name[0]], name[1])[name[1]]
 
-    def load_state_dict(self, saved: dict[str, dict[str, Any]]) -> None:
-        for prefix, values in saved.items():
-            if prefix in self._modules:
-                vars(self._modules[prefix]).update(values)
-
-    def unsaved(self) -> list[str]:
-        """The plain tensors that have been replaced by others of their shape."""
-        return [
-            ".".join(filter(None, name))
-            for name, value in self._changed().items()
-            if torch.is_tensor(value) and name[1] in vars(self._modules[name[0]])
-            if torch.is_tensor(before := self._as_built.get(name)) and before.shape == value.shape
-            if before.device == value.device and not torch.equal(before, value)
-        ]
-
-    def _changed(self) -> dict[Name, Any]:
+    def buffer_slots(self) -> dict[str, tuple[dict[str, Any], str]]:
+        """Return where each buffer that holds state is kept. One that was built as None is only an attribute."""
         return {
-            name: value
-            for name, value in self.read().items()
-            if value is not (before := self._as_built.get(name, _MISSING)) and name not in self.of_the_step
-            if not (_is_plain(value) and _is_plain(before) and value == before)
+            dotted((prefix, name)): (table, name)
+            for prefix, module in self.modules.items()
+            for table, name in compat.buffer_slots(module, recurse=False)
+            if name not in self._empty_buffers[prefix]
         }
 
+    def marks(self) -> dict[Name, Any]:
+        """Return something small for each attribute that a checkpoint could hold, which changes when its value does."""
+        in_state_dict = {compat.storage_id(tensor) for tensor in (*self._model.parameters(), *self._saved_buffers())}
+        marks = {name: _mark(value, in_state_dict) for name, value in self.read().items()}
+        return {name: mark for name, mark in marks.items() if mark is not None}
 
-def _is_plain(value: Any) -> bool:
-    if type(value) is tuple:
-        return all(map(_is_plain, value))
-    return value is None or type(value) in (bool, int, str) or isinstance(value, float)
+    def state_dict(self) -> dict[str, dict[str, Any]]:
+        """Return the attributes that have changed since the model was built, by module.
+
+        Those that were changed in place are listed too, because the script may hold them elsewhere.
+        """
+        values = self.read()
+        saved: dict[str, dict[str, Any]] = {}
+        for name, mark in self.marks().items():
+            if mark != self._marks_as_built.get(name) and name not in self.scratch:
+                module, attribute = name
+                saved.setdefault(module, {})[attribute] = pytree.map_tensors(torch.Tensor.detach, values[name])
+                if values[name] is self._as_built.get(name):
+                    saved[module].setdefault(_IN_PLACE, []).append(attribute)
+        return saved
+
+    def load_state_dict(self, saved: dict[str, dict[str, Any]]) -> None:
+        current = self.read()
+        for module in saved.keys() & self.modules.keys():
+            in_place = saved[module].pop(_IN_PLACE, ())
+            for attribute, value in saved[module].items():
+                name = module, attribute
+                self.write(name, refill(current.get(name), value) if attribute in in_place else value)
+
+    def _unsaved_buffers(self, prefix: str) -> dict[str, Any]:
+        module = self.modules[prefix]
+        return compat.unsaved_buffers(module) | {name: getattr(module, name) for name in self._empty_buffers[prefix]}
+
+    def _saved_buffers(self) -> list[torch.Tensor]:
+        unsaved = {id(value) for prefix in self.modules for value in self._unsaved_buffers(prefix).values()}
+        return [buffer for buffer in self._model.buffers() if id(buffer) not in unsaved]
+
+
+def refill(old: Any, new: Any) -> Any:
+    """Return `old` with the content of `new`. If it cannot take that, return `new`."""
+    if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor) and old.shape == new.shape:
+        old.detach().copy_(new)
+        return old
+    if isinstance(old, np.ndarray) and isinstance(new, np.ndarray) and old.shape == new.shape:
+        old[...] = new
+        return old
+    for kind, add in ((list, "extend"), (deque, "extend"), (dict, "update"), (set, "update")):
+        if isinstance(old, kind) and isinstance(new, kind):
+            old.clear()
+            getattr(old, add)(new)
+            return old
+    return new
+
+
+def _mark(value: Any, in_state_dict: set[int]) -> Any:
+    """Return None for what is not plain data, such as a function, and for other names of the state dict's tensors."""
+    if value is None or type(value) in (bool, int, float, str):
+        return repr(value)
+    tensors: dict[str, torch.Tensor] = {}
+    try:
+        tree = codec.encode(value, tensors)
+    except (InputError, RecursionError):
+        return None
+    if not all(_can_be_saved(tensor) and compat.storage_id(tensor) not in in_state_dict for tensor in tensors.values()):
+        return None
+    return hash(repr(tree)), checksum(tensors.values())
+
+
+def _can_be_saved(tensor: torch.Tensor) -> bool:
+    is_dense = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+    return is_dense and tensor.dtype != torch.complex128 and not (tensor.is_meta or tensor.is_quantized)

@@ -9,24 +9,38 @@ from lockstep.errors import InputError, suggest
 
 # A word may have a short qualifier joined to it, as in mIoU, valloss and rougeL.
 _WORD = r"(?:val|valid|test|train|avg|mean|total|log|ms|sacre|top\d*|[mrnws])?(?:{})(?:e?s|\d+|l|lsum)?"
-_LOWER = "loss|err|error|nll|perplexity|ppl|mse|mae|mape|msle|bit|bpd|bpb|bpc|dist|distance|wer|cer|eer|fid|kl|l1|l2"
-_LOWER += "|brier|divergence|lpips|hausdorff"
-_HIGHER = "acc|accuracy|auc|auroc|auprc|rocauc|prauc|precision|recall|iou|dice|bleu|rouge|likelihood|loglikelihood|psnr"
-_HIGHER += "|ssim|correct|reward|f1|r2|ap|ndcg|mrr|fscore|f1score|bertscore|pearson|spearman|correlation|jaccard"
-_WEAK = "score|top"
+_LOWER = _WORD.format(
+    "loss|err|error|nll|perplexity|ppl|mse|mae|mape|msle|bit|bpd|bpb|bpc|dist|distance|wer|cer|eer|fid|kl|l1|l2"
+    "|brier|divergence|lpips|hausdorff"
+)
+_HIGHER = _WORD.format(
+    "acc|accuracy|auc|auroc|auprc|rocauc|prauc|precision|recall|iou|dice|bleu|rouge|likelihood|loglikelihood|psnr"
+    "|ssim|correct|reward|f1|r2|ap|ndcg|mrr|fscore|f1score|bertscore|pearson|spearman|correlation|jaccard"
+)
+# After the measure, these say only how it is taken. Any other word there may make it something else: accuracy_drop.
+_NEUTRAL = (
+    r"score|rate|value|mean|avg|average|macro|micro|weighted|total|all|val|valid|test|epoch|step|ema|at|k|\d+|top\d*"
+)
+# Before it, these may turn it around, or may only name a class: neg_mse and neg_recall.
+_TURNING = r"neg|negative|negated|minus|inv|inverse|not|non|no|1|delta|drop|gap|diff|change|gain|std|var|lost|missed"
 
 
 def direction(name: str) -> bool | None:
-    """Whether higher is better, judging by whole words. The last one that tells decides, as in dice_loss."""
-    words = [word.lower() for word in re.split(r"[\W_]+", name.rpartition("/")[2])]
-    if not any(re.fullmatch(_WORD.format(f"{_LOWER}|{_HIGHER}"), word) for word in words):
+    """Return whether higher is better, if the name leaves no doubt. Its last measure decides, as in dice_loss."""
+    name = name.rpartition("/")[2]
+    words = [word.lower() for word in re.split(r"[\W_]+", name) if word]
+    if not any(re.fullmatch(f"{_LOWER}|{_HIGHER}", word) for word in words):
         words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z]+\d*", name)]
-    for candidates in ((_LOWER, False), (_HIGHER, True)), ((_WEAK, True),):
-        for word in reversed(words):
-            for pattern, higher in candidates:
-                if re.fullmatch(_WORD.format(pattern), word):
-                    return higher != bool({"neg", "negative"} & set(words))
-    return None
+    if "per" in words:  # as in bits_per_dim
+        words = words[: words.index("per")]
+    while words and re.fullmatch(_NEUTRAL, words[-1]) and not re.fullmatch(r"top\d+", "".join(words)):
+        words.pop()
+    if not words or any(re.fullmatch(_TURNING, word) for word in words[:-1]):
+        is_negated_likelihood = words[:1] in (["neg"], ["negative"]) and words[-1].endswith("likelihood")
+        return False if is_negated_likelihood else None
+    if re.fullmatch(_LOWER, words[-1]):
+        return False
+    return True if re.fullmatch(rf"{_HIGHER}|top\d+", words[-1]) else None
 
 
 @dataclass(frozen=True)

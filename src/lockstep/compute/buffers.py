@@ -5,8 +5,9 @@ a buffer that nothing changed keeps its bits. Integer buffers take the values th
 """
 
 import enum
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -51,8 +52,10 @@ def _finite(start: torch.Tensor) -> torch.Tensor:
 
 
 class Buffers:
-    def __init__(self, model: nn.Module) -> None:
-        self._slots = [(table, name, table[name], table[name].shape) for table, name in compat.buffer_slots(model)]
+    def __init__(self, model: nn.Module, slots: Iterable[tuple[dict[str, Any], str]] | None = None) -> None:
+        """Unless `slots` are given, these are all the model's buffers that hold state."""
+        slots = compat.buffer_slots(model) if slots is None else slots
+        self._slots = [(table, name, table[name], table[name].shape) for table, name in slots]
         tensors = list({id(tensor): tensor for _, _, tensor, _ in self._slots}.values())
         dtypes = dict.fromkeys(tensor.dtype for tensor in tensors)
         self._packs = [_Pack([tensor for tensor in tensors if tensor.dtype == dtype]) for dtype in dtypes]

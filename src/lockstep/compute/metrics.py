@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from lockstep.compute import update
+from lockstep.compute.denominators import CountedMean
 from lockstep.errors import InputError
 
 RESERVED = ("step", "split", "epoch", "count")
@@ -81,6 +82,13 @@ def _names(*keys: Any) -> tuple[str, ...]:
 
 def _total_and_count(name: str, value: Any, size: int, device: torch.device) -> tuple[torch.Tensor, Any]:
     """The count is None if it is that of the examples."""
+    if isinstance(value, CountedMean):
+        mean = _sum(name, value.value, device)
+        weight = value.weight(size, is_loss=name == "loss")
+        if isinstance(weight, torch.Tensor):
+            weight = weight.to(device)
+            return torch.where(weight != 0, mean * weight, 0.0), weight
+        return mean * weight if weight else mean.nan_to_num(0, 0, 0) * 0, _sum(name, weight, device)
     if isinstance(value, Weighted):
         total, count = _sum(name, value.total, device), _sum(name, value.count, device)
         return torch.where(count != 0, total, 0.0), count

@@ -15,6 +15,9 @@ from lockstep.data.seeds import derive, reseed
 from lockstep.errors import InputError, check_call
 from lockstep.text import listed
 
+last_seed: int | None = None
+"""The seed of the last model that was built here. torch may still report it as its own."""
+
 
 def build(factory: Callable[[], nn.Module], seed: int, device: torch.device) -> nn.Module:
     if isinstance(factory, nn.Module):
@@ -24,6 +27,8 @@ def build(factory: Callable[[], nn.Module], seed: int, device: torch.device) -> 
         )
     check_call(factory, "model", (), "model=lambda: MyModel(width=64)")
     # The seed itself where it fits, so that the first weights are those of a script that calls torch.manual_seed.
+    global last_seed
+    last_seed = seed
     reseed(seed if seed < 2**32 else derive(seed, "model"), device)
     model: Any = factory()
     if not isinstance(model, nn.Module):
@@ -54,18 +59,6 @@ def _refuse_unsupported(model: nn.Module) -> None:
                 f"{name} is {kind}, which a safetensors file cannot hold. "
                 f"Make it {other}, or if it is a constant, a buffer with persistent=False."
             )
-
-
-def left_in_eval_mode(model: nn.Module) -> list[str]:
-    """Parts that will be trained although they are in eval mode, where that switches dropout off."""
-    return [
-        f"{prefix}.{name}".lstrip(".")
-        for prefix, parent in model.named_modules()
-        for name, child in parent.named_children()
-        if parent.training and not child.training
-        if any(parameter.requires_grad for parameter in child.parameters())
-        if any(isinstance(module, nn.Dropout) and module.p for module in child.modules())
-    ]
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,9 @@ from lockstep.errors import InputError, check_call
 from lockstep.run import codec
 
 _PROBES = (0, 1, 2, 3, 5, 10, 20, 50, 100, 300, 1000, 3000, 10_000, 100_000)
+_COUNT = re.compile(
+    r"((cur|curr|current|global|last|num|n)_)?(epoch|step|iter|iteration|update|it|i|t|e)s?(_(num|idx))?"
+)
 _MOST_PROBES = 20_000
 # torch's own bookkeeping. A subclass may keep its length under a private name too.
 _BOOKKEEPING = ("_step_count", "_last_lr", "_get_lr_called_within_step", "_is_initial", "_schedulers")
@@ -22,7 +26,11 @@ _BOOKKEEPING = ("_step_count", "_last_lr", "_get_lr_called_within_step", "_is_in
 class Schedule:
     """torch's schedulers count for themselves, timm's are told the count, and some of each watch a score."""
 
-    def __init__(self, factory: Callable[[Optimizer], Any] | None, optimizer: Optimizer, by_epoch: bool, goal: Goal):
+    def __init__(
+        self, factory: Callable[[Optimizer], Any] | None, optimizer: Optimizer, by_epoch: bool, goal: Goal,
+        asks: bool = True,
+    ) -> None:  # fmt: skip
+        """With `asks`, it refuses a scheduler if it is unclear what its `step` takes."""
         self.optimizer, self.by_epoch, self._goal = optimizer, by_epoch, goal
         if factory is not None:
             check_call(factory, "scheduler", ("optimizer",), "scheduler=lambda optimizer: StepLR(optimizer, 30)")
@@ -37,11 +45,33 @@ class Schedule:
         required = [
             name for name, p in parameters.items() if p.default is p.empty and p.kind is p.POSITIONAL_OR_KEYWORD
         ]
-        self._takes_count = bool(required) and not required[0].startswith(("metric", "loss", "val", "score"))
         self._inner: Any = getattr(self.scheduler, "lr_scheduler", None)  # timm wraps torch's ReduceLROnPlateau
         plateau = self._inner if isinstance(self._inner, ReduceLROnPlateau) else self.scheduler
-        watches = isinstance(plateau, ReduceLROnPlateau) or len(required) > self._takes_count
-        self.watches = self._watched_metric(getattr(plateau, "mode", "min")) if watches else None
+        if asks:
+            self._takes_count = bool(required) and bool(_COUNT.fullmatch(required[0]))
+        else:
+            self._takes_count = bool(required) and not required[0].startswith(("metric", "loss", "val", "score"))
+        scores = required[self._takes_count :]
+        self.watches: str | None = None
+        """The name of the validation value that the scheduler is given, if it takes one."""
+        if scores and asks and not hasattr(plateau, "mode"):
+            self.watches = self._named_metric(scores[0])
+        elif scores or isinstance(plateau, ReduceLROnPlateau):
+            self.watches = self._watched_metric(getattr(plateau, "mode", "min"))
+
+    def _named_metric(self, parameter: str) -> str:
+        """Return the validation value that a parameter of the scheduler's `step` asks for."""
+        name = re.sub("^(val|valid|validation|eval)_", "", parameter)
+        metric = self._goal.metric
+        if name == "loss":
+            return "loss"
+        if metric in (name, parameter) or (metric == "loss" and name in ("metric", "metrics", "value")):
+            return metric
+        raise InputError(
+            f"{type(self.scheduler).__name__}.step() takes {parameter!r}, and Lockstep cannot tell what to give it. "
+            f"Name that parameter epoch or step for the count, loss for the validation loss, or as best_metric "
+            f"({metric!r}) for that value."
+        )
 
     def _watched_metric(self, mode: str) -> str:
         if (mode == "max") == self._goal.is_higher_better():

@@ -13,38 +13,52 @@ _WARM_UPS = ("warmup_t", "total_iters", "total_size")
 _USE_STEP = "Set scheduler_interval to step (--scheduler-interval step)."
 
 
-def check(schedule: Schedule, steps: int | None, steps_per_epoch: int | None, is_new: bool) -> str | None:
-    """Refuse a run that could not work. Returns a warning if the interval looks like a slip."""
-    scheduler, kind = schedule.scheduler, type(schedule.scheduler).__name__
-    if scheduler is None:
-        return None
-    if schedule.by_epoch and _says_steps(scheduler):
-        warning: str | None = f"{kind} counts steps, but advances once an epoch. {_USE_STEP}"
-    elif not schedule.by_epoch and getattr(scheduler, "t_in_epochs", False):
-        warning = f"{kind} counts epochs (t_in_epochs), but advances every step. Set scheduler_interval to epoch."
+def ask_for_interval(
+    schedule: Schedule, has_epochs: bool, steps: int | None, steps_per_epoch: int | None, is_in_steps: bool
+) -> None:
+    """Refuse a new run whose `scheduler_interval` is unset, where once an epoch may not be what is meant."""
+    scheduler = schedule.scheduler
+    if scheduler is None or schedule.watches is not None:
+        return
+    epochs = steps // steps_per_epoch if steps and steps_per_epoch else 0
+    if is_in_steps:
+        doubt = f"the run's length is given in steps ({steps})"
+    elif steps_per_epoch is None and not has_epochs:
+        doubt = "the train dataset is a stream, which may never end"
+    elif _says_steps(scheduler) or (epochs and steps and steps > 2 * epochs and _fits_steps(scheduler, steps, epochs)):
+        doubt = "it seems to count steps"
     else:
-        warning = None
-    if steps is None:
-        return warning
+        return
+    raise InputError(
+        f"Does {type(scheduler).__name__} advance every step, or once an epoch? scheduler_interval is not set, and "
+        f"{doubt}.\nSet scheduler_interval='step' (--scheduler-interval step) or scheduler_interval='epoch'."
+    )
+
+
+def check_length(schedule: Schedule, steps: int | None, steps_per_epoch: int | None) -> None:
+    """Refuse a scheduler that would raise before the run's end."""
+    total = getattr(schedule.scheduler, "total_steps", None)
+    if steps is None or not isinstance(total, int):
+        return
     epochs = steps // steps_per_epoch if steps_per_epoch else 0  # a stream's are not known
-    calls, total = epochs if schedule.by_epoch else steps, getattr(scheduler, "total_steps", None)
-    if isinstance(total, int) and calls > total:
+    calls = epochs if schedule.by_epoch else steps
+    if calls > total:
         raise InputError(
-            f"{kind} ends after {total} {'epochs' if schedule.by_epoch else 'steps'}, but the run has {calls}. Make "
-            "them equal. To train a finished run further, do so in a new run, with --branch-from or --init-from."
+            f"{type(schedule.scheduler).__name__} ends after {total} {'epochs' if schedule.by_epoch else 'steps'}, but "
+            f"the run has {calls}. Make them equal. To train a finished run further, do so in a new run, with "
+            "--branch-from or --init-from."
         )
-    if not schedule.by_epoch:
-        if 1 < epochs < steps / 2 and epochs in _values(scheduler, _LENGTHS[:3]):
-            return f"{kind} is as long as the run's {epochs} epochs, but advances every step. Is that meant?"
-        return warning
-    if steps_per_epoch is None:
-        return warning
-    never = f"{kind} advances once an epoch, so never in this run of {steps} steps with {steps_per_epoch} an epoch"
-    if steps <= steps_per_epoch and is_new and not any(group.get("lr", 1) for group in schedule.optimizer.param_groups):
-        raise InputError(f"{never}. The learning rate would stay 0, and nothing would train. {_USE_STEP}")
-    if warning is None and steps > 2 * max(epochs, 1) and _fits_steps(scheduler, steps, max(epochs, 1)):
-        return f"{kind} seems to count steps, but advances once an epoch. {_USE_STEP}"
-    return warning or (f"{never}. To advance it, set scheduler_interval to step." if steps < steps_per_epoch else None)
+
+
+def check_first_rate(schedule: Schedule, steps: int | None, steps_per_epoch: int | None) -> None:
+    """Refuse a new run that would end before its rate has left 0."""
+    if schedule.scheduler is None or not schedule.by_epoch or steps is None or steps_per_epoch is None:
+        return
+    if steps <= steps_per_epoch and not any(group.get("lr", 1) for group in schedule.optimizer.param_groups):
+        raise InputError(
+            f"{type(schedule.scheduler).__name__} advances once an epoch, so never in this run of {steps} steps with "
+            f"{steps_per_epoch} an epoch. The learning rate would stay 0, and nothing would train. {_USE_STEP}"
+        )
 
 
 def _parts(scheduler: Any) -> Iterator[Any]:

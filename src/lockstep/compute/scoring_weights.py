@@ -13,11 +13,26 @@ from lockstep.compute.optimizers import parameters_of
 from lockstep.run.codec import PerParameter
 
 
+def warmed_up(decay: float, updates: int) -> float:
+    """Return the decay for the update with this number, from 1.
+
+    At a constant 0.999, the random first weights would still be 82% of the average after 200 steps. So the average
+    starts over the last two updates, and then spans about the last tenth of the run until it reaches `decay`.
+    """
+    return min(decay, max(0.5, (1 + updates) / (10 + updates)))
+
+
 class MovingAverage:
     """Of the parameters that optimizers hold. One that several phases train moves with the first of them."""
 
-    def __init__(self, decay: float | None, names: dict[nn.Parameter, str]) -> None:
-        self._decay, self._names = decay, names
+    def __init__(self, decay: float | None, names: dict[nn.Parameter, str], warms_up: bool) -> None:
+        self._decay = decay
+        self._names = names
+        self._warms_up = warms_up
+        self._decay_now = decay or 0.0
+        self._decay_on_device: torch.Tensor | None = None
+        self.began = 0
+        """The step at which the average began. It is later than 0 in a branch whose parent had none."""
         self.tensors: dict[nn.Parameter, torch.Tensor] = {}
         self._last: list[torch.Tensor] | None = None  # while the model holds the average
 
@@ -28,13 +43,28 @@ class MovingAverage:
             self.tensors[p] = p.detach().to(torch.promote_types(p.dtype, torch.float32), copy=True)
         return new
 
+    def set_step(self, step: int, every: int, device: torch.device | None) -> None:
+        """Choose the decay for the next update. Given a device, keep it there, since a graph would freeze a float."""
+        if not self._decay or not self._warms_up:
+            return
+        decay = warmed_up(self._decay, updates=(step + 1) // every - self.began // every)
+        if device is not None:
+            if self._decay_on_device is None:
+                self._decay_on_device = torch.full((), decay, dtype=torch.float32, device=device)
+            elif decay != self._decay_now:
+                self._decay_on_device.fill_(decay)
+        self._decay_now = decay
+
     def move(self, parameters: Sequence[nn.Parameter], unless: torch.Tensor | None = None) -> None:
         if self._decay:
             targets = [compat.local(self.tensors[p]) for p in parameters]
             sources = [compat.local(p.detach()).to(self.tensors[p].dtype) for p in parameters]
             if unless is not None:
                 sources = [torch.where(unless, target, source) for target, source in zip(targets, sources, strict=True)]
-            compat.lerp_each(targets, sources, 1 - self._decay)
+            if self._decay_on_device is None:
+                compat.lerp_each(targets, sources, 1 - self._decay_now)
+            else:
+                compat.decay_each(targets, sources, self._decay_on_device)
 
     def entries(self, entries: dict[str, Any]) -> dict[str, Any]:
         """The model's entries, with the average in place of each trained parameter."""

@@ -11,6 +11,7 @@ from torch import nn
 
 from lockstep import compat
 from lockstep.compute.capturable import avoiding_syncs
+from lockstep.compute.denominators import Units, counting
 from lockstep.config import Config
 from lockstep.errors import InputError
 
@@ -46,12 +47,31 @@ class StepFunction:
         self.name, self.device, self._precision = name, device, resolve_precision(config.precision, device)
         self._on_gpu = device.type == "cuda"
         self._number = torch.zeros((), dtype=torch.int64, device=device) if _wants_number(step, name) else None
-        if config.compile:
+        self._step = step
+        self._compiles = config.compile
+        self._more = {} if self._number is None else {"step_number": self._number}
+        self.as_given = partial(step, **self._more)
+        """`as_given(model, batch)` is the user's step, without compilation, and with its scalars as it returns them."""
+        self.units: Units | None = None
+        self.is_settled = False
+        """Whether the split check has decided how the step's scalars are weighted."""
+        self.function = self._prepared()
+        """`function(model, batch)`. Call it inside `running`."""
+
+    def settle(self, units: Units | None) -> None:
+        """From now on, weight scalars by their counts, in these units. With None, weight them by examples."""
+        self.is_settled = True
+        if units != self.units:
+            self.units = units
+            self.function = self._prepared()
+
+    def _prepared(self) -> Callable[..., Any]:
+        step = self._step if self.units is None else counting(self._step, self.units)
+        if self._compiles:
             # Dynamic shapes would make the kernels depend on which shapes a rank happened to see first.
             compat.allow_recompiles(_COMPILED_SHAPES)
             step = torch.compile(step, dynamic=False)
-        self.function = step if self._number is None else partial(step, step_number=self._number)
-        """`function(model, batch)`. Call it inside `running`."""
+        return partial(step, **self._more) if self._more else step
 
     def set_step(self, step: int) -> None:
         if self._number is not None:

@@ -109,6 +109,10 @@ class Update:
         self._groups = groups
         return groups
 
+    def set_step(self, step: int, every: int) -> None:
+        """Prepare for the update that follows so many steps, in a phase that runs every so many."""
+        self._average.set_step(step, every, None if self._on_host else self._device)
+
     def __call__(
         self, total: Total, probe: float | None, seed: int, replayer: Replayer, again: Callable[[], Total]
     ) -> Stats | torch.Tensor:

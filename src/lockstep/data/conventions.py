@@ -12,11 +12,11 @@ class Conventions(NamedTuple):
     """From 2, the generators that a dataset keeps are seeded, and its `__getitems__` is called."""
     checks_data: bool = True
     """Whether all that a dataset holds is hashed, and data that would mislead, such as a stream of batches, refused."""
-    reads_denominators: bool = True
-    """Whether a scalar that torch divided by a count, such as that of the labels, is weighted by that count."""
     warms_up_average: bool = True
     """Whether the moving average of the weights starts with a lower decay."""
     refuses_late: bool = True
-    """Whether a habit that shows only after the first step, such as a changed parameter, ends the run."""
+    """Whether the run is under the checks of being right by default, and has its scalars weighted by their counts."""
     follows_lightning: bool = True
     """Whether a LightningModule's schedulers advance, its last epoch ends and its scores add up as in Lightning."""
+    asks_scheduler_argument: bool = True
+    """Whether a scheduler is refused if it is unclear what its `step` takes. Otherwise its first guess stands."""

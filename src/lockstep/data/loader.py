@@ -1,5 +1,6 @@
 """Reading any map-style dataset, in this process or in loader workers, with the same result."""
 
+import copy
 import os
 import signal
 import sys
@@ -25,6 +26,12 @@ class LoaderFeed(Feed):
     def __init__(self, make_reader: Callable[[], SampleReader], device: torch.device, workers: int) -> None:
         super().__init__(device)
         self._make_reader, self._workers, self._pin = make_reader, workers, device.type == "cuda"
+
+    def without_workers(self) -> "LoaderFeed":
+        """Return a feed that reads the same micro-batches in this process."""
+        feed = copy.copy(self)
+        feed._workers = 0
+        return feed
 
     def stream(self, work: Iterable[MicroBatch]) -> Stream:
         reader = self._make_reader()  # anew, as the script may have given the dataset other transforms

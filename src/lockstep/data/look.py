@@ -56,7 +56,7 @@ class Looker:
         """Whether to call `__getitems__`. Where that only loops over random transforms, each sample keeps its seed."""
         if self._is_old or not callable(getattr(unwrap(dataset)[0], "__getitems__", None)):
             return False
-        return self._aside(partial(self._differs_in_batches, dataset))
+        return self.aside(partial(self._differs_in_batches, dataset))
 
     def _look_at_stream(self, dataset: Any, name: str, batch_size: int) -> Look:
         before = self.holdings(dataset)
@@ -82,7 +82,7 @@ class Looker:
 
         stored_rows = {} if self._checks_data else fingerprint.of_stored_rows(dataset)
         # An old run's dataset was read in its own process, which moved on any generator that it keeps.
-        look = self._aside(read, here=self._is_old)
+        look = self.aside(read, here=self._is_old)
         return look._replace(description=look.description | stored_rows)
 
     def _look_at_sources(self, dataset: Any) -> Look:
@@ -133,7 +133,7 @@ class Looker:
             return (together := read(0, True)) == read(1, True) or together != read(0, False)
         return True
 
-    def _aside(self, work: Callable[[Callable[[], None]], T], here: bool = False) -> T:
+    def aside(self, work: Callable[[Callable[[], None]], T], here: bool = False) -> T:
         with seeds.preserved(), one_thread():
             if not here:
                 with suppress(forking.AsideError):

@@ -178,7 +178,7 @@ def start(
             checkpointer.inherit_best(parent.folder, step)
     now.branch = {"parent": str(parent.folder), "parent_id": parent.id, "step": step, "changes": changes}
     now.machine = parent.manifest["machine"]
-    changed = f"Changed: {listed(changes, 8, '; ')}." if changes else "Nothing has changed."
+    changed = f"Changed: {listed(changes, 8, '; ')}." if changes else "No setting has changed."
     runtime.notices.say(
         f"Branching from {manifest.parse_place(runtime.config.branch_from or '')[0]} at step {step}. {changed}"
     )
@@ -193,7 +193,6 @@ def _other_changes(config: Config, parent: Parent, now: Identity) -> list[str]:
     settings = identity.differences(old, new)
     return [
         *(f"{name} was {identity.show(was)} and is now {identity.show(is_now)}" for name, was, is_now in settings),
-        *(f"{name} has other code" for name in now.edited_functions(parent.manifest)),
     ]
 
 

@@ -12,20 +12,20 @@ from lockstep import pytree
 from lockstep.cluster.processes import allowed_cores
 from lockstep.cluster.redirect import Replay
 from lockstep.compute import cuda_graphs, models, optimizers, schedule_checks
-from lockstep.compute.attributes import Attributes
 from lockstep.compute.best import Goal, direction
 from lockstep.compute.optimizer_state import OptimizerState, inner_optimizers
 from lockstep.compute.schedule import Schedule
 from lockstep.compute.scoring_weights import MovingAverage, OptimizerModes
 from lockstep.compute.update import Update
-from lockstep.config import Config
+from lockstep.config import Config, is_set
 from lockstep.data.conventions import Conventions
 from lockstep.data.order import Order, Pass, Place
 from lockstep.errors import InputError
 from lockstep.loop import branching, ordering, resume, sharding
 from lockstep.loop.arguments import Arguments, prefix
 from lockstep.loop.checkpointer import Checkpointer
-from lockstep.loop.determinism_checks import DeterminismChecks
+from lockstep.loop.checks.start import Checks
+from lockstep.loop.checks.step_fingerprint import StepFingerprint
 from lockstep.loop.replica import Replica
 from lockstep.loop.reporter import Reporter
 from lockstep.loop.run_record import RunRecord
@@ -33,7 +33,6 @@ from lockstep.loop.runtime import Runtime
 from lockstep.loop.state import PhaseState, TrainState
 from lockstep.loop.stopping import Votes
 from lockstep.run import codec, trackers
-from lockstep.run.recipe_record import name_of
 from lockstep.text import counted
 
 
@@ -53,7 +52,7 @@ class Training:
     record: RunRecord
     checkpointer: Checkpointer
     reporter: Reporter
-    checks: DeterminismChecks
+    checks: Checks
     votes: Votes
     replay: list[int]  # if `lockstep verify` has started this process, the steps to save at
 
@@ -79,8 +78,11 @@ def build(runtime: Runtime, given: Arguments, owner: Callable[[], Any], replay: 
             _check_new_run(config, world.size)
         if config.epochs is None and config.steps is None and config.time_limit is None:
             raise InputError("The run has no end. Set epochs, steps or time_limit.")
-        begun = source or (replay.launch if replay else None)  # a record of the run's start, unless it starts now
+        begun = checkpoint or (replay.launch if replay else None) or source  # a record of how the run began
         conventions = Conventions(**begun["conventions"]) if begun else Conventions()
+        if parent is not None and begun is source:  # a branch is a new run, but it must be able to repeat its parent
+            conventions = conventions._replace(refuses_late=True)
+        is_new = checkpoint is None
         given.hooks.use_conventions(conventions)
         replica = Replica(runtime, given, conventions, config.init_from, resuming=source is not None)
         _check_batchnorm(runtime, replica.model)
@@ -96,12 +98,12 @@ def build(runtime: Runtime, given: Arguments, owner: Callable[[], Any], replay: 
             # Other optimizers may reshape a weight with view(), which needs its first layout.
             if all(optimizers.is_torch_own(own) for some in built.values() for own in optimizers.as_list(some)):
                 _tune_for_gpu(runtime, replica, given, order)
-        state = _state(runtime, given, replica.model, built, goal)
+        state = _state(runtime, given, replica, built, goal, conventions)
         identity = resume.Identity(runtime, given, replica, state, order, total_steps)
         identity.defaults = begun["defaults"] if begun else {}
         identity.higher_is_better = goal.higher
         _check(runtime, given, state, goal)
-        _check_schedules(runtime, given, state, order, total_steps, is_new=source is None)
+        _check_schedules(runtime, state, order, total_steps, is_new and conventions.refuses_late)
         checkpointer = Checkpointer(runtime, record.folder, state.owned)
         if parent is not None:
             branching.start(runtime, state, parent, checkpointer, identity, order)
@@ -109,8 +111,12 @@ def build(runtime: Runtime, given: Arguments, owner: Callable[[], Any], replay: 
             resume.restore(runtime, state, checkpoint, checkpointer, identity, order, goal)
     _check_skip_steps(runtime, state, None if replay else total_steps)
     ordering.check(runtime, given, order, state, total_steps)
-    count = order.most_micro_batches
-    _say_what_is_idle(runtime, count)
+    _say_what_is_idle(runtime, order.most_micro_batches)
+    checks = Checks(runtime, given, replica, state, order, conventions, is_new, is_replay=replay is not None)
+    if source is not None and source["step_fingerprint"] is not None and replay is None:
+        checks.saved_fingerprint = StepFingerprint(*source["step_fingerprint"])
+    if parent is not None and identity.branch is not None:
+        checks.branch_changes = identity.branch["changes"]
     return Training(
         runtime=runtime,
         given=given,
@@ -124,7 +130,7 @@ def build(runtime: Runtime, given: Arguments, owner: Callable[[], Any], replay: 
         record=record,
         checkpointer=checkpointer,
         reporter=Reporter(runtime, state, total_steps),
-        checks=DeterminismChecks(runtime, given, replica, state, count),
+        checks=checks,
         votes=Votes(runtime),
         replay=replay.save_at if replay else [],
     )
@@ -138,20 +144,36 @@ def _goal(config: Config, given: Arguments, checkpoint: dict[str, Any] | None) -
     return Goal(config.best_metric, higher, first_set, first_phase)
 
 
-def _state(runtime: Runtime, given: Arguments, model: nn.Module, built: dict[str, Any], goal: Goal) -> TrainState:
-    config, names, phases = runtime.config, models.names(model), []
-    average, shard = MovingAverage(config.ema, names), sharding.chosen(runtime, names, built)
+def _state(
+    runtime: Runtime, given: Arguments, replica: Replica, built: dict[str, Any], goal: Goal, conventions: Conventions
+) -> TrainState:
+    config = runtime.config
+    names = models.names(replica.model)
+    average = MovingAverage(config.ema, names, conventions.warms_up_average)
+    shard = sharding.chosen(runtime, names, built)
+    phases = []
     for name, phase in given.all_phases.items():
         own = optimizers.as_list(built[name])
         schedules = [
-            Schedule(phase.scheduler, optimizer, config.scheduler_interval == "epoch", goal) for optimizer in own
+            Schedule(
+                phase.scheduler,
+                optimizer,
+                config.scheduler_interval == "epoch",
+                goal,
+                conventions.asks_scheduler_argument,
+            )
+            for optimizer in own
         ]
         schedules = [schedule for default in schedules for schedule in given.hooks.schedules(default)]
         update = Update(own, average, config, runtime.device, shard)
         states = [OptimizerState(one, names, update.sharding.owned(one)) for one in own]
         phases.append(PhaseState(name, phase.every, built[name], update, states, schedules))
     modes = OptimizerModes([optimizer for phase in phases for optimizer in phase.update.optimizers], names)
-    return TrainState(model, names, Attributes(model), phases, average, modes, given.state, runtime.clock)
+    functions = {f"training {name}": step for name, step in replica.steps.items()}
+    functions |= {f"validation {name}": step for name, step in replica.scoring_steps.items()}
+    return TrainState(
+        replica.model, names, replica.attributes, phases, average, modes, given.state, runtime.clock, functions
+    )
 
 
 def _check_new_run(config: Config, ranks: int) -> None:
@@ -180,8 +202,6 @@ def _check(runtime: Runtime, given: Arguments, state: TrainState, goal: Goal) ->
         notices.leave_promise("the ddp strategy sums in its own order")
     for name, holder in given.state.items():
         codec.encode(holder.state_dict(), {}, f"state[{name!r}]")
-    if parts := models.left_in_eval_mode(state.model):
-        notices.warn(f"{parts[0]} is in eval mode, so it trains with no dropout. Call .train() on it.")
     if state.modes.optimizers and any(getattr(own, "track_running_stats", 0) for own in state.model.modules()):
         notices.warn(
             f"{type(state.modes.optimizers[0]).__name__} validates other weights than it trains, but BatchNorm keeps "
@@ -227,16 +247,18 @@ def _check_fsdp(given: Arguments, state: TrainState) -> None:
             )
 
 
-def _check_schedules(
-    runtime: Runtime, given: Arguments, state: TrainState, order: Order, steps: int | None, is_new: bool
-) -> None:
-    is_built_in = given.recipe is not None and ":" not in name_of(given.recipe)  # whose user has chosen no schedule
+def _check_schedules(runtime: Runtime, state: TrainState, order: Order, steps: int | None, is_new: bool) -> None:
+    config = runtime.config
     for phase in state.phases:
         for schedule in phase.schedules:
-            own_steps = steps and steps // (1 if schedule.by_epoch else phase.every)
-            warning = schedule_checks.check(schedule, own_steps, order.steps_per_epoch, is_new)
-            if warning and not is_built_in:
-                runtime.notices.warn(warning)
+            phase_steps = steps and steps // (1 if schedule.by_epoch else phase.every)
+            schedule_checks.check_length(schedule, phase_steps, order.steps_per_epoch)
+            if is_new and not is_set(config, "scheduler_interval"):
+                schedule_checks.ask_for_interval(
+                    schedule, config.epochs is not None, steps, order.steps_per_epoch, config.steps is not None
+                )
+            if is_new:
+                schedule_checks.check_first_rate(schedule, steps, order.steps_per_epoch)
 
 
 def _tune_for_gpu(runtime: Runtime, replica: Replica, given: Arguments, order: Order) -> None:

@@ -46,7 +46,7 @@ class Evaluator:
         self._replayer = Replayer("validation step", graphs, training=False)
         self._batch_loss = None if replica.val_step else replica.batch_loss
         self._runners: dict[str, Runner] = {}
-        for name, step in ({"": replica.val_step} if replica.val_step else replica.steps).items():
+        for name, step in replica.scoring_steps.items():
             if self._batch_loss:
                 self._runners[name] = RowsRunner(replica.model, step, self._buffers, self._replayer)
             else:

@@ -1,6 +1,7 @@
 """The points at which an adapter runs another framework's hooks. A plain Trainer's do nothing."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from lockstep.compute.schedule import Schedule
@@ -31,6 +32,10 @@ class Hooks:
     def schedules(self, default: Schedule) -> list[Schedule]:
         """Those of one optimizer. No checkpoint has been restored yet."""
         return [default]
+
+    def around_trial(self) -> AbstractContextManager[None]:
+        """Entered while a check calls the step, at the start of a launch or for a checkpoint."""
+        return nullcontext()
 
     def before_step(self, follow_changes: Callable[..., None]) -> None:
         """`follow_changes` is the pipeline's."""

@@ -15,6 +15,7 @@ from lockstep.text import listed
 FIXED = (
     *("seed", "batch_size", "micro_batch_size", "drop_last", "shuffle", "scheduler_interval", "clip_grad_norm"),
     *("ema", "init_from", "best_metric", "best_mode", "precision", "compile", "channels_last", "threads"),
+    "per_micro_batch",
 )
 # These may differ between the ranks of one job, because only the leader's count, or because they change no bit.
 PER_RANK = ("run_dir", "workers", "trackers", "init_from", "branch_from", "hang_timeout")

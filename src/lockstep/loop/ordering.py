@@ -65,11 +65,6 @@ def check(runtime: Runtime, given: Arguments, order: Order, state: TrainState, t
             "The train dataset is a stream, so shuffle does not apply, and workers only run collate. Each rank reads "
             f"all of it, and a resume reads the current epoch again. {SEEKABLE}"
         )
-        if not config.epochs and any(own.scheduler is not None and own.by_epoch for own in state.schedules):
-            notices.warn(
-                "the scheduler advances only where the stream ends, which an endless one never does. To advance it "
-                "every step, set scheduler_interval to step."
-            )
         if not config.epochs and given.is_validated and config.eval_every is None:
             notices.say("Validation waits for the end of the stream or of the run. eval_every would set its interval.")
 

@@ -48,7 +48,7 @@ class Pipeline:
         models.check_parameters(state.model, state.names)
         config, device = runtime.config, runtime.device
         wanted = config.strategy == "exact" and (not has_body if config.graphs is None else config.graphs)
-        recorder = cuda_graphs.recorder_for(device, state.model) if wanted else None
+        recorder = cuda_graphs.recorder_for(device, state.model) if wanted and not training.checks.is_stateful else None
         if recorder and config.graphs is None and sum(p.numel() for p in state.names if p.requires_grad) > _LARGE:
             runtime.notices.say("The model is large, so it runs without CUDA graphs, which would mostly cost memory.")
             recorder = None
@@ -88,7 +88,7 @@ class Pipeline:
         self._clock.lap("other")
         if self._data.is_skipped(batch):
             return batch, ()
-        inputs = self._training.checks.before_step(self._data.read(batch), self._data.feed)
+        inputs = self._training.checks.audits.before_step(self._data.read(batch), self._data.feed)
         return batch, Repeatable(inputs) if self._goes_on_after_an_update() else inputs
 
     def phases_due(self, batch: Batch) -> Iterable[ActivePhase]:
@@ -122,9 +122,12 @@ class Pipeline:
 
         self._clock.lap("communication")
         self._training.checkpointer.reclaim()
+        update.set_step(batch.step, phase.state.every)
         probe = total.probe() if is_host(self._runtime.device) and not update.fp16 else None
         if not math.isfinite(probe or 0) and self._runtime.config.on_nonfinite == "stop":
-            self.report.suspects.extend(self._training.checks.find_nonfinite(phase.state, self._data.read_again(batch)))
+            self.report.suspects.extend(
+                self._training.checks.audits.find_nonfinite(phase.state, self._data.read_again(batch))
+            )
         self.report.stats[phase.prefix] = update(total, probe, seed, phase.updates, closure)
         self._clock.lap("update")
         if self._throttle is not None and phase is self._phases[0]:

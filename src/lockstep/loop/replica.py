@@ -1,5 +1,6 @@
 """This rank's copy of the model, with all that running it needs, for training and evaluation alike."""
 
+import copy
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from torch import nn
 
 from lockstep import compat
 from lockstep.compute import models
+from lockstep.compute.attributes import Attributes
 from lockstep.compute.step_function import StepFunction, resolve_precision
 from lockstep.data.conventions import Conventions
 from lockstep.data.feeds import Feeds
@@ -32,6 +34,10 @@ class Replica:
             if phase.step is not None
         }
         self.val_step = given.val_step and StepFunction(given.val_step, config, device, "val_step")
+        # The same functions again, because in validation their scalars are weighted by what holds in eval mode.
+        self.scoring_steps = (
+            {"": self.val_step} if self.val_step else {name: copy.copy(step) for name, step in self.steps.items()}
+        )
         self.batch_loss = given.batch_loss and StepFunction(given.batch_loss, config, device, "batch_loss")
         datasets = [given.train, *given.val_sets.values()]
         self.feeds = Feeds(datasets, device, config.workers, given.collate, conventions, runtime.watchdog)
@@ -47,6 +53,16 @@ class Replica:
         self.strategy = _strategy(runtime, self.model)
         if first is not None:
             models.load(self.model, self.from_leader(runtime, lambda: first))
+        self.attributes = Attributes(self.model)
+
+    @property
+    def all_steps(self) -> list[StepFunction]:
+        return [*self.steps.values(), *self.scoring_steps.values(), *filter(None, [self.batch_loss])]
+
+    @property
+    def scores_by_micro_batch(self) -> bool:
+        """False if validation goes through `batch_loss`, which sees whole batches."""
+        return self.val_step is not None or self.batch_loss is None
 
     def from_leader(self, runtime: Runtime, load: Callable[[], Mapping[str, Any]]) -> dict[str, Any]:
         """The weights that `load` gives on the leader. Of a sharded one, each rank keeps only its rows."""

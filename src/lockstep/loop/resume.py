@@ -1,6 +1,5 @@
 """Going on from a checkpoint: describing this launch, comparing it with the run, and loading the state."""
 
-import platform
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +9,10 @@ from lockstep.compute.schedule import allowing_repairs
 from lockstep.data import streams
 from lockstep.data.holdings import Holdings
 from lockstep.data.order import Order
-from lockstep.data.unwrapping import unwrap
 from lockstep.errors import InputError
 from lockstep.loop import identity, launch_record
 from lockstep.loop.arguments import Arguments
 from lockstep.loop.checkpointer import Checkpointer
-from lockstep.loop.code_changes import function_hashes
 from lockstep.loop.replica import Replica
 from lockstep.loop.runtime import Runtime
 from lockstep.loop.state import TrainState
@@ -72,10 +69,6 @@ class Identity:
             self.facts["step"] = (
                 listed([f"{p.name} every {p.every}" for p in state.phases], 99) if given.phases else "a batch_loss"
             )
-        bases = [unwrap(own)[0] for own in (given.train.datasets if given.mix else [given.train])]
-        roots = [*(phase.step for phase in given.all_phases.values()), given.batch_loss, given.collate, *bases]
-        roots += [given.sampler, given.batch_sampler, *(getattr(base, "transform", None) for base in bases)]
-        self.code = function_hashes([*roots, *state.model.modules()])
 
     def schedules(self, steps: int | None) -> Any:
         """The schedules before any step, over a run of this length."""
@@ -118,7 +111,6 @@ class Identity:
             "cwd": self.cwd,
             "machine": self.machine,
             "holdings": self.holdings.record(self.data_period()),
-            "code": {"python": platform.python_version_tuple()[1], "functions": self.code},
         }
 
     def data_period(self) -> int:
@@ -134,11 +126,6 @@ class Identity:
             data[split] = data[split] | {"fingerprint": None, "changed": names}
         schedules = allowing_repairs(before["scheduler"], self.schedules(before["length"]))
         return facts | {"data": data, "scheduler": schedules}
-
-    def edited_functions(self, manifest: dict[str, Any]) -> list[str]:
-        code = manifest.get("code", {})
-        functions = code["functions"] if code.get("python") == platform.python_version_tuple()[1] else {}
-        return sorted(name for name, value in functions.items() if self.code.get(name, value) != value)
 
     def _look_at(self, replica: Replica, split: str, dataset: Any) -> dict[str, Any]:
         look = replica.feeds.looker.look(dataset, split, self._runtime.config.batch_size)
@@ -176,11 +163,6 @@ def restore(
     state.load_state_dict(checkpointer.restore(manifest, state.model), step)
     now.machine, now.branch = manifest["machine"], manifest["branch"]
     now.holdings.go_on_from(manifest["holdings"], now.data_period())
-    if edited := now.edited_functions(manifest):
-        notices.warn(
-            f"the code of {listed(edited, 4)} has changed, and the run's {step} steps were trained with the "
-            "old code. To train with the new code from the start, use --fresh (fresh=True) or another run_dir."
-        )
     if state.best.step is not None and goal.higher != manifest["higher_is_better"]:
         state.best = Best()
         notices.warn(f"the run has so far kept the worst {goal.metric} as the best. The search starts again here.")

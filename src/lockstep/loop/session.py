@@ -16,7 +16,7 @@ from lockstep.errors import InputError, Interrupted, RunError
 from lockstep.loop import launch_record, stopping
 from lockstep.loop.arguments import prefix
 from lockstep.loop.build import Training
-from lockstep.loop.determinism_checks import FaultyDeviceError
+from lockstep.loop.checks.repeatability import FaultyDeviceError
 from lockstep.loop.explanations import add_advice
 from lockstep.loop.metric_buffer import StepReport
 from lockstep.loop.pipeline import ActivePhase, Pipeline
@@ -56,6 +56,7 @@ class Session:
         self._record, self._reporter, self._votes = training.record, training.reporter, training.votes
         self._runtime.advice.holds_other_run = self._record.fresh
         self._profile = Profile(self._runtime, self._record.folder.path)
+        self._has_body = has_body
         self._may_stop_between_steps = has_body or training.given.hooks.may_stop
         self._first_step = self._state.step
         self.rescue = Rescue(training, has_body)
@@ -105,7 +106,6 @@ class Session:
         self._report_of_step = report
         self._runtime.watchdog.reached(state.step)
         self._reporter.end_step(batch, report)
-        self._training.checks.of_state.after_step()
         self._profile.after_step(state.step)
 
     def check_and_open(self, validator: Validator) -> None:
@@ -141,18 +141,18 @@ class Session:
         """Audit, report or save if that is due. Returns why the run ends here, if it does."""
         step = self._state.step
         checks = self._training.checks
-        self._votes.write_failed, self._votes.wants_audit = self._training.checkpointer.failed, checks.wants_audit
+        self._votes.write_failed, self._votes.wants_audit = self._training.checkpointer.failed, checks.audits.is_wanted
         # The step's own vote stands, unless much may have happened since.
         vote = self._votes.count(again=self._may_stop_between_steps or self._state.is_validated)
         self.rescue.point = None
         if vote.write_failed:
             self._training.checkpointer.wait()
         try:
-            checks.audit_if_due(vote.audit)
+            checks.audits.run_if_due(vote.audit)
         except FaultyDeviceError:
             # All ranks wait for this, as a launcher may kill the leader once one of them has exited.
             with self._runtime.watchdog.patient("saving"):
-                self._world.on_leader(lambda: self._training.checkpointer.distrust_after(checks.passed))
+                self._world.on_leader(lambda: self._training.checkpointer.distrust_after(checks.audits.passed))
             raise
         ending = self._ending(vote)
         if not ending and (vote.save or step in self._training.replay or any(not step % n for n in self._intervals)):
@@ -283,6 +283,8 @@ class Session:
         )
         self._training.identity.check_machine()
         runtime.announce()
+        self._training.checks.before_training()
+        runtime.announce()
         self._clock.lap("setup")
         self._reporter.begin()
 
@@ -319,7 +321,7 @@ class Session:
                     "The step gave no gradient to any parameter of the optimizer. "
                     "Have it call its `model` argument, not another model of the script."
                 )
-        self._training.checks.of_state.compare_ranks()
+        self._training.checks.after_first_step()
         codec.encode([phase.state_dict() for phase in state.phases], {})  # a state that cannot be saved
 
     def _open(self) -> None:
@@ -350,7 +352,11 @@ class Session:
         self._report()
         checks = self._training.checks
         with self._state.modes.using(training=False):
-            header, trusted = self._training.identity.header(), checks.passed if checks.audits else None
+            # Before the loop's body has run for this step, the script's values are not those that a resume would set.
+            is_comparable = not (self._has_body and self._state.validation_pending)
+            header = self._training.identity.header()
+            header["step_fingerprint"] = checks.fingerprint() if is_comparable else None
+            trusted = checks.audits.passed if checks.audits.are_on else None
             self._training.checkpointer.save(self._state, header, trusted)
         self._votes.timers.saved()
         self._runtime.advice.saved = self._state.step

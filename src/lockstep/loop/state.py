@@ -15,6 +15,7 @@ from lockstep.compute.metrics import Sums
 from lockstep.compute.optimizer_state import OptimizerState
 from lockstep.compute.schedule import Schedule
 from lockstep.compute.scoring_weights import MovingAverage, OptimizerModes
+from lockstep.compute.step_function import StepFunction
 from lockstep.compute.update import Stats, Update
 from lockstep.data import seeds
 from lockstep.loop.arguments import prefix
@@ -58,6 +59,7 @@ class TrainState:
     modes: OptimizerModes
     user: dict[str, Any]  # the Trainer's `state`
     clock: Clock
+    functions: dict[str, StepFunction]  # the steps of training and of validation, for how their scalars are weighted
     step: int = 0
     stats: Stats | torch.Tensor = Stats(0, 0, 0, 1)  # of the last step's first phase  # noqa: RUF009
     skipped: list[int] = field(default_factory=list)
@@ -109,6 +111,8 @@ class TrainState:
             saved |= {phase.key("scheduler", n): schedule.state_dict() for n, schedule in enumerate(phase.schedules)}
         return saved | {
             "average": self.average.state_dict(),
+            "average_began": self.average.began,
+            "units": {name: function.units for name, function in self.functions.items() if function.is_settled},
             "training_weights": self.modes.state_dict(),
             "modes": models.modes(self.model),
             "attributes": self.attributes.state_dict(),
@@ -144,6 +148,9 @@ class TrainState:
         for phase in self.phases:
             phase.load_state_dict(saved)
         self.average.load_state_dict(saved["average"])
+        self.average.began = saved["average_began"] if saved["average"] else step
+        for name in saved["units"].keys() & self.functions.keys():
+            self.functions[name].settle(saved["units"][name])
         self.modes.load_state_dict(saved["training_weights"])
         for name, holder in self.user.items():
             if name in saved["user"]:

@@ -52,6 +52,8 @@ class Validator:
         runtime.clock.lap("other")
         check_graphs, caught = self._has_body or step == self._training.end, self._training.votes.caught
         with self._state.scoring():
+            if self._state.validation is None:
+                self._training.checks.before_first_validation()
             scores = self._evaluator.evaluate(self._given.val_sets, step, caught, check_graphs=check_graphs)
             if self._given.validate is not None:
                 scores |= self._users_scores(scores)

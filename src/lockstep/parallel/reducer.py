@@ -47,7 +47,8 @@ class Strategy:
 
     needs_fillers = False
     """Whether every rank must run equally many forward and backward passes, through the strategy's wrapper."""
-    may_run_alone = True
+    repeats = True
+    """Whether it promises equal bits, so that an audit can expect them."""
 
     def __init__(self, model: nn.Module, world: World, link: Link) -> None:
         self.model, self.world, self.link = model, world, link
@@ -62,7 +63,7 @@ class Strategy:
 
     def alone(self) -> AbstractContextManager[bool]:
         """Gives whether, inside it, a rank can run the bare model forward and backward without the others."""
-        return nullcontext(self.may_run_alone)
+        return nullcontext(True)
 
     def inference(self) -> AbstractContextManager[Callable[..., Any] | None]:
         """Inside this, a rank can run the model without the others. It gives the wrapper to call, if any."""

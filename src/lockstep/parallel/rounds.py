@@ -19,7 +19,7 @@ from lockstep.parallel.reducer import Strategy
 
 class InRounds(Strategy):
     needs_fillers = True
-    may_run_alone = False  # DDP's hooks expect its own passes
+    repeats = False  # DDP's hooks expect its own passes
 
     def share(self, batch: Batch) -> list[MicroBatch]:
         """A rank that is short of micro-batches makes up the number with fillers, whose loss is multiplied by zero."""

@@ -17,7 +17,7 @@ Record = dict[str, Any]
 _CONVENTIONS_OF_FORMAT_1 = {"order": 1, "seeding": 1}
 _CONVENTIONS_OF_FORMAT_2 = {
     "checks_data": False,
-    "reads_denominators": False,
+    "asks_scheduler_argument": False,
     "warms_up_average": False,
     "refuses_late": False,
     "follows_lightning": False,
@@ -104,7 +104,7 @@ def _manifest_to_format_3(content: Record) -> None:
     content.setdefault("lacks_some_state", False)
     if "order" not in content:
         content["order"] = {"place": _place_in_plain_order(content)}
-    content["state"]["average_began"] = 0
+    content["state"].update(average_began=0, units={})
     _lightning_state_to_format_3(content["state"]["user"].get("module"))
 
     settings = identity["settings"]

@@ -1,7 +1,8 @@
 """A LightningModule's hooks and schedulers, at their places in the loop."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -150,6 +151,19 @@ class ModuleHooks(Hooks):
         self._leave_to_us()
 
     # The loop
+
+    @contextmanager
+    def around_trial(self) -> Iterator[None]:
+        """The step must see the same counters for a checkpoint as in the launch that resumes from it."""
+        driver = self._driver
+        before = driver.step, driver.epoch, self.step.batch_idx
+        self._count(after_epoch_end=False)
+        driver.epoch = max(0, driver.epoch)
+        self.step.batch_idx = 0
+        try:
+            yield
+        finally:
+            driver.step, driver.epoch, self.step.batch_idx = before
 
     def before_step(self, follow_changes: Callable[..., None]) -> None:
         driver, step = self._driver, self._training.state.step
@@ -381,7 +395,7 @@ class ModuleHooks(Hooks):
         """The loop would save these attributes too, or warn that a resume loses them."""
         ours = self._driver.metrics.attribute_names()
         ours |= {("", path[1]) for path in self._driver.changes.kept if path[0] == "self"}
-        self._training.state.attributes.of_the_step |= ours
+        self._training.state.attributes.scratch |= ours
 
     # Checkpoints
 

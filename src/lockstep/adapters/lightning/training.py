@@ -9,6 +9,7 @@ import torch
 from lockstep.adapters.lightning import effects, inspection, loaders, logs
 from lockstep.adapters.lightning.driver import Driver
 from lockstep.adapters.lightning.effects import Call, Effects
+from lockstep.compute.denominators import count_of
 from lockstep.compute.metrics import EFFECTS, Metrics, Sums, Weighted
 from lockstep.data.order import MicroBatch
 from lockstep.errors import InputError
@@ -18,6 +19,7 @@ from lockstep.run import codec
 # Means travel as the step's own values, which needs no wait for the device. This ends the name of an epoch's.
 _ON_EPOCH = " (on_epoch)"
 _WITH_SIZE = " (on_epoch, by batch_size)"
+_SIZE = " (its batch_size)"
 
 
 class TrainingStep:
@@ -70,6 +72,10 @@ class TrainingStep:
         key = name + (_ON_EPOCH if size is None else _WITH_SIZE)
         if logged.on_epoch and (logged.reduction != "mean" or key in values):
             call.effects.logs.append(logged)
+        elif logged.on_epoch and size is not None and count_of(value) is not None:
+            # Within a step its own count weights it, and between steps the batch_size does.
+            values[key] = value
+            values[name + _SIZE] = Weighted(size, size)
         elif logged.on_epoch:
             values[key] = value if size is None else Weighted(value * size, size)
 
@@ -165,7 +171,12 @@ class TrainingLog(MetricBuffer):
                 count = float(examples)
             self.epoch.add_sum(name.removesuffix(_ON_EPOCH), total, count)
         for name in [name for name in sums if name.endswith(_WITH_SIZE)]:
-            self.epoch.add_sum(name.removesuffix(_WITH_SIZE), *sums.pop(name))
+            total, count = sums.pop(name)
+            _, size = sums.pop(name.removesuffix(_WITH_SIZE) + _SIZE, (0.0, count))
+            if count not in (0, size):
+                total = total / count * size
+                count = size
+            self.epoch.add_sum(name.removesuffix(_WITH_SIZE), total, count)
         if "logged_loss" in sums and sums["logged_loss"] == sums["loss"]:
             del sums["logged_loss"]
         means = {name: total / count for name, (total, count) in sums.items() if count}
