@@ -172,10 +172,10 @@ class TrainingLog(MetricBuffer):
             self.epoch.add_sum(name.removesuffix(_ON_EPOCH), total, count)
         for name in [name for name in sums if name.endswith(_WITH_SIZE)]:
             total, count = sums.pop(name)
-            _, size = sums.pop(name.removesuffix(_WITH_SIZE) + _SIZE, (0.0, count))
-            if count not in (0, size):
-                total = total / count * size
-                count = size
+            _, logged_size = sums.pop(name.removesuffix(_WITH_SIZE) + _SIZE, (0.0, count))
+            if count not in (0, logged_size):
+                total = total / count * logged_size
+                count = logged_size
             self.epoch.add_sum(name.removesuffix(_WITH_SIZE), total, count)
         if "logged_loss" in sums and sums["logged_loss"] == sums["loss"]:
             del sums["logged_loss"]
