@@ -18,24 +18,19 @@ import lockstep
 from benchmarks.batchnorm import mobilenet_job
 from benchmarks.measuring import Figure, alternate, isolated
 from benchmarks.overheads import flow_job, scratch_trainer, tiny_job
-from lockstep.compute import schedule_checks
+from lockstep.checks.start import Checks
 from lockstep.data.look import Looker
-from lockstep.loop import loop
-from lockstep.loop.determinism_checks import DeterminismChecks
-from lockstep.loop.session import Session
-from lockstep.loop.state_checks import StateChecks
-from lockstep.loop.validation import Validator
 from lockstep.recipes import digits
+from lockstep.training import loop
+from lockstep.training.session import Session
+from lockstep.training.validation import Validator
 
 Job = dict[str, Any]
 
 _START_CHECKS = (
     (Looker, "look"),
     (Looker, "needs_whole_batches"),
-    (schedule_checks, "check"),
-    (StateChecks, "__init__"),
-    (DeterminismChecks, "before_step"),
-    (StateChecks, "after_step"),
+    (Checks, "before_training"),
     (Session, "_check_first_step"),
     (Validator, "check_metric"),
 )

@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     from lockstep.config import Config
     from lockstep.data.tensors import Tensors
     from lockstep.errors import InputError
-    from lockstep.loop.progress import Progress
     from lockstep.phase import Phase
     from lockstep.recipe import Recipe
     from lockstep.run.reader import Run
     from lockstep.trainer import Trainer
+    from lockstep.training.progress import Progress
 
 __all__ = [
     "Config",
@@ -38,7 +38,7 @@ _HOMES = {
     "Config": "config",
     "InputError": "errors",
     "Phase": "phase",
-    "Progress": "loop.progress",
+    "Progress": "training.progress",
     "Recipe": "recipe",
     "Run": "run.reader",
     "Tensors": "data.tensors",

@@ -1,4 +1,4 @@
-"""The Trainer: what a script can ask for. The loop itself is in loop/loop.py."""
+"""The Trainer: what a script can ask for. The loop itself is in training/loop.py."""
 
 import copy
 import itertools
@@ -14,25 +14,27 @@ from torch import nn
 from torch.utils.data import IterableDataset
 
 from lockstep import compat
-from lockstep.cluster import open_loops, redirect
+from lockstep.checks import scoring
+from lockstep.cluster import open_loops, replay_request
 from lockstep.compute import models
 from lockstep.config import Config, is_set, with_defaults
 from lockstep.data.checks import check_dataset
 from lockstep.data.conventions import Conventions
 from lockstep.errors import InputError, check_call, suggest
-from lockstep.loop import build, defaults, loop
-from lockstep.loop.arguments import Arguments, named_sets
-from lockstep.loop.checks import scoring
-from lockstep.loop.console import describe_values
-from lockstep.loop.evaluation import Evaluator
-from lockstep.loop.hooks import Hooks
-from lockstep.loop.progress import Progress
-from lockstep.loop.replica import Replica
-from lockstep.loop.runtime import Runtime
-from lockstep.loop.stopping import ReadError
+from lockstep.job import defaults
+from lockstep.job.adapter import Hooks
+from lockstep.job.arguments import Arguments, named_sets
+from lockstep.job.console import describe_values
+from lockstep.job.evaluation import Evaluator
+from lockstep.job.replica import Replica
+from lockstep.job.runtime import Runtime
+from lockstep.job.stopping import ReadError
 from lockstep.phase import Phase
+from lockstep.replay.inspection import pipeline_for
 from lockstep.run import manifest
 from lockstep.run.reader import WEIGHT_FILES, Run
+from lockstep.training import build, loop
+from lockstep.training.progress import Progress
 
 Which = Literal["last", "ema", "best"]
 
@@ -105,7 +107,7 @@ class Trainer:
             config = with_defaults(config, defaults.of_run(config))
             if not config.shuffle and not isinstance(train, IterableDataset):
                 config = with_defaults(config, {"drop_last": False})  # or the same last samples would never be read
-            config, replay = redirect.for_replay(config)
+            config, replay = replay_request.for_replay(config)
         runtime = self._runtime = Runtime(config)
         if train is not None:
             _warn_of_manual_seed(runtime)
@@ -125,7 +127,7 @@ class Trainer:
     def fit(self) -> dict[str, Any]:
         """Train to the end, and return the content of summary.json."""
         training = self._ready_to_train()
-        for _ in loop.train(training, has_body=False):
+        for _ in loop.train(training, has_body=False, pipeline_for=pipeline_for):
             pass
         return training.record.summary
 
@@ -136,7 +138,7 @@ class Trainer:
         is saved as it was before the body, unless that has changed a tensor. A resume then runs the body for it again.
         """
         training = self._ready_to_train()
-        start = partial(loop.train, training, has_body=True)
+        start = partial(loop.train, training, has_body=True, pipeline_for=pipeline_for)
         steps = open_loops.Steps(start, training.votes.others_are_stepping, training.record.folder.path)
         self._last_loop = weakref.ref(steps)
         return steps

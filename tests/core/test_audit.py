@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 from support import plain, toys
 
 import lockstep
+from lockstep.checks import repeatability
+from lockstep.checks.audit import Cause, judge
+from lockstep.checks.repeatability import FaultyDeviceError
 from lockstep.cluster import world
-from lockstep.loop import determinism_checks
-from lockstep.loop.audit import Cause, judge
-from lockstep.loop.determinism_checks import FaultyDeviceError
-from lockstep.loop.step_checks import checksum
+from lockstep.compute.checksum import checksum
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_a_step_that_stops_being_repeatable_is_no_faulty_device(tmp_path, capfd)
 
 
 def test_audits_are_on_by_default(tmp_path, capfd, monkeypatch):
-    monkeypatch.setattr(determinism_checks, "AUDIT_SHARE", 1e9)  # as if the steps took long
+    monkeypatch.setattr(repeatability, "AUDIT_SHARE", 1e9)  # as if the steps took long
     with pytest.raises(SystemExit):
         toys.fit(tmp_path, 3, **plain.job(step=flipping(2, 9, lambda: (0, 3)), steps=300))
     assert re.search("audit of step 20. has failed: rank 2", capfd.readouterr().err)

@@ -20,7 +20,7 @@ import lockstep
 from lockstep import InputError, Phase
 from lockstep.data.order import Order
 from lockstep.errors import RunError
-from lockstep.loop.advice import Advice
+from lockstep.job.advice import Advice
 
 PARENT = {"ema": 0.9, "keep_every": 6, "keep_checkpoints": 1, "scheduler": lambda o: schedulers.StepLR(o, 1, 0.5)}
 

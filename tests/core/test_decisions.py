@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lockstep import Config, InputError
-from lockstep.compute.best import Best, Goal, direction
+from lockstep.checkpoint.other_nodes import Holding, ahead_of_leader
 from lockstep.durations import describe, to_seconds
-from lockstep.loop.clock import Clock
-from lockstep.loop.other_nodes import Holding, ahead_of_leader
-from lockstep.loop.stopping import Ballot, Timers, ending
+from lockstep.job.clock import Clock
+from lockstep.job.stopping import Ballot, Timers, ending
+from lockstep.optim.best import Best, Goal, direction
 
 
 @pytest.mark.parametrize(

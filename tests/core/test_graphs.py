@@ -18,7 +18,7 @@ from torch.optim import lr_scheduler as schedulers
 import lockstep
 from lockstep.cluster import world
 from lockstep.cluster.notices import Notices
-from lockstep.compute import cuda_graphs, graph_replay, models, update
+from lockstep.compute import cuda_graphs, graph_replay, metrics, models
 from lockstep.errors import RunError
 
 
@@ -26,7 +26,7 @@ from lockstep.errors import RunError
 def device(request, monkeypatch):
     if request.param == "cpu":
         monkeypatch.setattr(cuda_graphs, "recorder_for", lambda device, model: TapeRecorder())
-        monkeypatch.setattr(update, "is_host", lambda device: False)  # take the GPU's way through the update
+        monkeypatch.setattr(metrics, "is_host", lambda device: False)  # take the GPU's way through the update
         # On a GPU, random kernels draw from the device's generator. On the tape they draw from torch's CPU one.
         monkeypatch.setattr(graph_replay.seeds, "host_state", random.getstate)
     return request.param

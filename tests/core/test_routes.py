@@ -7,8 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lockstep.parallel import buckets, tree
-from lockstep.parallel.routes import INBOX, route
+from lockstep.parallel import tree
+from lockstep.parallel.exact import buckets
+from lockstep.parallel.exact.routes import INBOX, route
 
 
 def bracketed(numbers):

@@ -17,8 +17,8 @@ from support.ranks import on_ranks
 from torch import nn
 
 import lockstep
+from lockstep.checkpoint import writer
 from lockstep.cluster import world
-from lockstep.loop import writer
 from lockstep.run import checkpoints, manifest, pieces, weights
 from lockstep.run.shards import Shards
 

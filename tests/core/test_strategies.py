@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import lockstep
-from lockstep.parallel.units import blocks
+from lockstep.parallel.fsdp.units import blocks
 
 
 def momentum(model):

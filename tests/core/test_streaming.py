@@ -17,9 +17,9 @@ from torch.utils.checkpoint import checkpoint
 
 import lockstep
 from lockstep.cluster import world
-from lockstep.compute import cuda_graphs, graph_replay, update
+from lockstep.compute import cuda_graphs, graph_replay, metrics
 from lockstep.errors import RunError
-from lockstep.parallel import buckets
+from lockstep.parallel.exact import buckets
 
 WIDTH = 24
 
@@ -204,7 +204,7 @@ def test_graphs_give_the_bits_of_eager_steps(tmp_path, monkeypatch):
     make_small(monkeypatch)
     monkeypatch.setattr(cuda_graphs, "recorder_for", lambda device, model, recorder=TapeRecorder(): recorder)  # noqa: B008
     monkeypatch.setattr(graph_replay.seeds, "host_state", tuple)
-    monkeypatch.setattr(update, "is_host", lambda device: False)  # as on a GPU, no value is read in the step
+    monkeypatch.setattr(metrics, "is_host", lambda device: False)  # as on a GPU, no value is read in the step
     assert toys.fit(tmp_path / "graphs", **options)["weights_sha256"] == expected
     assert cuda_graphs.recorder_for(None, None).replays > 30
 

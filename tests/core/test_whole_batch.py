@@ -12,8 +12,8 @@ from support import losses, plain, toys
 from torch import nn
 
 import lockstep
+from lockstep.checks.split import grows
 from lockstep.compute.denominators import Denominators, count_of
-from lockstep.loop.checks.split import grows
 
 X = plain.X
 # Some micro-batches of four have no label but 0, and some have no label 1.

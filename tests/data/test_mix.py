@@ -14,8 +14,8 @@ from torch.utils.data import Subset
 
 import lockstep
 from lockstep import Config, InputError
-from lockstep.data.mix import MixOrder
-from lockstep.data.proportions import Proportions
+from lockstep.data.sampling.mix import MixOrder
+from lockstep.data.sampling.proportions import Proportions
 from lockstep.datasets import Mix
 
 

@@ -11,8 +11,10 @@ from support import toys
 from torch import nn
 
 import lockstep
+from lockstep.checkpoint import checkpointer
+from lockstep.checks import trial
 from lockstep.cluster import world
-from lockstep.loop import checkpointer, replica, step_checks
+from lockstep.job import replica
 
 TOKENS = torch.ones(64, 512, dtype=torch.long)
 
@@ -70,7 +72,7 @@ def test_a_llama_on_eight_ranks_needs_at_most_5_percent_more_memory_than_under_d
         importlib.import_module("transformers.models.llama.modeling_llama")  # once, for all the ranks
         # These take no memory on the GPU, but would move 4 GB through the host for each rank.
         replica.Replica._first_weights = lambda *arguments: {}
-        replica.models.load = checkpointer.Checkpointer.prepare = step_checks.checksum = lambda *arguments: 0
+        replica.models.load = checkpointer.Checkpointer.prepare = trial.checksum = lambda *arguments: 0
         return lockstep.launch(exact, 8), stock_ddp()
 
     outcome = null_gpu.call(main, gpus=8, env={"NCCL_SOCKET_IFNAME": "lo"})

@@ -12,8 +12,8 @@ from support.counting import counted_steps
 from support.ranks import on_ranks
 
 import lockstep
+from lockstep.checkpoint import writer
 from lockstep.errors import RunError
-from lockstep.loop import writer
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

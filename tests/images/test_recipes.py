@@ -18,7 +18,7 @@ from support.tiny_classifier import TinyClassifier
 
 import lockstep
 from lockstep.cli.train import resolve
-from lockstep.cluster import redirect
+from lockstep.cluster import replay_request
 from lockstep.datasets import read_image
 from lockstep.recipes.vision import schedules
 
@@ -416,7 +416,7 @@ def test_finetunes_rate_follows_the_batch_and_its_budget_carries_across_restarts
 def test_a_replay_from_step_0_starts_from_the_given_weights_though_the_run_has_checkpoints(run, tmp_path, monkeypatch):
     argv = (*small("finetune", tmp_path), "--steps", 2, "--run-dir", tmp_path / "run", "--nproc", 1)
     succeeded(run(*argv))
-    monkeypatch.setenv(redirect.VARIABLE, json.dumps({"run_dir": str(tmp_path / "replay"), "save_at": [2]}))
+    monkeypatch.setenv(replay_request.VARIABLE, json.dumps({"run_dir": str(tmp_path / "replay"), "save_at": [2]}))
     succeeded(run(*argv))
     assert digest(tmp_path / "replay") == digest(tmp_path / "run")
 

@@ -18,9 +18,9 @@ from torch.utils.data import ConcatDataset, Subset
 
 import lockstep
 from lockstep import Run
-from lockstep.cluster import redirect
-from lockstep.data.names import file_of
+from lockstep.cluster import replay_request
 from lockstep.datasets import Mix, Shards, Tokens
+from lockstep.replay.sample_files import file_of
 from lockstep.tools import replay
 
 
@@ -108,7 +108,7 @@ def inspected(folder, step, job, top=12, seconds=60):
     }
 
     def script():
-        os.environ[redirect.VARIABLE] = json.dumps(request)
+        os.environ[replay_request.VARIABLE] = json.dumps(request)
         toys.fit(folder / "unused", 3, **job)
 
     (process := multiprocessing.get_context("fork").Process(target=script)).start()

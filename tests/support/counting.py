@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import null_cuda
 
+from lockstep.checks import repeatability
 from lockstep.compute import graph_replay
-from lockstep.loop import determinism_checks, stopping
+from lockstep.job import stopping
 
 
 class Step(NamedTuple):
@@ -22,7 +23,7 @@ def counted_steps(trainer):
     are put off here, and `make bench` counts them in. The checks that a new graph, a validation or a save needs remain.
     """
     stopping._REPORT_SECONDS = math.inf
-    graph_replay.CHECK_SHARE = determinism_checks.AUDIT_SHARE = sys.float_info.min
+    graph_replay.CHECK_SHARE = repeatability.AUDIT_SHARE = sys.float_info.min
     steps, before = {}, null_cuda.counters()
     for progress in trainer.steps():
         after = null_cuda.counters()

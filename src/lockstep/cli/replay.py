@@ -9,7 +9,7 @@ from lockstep.cli import rerunning
 from lockstep.cli.columns import table
 from lockstep.durations import to_seconds
 from lockstep.errors import InputError
-from lockstep.loop import advice
+from lockstep.job import advice
 from lockstep.run.reader import Run
 from lockstep.text import counted
 from lockstep.tools import replay as replaying

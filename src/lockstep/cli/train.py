@@ -184,7 +184,7 @@ def _start(job: Job) -> None:
 
 def _train(request: Request, config: Config, nproc_is_given: bool) -> None:
     from lockstep.cluster import world
-    from lockstep.loop import defaults
+    from lockstep.job import defaults
     from lockstep.trainer import Trainer
 
     ranks = world.current()

@@ -2,14 +2,15 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 
-from lockstep.compute import update
+from lockstep.compute.buffers import Buffers
 from lockstep.compute.denominators import CountedMean
 from lockstep.errors import InputError
 
@@ -51,6 +52,39 @@ class Metrics(NamedTuple):
         return cls(("loss",), torch.zeros(2, dtype=torch.float64, device=device), None)
 
 
+@cache
+def is_host(device: torch.device) -> bool:
+    """Where reading a value costs nothing, the optimizer is left exactly as the user made it."""
+    return device.type == "cpu"
+
+
+class Total(NamedTuple):
+    """A step's sums over all its micro-batches and ranks."""
+
+    parameters: Sequence[nn.Parameter]
+    grads: Sequence[Any]
+    used: bytes  # for each parameter, whether any micro-batch gave it a gradient
+    loss: torch.Tensor  # its total, and its count of examples or tokens
+    buffers: Buffers
+    buffer_change: torch.Tensor
+    averaging: bool  # whether there were several micro-batches
+    vector: torch.Tensor | None = None  # all the gradients, if they are views of one
+    largest: Callable[[], torch.Tensor] | None = None  # their largest magnitude, if each rank has only a part
+
+    def probe(self) -> Any:
+        """A number that is finite if the gradients are: a float on the host, and a tensor on a GPU."""
+        on_host = is_host(self.loss.device)
+        if self.largest is not None:
+            probe = self.largest()
+        elif self.vector is None:
+            probe = nn.utils.get_total_norm([grad for grad in self.grads if grad is not None])
+        elif on_host and math.isfinite(quick := self.vector.sum().item()):  # far quicker, but it may overflow
+            return quick
+        else:
+            probe = torch.linalg.vector_norm(self.vector, math.inf)
+        return probe.item() if on_host else probe.to(self.loss.device)
+
+
 def measure(output: Any, size: int, device: torch.device, source: str = "The step") -> tuple[torch.Tensor, Metrics]:
     """The sum to back-propagate, and the numbers to report, for a micro-batch of `size` examples."""
     if not isinstance(output, (dict, Mapping)) or not output or ("loss" not in output and source != "val_step"):
@@ -61,7 +95,7 @@ def measure(output: Any, size: int, device: torch.device, source: str = "The ste
         parts += _total_and_count(name, output[name], size, device)
     loss = output.get("loss")
     each = loss.data if isinstance(loss, torch.Tensor) and loss.dim() else None
-    if update.is_host(device):  # there, reading the numbers is several times as fast as stacking them
+    if is_host(device):  # there, reading the numbers is several times as fast as stacking them
         row = torch.from_numpy(np.array([size if part is None else part.item() for part in parts], np.float64))
     else:
         examples = _sum("count", size, device)

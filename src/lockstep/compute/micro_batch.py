@@ -11,9 +11,8 @@ from torch import nn
 from lockstep import compat
 from lockstep.compute.buffers import Buffers, Role
 from lockstep.compute.graph_replay import Replayer
-from lockstep.compute.metrics import Metrics, measure
+from lockstep.compute.metrics import Metrics, Total, measure
 from lockstep.compute.step_function import StepFunction
-from lockstep.compute.update import Total
 from lockstep.data.inputs import Feed, Input
 from lockstep.data.order import Batch
 from lockstep.data.seeds import derive, reseed

@@ -23,7 +23,7 @@ from lockstep.data.loader import LoaderFeed
 from lockstep.data.look import Looker
 from lockstep.data.order import MicroBatch
 from lockstep.data.samples import Collate
-from lockstep.data.streams import StreamFeed
+from lockstep.data.stream.reader import StreamFeed
 from lockstep.data.tensors import Tensors
 from lockstep.data.unwrapping import Rows, among, is_plain, take, unwrap
 from lockstep.pytree import raw_bytes

@@ -10,10 +10,11 @@ from torch.utils.data import IterableDataset
 
 from lockstep.cluster import forking
 from lockstep.cluster.health.watchdog import Watchdog
-from lockstep.data import fingerprint, holdings, seeds, stream_checks
+from lockstep.data import fingerprint, holdings, seeds
 from lockstep.data.conventions import Conventions
-from lockstep.data.mix import Mix, Sources
 from lockstep.data.samples import Collate, Request, SampleReader, one_thread
+from lockstep.data.sampling.mix import Mix, Sources
+from lockstep.data.stream import checks as stream_checks
 from lockstep.data.unwrapping import is_plain, unwrap
 
 T = TypeVar("T")

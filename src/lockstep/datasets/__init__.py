@@ -7,8 +7,8 @@ from lockstep.datasets.cache import cache_dir, once
 from lockstep.user_text import read_rows, read_text
 
 if TYPE_CHECKING:
-    from lockstep.data.buckets import Buckets
-    from lockstep.data.mix import Mix
+    from lockstep.data.sampling.buckets import Buckets
+    from lockstep.data.sampling.mix import Mix
     from lockstep.datasets.cifar import cifar10
     from lockstep.datasets.decoding import read_image
     from lockstep.datasets.downloads import download
@@ -25,9 +25,9 @@ __all__ = [
 ]  # fmt: skip
 
 _HOMES = {
-    "Buckets": "data.buckets",
+    "Buckets": "data.sampling.buckets",
     "Images": "datasets.images",
-    "Mix": "data.mix",
+    "Mix": "data.sampling.mix",
     "Shards": "datasets.shards",
     "Tokens": "datasets.tokens",
     "cifar10": "datasets.cifar",

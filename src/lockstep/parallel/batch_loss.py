@@ -15,11 +15,10 @@ from lockstep import pytree
 from lockstep.cluster.world import Link, World
 from lockstep.compute.buffers import Buffers
 from lockstep.compute.graph_replay import Graphs, Replayer
-from lockstep.compute.metrics import Metrics, measure
+from lockstep.compute.metrics import Metrics, Total, measure
 from lockstep.compute.micro_batch import Result, Runner, Slot
 from lockstep.compute.rows import RowsRunner, check_alike, join_rows
 from lockstep.compute.step_function import StepFunction
-from lockstep.compute.update import Total
 from lockstep.data.inputs import Input
 from lockstep.data.order import Batch
 from lockstep.data.seeds import derive

@@ -10,13 +10,13 @@ from torch.optim import Optimizer
 from lockstep import compat
 from lockstep.cluster.notices import Notices
 from lockstep.cluster.world import Link, World
-from lockstep.compute import optimizer_trials as trials
-from lockstep.compute.optimizer_state import OptimizerState, inner_optimizers
-from lockstep.compute.optimizers import is_torch_own, keeps_own_state, parameters_of
-from lockstep.compute.scoring_weights import has_modes
-from lockstep.compute.sharding import Sharding
 from lockstep.data import seeds
 from lockstep.errors import RunError
+from lockstep.optim import optimizer_trials as trials
+from lockstep.optim.optimizer_state import OptimizerState, inner_optimizers
+from lockstep.optim.optimizers import is_torch_own, keeps_own_state, parameters_of
+from lockstep.optim.scoring_weights import has_modes
+from lockstep.optim.sharding import Sharding
 
 T = TypeVar("T")
 

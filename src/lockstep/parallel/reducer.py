@@ -8,8 +8,8 @@ from torch import nn
 
 from lockstep.cluster.world import Link, World
 from lockstep.compute.buffers import Buffers
+from lockstep.compute.metrics import Total
 from lockstep.compute.micro_batch import Slot
-from lockstep.compute.update import Total
 from lockstep.data.order import Batch, MicroBatch, share
 
 

@@ -16,9 +16,10 @@ import torch
 from torch import nn
 
 from lockstep import pytree
+from lockstep.checkpoint import pretrained
 from lockstep.data import fingerprint
 from lockstep.errors import InputError
-from lockstep.loop import identity, pretrained
+from lockstep.job.differences import differences
 from lockstep.run import codec
 from lockstep.run.reader import Run, read_header
 from lockstep.text import counted, listed
@@ -39,7 +40,7 @@ _INCIDENTAL = re.compile(r"^_|drop|cache|checkpointing|architectures|dtype|versi
 
 
 def parts_of(run: Run) -> list[dict[str, Any]]:
-    """What loop/pretrained.py has recorded."""
+    """What checkpoint/pretrained.py has recorded."""
     parts = read_header(run.path).get("pretrained")
     if parts is None:
         raise InputError(
@@ -215,7 +216,7 @@ def _write_base_config(base: dict[str, Any], folder: Path) -> str:
     kind = _stock_class(base["class"])
     trained = kind.config_class.from_dict(base["config"], **_LOADING).to_dict()
     published = kind.config_class.from_pretrained(base["from"], **_LOADING).to_dict()
-    paths = [path.split() for path, *_ in identity.differences(codec.plain(published), codec.plain(trained))]
+    paths = [path.split() for path, *_ in differences(codec.plain(published), codec.plain(trained))]
     names = [".".join(path) for path in paths if not any(map(_INCIDENTAL.search, path))]
     if len(trained.get("id2label") or ()) != len(published.get("id2label") or ()):
         names.append("num_labels")
@@ -279,7 +280,7 @@ def _refuse_difference(text: str) -> None:
 def _same_setting(ours: Any, theirs: Any) -> bool:
     if all(isinstance(value, dict) and isinstance(value.get("$sum"), float) for value in (ours, theirs)):
         return math.isclose(ours["$sum"], theirs["$sum"], rel_tol=0.01)  # one of them may have been cast to bf16
-    return not any(identity.differences(ours, theirs, shared=True))  # a dict has an entry for each adapter
+    return not any(differences(ours, theirs, shared=True))  # a dict has an entry for each adapter
 
 
 def _outputs(model: Any) -> list[str] | None:

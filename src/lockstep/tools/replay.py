@@ -1,4 +1,4 @@
-"""Rebuilding one step of a run in a scratch folder. loop/inspection.py is the other end. It only reads the run."""
+"""Rebuilding one step of a run in a scratch folder. replay/inspection.py is the other end. It only reads the run."""
 
 import json
 import math
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lockstep.cluster.redirect import Inspection
+from lockstep.cluster.replay_request import Inspection
 from lockstep.errors import InputError, RunError
 from lockstep.run import lineage, manifest
 from lockstep.run.reader import Run

@@ -1,4 +1,4 @@
-"""Starting the command that replays part of a run in a scratch folder. cluster/redirect.py is the other end."""
+"""Starting the command that replays part of a run in a scratch folder. cluster/replay_request.py is the other end."""
 
 import json
 import math
@@ -19,7 +19,7 @@ from typing import Any
 
 import yaml
 
-from lockstep.cluster import redirect, signals
+from lockstep.cluster import replay_request, signals
 from lockstep.errors import InputError
 from lockstep.recipes import BUILT_IN
 from lockstep.run import files, lineage, manifest
@@ -103,7 +103,11 @@ class Replayer:
 
     @contextmanager
     def replay(
-        self, checkpoint: Path | None, save_at: list[int], launch: Launch, wanted: redirect.Inspection | None = None
+        self,
+        checkpoint: Path | None,
+        save_at: list[int],
+        launch: Launch,
+        wanted: replay_request.Inspection | None = None,
     ) -> Iterator[Replay]:
         """Replay from a checkpoint, or from the run's start. Leaving the block ends it and removes its files."""
         with tempfile.TemporaryDirectory(prefix="lockstep-replay-", ignore_cleanup_errors=True) as name:
@@ -116,7 +120,7 @@ class Replayer:
                 request["inspection"] = wanted._replace(file=str(scratch / wanted.file))
                 earlier = [step for step in request["settings"]["skip_steps"] if step < wanted.step]
                 request["settings"] |= {"skip_steps": earlier} | ({"hang_timeout": None} if wanted.pdb else {})
-            process = _start(command, os.environ | {redirect.VARIABLE: json.dumps(request)}, log)
+            process = _start(command, os.environ | {replay_request.VARIABLE: json.dumps(request)}, log)
             try:
                 yield Replay(folder, process, log, self.on_progress)
             finally:

@@ -17,15 +17,15 @@ from lockstep.adapters.lightning.loaders import ValidationSet
 from lockstep.adapters.lightning.stand_in import Missing
 from lockstep.adapters.lightning.training import TrainingLog, TrainingStep
 from lockstep.adapters.lightning.validation import Validation
-from lockstep.compute.schedule import Schedule
 from lockstep.data.conventions import Conventions
 from lockstep.data.order import Order
-from lockstep.data.samplers import SamplerOrder
+from lockstep.data.sampling.samplers import SamplerOrder
 from lockstep.errors import InputError, suggest
-from lockstep.loop import identity
-from lockstep.loop.build import Training
-from lockstep.loop.hooks import Hooks
+from lockstep.job.adapter import Hooks
+from lockstep.job.differences import differences, show
+from lockstep.optim.schedule import Schedule
 from lockstep.run import codec, secrets
+from lockstep.training.build import Training
 
 _IN_THE_STEP = "No rank has the whole batch. Do that in training_step, or append what the hook needs to a list there."
 _LAYERS = (
@@ -409,8 +409,8 @@ class ModuleHooks(Hooks):
         self._driver.step, self._driver.epoch = saved["step"], saved["epoch"]
         vars(self._log.epoch).update(saved["totals"])
         self._driver.load_state_dict(saved)
-        for name, was, now in identity.differences(saved["hparams"], self._hparams):
-            self._driver.warn(f"the module's {name} was {identity.show(was)} and is now {identity.show(now)}.")
+        for name, was, now in differences(saved["hparams"], self._hparams):
+            self._driver.warn(f"the module's {name} was {show(was)} and is now {show(now)}.")
 
 
 def _layout(module: torch.nn.Module) -> dict[str, Any]:

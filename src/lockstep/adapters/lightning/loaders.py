@@ -12,7 +12,7 @@ from lockstep import pytree
 from lockstep.config import Config, is_set
 from lockstep.data import fingerprint, seeds
 from lockstep.data.generators import KeptGenerators
-from lockstep.data.mix import Mix
+from lockstep.data.sampling.mix import Mix
 from lockstep.errors import InputError
 
 

@@ -7,9 +7,9 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lockstep.compute.best import Goal
-from lockstep.compute.schedule import Schedule
 from lockstep.errors import InputError, suggest
+from lockstep.optim.best import Goal
+from lockstep.optim.schedule import Schedule
 
 
 @dataclass

@@ -16,7 +16,7 @@ from lockstep.config import Config, with_defaults
 from lockstep.data import seeds
 from lockstep.data.checks import check_dataset
 from lockstep.errors import InputError, check_call
-from lockstep.loop import defaults
+from lockstep.job import defaults
 from lockstep.trainer import Trainer, Which
 
 

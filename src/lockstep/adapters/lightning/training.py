@@ -13,7 +13,7 @@ from lockstep.compute.denominators import count_of
 from lockstep.compute.metrics import EFFECTS, Metrics, Sums, Weighted
 from lockstep.data.order import MicroBatch
 from lockstep.errors import InputError
-from lockstep.loop.metric_buffer import MetricBuffer, StepValues
+from lockstep.reporting.metric_buffer import MetricBuffer, StepValues
 from lockstep.run import codec
 
 # Means travel as the step's own values, which needs no wait for the device. This ends the name of an epoch's.

@@ -19,8 +19,8 @@ from lockstep.data.feeds import Feeds
 from lockstep.data.inputs import Input
 from lockstep.data.order import Pass
 from lockstep.errors import InputError
-from lockstep.loop.build import Training
-from lockstep.loop.stopping import ReadError
+from lockstep.job.stopping import ReadError
+from lockstep.training.build import Training
 
 _LOSS = re.compile(r"(val|valid|validation|eval)?[_/ .-]?loss|loss[_/](val|valid|validation)", re.IGNORECASE)
 _RETURNED = "$returned"

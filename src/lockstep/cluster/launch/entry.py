@@ -9,7 +9,7 @@ from typing import Any
 from lockstep.cluster import environment, failures, processes, signals
 from lockstep.cluster.environment import Placement
 from lockstep.cluster.failures import Failure
-from lockstep.cluster.redirect import inspection, unless_replayed
+from lockstep.cluster.replay_request import inspection, unless_replayed
 from lockstep.errors import InputError, exit_status
 
 _MPI_GRACE = "OMPI_MCA_odls_base_sigkill_timeout"

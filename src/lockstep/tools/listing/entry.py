@@ -10,10 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from lockstep.compute.best import Best, direction
 from lockstep.config import Config
 from lockstep.durations import to_seconds
 from lockstep.errors import InputError
+from lockstep.optim.best import Best, direction
 from lockstep.run import manifest, summary
 from lockstep.run.reader import read_header
 from lockstep.tools.listing.state import State, is_locked, without_summary

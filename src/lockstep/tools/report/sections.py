@@ -11,7 +11,7 @@ from typing import Any
 from PIL import Image
 
 from lockstep.durations import describe
-from lockstep.loop import advice
+from lockstep.job import advice
 from lockstep.run import files, lineage
 from lockstep.run.reader import shown_info
 from lockstep.text import counted

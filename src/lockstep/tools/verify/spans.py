@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lockstep.loop.identity import FIXED
+from lockstep.checkpoint.identity import FIXED
 from lockstep.run import checkpoints, manifest
 from lockstep.run.checkpoints import BEST, MODEL
 from lockstep.run.reader import Run

@@ -1,0 +1,1 @@
+"""What one process has for a job: its runtime, its copy of the model, and the state that is trained."""

@@ -1,0 +1,68 @@
+"""This process's part in a job: its rank and device, its clock, and its way to the user."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
+
+from lockstep import compat
+from lockstep.cluster import numerics, processes, world
+from lockstep.cluster.health.watchdog import Watchdog
+from lockstep.cluster.notices import Notices
+from lockstep.compute import determinism
+from lockstep.config import Config
+from lockstep.durations import to_seconds
+from lockstep.errors import InputError
+from lockstep.job.advice import Advice
+from lockstep.job.clock import Clock
+from lockstep.job.console import Console
+from lockstep.job.differences import PER_RANK, check_ranks
+from lockstep.run.reader import Run
+
+
+class Runtime:
+    def __init__(self, config: Config) -> None:
+        processes.allow_open_files()
+        self.config, self.world = config, world.current()
+        self.advice = Advice(config)
+        self.clock, self.console, self.notices = Clock(), Console(self.world.is_leader), Notices(self.world)
+        timeout = None if config.hang_timeout is None else to_seconds(config.hang_timeout)
+        self.watchdog = Watchdog(self.world.monitor, timeout, self.console.say)
+        shared = {name: value for name, value in config.to_dict().items() if name not in PER_RANK}
+        check_ranks(self.world.all_gather(shared), self.world.hosts, "settings")
+        self.link = self.world.connect(config.device, config.backend)
+        self.device = self.link.device
+        if self.link.unusable_gpu and not self.world.on_leader(self._has_trained_on_cpu):
+            raise InputError(self.link.unusable_gpu)
+        for note in self.link.notes:
+            self.notices.say(note)
+        self._numerics: dict[str, Any] = {}
+        self.agree_on_numerics()
+
+    def agree_on_numerics(self) -> None:
+        """From now on, work with the leader's TF32 and its relatives. All ranks must call this."""
+        own = numerics.read()
+        with numerics.using(numerics.for_tf32(self.config.tf32)):
+            wanted = self.world.broadcast(numerics.read())
+        self._numerics = {} if wanted == own else wanted
+
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Watch for hangs, and hold torch to the settings that give equal bits."""
+        with self.watchdog, self.deterministic():
+            yield
+
+    @contextmanager
+    def deterministic(self) -> Iterator[None]:
+        layers = compat.plain_sync_batchnorm() if self.config.sync_batchnorm else nullcontext()
+        with numerics.using(self._numerics), determinism.enforced(self.config.threads, self.device), layers:
+            yield
+
+    def announce(self, alone: bool = False) -> None:
+        """Print what the ranks have to say. All must call this, unless it is `alone`."""
+        for line in self.notices.collect(alone):
+            self.console.say(line)
+
+    def _has_trained_on_cpu(self) -> bool:
+        with suppress(InputError, IndexError):
+            return not self.config.fresh and Run(self.config.run_dir).launches()[-1]["device"].startswith("cpu")
+        return False

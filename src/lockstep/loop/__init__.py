@@ -1,1 +1,0 @@
-"""The training loop, and all that it calls outside a micro-batch. Start with loop.py."""

@@ -1,0 +1,73 @@
+"""Finding out whether an optimizer needs a closure. Nearly all take one, and giving it would run each batch twice."""
+
+import inspect
+from collections.abc import Callable
+
+import torch
+from torch.optim import Optimizer
+
+from lockstep import compat
+from lockstep.errors import InputError
+from lockstep.optim.optimizer_state import inner_optimizers
+from lockstep.optim.optimizers import is_torch_own, parameters_of
+
+
+class ClosureNeed:
+    def __init__(self, optimizers: list[Optimizer], fp16: bool) -> None:
+        self._optimizers, self._fp16 = optimizers, fp16
+        self.needed: bool | None = False
+        """None until the first step has shown it. A checkpoint keeps the answer."""
+        for optimizer in optimizers:
+            parameters = list(inspect.signature(type(optimizer).step).parameters.values())[1:]
+            if any(p.name == "closure" and p.default is p.empty for p in parameters):
+                self._require(optimizer)
+                return
+            if parameters and not is_torch_own(optimizer):
+                self.needed = None
+
+    @property
+    def is_possible(self) -> bool:
+        return self.needed is not False
+
+    def step(self, step_one: Callable[[Optimizer], None], closure: Callable[[], torch.Tensor]) -> None:
+        """Step all the optimizers. One that declares `closure=None` but needs it shows that by failing without."""
+        if self.needed:
+            self._optimizers[0].step(closure)  # type: ignore[arg-type]
+            return
+        for optimizer in self._optimizers:
+            live = [compat.local(parameter.detach()) for parameter in parameters_of(optimizer)]
+            weights = [weight.to("cpu", copy=True) for weight in live]
+            tables = [own.state for own in (optimizer, *inner_optimizers(optimizer))]
+            states = [
+                {key: value.copy() if isinstance(value, dict) else value for key, value in table.items()}
+                for table in tables
+            ]
+            try:
+                step_one(optimizer)
+                continue
+            except Exception as error:
+                if "closure" not in str(error).lower() and not _called_none(error):
+                    raise
+            compat.copy_each(live, weights)  # it may have begun its work
+            for table, state in zip(tables, states, strict=True):
+                table.clear()
+                table.update(state)
+            closure()
+            # If the closure was not what it lacked, this raises the optimizer's own error again.
+            optimizer.step(closure)  # type: ignore[arg-type]
+            self._require(optimizer)
+            return
+        self.needed = False
+
+    def _require(self, optimizer: Optimizer) -> None:
+        kind = type(optimizer).__name__
+        if len(self._optimizers) > 1:
+            raise InputError(f"{kind} needs a closure, so it must be its loss's only optimizer. Give it a Phase.")
+        if self._fp16:
+            raise InputError(f"{kind} needs a closure, which fp16's loss scaling cannot serve. Use --precision bf16.")
+        self.needed = True
+
+
+def _called_none(error: Exception) -> bool:
+    """`closure()`, `torch.enable_grad()(closure)` or `assert closure`, with None for it."""
+    return "NoneType" in str(error) or (isinstance(error, AssertionError) and not str(error))

@@ -1,0 +1,1 @@
+"""The `ddp` strategy: torch's DistributedDataParallel, which sums in its own order."""
