@@ -1,21 +1,135 @@
-"""The questions that a new run is asked, where a default would otherwise train the wrong thing.
+"""Checks on a job's settings and parts, which need no call of the step.
 
-Each is a guess, so it only asks: once the setting has either value, it is silent.
+The `check_` functions refuse what cannot work. The `ask_` functions question a new run where a default might train the
+wrong thing. Those are guesses, so they are silent once the setting has either value.
 """
 
 import torch
 from torch import nn
 
+from lockstep.cluster.processes import allowed_cores
 from lockstep.compute import models
 from lockstep.config import Config, is_set
 from lockstep.data.order import Order
 from lockstep.errors import InputError
+from lockstep.job.arguments import Arguments
+from lockstep.job.runtime import Runtime
 from lockstep.job.state import TrainState
-from lockstep.optim import optimizers
+from lockstep.optim import optimizers, schedule_checks
+from lockstep.optim.best import Goal
+from lockstep.optim.optimizer_state import inner_optimizers
+from lockstep.run import codec
+from lockstep.text import counted
 
 _FEWEST_FOR_BATCHNORM = 8
 _DROPOUT_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 _DROPOUT_RATES = ("dropout", "attention_dropout", "drop_prob")  # as in attention, recurrent layers and timm
+
+
+def check_micro_batch_size(config: Config, ranks: int) -> None:
+    """Refuse a new run on several processes whose batch is a single micro-batch."""
+    if ranks > 1 and config.micro_batch_size is None:
+        batch = config.batch_size
+        size = next(size for size in range(max(1, batch // ranks), 0, -1) if batch % size == 0)
+        raise InputError(
+            f"micro_batch_size is not set, so the batch of {batch} cannot be shared between {ranks} processes. Set "
+            f"micro_batch_size={size} (--micro-batch-size {size}), and keep that value: it decides the result, and the "
+            "number of processes does not."
+        )
+
+
+def check_has_an_end(config: Config) -> None:
+    if config.epochs is None and config.steps is None and config.time_limit is None:
+        raise InputError("The run has no end. Set epochs, steps or time_limit.")
+
+
+def check_state(runtime: Runtime, given: Arguments, state: TrainState, goal: Goal) -> None:
+    config, notices = runtime.config, runtime.notices
+    if given.is_validated:
+        goal.is_higher_better()
+    elif config.patience or any(schedule.watches for schedule in state.schedules):
+        needs = "Early stopping (patience)" if config.patience else "ReduceLROnPlateau"
+        raise InputError(f"{needs} watches a validation value. Give the Trainer a val dataset, or validate=.")
+    if config.strategy == "fsdp":
+        _check_fsdp(given, state)
+    if config.strategy == "fsdp" and config.compile:
+        notices.leave_promise("on several processes, fsdp makes compile fuse other kernels than on one")
+    if config.strategy == "ddp":
+        notices.leave_promise("the ddp strategy sums in its own order")
+    for name, holder in given.state.items():
+        codec.encode(holder.state_dict(), {}, f"state[{name!r}]")
+    has_batchnorm = any(getattr(module, "track_running_stats", 0) for module in state.model.modules())
+    if state.modes.optimizers and has_batchnorm:
+        notices.warn(
+            f"{type(state.modes.optimizers[0]).__name__} validates other weights than it trains, but BatchNorm keeps "
+            "the statistics of the trained ones. Its manual advises refreshing them before the weights are used."
+        )
+
+
+def check_sync_batchnorm(runtime: Runtime, model: nn.Module) -> None:
+    config = runtime.config
+    for name, module in model.named_modules():
+        if isinstance(module, nn.SyncBatchNorm) and not config.sync_batchnorm:
+            raise InputError(
+                f"{name or 'The model'} is a SyncBatchNorm. To normalise over the whole batch, set "
+                "sync_batchnorm=True (--sync-batchnorm). To normalise each micro-batch by itself, use plain BatchNorm."
+            )
+    if config.sync_batchnorm and config.compile and config.strategy == "exact":
+        runtime.notices.say("With sync_batchnorm, training steps are not compiled.")
+
+
+def check_skip_steps(runtime: Runtime, state: TrainState, total_steps: int | None) -> None:
+    listed = runtime.config.skip_steps
+    if done := [step for step in listed if step <= state.step and step not in state.skipped]:
+        raise InputError(
+            f"skip_steps has step {done[0]}, but that is already done: the run stands at step {state.step}. "
+            f"Leave it out, or go back before it: {runtime.advice.branch(before=done[0])}"
+        )
+    if total_steps is not None and listed and listed[-1] > total_steps:
+        raise InputError(f"skip_steps has step {listed[-1]}, but the run ends at step {total_steps}. Leave it out.")
+
+
+def _check_fsdp(given: Arguments, state: TrainState) -> None:
+    for name in ("phases", "batch_loss"):
+        if getattr(given, name) is not None:
+            raise InputError(
+                f"{name} does not work with fsdp. Use --strategy exact, with --shard-optimizer for memory."
+            )
+    for optimizer in state.phases[0].update.optimizers:
+        unshardable = isinstance(optimizer, torch.optim.Adafactor | torch.optim.Muon | torch.optim.LBFGS)
+        if unshardable or optimizers.keeps_own_state(optimizer) or inner_optimizers(optimizer):
+            raise InputError(
+                f"fsdp cannot shard the state of {type(optimizer).__name__}. Use AdamW, or --strategy exact, with "
+                "--shard-optimizer for memory."
+            )
+
+
+def check_schedules(runtime: Runtime, state: TrainState, order: Order, steps: int | None, is_new: bool) -> None:
+    config = runtime.config
+    for phase in state.phases:
+        for schedule in phase.schedules:
+            phase_steps = steps and steps // (1 if schedule.by_epoch else phase.every)
+            schedule_checks.check_length(schedule, phase_steps, order.steps_per_epoch)
+            if is_new and not is_set(config, "scheduler_interval"):
+                schedule_checks.ask_for_interval(
+                    schedule, config.epochs is not None, steps, order.steps_per_epoch, config.steps is not None
+                )
+            if is_new:
+                schedule_checks.check_first_rate(schedule, steps, order.steps_per_epoch)
+
+
+def say_what_is_idle(runtime: Runtime, count: int) -> None:
+    config, world = runtime.config, runtime.world
+    if world.size > count:
+        runtime.notices.warn(
+            f"a step has {counted(count, 'micro-batch')}, so {world.size - count} of the {world.size} "
+            "processes are idle. A new run with a smaller --micro-batch-size would use them."
+        )
+    cores, busy = allowed_cores(), min(world.local_size, count) * (config.threads + config.workers)
+    if runtime.device.type == "cpu" and busy < cores and world.is_leader:
+        runtime.notices.say(
+            f"Using {busy} of {cores} CPU cores. More processes, or more threads in a new run, would use the rest."
+        )
 
 
 def training_batchnorms(model: nn.Module) -> list[str]:
