@@ -19,7 +19,7 @@ from benchmarks.batchnorm import mobilenet_job
 from benchmarks.measuring import Figure, alternate, isolated
 from benchmarks.overheads import flow_job, scratch_trainer, tiny_job
 from lockstep.checks.start import Checks
-from lockstep.data.look import Looker
+from lockstep.data.fingerprint.inspector import DatasetInspector
 from lockstep.recipes import digits
 from lockstep.training import loop
 from lockstep.training.session import Session
@@ -28,8 +28,8 @@ from lockstep.training.validation import Validator
 Job = dict[str, Any]
 
 _START_CHECKS = (
-    (Looker, "look"),
-    (Looker, "needs_whole_batches"),
+    (DatasetInspector, "inspect"),
+    (DatasetInspector, "needs_whole_batches"),
     (Checks, "before_training"),
     (Session, "_check_first_step"),
     (Validator, "check_metric"),

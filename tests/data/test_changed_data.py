@@ -20,7 +20,7 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, Te
 
 import lockstep
 from lockstep import InputError
-from lockstep.data import content, holdings
+from lockstep.data.fingerprint import content, holdings
 from lockstep.datasets import Mix
 
 LABELS = [index % 3 for index in range(240)]

@@ -15,8 +15,7 @@ from torch.utils.data import Subset
 
 import lockstep
 from lockstep.data.conventions import Conventions
-from lockstep.data.order import Order, Place, evaluation_share
-from lockstep.data.permutation import permute
+from lockstep.data.order import Order, Place, evaluation_share, permute
 from lockstep.data.seeds import derive
 
 keys = st.integers(0, 2**63 - 1)

@@ -15,7 +15,7 @@ from torch import nn
 
 from lockstep import compat
 from lockstep.compute import models
-from lockstep.data.generators import is_installed
+from lockstep.data.objects import is_installed
 from lockstep.run import codec
 
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from lockstep.checkpoint import identity
 from lockstep.checkpoint.checkpointer import Checkpointer
-from lockstep.data.holdings import Holdings
+from lockstep.data.fingerprint.holdings import Holdings
 from lockstep.data.order import Order
-from lockstep.data.stream import reader as streams
+from lockstep.data.stream.reader import REPEATABILITY_ADVICE
 from lockstep.errors import InputError
 from lockstep.job import launch_record
 from lockstep.job.arguments import Arguments
@@ -35,7 +35,7 @@ class Identity:
         self.cwd = world.broadcast(str(Path.cwd()))
         self.machine: dict[str, Any] = {}  # of the last launch
         self.branch: dict[str, Any] | None = None  # its parent, the step of the fork, and what has changed
-        self.holdings = Holdings(replica.feeds.looker.holdings)
+        self.holdings = Holdings(replica.feeds.inspector.holdings)
         self.defaults: dict[str, Any] = {}  # those that have changed since the run began, as they were then
         self.higher_is_better: bool | None = None
         own = settings_of(recipe) if recipe else {}
@@ -54,7 +54,7 @@ class Identity:
             raise InputError(order.explain_difference())
         for split in (split for split, own in data.items() if own and own["length"] is None):
             if any(own["data"].get(split) != everyone[0]["data"].get(split) for own in everyone):
-                raise InputError(f"The {split} stream gives the ranks different samples. {streams.REPEATABLE}")
+                raise InputError(f"The {split} stream gives the ranks different samples. {REPEATABILITY_ADVICE}")
         check_ranks(everyone, world.hosts, "data, settings or weights")
         check_ranks(self.holdings.shared(world.all_gather), world.hosts, "data")
         self.facts: dict[str, Any] = replica.description | {
@@ -130,7 +130,7 @@ class Identity:
         return facts | {"data": data, "scheduler": schedules}
 
     def _look_at(self, replica: Replica, split: str, dataset: Any) -> dict[str, Any]:
-        look = replica.feeds.looker.look(dataset, split, self._runtime.config.batch_size)
+        look = replica.feeds.inspector.inspect(dataset, split, self._runtime.config.batch_size)
         self.holdings.add(split, dataset, look.holdings)
         if not look.repeatable:
             self._runtime.notices.leave_promise(

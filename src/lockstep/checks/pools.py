@@ -11,8 +11,8 @@ from torch.utils.data import IterableDataset
 
 from lockstep import pytree
 from lockstep.checks.trial import Trial
-from lockstep.data.generators import reachable
 from lockstep.data.inputs import Input
+from lockstep.data.objects import reachable
 
 
 class Pool:

@@ -20,7 +20,7 @@ from lockstep.checks.state import StateChecks
 from lockstep.checks.step_fingerprint import StepFingerprint
 from lockstep.checks.trial import CollectiveCalled, Trial
 from lockstep.compute.attributes import dotted
-from lockstep.data import fingerprint
+from lockstep.data import hashing
 from lockstep.data.conventions import Conventions
 from lockstep.data.inputs import Input
 from lockstep.data.order import Order
@@ -137,7 +137,7 @@ class Checks:
                 findings.fingerprint = self._take_fingerprint()
             items = self._fixed_micro_batches()
             if items:
-                findings.inputs = fingerprint.of_values([items[0].raw])
+                findings.inputs = hashing.sha256([items[0].raw])
                 adopt = self._conventions.refuses_late
                 run = self.audits.checksum
                 findings.habits = habits.examine(self._trial, run, items[0], items[-1], adopt)
@@ -170,7 +170,7 @@ class Checks:
     def _take_fingerprint(self) -> StepFingerprint | None:
         with suppress(CollectiveCalled):
             items = self._fixed_micro_batches()
-            hashes = [fingerprint.of_values(item.raw for item in read) for read in (items, self._fixed_micro_batches())]
+            hashes = [hashing.sha256(item.raw for item in read) for read in (items, self._fixed_micro_batches())]
             if hashes[0] != hashes[1]:
                 return None  # the dataset does not repeat, and has been said to leave the promise
             enough = items[:1] if items and items[0].size >= 16 else items

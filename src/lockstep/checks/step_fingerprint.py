@@ -7,7 +7,7 @@ computes it again. That compares behaviour, so a changed global counts, and a ch
 from typing import Any, NamedTuple
 
 from lockstep.checks.trial import Trial
-from lockstep.data import fingerprint
+from lockstep.data import hashing
 from lockstep.data.inputs import Input
 from lockstep.job import launch_record
 from lockstep.job.replica import Replica
@@ -28,7 +28,7 @@ def take(runtime: Runtime, replica: Replica, trial: Trial, items: list[Input]) -
     if not items:
         return None
     with trial.undoing():
-        batches = fingerprint.of_values(trial.batch_of(item) for item in items)
+        batches = hashing.sha256(trial.batch_of(item) for item in items)
         results = [trial.forward_and_backward(step, item).checksum for step in replica.steps.values() for item in items]
         if replica.batch_loss is not None:
             results.append(trial.batch_loss_checksum(items))

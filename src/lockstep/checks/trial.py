@@ -23,11 +23,11 @@ from lockstep.compute.rows import check_rows, join_rows
 from lockstep.compute.snapshot import Snapshot
 from lockstep.compute.step_function import StepFunction
 from lockstep.data import seeds
-from lockstep.data.generators import KeptGenerators
 from lockstep.data.inputs import Input
 from lockstep.data.loader import LoaderFeed
 from lockstep.data.order import MicroBatch, Pass
 from lockstep.data.samples import one_thread
+from lockstep.data.seeds import KeptGenerators
 from lockstep.job.replica import Replica
 from lockstep.job.runtime import Runtime
 
@@ -129,7 +129,9 @@ class Trial:
             return contents
 
         if isinstance(feed, LoaderFeed) and not self.is_forked:
-            contents = self._replica.feeds.looker.aside(read_all)  # or it might open files that workers then share
+            contents = self._replica.feeds.inspector.run_in_child(
+                read_all
+            )  # or it might open files that workers then share
         else:
             contents = read_all(self._beat)
         items = [Input(micro, raw, size, feed) for micro, (raw, size) in zip(micro_batches, contents, strict=True)]

@@ -15,17 +15,17 @@ from torch.utils.data import IterableDataset
 
 from lockstep import compat
 from lockstep.cluster.health.watchdog import Watchdog
-from lockstep.data.content import array_parts
 from lockstep.data.conventions import Conventions
-from lockstep.data.generators import KeptGenerators
+from lockstep.data.fingerprint.content import array_parts
+from lockstep.data.fingerprint.inspector import DatasetInspector
 from lockstep.data.inputs import Feed, Input, Stream
 from lockstep.data.loader import LoaderFeed
-from lockstep.data.look import Looker
 from lockstep.data.order import MicroBatch
 from lockstep.data.samples import Collate
+from lockstep.data.seeds import KeptGenerators
 from lockstep.data.stream.reader import StreamFeed
-from lockstep.data.tensors import Tensors
-from lockstep.data.unwrapping import Rows, among, is_plain, take, unwrap
+from lockstep.data.tensors import Tensors, is_plain, take
+from lockstep.data.unwrapping import Rows, among, unwrap
 from lockstep.pytree import raw_bytes
 
 # The share of a GPU's free memory that one dataset may take when the user has not chosen.
@@ -59,7 +59,7 @@ class Feeds:
         conventions: Conventions, watchdog: Watchdog,
     ) -> None:  # fmt: skip
         self._device, self._workers, self._collate, self.conventions = device, workers, collate, conventions
-        self._watchdog, self.looker = watchdog, Looker(collate, workers, conventions, watchdog)
+        self._watchdog, self.inspector = watchdog, DatasetInspector(collate, workers, conventions, watchdog)
         self._kept: dict[int, tuple[_Contents, Feed] | None] = dict.fromkeys(map(id, kept))
 
     def __getitem__(self, dataset: Any) -> Feed:
@@ -75,7 +75,7 @@ class Feeds:
         if isinstance(dataset, IterableDataset):
             return StreamFeed(dataset, self._collate, self._workers, device, self._watchdog)
         if not is_plain(base) or self._collate is not None:
-            reader = partial(self.looker.reader, dataset, self.looker.needs_whole_batches(dataset))
+            reader = partial(self.inspector.reader, dataset, self.inspector.needs_whole_batches(dataset))
             return LoaderFeed(reader, device, self._workers)
         finish = base._batch if isinstance(base, Tensors) else list
         if self.conventions.seeding > 1 and (generators := KeptGenerators(getattr(base, "transform", None))):

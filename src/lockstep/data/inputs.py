@@ -9,7 +9,6 @@ import torch
 
 from lockstep import pytree
 from lockstep.data.order import MicroBatch, Pass, evaluation_share
-from lockstep.data.upload import Uploader
 from lockstep.errors import InputError
 
 
@@ -66,3 +65,32 @@ class Feed:
 
 def _copy(leaf: Any) -> Any:
     return pytree.same_class(leaf.clone(), leaf) if isinstance(leaf, torch.Tensor) else copy.copy(leaf)
+
+
+class Uploader:
+    """Copies from pinned memory on a side stream. The host runs ahead of the GPU, so the copy overlaps earlier work."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def pin(self, tensor: torch.Tensor) -> torch.Tensor:
+        if self._stream is None:
+            return tensor
+        with torch.cuda.device(self._device):  # a new thread starts on GPU 0
+            return tensor.pin_memory()
+
+    def __call__(self, batch: Any) -> Any:
+        if self._stream is None or (isinstance(batch, torch.Tensor) and batch.is_cuda):
+            return batch
+        batch = pytree.map_leaves(self._move, batch)
+        torch.cuda.current_stream(self._device).wait_stream(self._stream)
+        return batch
+
+    def _move(self, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor) or leaf.is_cuda or leaf.layout != torch.strided:
+            return leaf.to(self._device) if callable(getattr(leaf, "to", None)) else leaf
+        with torch.cuda.stream(self._stream):
+            moved = leaf.pin_memory().to(self._device, non_blocking=True)
+        moved.record_stream(torch.cuda.current_stream(self._device))
+        return pytree.same_class(moved, leaf)

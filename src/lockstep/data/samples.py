@@ -11,9 +11,8 @@ import torch
 from torch.utils.data import Dataset, default_collate
 
 from lockstep import pytree
-from lockstep.data.generators import KeptGenerators
 from lockstep.data.inputs import exit_as_error
-from lockstep.data.seeds import derive, reseed
+from lockstep.data.seeds import KeptGenerators, derive, reseed
 from lockstep.errors import InputError
 from lockstep.text import listed
 

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from lockstep.data.objects import GENERATOR_TYPES, reachable
+
 CPU = torch.device("cpu")
 
 
@@ -66,3 +68,48 @@ def preserved(device: torch.device = CPU) -> Iterator[None]:
         yield
     finally:
         set_state(before, device)
+
+
+class KeptGenerators:
+    def __init__(self, *owners: Any) -> None:
+        self._found: list[Any] = [
+            thing
+            for thing in reachable(*owners)
+            if isinstance(thing, GENERATOR_TYPES) and not isinstance(thing, random.SystemRandom)
+        ]
+
+    def __bool__(self) -> bool:
+        return bool(self._found)
+
+    def reseed(self, seed: int) -> None:
+        for number, generator in enumerate(self._found):
+            own = derive(seed, "kept", number)
+            if isinstance(generator, np.random.Generator):
+                generator.bit_generator.state = type(generator.bit_generator)(own).state
+            elif isinstance(generator, torch.Generator):
+                generator.manual_seed(own)
+            else:
+                generator.seed(own & 0xFFFFFFFF)
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        """The script may draw from them too. A loader worker would leave them as they were, so this process does."""
+        states = [generator_state(generator) for generator in self._found]
+        try:
+            yield
+        finally:
+            for generator, state in zip(self._found, states, strict=True):
+                set_generator_state(generator, state)
+
+
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    else:
+        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)

@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, TensorDataset
 
 from lockstep.errors import InputError
 from lockstep.pytree import map_tensors
+
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
 class Tensors(Dataset[Any]):
@@ -90,3 +92,17 @@ def _takes_each(transform: Callable[..., Any], count: int) -> bool:
     raise InputError(
         f"Tensors holds {count} tensors, but its transform takes {signature}. Give it one parameter for each tensor."
     )
+
+
+def is_plain(dataset: Any) -> bool:
+    """Whether reading rows of `dataset.tensors` is all that `__getitem__` does."""
+    own = getattr(type(dataset), "__getitem__", None) in (Tensors.__getitem__, TensorDataset.__getitem__)
+    return own and not hasattr(dataset, "__getitems__")
+
+
+def take(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """A contiguous copy of some rows."""
+    if tensor.dtype in _SIGNED:  # torch cannot index the wide unsigned types
+        return take(tensor.view(_SIGNED[tensor.dtype]), rows).view(tensor.dtype)
+    # index_select would first copy the whole of a tensor that is not contiguous.
+    return tensor.index_select(0, rows) if tensor.is_contiguous() else tensor[rows].contiguous()

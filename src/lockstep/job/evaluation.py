@@ -25,7 +25,7 @@ from lockstep.compute.step_function import autocast
 from lockstep.data import seeds
 from lockstep.data.inputs import Feed, Input
 from lockstep.data.order import Pass
-from lockstep.data.stream import reader as streams
+from lockstep.data.stream.reader import REPEATABILITY_ADVICE
 from lockstep.errors import InputError
 from lockstep.job.arguments import prefix
 from lockstep.job.replica import Replica
@@ -141,7 +141,7 @@ class Evaluator:
             raise SignalledError(signal)
         if len(set(checksums)) > 1:
             cause = "The stream to evaluate gives the ranks different samples."
-            raise ReadError(InputError(f"{cause} {streams.REPEATABLE}"), "validation")
+            raise ReadError(InputError(f"{cause} {REPEATABILITY_ADVICE}"), "validation")
         return list(results)
 
     def _announcing(self, groups: Iterator[list[Input]]) -> Iterator[list[Input]]:

@@ -4,11 +4,11 @@ import math
 
 from torch.utils.data import ConcatDataset
 
-from lockstep.data.content import attributes
+from lockstep.data.objects import attributes
 from lockstep.data.order import MOST_HELD, Order
 from lockstep.data.sampling.mix import Mix, MixOrder
 from lockstep.data.sampling.samplers import SamplerOrder
-from lockstep.data.stream.order import SEEKABLE, StreamOrder
+from lockstep.data.stream.order import MAP_STYLE_ADVICE, StreamOrder
 from lockstep.data.stream.reader import StreamFeed
 from lockstep.errors import InputError
 from lockstep.job.arguments import Arguments
@@ -63,7 +63,7 @@ def check(runtime: Runtime, given: Arguments, order: Order, state: TrainState, t
             )
         notices.say(
             "The train dataset is a stream, so shuffle does not apply, and workers only run collate. Each rank reads "
-            f"all of it, and a resume reads the current epoch again. {SEEKABLE}"
+            f"all of it, and a resume reads the current epoch again. {MAP_STYLE_ADVICE}"
         )
         if not config.epochs and given.is_validated and config.eval_every is None:
             notices.say("Validation waits for the end of the stream or of the run. eval_every would set its interval.")

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 import lockstep
-from lockstep.data import fingerprint
+from lockstep.data import hashing
 from lockstep.errors import InputError, RunError
 from lockstep.run import codec, files
 from lockstep.run.reader import WEIGHT_FILES, Run, shown_info
@@ -152,7 +152,7 @@ def _check_is_the_trained_model(
 
     def outputs(forward: Forward) -> str:
         with torch.random.fork_rng(devices=()):
-            return fingerprint.of_values(_outputs(forward, _batch_of(example, _TRACED_BATCH)))
+            return hashing.sha256(_outputs(forward, _batch_of(example, _TRACED_BATCH)))
 
     expected = outputs(model)
     if outputs(twin) != expected:

@@ -17,7 +17,7 @@ from torch import nn
 
 from lockstep import pytree
 from lockstep.checkpoint import pretrained
-from lockstep.data import fingerprint
+from lockstep.data import hashing
 from lockstep.errors import InputError
 from lockstep.job.differences import differences
 from lockstep.run import codec
@@ -294,7 +294,7 @@ def _outputs(model: Any) -> list[str] | None:
         else:
             inputs = {name: rows[:1] for name, rows in model.dummy_inputs.items()}
         with torch.no_grad(), torch.random.fork_rng(devices=()):
-            return [fingerprint.of_values([tensor]) for tensor in pytree.tensors_in(model.eval()(**inputs))] or None
+            return [hashing.sha256([tensor]) for tensor in pytree.tensors_in(model.eval()(**inputs))] or None
     except Exception:
         return None
 

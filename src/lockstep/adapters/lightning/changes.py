@@ -17,7 +17,7 @@ from torch import nn
 from torch.utils.data import Dataset, Sampler
 
 from lockstep.adapters.lightning import inspection
-from lockstep.data import fingerprint, generators
+from lockstep.data import hashing, objects, seeds
 from lockstep.run import codec
 
 Path = tuple[Any, ...]
@@ -144,10 +144,12 @@ def _visible_parts(value: Any, width: int) -> dict[Any, Any] | None:
     is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
     if is_standard and kind not in (Namespace, SimpleNamespace):
         return None
-    if isinstance(value, (torch.Tensor, np.ndarray, ModuleType, type, *generators.KINDS)) or _saves_itself(value):
+    if isinstance(value, (torch.Tensor, np.ndarray, ModuleType, type, *objects.GENERATOR_TYPES)) or _saves_itself(
+        value
+    ):
         return None
     # A library keeps its caches under private names, and merely reading from it may fill them.
-    hides_private = generators.is_installed(kind) and not _holds_data(value)
+    hides_private = objects.is_installed(kind) and not _holds_data(value)
     hidden = _BOOKKEEPING if isinstance(value, nn.Module) or inspection.is_a(value, "DataHooks") else ()
     return {
         name: part
@@ -171,8 +173,8 @@ def _saves_itself(value: Any) -> bool:
 
 
 def _mark(value: Any, thorough: bool) -> Any:
-    if isinstance(value, generators.KINDS):
-        return None if type(value).__name__ == "SystemRandom" else codec.plain(generators.state_of(value))
+    if isinstance(value, objects.GENERATOR_TYPES):
+        return None if type(value).__name__ == "SystemRandom" else codec.plain(seeds.generator_state(value))
     if _saves_itself(value):
         parts = value.state_dict(keep_vars=True) if isinstance(value, nn.Module) else _table(value)
         return [_mark(part, thorough) if torch.is_tensor(part) else inspection.mark(part) for part in parts.values()]
@@ -180,7 +182,7 @@ def _mark(value: Any, thorough: bool) -> Any:
         return None
     content: Any = None
     if thorough and type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided:
-        content = fingerprint.crc(value.detach().cpu()) if value.nbytes <= _MOST_HASHED_BYTES else None
+        content = hashing.crc(value.detach().cpu()) if value.nbytes <= _MOST_HASHED_BYTES else None
     elif thorough and isinstance(value, dict | list):
         content = _Items(value.values() if isinstance(value, dict) else value)
     return inspection.mark(value), content
@@ -197,8 +199,8 @@ class _Items:
 
 
 def _state_of(value: Any, in_place: bool) -> Any:
-    if in_place and isinstance(value, generators.KINDS):
-        return generators.state_of(value)
+    if in_place and isinstance(value, objects.GENERATOR_TYPES):
+        return seeds.generator_state(value)
     if in_place and _saves_itself(value):
         return codec.storable(value.state_dict())
     return value
@@ -206,8 +208,8 @@ def _state_of(value: Any, in_place: bool) -> Any:
 
 def _put_into(target: Any, state: Any) -> bool:
     """Restore an object in place, since the script or the dataset may hold it too. Return whether that was possible."""
-    if isinstance(target, generators.KINDS):
-        generators.set_state(target, state)
+    if isinstance(target, objects.GENERATOR_TYPES):
+        seeds.set_generator_state(target, state)
     elif _saves_itself(target):
         target.load_state_dict(codec.merged(target.state_dict(), state))
     elif isinstance(target, torch.Tensor) and isinstance(state, torch.Tensor) and target.shape == state.shape:

@@ -10,9 +10,9 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from lockstep import pytree
 from lockstep.config import Config, is_set
-from lockstep.data import fingerprint, seeds
-from lockstep.data.generators import KeptGenerators
+from lockstep.data import hashing, seeds
 from lockstep.data.sampling.mix import Mix
+from lockstep.data.seeds import KeptGenerators
 from lockstep.errors import InputError
 
 
@@ -228,7 +228,7 @@ def _needs_worker_init(loader: DataLoader[Any]) -> bool:
             batch_size=None,
             num_workers=1,
             worker_init_fn=partial(_init_and_seed, worker_init_fn),
-            collate_fn=fingerprint.crc,
+            collate_fn=hashing.crc,
             timeout=600,
         )
         with seeds.preserved():

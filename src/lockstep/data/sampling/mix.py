@@ -14,8 +14,7 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset
 
 from lockstep.config import Config
 from lockstep.data.checks import check_dataset, check_whole
-from lockstep.data.order import Order, Place, Samples
-from lockstep.data.permutation import permute
+from lockstep.data.order import Order, Place, Samples, permute
 from lockstep.data.samples import one_sample
 from lockstep.data.sampling.proportions import Proportions
 from lockstep.data.seeds import derive

@@ -11,10 +11,10 @@ import torch
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from lockstep.config import Config
-from lockstep.data import fingerprint, seeds
-from lockstep.data.generators import KeptGenerators
+from lockstep.data import hashing, seeds
 from lockstep.data.order import Order, OtherOrderError, Place, Samples
 from lockstep.data.sampling.buckets import Buckets
+from lockstep.data.seeds import KeptGenerators
 from lockstep.errors import InputError
 
 # The samplers of these modules carry nothing from one epoch to the next, apart from a generator.
@@ -135,7 +135,7 @@ class SamplerOrder(Order):
             edges, items = np.cumsum([0, *map(len, items)]), [index for own in items for index in own]
         indices = self._as_array(items)
         plain = indices.dtype != object
-        checksum = zlib.crc32(indices.data) if plain else fingerprint.crc(items)
+        checksum = zlib.crc32(indices.data) if plain else hashing.crc(items)
         repeats = not plain or not np.diff(np.sort(indices)).all()
         return _Epoch(indices, edges, repeats, checksum if edges is None else zlib.crc32(edges.data, checksum))
 

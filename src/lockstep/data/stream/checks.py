@@ -10,9 +10,8 @@ import torch
 
 from lockstep.cluster.health.watchdog import Watchdog
 from lockstep.data import seeds
-from lockstep.data.content import attributes
-from lockstep.data.generators import reachable
-from lockstep.data.stream.reader import REPEATABLE, Reading, in_reader
+from lockstep.data.objects import attributes, reachable
+from lockstep.data.stream.reader import REPEATABILITY_ADVICE, Reading, in_reader
 from lockstep.errors import InputError
 
 _HEAD = 32  # the samples that a stream's fingerprint is taken from
@@ -54,7 +53,7 @@ def check_repeats(dataset: Any, name: str, head: Head, watchdog: Watchdog) -> No
     if read_head(dataset, watchdog).checksum != head.checksum:
         raise InputError(
             f"The {name} stream gives different samples when it is read twice under one seed, so the ranks would "
-            f"disagree, and the run could not resume. {REPEATABLE}"
+            f"disagree, and the run could not resume. {REPEATABILITY_ADVICE}"
         )
 
 

@@ -11,18 +11,19 @@ import torch
 
 from lockstep import compat
 from lockstep.config import Config
-from lockstep.data import fingerprint
-from lockstep.data.generators import reachable
+from lockstep.data import hashing
+from lockstep.data.objects import reachable
 from lockstep.data.order import Batch, MicroBatch, Order, OtherOrderError, Place, Samples
 from lockstep.data.samples import Collated
 from lockstep.data.seeds import derive
-from lockstep.data.stream import reader as streams
 from lockstep.data.stream.collators import Collators, Pending
-from lockstep.data.stream.reader import Reading, StreamFeed
+from lockstep.data.stream.reader import REPEATABILITY_ADVICE, Reading, StreamFeed
 from lockstep.errors import InputError
 from lockstep.text import counted
 
-SEEKABLE = "A map-style dataset, such as Shards, Tokens or one that is loaded without streaming, needs none of that."
+MAP_STYLE_ADVICE = (
+    "A map-style dataset, such as Shards, Tokens or one that is loaded without streaming, needs none of that."
+)
 _LINE_SECONDS = 5.0
 
 
@@ -107,7 +108,7 @@ class StreamOrder(Order):
         if mark.used and (mark.checksum is not None or not mark.ended):
             yield (
                 f"A stream cannot seek, so the first {counted(mark.used, 'sample')} of epoch {mark.epoch + 1} are "
-                f"read again. {SEEKABLE}"
+                f"read again. {MAP_STYLE_ADVICE}"
             )
         try:
             yield from self._open(mark, thorough=False)
@@ -126,16 +127,16 @@ class StreamOrder(Order):
                 f"The run cannot resume: the first {counted(mark.used, 'sample')} of the stream's epoch "
                 f"{mark.epoch + 1} are not those that it trained on. Put the data back as it was, and if the script "
                 "changes the stream, keep that in the Trainer's state=. To go on with the stream as it is now, start a "
-                f"new run with branch_from. {streams.REPEATABLE}"
+                f"new run with branch_from. {REPEATABILITY_ADVICE}"
             )
         yield "The stream is not the parent's, so the branch goes on from the same position in this one."
         yield from self._open(mark._replace(checksum=None), thorough=False)
 
     def checksum(self) -> int:
-        return fingerprint.crc(list(self._after[:5]))
+        return hashing.crc(list(self._after[:5]))
 
     def explain_difference(self) -> str:
-        return f"The train stream gives the ranks different samples. {streams.REPEATABLE}"
+        return f"The train stream gives the ranks different samples. {REPEATABILITY_ADVICE}"
 
     def follow_changes(self) -> None:
         """The reader has the dataset as it was when it forked. What was read before a change cannot be read again."""

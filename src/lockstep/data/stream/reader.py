@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset
 from lockstep import compat
 from lockstep.cluster.health.watchdog import Watchdog
 from lockstep.cluster.signals import die_with_parent
-from lockstep.data import fingerprint, seeds
+from lockstep.data import hashing, seeds
 from lockstep.data.inputs import BadSampleError, Feed, Input, Stream
 from lockstep.data.loader import Parcel, start_workers
 from lockstep.data.order import MicroBatch, Pass
@@ -24,7 +24,7 @@ from lockstep.data.stream import single_process as alone
 from lockstep.data.stream.collators import Collators, Pending
 from lockstep.errors import InputError
 
-REPEATABLE = (
+REPEATABILITY_ADVICE = (
     "Each rank must get the whole stream, the same each time, as Lockstep shares it out. Do not split it by rank, and "
     "give every shuffle a seed, as in WebDataset(..., seed=0) or shuffle(seed=0), or draw from the global generators."
 )
@@ -52,7 +52,7 @@ class Reading:
         if sample is _END:
             self._samples = iter(())
             raise StopIteration
-        self.count, self.checksum = self.count + 1, fingerprint.crc(sample, self.checksum)
+        self.count, self.checksum = self.count + 1, hashing.crc(sample, self.checksum)
         return sample
 
     def skip(self, samples: int | None) -> Iterator[int]:

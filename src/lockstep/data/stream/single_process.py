@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from lockstep import compat
-from lockstep.data.generators import reachable
+from lockstep.data.objects import reachable
 from lockstep.data.seeds import reseed
 
 _PLACES = ("RANK", "LOCAL_RANK", "NODE_RANK", "WORKER", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")

@@ -4,53 +4,18 @@ import functools
 import random
 import sys
 import types
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
 
-from lockstep.data.content import attributes, stored_items
-from lockstep.data.seeds import derive
-
-KINDS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+GENERATOR_TYPES = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 _PLAIN = (str, bytes, int, float, type(None), torch.Tensor, np.ndarray, types.ModuleType)
 _MOST_OBJECTS, _MOST_ITEMS = 20_000, 1000  # a long list holds samples, not transforms
-
-
-class KeptGenerators:
-    def __init__(self, *owners: Any) -> None:
-        self._found: list[Any] = [
-            thing
-            for thing in reachable(*owners)
-            if isinstance(thing, KINDS) and not isinstance(thing, random.SystemRandom)
-        ]
-
-    def __bool__(self) -> bool:
-        return bool(self._found)
-
-    def reseed(self, seed: int) -> None:
-        for number, generator in enumerate(self._found):
-            own = derive(seed, "kept", number)
-            if isinstance(generator, np.random.Generator):
-                generator.bit_generator.state = type(generator.bit_generator)(own).state
-            elif isinstance(generator, torch.Generator):
-                generator.manual_seed(own)
-            else:
-                generator.seed(own & 0xFFFFFFFF)
-
-    @contextmanager
-    def preserved(self) -> Iterator[None]:
-        """The script may draw from them too. A loader worker would leave them as they were, so this process does."""
-        states = [state_of(generator) for generator in self._found]
-        try:
-            yield
-        finally:
-            for generator, state in zip(self._found, states, strict=True):
-                set_state(generator, state)
 
 
 def reachable(*owners: Any, through_libraries: bool = True) -> Iterator[Any]:
@@ -73,7 +38,7 @@ def reachable(*owners: Any, through_libraries: bool = True) -> Iterator[Any]:
             with suppress(Exception):  # a library's odd object must not keep a job from training
                 if not through_libraries and isinstance(thing, type | types.FunctionType) and is_installed(thing):
                     waiting.extend(() if isinstance(thing, type) else _closure(thing))
-                elif not isinstance(thing, KINDS):
+                elif not isinstance(thing, GENERATOR_TYPES):
                     waiting.extend(_parts(thing))
             yield thing
 
@@ -82,19 +47,6 @@ def is_installed(code: type | types.FunctionType) -> bool:
     """Return whether a class or a function comes from a library, and not from the user's own code."""
     file = getattr(sys.modules.get(code.__module__), "__file__", None) or ""
     return "-packages/" in file or str(code.__module__).partition(".")[0] in sys.stdlib_module_names
-
-
-def state_of(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    else:
-        (generator.setstate if isinstance(generator, random.Random) else generator.set_state)(state)
 
 
 def _parts(thing: Any) -> Iterable[Any]:
@@ -148,3 +100,24 @@ def used_globals(function: types.FunctionType) -> list[Any]:
         for value in found
         if not isinstance(value, type | types.FunctionType) or value.__module__ == function.__module__
     ]
+
+
+def attributes(thing: Any) -> dict[str, Any]:
+    """Return what an object holds, without running any `__getattr__` of its own."""
+    found: dict[str, Any] = {}
+    with suppress(AttributeError, TypeError):
+        found |= object.__getattribute__(thing, "__dict__")
+    for name, slot in vars(type(thing)).items():
+        if isinstance(slot, types.MemberDescriptorType):
+            with suppress(AttributeError):  # it is not set
+                found[name] = slot.__get__(thing)
+    return found
+
+
+def stored_items(collection: Any) -> Iterable[Any]:
+    """Return a dict's values or another collection's items, without running a subclass's code, which may be lazy."""
+    for base in (OrderedDict, dict):
+        if issubclass(type(collection), base):
+            return base.values(collection)
+    bases: tuple[Any, ...] = (list, tuple, deque, set, frozenset)
+    return next(base.__iter__(collection) for base in bases if issubclass(type(collection), base))

@@ -16,8 +16,9 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from lockstep.data import content, fingerprint
-from lockstep.data.generators import is_installed
+from lockstep.data.fingerprint import content
+from lockstep.data.fingerprint.description import own_fingerprint
+from lockstep.data.objects import attributes, is_installed, stored_items
 
 _LONG = 32  # a collection of this length is data, wherever it is
 _MOST_SETTINGS = 1000
@@ -107,7 +108,7 @@ def hashes(dataset: Any) -> dict[str, str]:
         # What cannot be read in this way, such as a proxy of an object that is gone, may still train well.
         with suppress(Exception):
             is_dataset = held.value is dataset or isinstance(held.value, Dataset)
-            given = fingerprint.own_fingerprint(held.value) if is_dataset else None
+            given = own_fingerprint(held.value) if is_dataset else None
             if given is not None:
                 found[f"{held.name} (fingerprint)".lstrip(". ")] = content.digest([str(given)])
             elif _is_data(held):
@@ -134,7 +135,7 @@ def _is_data(held: _Held) -> bool:
         return not is_trained and (held.is_direct or np.prod(value.shape) >= _LONG)
     if kind not in ("list", "set", "dict") or isinstance(value, Dataset):
         return False
-    items = list(islice(content.stored_items(value), _MOST_SETTINGS))
+    items = list(islice(stored_items(value), _MOST_SETTINGS))
     kinds = {content.kind_of(item) for item in items if item is not None}
     if "table" in kinds or any(isinstance(item, Dataset) for item in items):
         return False
@@ -164,7 +165,7 @@ def _parts(held: _Held, is_dataset: bool) -> Iterator[_Held]:
         for key, item in islice(dict.items(value), _MOST_PARTS):
             yield _Held(f"{name}[{key!r:.60}]", item, False, samples, share)
     elif kind == "list":
-        items = list(islice(content.stored_items(value), _MOST_OBJECTS))
+        items = list(islice(stored_items(value), _MOST_OBJECTS))
         items = items[:: 1 + len(items) // _MOST_PARTS]
         for number, item in enumerate(items):
             yield _Held(f"{name}[{number}]", item, is_direct, samples, share / len(items))
@@ -184,10 +185,10 @@ def _variables(value: Any, is_dataset: bool) -> dict[str, Any]:
         return dict(sorted({**variables.globals, **variables.nonlocals}.items()))
     if isinstance(value, type | ModuleType | torch.nn.Module) and not is_dataset:  # a model is drawn anew, and trained
         return {}
-    attributes = content.attributes(value)
+    held = attributes(value)
     if is_installed(type(value)) and not is_dataset:  # a library keeps its caches and handles private
-        return {name: item for name, item in attributes.items() if not name.startswith("_")}
-    return attributes
+        return {name: item for name, item in held.items() if not name.startswith("_")}
+    return held
 
 
 def _length(dataset: Any) -> int | None:

@@ -8,18 +8,17 @@ import enum
 import hashlib
 import numbers
 import re
-from collections import OrderedDict, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from functools import cache
 from itertools import chain, islice
 from pathlib import PurePath
-from types import MemberDescriptorType
 from typing import Any
 
 import numpy as np
 import torch
 
+from lockstep.data.objects import attributes, stored_items
 from lockstep.pytree import raw_bytes
 
 # A collection is hashed whole up to both of these sizes. A larger one is hashed by evenly spaced parts.
@@ -67,27 +66,6 @@ def _kind_of_class(cls: type) -> str:
     is_columnar = any(module.partition(".")[0] in ("pandas", "pyarrow", "polars") for module in modules)
     is_table = is_columnar and hasattr(cls, "__array__") and hasattr(cls, "__len__")
     return "table" if is_table or "datasets.arrow_dataset" in modules else "object"
-
-
-def stored_items(collection: Any) -> Iterable[Any]:
-    """Return a dict's values or another collection's items, without running a subclass's code, which may be lazy."""
-    for base in (OrderedDict, dict):
-        if issubclass(type(collection), base):
-            return base.values(collection)
-    bases: tuple[Any, ...] = (list, tuple, deque, set, frozenset)
-    return next(base.__iter__(collection) for base in bases if issubclass(type(collection), base))
-
-
-def attributes(thing: Any) -> dict[str, Any]:
-    """Return what an object holds, without running any `__getattr__` of its own."""
-    found: dict[str, Any] = {}
-    with suppress(AttributeError, TypeError):
-        found |= object.__getattribute__(thing, "__dict__")
-    for name, slot in vars(type(thing)).items():
-        if isinstance(slot, MemberDescriptorType):
-            with suppress(AttributeError):  # it is not set
-                found[name] = slot.__get__(thing)
-    return found
 
 
 def array_parts(array: Any, most_bytes: float) -> Iterator[Any]:
