@@ -22,7 +22,7 @@ from lockstep.data.checks import check_dataset
 from lockstep.data.conventions import Conventions
 from lockstep.errors import InputError, check_call, suggest
 from lockstep.job import defaults
-from lockstep.job.adapter import Hooks
+from lockstep.job.adapter import Adapter
 from lockstep.job.arguments import Arguments, named_sets
 from lockstep.job.console import describe_values
 from lockstep.job.evaluation import Evaluator
@@ -75,7 +75,7 @@ class Trainer:
         recipe: The recipe that built this trainer, whose fields the run folder records.
     """
 
-    _hooks = Hooks()  # an adapter sets its own
+    _hooks = Adapter()  # an adapter sets its own
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class Trainer:
         given = self._given = Arguments(
             model=model, step=step, optimizer=optimizer, scheduler=scheduler, phases=phases, batch_loss=batch_loss,
             train=train, val=val, val_step=val_step, validate=validate, collate=collate, state=dict(state or {}),
-            info=dict(info or {}), recipe=recipe, sampler=sampler, batch_sampler=batch_sampler, hooks=self._hooks,
+            info=dict(info or {}), recipe=recipe, sampler=sampler, batch_sampler=batch_sampler, adapter=self._hooks,
         )  # fmt: skip
         # A run's own config names the weights that it started from, which are not the ones to evaluate.
         init_from = None if (Path(config.run_dir) / "run.json").exists() else config.init_from

@@ -135,6 +135,11 @@ class Checkpointer:
     def failed(self) -> bool:
         return self._saver.failed
 
+    @property
+    def is_busy(self) -> bool:
+        """Whether this rank is still writing in the background. If not, it need not `reclaim` until the next save."""
+        return self._saver.is_busy
+
     def wait(self) -> None:
         """Until all is on disk. If a write failed, every rank raises its error."""
         self._saver.wait()

@@ -9,7 +9,6 @@ from typing import Any, Protocol
 from lockstep.checkpoint.restore_point import NOTHING_TO_UNDO, RestorePoint, SchedulesPoint, WholePoint
 from lockstep.cluster import failures
 from lockstep.errors import HangError, OtherRankFailedError, RunError
-from lockstep.job.adapter import Hooks
 from lockstep.job.arguments import Arguments
 from lockstep.job.runtime import Runtime
 from lockstep.job.state import TrainState
@@ -44,7 +43,7 @@ class Rescue:
         self._reporter = reporter
         self._world = runtime.world
         self._has_body = has_body
-        self._has_hooks = type(given.hooks) is not Hooks
+        self._has_hooks = given.has_adapter
         self._has_validate = given.validate is not None
         # A step that is one CUDA graph must not get more kernels, and a restore point needs a few.
         self._spares_the_gpu = bool(runtime.config.graphs) and runtime.device.type == "cuda"

@@ -42,9 +42,9 @@ class Identity:
         settings = identity.fixed_settings(runtime.config) | {
             name: codec.plain(value) for name, value in own.items() if name not in ("data", *recipe.may_change)
         }
-        settings |= given.hooks.settings()
+        settings |= given.adapter.settings()
         datasets = {"train": given.train} | {f"val {name}".strip(): own for name, own in given.val_sets.items()}
-        datasets |= given.hooks.datasets()
+        datasets |= given.adapter.datasets()
         data = {"val": None} | {split: self._look_at(replica, split, dataset) for split, dataset in datasets.items()}
         if described := order.describe():
             data["order"] = described

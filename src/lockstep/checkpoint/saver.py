@@ -49,6 +49,10 @@ class Saver:
     def failed(self) -> bool:
         return self._writer is not None and self._writer.failed
 
+    @property
+    def is_busy(self) -> bool:
+        return self._writer is not None and self._writer.is_busy
+
     def prepare(self, weights: Mapping[Key, torch.Tensor]) -> None:
         """Set aside, in the background, the memory that saving these will need."""
         if weights:

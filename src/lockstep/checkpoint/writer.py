@@ -108,6 +108,10 @@ class Writer:
     def failed(self) -> bool:
         return self._error is not None
 
+    @property
+    def is_busy(self) -> bool:
+        return self._names.unfinished_tasks > 0
+
     def submit(self, name: str, take: Callable[[], Snapshot], job: Callable[[Snapshot], None]) -> Snapshot:
         """It replaces a job of that name that still waits, so a slow disk holds nothing up."""
         if replaced := self._waiting.pop(name, None):

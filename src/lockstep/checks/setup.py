@@ -49,7 +49,7 @@ def check_state(runtime: Runtime, given: Arguments, state: TrainState, goal: Goa
         goal.is_higher_better()
     elif config.patience or any(schedule.watches for schedule in state.schedules):
         needs = "Early stopping (patience)" if config.patience else "ReduceLROnPlateau"
-        raise InputError(f"{needs} watches a validation value. Give the Trainer a val dataset, or validate=.")
+        raise InputError(f"{needs} watches a validation value. {given.adapter.wording.way_to_validate}")
     if config.strategy == "fsdp":
         _check_fsdp(given, state)
     if config.strategy == "fsdp" and config.compile:

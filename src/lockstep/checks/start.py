@@ -25,6 +25,7 @@ from lockstep.data.conventions import Conventions
 from lockstep.data.inputs import Input
 from lockstep.data.order import Order
 from lockstep.errors import InputError
+from lockstep.job.adapter import Wording
 from lockstep.job.arguments import Arguments
 from lockstep.job.replica import Replica
 from lockstep.job.runtime import Runtime
@@ -189,7 +190,7 @@ class Checks:
             self._fixed_micro_batches()  # here, so that they are read once in a launch and not once in each fork
         for step in self._replica.all_steps:
             step.set_step(self._state.step)
-        with self._given.hooks.around_trial():
+        with self._given.adapter.around_trial():
             yield
 
     @property
@@ -228,7 +229,8 @@ class Checks:
             raise InputError(
                 f"The step talks to the other ranks ({name}), so its result would depend on their number, and uneven "
                 "shares would hang. For a loss that compares examples, as in CLIP, return their rows from the step and "
-                "give the Trainer a batch_loss=. Lockstep sums losses and metrics itself; others go in validate=."
+                "give the Trainer a batch_loss=. Lockstep sums losses and metrics itself; others go in "
+                f"{self._replica.wording.place_for_scores}."
             )
         self._runtime.notices.leave_promise(
             f"the step talks to the other ranks ({name}). For a loss, use batch_loss= instead"
@@ -300,7 +302,7 @@ class Checks:
         for phase, step in self._replica.steps.items():
             verdict = leaders.training.get(phase, split.UNKNOWN)
             for name, fault in verdict.values.items() if self._replica.batch_loss is None else ():
-                raise InputError(_refusal_of_value(step.name, name, fault, is_scored))
+                raise InputError(_refusal_of_value(step.name, name, fault, is_scored, self._replica.wording))
             for name, fault in verdict.buffers.items() if self._refuses_habits else ():
                 raise InputError(_refusal_of_buffer(name, fault))
             is_weighted = self._is_cut and not self._config.per_micro_batch and self._replica.batch_loss is None
@@ -320,12 +322,12 @@ class Checks:
             )
 
 
-def _refusal_of_value(step: str, name: str, fault: str, is_scored: bool) -> str:
+def _refusal_of_value(step: str, name: str, fault: str, is_scored: bool, wording: Wording) -> str:
     """With `is_scored`, validation calls this step too. per_micro_batch then answers only for its loss."""
     lines = [
-        f"{'The step' if step == 'step' else step}'s {name!r} depends on how the batch is cut into micro-batches: "
-        f"{fault}. So it would not be what a plain loop gives on the whole batch.",
-        "For a sum, or a mean with a count of its own, return one value an example, or Weighted(total, count).",
+        f"{'The step' if step == 'step' else step}'s {wording.name_of(name)!r} depends on how the batch is cut into "
+        f"micro-batches: {fault}. So it would not be what a plain loop gives on the whole batch.",
+        wording.way_to_weight(name),
     ]
     if name == "loss":
         lines.append(
@@ -333,7 +335,7 @@ def _refusal_of_value(step: str, name: str, fault: str, is_scored: bool) -> str:
             "the step, and compute the loss in batch_loss=."
         )
     else:
-        lines.append("For a score such as an AUROC, leave it out here, and compute it in validate=.")
+        lines.append(f"For a score such as an AUROC, leave it out here, and compute it in {wording.place_for_scores}.")
     if name == "loss" or not is_scored:
         lines.append(_OWN_LOSS)
     return "\n".join(lines)

@@ -9,8 +9,27 @@ from lockstep.data.order import Order
 from lockstep.optim.schedule import Schedule
 
 
-class Hooks:
+class Wording:
+    """The parts of Lockstep's refusals that depend on the framework that the user writes in."""
+
+    place_for_scores = "validate="
+    """Where a score of the whole validation set can be computed."""
+    way_to_validate = "Give the Trainer a val dataset, or validate=."
+    """What gives a run a validation."""
+
+    def name_of(self, value: str) -> str:
+        """Return the name under which the user knows one of the step's values."""
+        return value
+
+    def way_to_weight(self, value: str) -> str:
+        """Return how to write one of the step's values, so that it does not depend on how the batch is cut."""
+        return "For a sum, or a mean with a count of its own, return one value an example, or Weighted(total, count)."
+
+
+class Adapter:
     """Every rank calls each method, in this order."""
+
+    wording = Wording()
 
     may_stop = False
     """Whether a hook may stop the run, so that the ranks have to vote after it."""

@@ -10,7 +10,7 @@ from torch.utils.data import IterableDataset
 from lockstep.data.checks import check_dataset
 from lockstep.data.sampling.mix import Mix
 from lockstep.errors import InputError, check_call
-from lockstep.job.adapter import Hooks
+from lockstep.job.adapter import Adapter
 from lockstep.phase import Phase
 
 
@@ -33,7 +33,7 @@ class Arguments:
     state: dict[str, Any]
     info: dict[str, Any]
     recipe: Any
-    hooks: Hooks
+    adapter: Adapter
 
     def __post_init__(self) -> None:
         if self.train is not None:
@@ -69,6 +69,10 @@ class Arguments:
     @property
     def is_validated(self) -> bool:
         return self.val is not None or self.validate is not None
+
+    @property
+    def has_adapter(self) -> bool:
+        return type(self.adapter) is not Adapter
 
     @property
     def is_stream(self) -> bool:

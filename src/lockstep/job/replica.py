@@ -33,6 +33,7 @@ class Replica:
             for name, phase in given.all_phases.items()
             if phase.step is not None
         }
+        self.wording = given.adapter.wording
         self.val_step = given.val_step and StepFunction(given.val_step, config, device, "val_step")
         # The same functions again, because in validation their scalars are weighted by what holds in eval mode.
         self.scoring_steps = (

@@ -78,7 +78,7 @@ def build(runtime: Runtime, given: Arguments, owner: Callable[[], Any], replay: 
         if parent is not None and begun is source:  # a branch is a new run, but it must be able to repeat its parent
             conventions = conventions._replace(refuses_late=True)
         is_new = checkpoint is None
-        given.hooks.use_conventions(conventions)
+        given.adapter.use_conventions(conventions)
         replica = Replica(runtime, given, conventions, config.init_from, resuming=source is not None)
         setup.check_sync_batchnorm(runtime, replica.model)
         order, goal = ordering.choose(runtime, given, replica), _goal(config, given, source)
@@ -86,7 +86,7 @@ def build(runtime: Runtime, given: Arguments, owner: Callable[[], Any], replay: 
             branching.origin(config, order, parent.manifest) if parent else Place(*source["origin"] if source else ())
         )
         total_steps = order.steps_until(config.epochs) if config.epochs else config.steps
-        given.hooks.plan(order, total_steps)
+        given.adapter.plan(order, total_steps)
         built = {name: optimizers.build(phase.optimizer, replica.model) for name, phase in given.all_phases.items()}
         if device.type == "cuda":
             cuda_graphs.make_workspaces(device)
@@ -158,7 +158,7 @@ def _state(
             )
             for optimizer in own
         ]
-        schedules = [schedule for default in schedules for schedule in given.hooks.schedules(default)]
+        schedules = [schedule for default in schedules for schedule in given.adapter.schedules(default)]
         update = Update(own, average, config, runtime.device, shard)
         states = [OptimizerState(one, names, update.sharding.owned(one)) for one in own]
         phases.append(PhaseState(name, phase.every, built[name], update, states, schedules))

@@ -49,7 +49,7 @@ def train(
     training: Training, has_body: bool, pipeline_for: Callable[[Training, bool], Pipeline]
 ) -> Generator[Progress, None, None]:
     """`has_body` says that the caller runs its own code between the steps, as under `steps()`."""
-    state, hooks = training.state, training.given.hooks  # only an adapter has hooks that do anything
+    state, hooks = training.state, training.given.adapter  # only an adapter has hooks that do anything
     session = Session(training, has_body)
     with session.running(), pipeline_for(training, has_body) as pipeline, session.saving_after_failure(pipeline):
         validator = Validator(training, pipeline.evaluator, has_body)

@@ -18,7 +18,6 @@ from lockstep.data.inputs import Input
 from lockstep.data.order import Batch
 from lockstep.data.sampling.samplers import SamplerOrder
 from lockstep.data.seeds import derive, reseed
-from lockstep.job.adapter import Hooks
 from lockstep.job.arguments import prefix
 from lockstep.job.evaluation import Evaluator
 from lockstep.job.state import PhaseState
@@ -57,7 +56,7 @@ class Pipeline:
         self._graphs = Graphs(recorder, device, runtime.notices)
         self._throttle = cuda_graphs.Throttle(device) if device.type == "cuda" else None
         self._buffers = Buffers(state.model)
-        has_hooks = training.given.validate is not None or type(training.given.hooks) is not Hooks
+        has_hooks = training.given.validate is not None or training.given.has_adapter
         # Reading an epoch ahead would also be wrong for a sampler that a checkpoint saves, through the Trainer's state.
         may_save_sampler = bool(state.user) and isinstance(training.order, SamplerOrder)
         self.data_may_change = has_body or has_hooks or may_save_sampler

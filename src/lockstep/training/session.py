@@ -58,7 +58,7 @@ class Session:
         self._runtime.advice.holds_other_run = self._record.fresh
         self._profile = Profile(self._runtime, self._record.folder.path)
         self._has_body = has_body
-        self._may_stop_between_steps = has_body or training.given.hooks.may_stop
+        self._may_stop_between_steps = has_body or training.given.adapter.may_stop
         self._first_step = self._state.step
         self.rescue = Rescue(training.runtime, training.given, training.state, training.reporter, has_body)
         self._opened = False
@@ -233,7 +233,7 @@ class Session:
             validator.save_weights("ema.safetensors")
         with self._runtime.watchdog.patient("saving"):
             weights_sha256 = saved_sha256 = self._training.checkpointer.publish()
-        hooks = self._training.given.hooks
+        hooks = self._training.given.adapter
         if ending.signal is None and not replay and hooks.after_last_checkpoint(ending.status == "finished"):
             with self._runtime.watchdog.patient("saving"), state.modes.using(training=False):
                 weights_sha256 = self._training.checkpointer.publish_model(state.model)

@@ -21,7 +21,7 @@ from lockstep.data.conventions import Conventions
 from lockstep.data.order import Order
 from lockstep.data.sampling.samplers import SamplerOrder
 from lockstep.errors import InputError, suggest
-from lockstep.job.adapter import Hooks
+from lockstep.job.adapter import Adapter
 from lockstep.job.differences import differences, show
 from lockstep.optim.schedule import Schedule
 from lockstep.run import codec, secrets
@@ -41,7 +41,7 @@ _SCHEDULERS = "A hook replaces a scheduler, which a resume would not repeat. Ret
 _SETTING_UP = ("setup", "configure_optimizers", "on_fit_start", "on_train_start")
 
 
-class ModuleHooks(Hooks):
+class ModuleHooks(Adapter):
     _training: Training
     _order: Order
 
