@@ -139,7 +139,7 @@ class Trainer:
         """
         training = self._ready_to_train()
         start = partial(loop.train, training, has_body=True, pipeline_for=pipeline_for)
-        steps = open_loops.Steps(start, training.votes.others_are_stepping, training.record.folder.path)
+        steps = open_loops.Steps(start, training.votes.others_are_stepping, training.record.store.path)
         self._last_loop = weakref.ref(steps)
         return steps
 
@@ -293,7 +293,7 @@ class Trainer:
 
     @contextmanager
     def _using_file(self, which: Which) -> Iterator[None]:
-        model, run_dir = self.model, self._training.record.folder.path if self._training else self.config.run_dir
+        model, run_dir = self.model, self._training.record.store.path if self._training else self.config.run_dir
         if self._training is not None:
             self._training.checkpointer.wait()
         stored = self._replica.from_leader(

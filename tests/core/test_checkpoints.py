@@ -20,7 +20,7 @@ from torch.optim import lr_scheduler as schedulers
 
 import lockstep
 from lockstep.errors import RunError
-from lockstep.run import weights
+from lockstep.run.tensors import weights
 
 
 @pytest.fixture(scope="module")

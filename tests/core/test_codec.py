@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lockstep import InputError
-from lockstep.run import codec, weights
+from lockstep.run import codec
+from lockstep.run.tensors import weights
 
 keys = st.one_of(st.text(max_size=3), st.just("$"), st.integers(), st.tuples(st.integers()))
 plain = st.one_of(

@@ -11,7 +11,7 @@ from torch import nn
 
 import lockstep
 from lockstep.recipes.vision import weight_files
-from lockstep.run import frozen
+from lockstep.run.tensors import frozen
 
 
 def flip_a_bit(path):

@@ -18,7 +18,8 @@ from lockstep.parallel.fsdp import reducer as fsdp_reducer
 from lockstep.parallel.fsdp import row_update
 from lockstep.parallel.fsdp import strategy as fsdp
 from lockstep.parallel.fsdp.recasting import recasting
-from lockstep.run import checkpoints, manifest
+from lockstep.run import manifest
+from lockstep.run.tensors import checkpoints
 
 
 class Gated(nn.Module):

@@ -15,7 +15,8 @@ from torch import nn
 
 import lockstep
 from lockstep.parallel.owners import deal
-from lockstep.run import checkpoints, manifest
+from lockstep.run import manifest
+from lockstep.run.tensors import checkpoints
 
 HARD = {"ema": 0.8, "clip_grad_norm": 0.5, "steps": 12, "eval_every": 5}
 

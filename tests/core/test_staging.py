@@ -19,8 +19,9 @@ from torch import nn
 import lockstep
 from lockstep.checkpoint import writer
 from lockstep.cluster import world
-from lockstep.run import checkpoints, manifest, pieces, weights
-from lockstep.run.shards import Shards
+from lockstep.run import manifest
+from lockstep.run.tensors import checkpoints, pieces, weights
+from lockstep.run.tensors.shards import Shards
 
 TYPES = [torch.float64, torch.float32, torch.bfloat16, torch.int64, torch.uint8, torch.bool, torch.complex64]
 SHARDED = [{"shard_optimizer": True}, {"strategy": "fsdp"}]

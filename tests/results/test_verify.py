@@ -19,7 +19,8 @@ from support.pictures import class_folders
 from support.tiny_run import Points, command, train
 
 from lockstep import Run
-from lockstep.run import manifest, weights
+from lockstep.run import manifest
+from lockstep.run.tensors import weights
 from lockstep.tools.provenance import covering, obstacle, stretches
 
 

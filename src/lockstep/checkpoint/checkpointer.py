@@ -11,6 +11,7 @@ from torch import nn
 
 from lockstep import compat
 from lockstep.checkpoint import other_nodes
+from lockstep.checkpoint.identity import Identity
 from lockstep.checkpoint.saver import STATE, WEIGHTS, Saved, Saver
 from lockstep.checkpoint.writer import Key
 from lockstep.compute import models
@@ -18,17 +19,21 @@ from lockstep.errors import InputError
 from lockstep.job.runtime import Runtime
 from lockstep.job.state import TrainState
 from lockstep.parallel import sharing
-from lockstep.run import checkpoints, codec, files, frozen, integrity, logs, manifest, weights
-from lockstep.run.checkpoints import BEST, MODEL
-from lockstep.run.folder import Folder
-from lockstep.run.shards import SHARD
+from lockstep.run import codec, files, layout, logs, manifest
+from lockstep.run.layout import BEST, MODEL
+from lockstep.run.store import RunStore
+from lockstep.run.tensors import checkpoints, frozen, integrity, weights
+from lockstep.run.tensors.shards import SHARD
 
 
 class Checkpointer:
-    def __init__(self, runtime: Runtime, folder: Folder, owned: Mapping[str, Collection[str]]) -> None:
+    def __init__(
+        self, runtime: Runtime, folder: RunStore, identity: Identity, owned: Mapping[str, Collection[str]]
+    ) -> None:
         """`owned` has, for each optimizer that is sharded, the parameters whose state this rank holds."""
         self._folder, run_dir = folder, runtime.world.broadcast(folder.path)
         self._runtime, self._run_dir, self._world, self._device = runtime, run_dir, runtime.world, runtime.device
+        self._identity = identity
         self.keep = runtime.config.keep_checkpoints
         self.step = 0  # of the newest checkpoint
         self._unfinished = False  # a signal cut its validation short, so it lacks what the loop's body does
@@ -39,7 +44,7 @@ class Checkpointer:
         if self._in_rows:
             other_nodes.require_shared(self._world, run_dir)
 
-    def restore(self, content: dict[str, Any], model: nn.Module, parent: Path | None = None) -> dict[str, Any]:
+    def restore(self, content: manifest.Manifest, model: nn.Module, parent: Path | None = None) -> dict[str, Any]:
         """Load the weights of this run's checkpoint, or a parent's, into the model. Returns the rest of its state."""
         folder, tree = manifest.folder_for(parent or self._run_dir, content["step"]), dict(content["state"])
         if parent is None:
@@ -81,7 +86,7 @@ class Checkpointer:
 
         self._world.on_leader(take)
 
-    def _repair_frozen(self, folder: Path, content: dict[str, Any], model: nn.Module) -> None:
+    def _repair_frozen(self, folder: Path, content: manifest.Manifest, model: nn.Module) -> None:
         """All checkpoints need the one file of frozen weights, but as a rule the model has just been given them."""
 
         def sources() -> Iterator[weights.Weights]:
@@ -148,8 +153,9 @@ class Checkpointer:
         """Before the optimizers or the moving average change: a save may still be reading them where they are."""
         self._saver.reclaim()
 
-    def save(self, state: TrainState, header: dict[str, Any], trusted: int | None) -> None:
+    def save(self, state: TrainState, step_fingerprint: Any, trusted: int | None) -> None:
         """Returns once the next forward and backward passes may run. The rest happens in the background."""
+        header = {**self._identity.manifest_entries(step_fingerprint), "lacks_some_state": False}
         with self._saver.pausing():
             self._save(state.step, state.model, state.state_dict(), header, trusted)
         if state.modes.optimizers:  # they are about to go back to train mode
@@ -178,10 +184,10 @@ class Checkpointer:
         def commit(saved: Saved) -> None:
             with checkpoints.unfinished(self._run_dir, step) as folder:
                 stores = frozen.write(folder / MODEL, saved.weights, noted, constant, weights.UNSEALED)
-                weights.write(folder / checkpoints.STATE, saved.state)
+                weights.write(folder / layout.STATE, saved.state)
                 saved.release()
                 checkpoints.refuse_nan(folder / MODEL, learned, step)
-                for key in checkpoints.infinite([folder / checkpoints.STATE, *saved.shards])[:1]:
+                for key in checkpoints.infinite([folder / layout.STATE, *saved.shards])[:1]:
                     self._runtime.notices.warn(
                         f"the optimizer's {key.partition('/state/')[2] or key} is not finite, as after a spike in the "
                         "gradient, so those weights no longer train. Branch from an earlier step, with clip_grad_norm."

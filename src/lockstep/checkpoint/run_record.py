@@ -1,15 +1,13 @@
 """A run's own files: claiming the folder, and writing down how each launch began and ended. The leader does it."""
 
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from lockstep.checkpoint import identity, other_nodes, pretrained
-from lockstep.checkpoint.resume import Identity
+from lockstep.checkpoint import pretrained
+from lockstep.checkpoint.identity import Identity
+from lockstep.checkpoint.starting_point import StartingPoint
 from lockstep.cluster import failures
 from lockstep.data.unwrapping import unwrap
 from lockstep.durations import describe
@@ -18,64 +16,43 @@ from lockstep.job import launch_record
 from lockstep.job.arguments import Arguments
 from lockstep.job.runtime import Runtime
 from lockstep.job.stopping import Ending
-from lockstep.run import checkpoints, codec, manifest, secrets, summary
-from lockstep.run.folder import Folder
+from lockstep.run import codec, manifest, secrets, summary
 from lockstep.run.recipe_record import name_of, settings_of
 
 
 class RunRecord:
-    def __init__(self, runtime: Runtime, given: Arguments) -> None:
-        config, world = runtime.config, runtime.world
-        self._runtime, self._world, self._given, self._say = runtime, world, given, runtime.console.say
-        self.folder = Folder(Path(config.run_dir), world.restarted, self._say)
-        # A requeued job must not start again. Only the leader knows: a node that has just joined counts no restart.
-        self.fresh = world.on_leader(
-            lambda: config.fresh and (not world.restarted or self.folder.is_stale(world.placement.restarted_by))
-        )
+    def __init__(self, runtime: Runtime, given: Arguments, start: StartingPoint, identity: Identity) -> None:
+        self._runtime, self._world, self._given, self._say = runtime, runtime.world, given, runtime.console.say
+        self._identity = identity
+        self.store = start.store
+        self.fresh = start.fresh
         self.settings = codec.plain(settings_of(given.recipe)) if given.recipe else {}
         self.summary: dict[str, Any] = {}
         self.in_use = False  # a loop is running, or has failed in the middle of a step
         self._launch: dict[str, Any] = {}
-        self._checkpoints: list[Path] = []
+        self._checkpoints = start.saved_steps
 
-    @contextmanager
-    def newest_checkpoint(self) -> Iterator[dict[str, Any] | None]:
-        """The manifest to resume from, on every rank. No other job can prune it meanwhile."""
-
-        def find() -> dict[str, Any] | None:
-            self.folder.check(self.fresh)
-            self.folder.lock(create=False)
-            try:
-                newest = None if self.fresh else checkpoints.newest(self.folder.shown, self._say)
-            except InputError as error:
-                raise InputError(f"{error}\nTo start again: {self._runtime.advice.again(fresh=True)}") from None
-            self._checkpoints = manifest.checkpoints(self.folder.path)
-            return None if newest is None else manifest.read(newest)
-
-        try:
-            found = self._world.on_leader(find)
-            if not self.fresh:
-                other_nodes.check(self._world, self.folder.shown, self._runtime.advice)
-            yield found
-        finally:
-            self.folder.unlock()
+    def check_machine(self) -> None:
+        """Note what takes this launch outside the promise on these machines. Every rank must call this."""
+        self._identity.check_machine()
 
     def claim(self) -> None:
-        self.folder.check(self.fresh)
-        self.folder.lock(create=True)
-        if not self.fresh and manifest.checkpoints(self.folder.path) != self._checkpoints:
+        self.store.check(self.fresh)
+        self.store.lock(create=True)
+        if not self.fresh and self.store.saved_steps() != self._checkpoints:
             raise InputError(
-                f"Another job has saved in {self.folder.shown} since this Trainer was built. "
+                f"Another job has saved in {self.store.shown} since this Trainer was built. "
                 "Start again to resume from there, or give another --run-dir."
             )
 
-    def begin(self, step: int, now: Identity, model: nn.Module) -> str:
+    def begin(self, step: int, model: nn.Module) -> str:
         """Record a launch that has started at this step. Returns the run's id."""
-        given, config, job = self._given, self._runtime.config.to_dict(), identity.digest(now.facts)
-        if self.folder.is_run and (self.fresh or (not self._checkpoints and self.folder.holds_work_of_other(job))):
-            self.folder.move_aside()
-        elif self.folder.is_run and step == 0:
-            self._say(f"The run in {self.folder.shown} had saved no checkpoint yet, so it starts from step 0.")
+        now = self._identity
+        given, config, job = self._given, self._runtime.config.to_dict(), now.digest()
+        if self.store.is_run and (self.fresh or (not self._checkpoints and self.store.holds_work_of_other(job))):
+            self.store.move_aside()
+        elif self.store.is_run and step == 0:
+            self._say(f"The run in {self.store.shown} had saved no checkpoint yet, so it starts from step 0.")
         sources: list[Any] = [part for phase in given.all_phases.values() for part in (phase.step, phase.optimizer)]
         sources += [given.model, model, given.batch_loss, given.train, given.collate, given.recipe]
         described = {"config": config, "settings": self.settings}
@@ -92,8 +69,8 @@ class RunRecord:
         recipe = name_of(given.recipe) if given.recipe else None
         header = {"recipe": recipe, **described, "job": job, "info": _without_secrets(codec.plain(given.info))}
         header |= {"branch": now.branch, "pretrained": list(pretrained.describe(model))}
-        run_id = self.folder.begin(header, self._launch)
-        failures.attach(self.folder.path)
+        run_id = self.store.begin(header, self._launch)
+        failures.attach(self.store.path)
         return run_id
 
     def update(self) -> None:
@@ -101,26 +78,26 @@ class RunRecord:
         reasons = self._runtime.notices.outside_promise
         if self._launch and self._launch["outside_promise"] != reasons:
             self._launch["outside_promise"] = list(reasons)
-            self.folder.record_launch(self._launch)
+            self.store.record_launch(self._launch)
 
     def conclude(self, ending: Ending) -> None:
-        summary.write(self.folder.path, self.summary)
+        summary.write(self.store.path, self.summary)
         failures.attach(None)
-        self._checkpoints, self._launch = manifest.checkpoints(self.folder.path), {}
+        self._checkpoints, self._launch = self.store.saved_steps(), {}
         self._runtime.console.end_bar()
         where = f"at step {self.summary['step']} after {describe(self.summary['seconds'])}"
         if ending.status == "finished":
             how = "Finished early" if ending.reason == "early stopping" else "Finished"
-            self._say(f"{how} {where}. Weights {self.summary['weights_sha256'][:16]} are in {self.folder.shown}.")
+            self._say(f"{how} {where}. Weights {self.summary['weights_sha256'][:16]} are in {self.store.shown}.")
         else:
             advice = "Raise time_limit to go on." if ending.reason == "time_limit" else "The same command resumes."
-            self._say(f"Stopped {where} ({ending.reason}), and saved in {self.folder.shown}. {advice}")
+            self._say(f"Stopped {where} ({ending.reason}), and saved in {self.store.shown}. {advice}")
 
     def add_test(self, row: dict[str, Any]) -> None:
         """Scores that the script has logged after the run's end."""
         self.summary["metrics"].setdefault("test", {}).update(row)
         if self._world.is_leader:
-            summary.write(self.folder.path, self.summary)
+            summary.write(self.store.path, self.summary)
 
     def fail(self, error: BaseException, step: int) -> None:
         explained = isinstance(error, ExplainedError)
@@ -133,10 +110,10 @@ class RunRecord:
         trace = "" if explained else "".join(traceback.format_exception(error))
         if not failures.Failure.of(error, 0).secondary:  # a lost connection only follows from another rank's fault
             self._runtime.console.log(f"Failed: {message}\n{trace}".rstrip())
-        elif summary.read(self.folder.path):
+        elif summary.read(self.store.path):
             return  # that fault is there already
         fault = {"rank": 0, "host": self._world.host, "message": message, "traceback": trace}
-        summary.record_failure(self.folder.path, fault, step=step, world_size=self._world.size)
+        summary.record_failure(self.store.path, fault, step=step, world_size=self._world.size)
 
 
 def _without_secrets(value: Any) -> Any:

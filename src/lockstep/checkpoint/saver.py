@@ -15,9 +15,9 @@ from lockstep.errors import RunError
 from lockstep.job.runtime import Runtime
 from lockstep.parallel import sharing
 from lockstep.run import files
-from lockstep.run.folder import Folder
-from lockstep.run.pieces import Sources
-from lockstep.run.shards import SHARD, Shards
+from lockstep.run.store import RunStore
+from lockstep.run.tensors.pieces import Sources
+from lockstep.run.tensors.shards import SHARD, Shards
 
 WEIGHTS, STATE = "weights", "state"  # with SHARD, the kinds of tensor
 # Seconds that the leader waits for another rank's part: once that rank has written it, and when it may have died.
@@ -36,7 +36,7 @@ class Saved(NamedTuple):
 class Saver:
     """Every rank calls every method."""
 
-    def __init__(self, runtime: Runtime, folder: Folder, is_sharded: bool) -> None:
+    def __init__(self, runtime: Runtime, folder: RunStore, is_sharded: bool) -> None:
         self._runtime, self._world, self._folder, self._is_sharded = runtime, runtime.world, folder, is_sharded
         self._writer: Writer | None = None
         self._staging: Staging | None = None

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from lockstep import compat
-from lockstep.run import pieces
-from lockstep.run.pieces import Pieces
+from lockstep.run.tensors import pieces
+from lockstep.run.tensors.pieces import Pieces
 
 Key = tuple[str, str]  # a tensor's kind and name
 Tensors = Mapping[Key, torch.Tensor]

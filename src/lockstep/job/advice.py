@@ -13,6 +13,7 @@ from pathlib import Path
 from lockstep.config import Config, flag
 from lockstep.errors import InputError
 from lockstep.run import manifest, secrets
+from lockstep.run.layout import KEEP
 from lockstep.run.reader import read_header
 
 _SWITCH = "true|false|yes|no|on|off|0|1"
@@ -122,8 +123,6 @@ class Advice:
         found = {} if self.holds_other_run else _checkpoints(self._run_dir)
         if self.saved is None:
             return list(found)
-        from lockstep.run.checkpoints import KEEP
-
         newest = sorted({*found, self.saved})[-self._config.keep_checkpoints :]
         return sorted({*newest, *(step for step, path in found.items() if (path / KEEP).exists())})
 

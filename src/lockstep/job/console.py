@@ -10,7 +10,7 @@ from typing import Any
 from lockstep.durations import describe
 from lockstep.errors import RunError
 from lockstep.run import logs, secrets
-from lockstep.run.folder import Folder
+from lockstep.run.store import RunStore
 
 _LINE_SECONDS = 10.0
 
@@ -22,7 +22,7 @@ def describe_values(values: Mapping[str, Any]) -> str:
 class Console:
     def __init__(self, is_leader: bool) -> None:
         self._is_leader = is_leader
-        self._folder: Folder | None = None
+        self._folder: RunStore | None = None
         self._unlogged: list[str] = []
         self._bar: Any = None
         self._last_line = -_LINE_SECONDS
@@ -45,7 +45,7 @@ class Console:
             with suppress(RunError):
                 logs.append(self._folder.path / "train.log", lines)
 
-    def log_to(self, folder: Folder) -> None:
+    def log_to(self, folder: RunStore) -> None:
         self._folder = folder
 
     def progress(

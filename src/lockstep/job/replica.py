@@ -20,7 +20,7 @@ from lockstep.job.runtime import Runtime
 from lockstep.parallel import sharing
 from lockstep.parallel.exact.strategy import Exact
 from lockstep.parallel.reducer import Strategy
-from lockstep.run import weight_sources
+from lockstep.run.reader import read_weights
 
 
 class Replica:
@@ -77,7 +77,7 @@ class Replica:
     def _first_weights(self, source: str | Path | None) -> dict[str, torch.Tensor]:
         if source is None:
             return {key: own.detach() for key, own in models.entries(self.model).items() if torch.is_tensor(own)}
-        return models.fitted(self.model, weight_sources.read_any(Path(source)), source)
+        return models.fitted(self.model, read_weights(Path(source)), source)
 
 
 def _strategy(runtime: Runtime, model: nn.Module) -> Strategy:

@@ -9,8 +9,8 @@ import torch.distributed as dist
 
 from lockstep.cluster.world import Link, World
 from lockstep.pytree import raw_bytes
-from lockstep.run import pieces
-from lockstep.run.pieces import Pieces, Sources
+from lockstep.run.tensors import pieces
+from lockstep.run.tensors.pieces import Pieces, Sources
 
 Keep = Callable[[str, torch.Tensor], torch.Tensor | None]
 

@@ -22,7 +22,7 @@ from lockstep.job.runtime import Runtime
 from lockstep.job.state import TrainState
 from lockstep.reporting.metric_buffer import Fault, MetricBuffer, StepReport
 from lockstep.run import files, logs
-from lockstep.run.folder import Folder
+from lockstep.run.store import RunStore
 from lockstep.run.trackers import Trackers
 
 SPLITS = ("train", "val", "test")
@@ -51,7 +51,7 @@ class Reporter:
         self._rows: list[dict[str, Any]] = []
         self._after_run: list[dict[str, Any]] = []
         self._pictures: list[tuple[str, int, Any]] = []
-        self._folder: Folder | None = None
+        self._folder: RunStore | None = None
         self._start_trackers: Callable[[int], Trackers] | None = None
         self._trackers: Trackers | None = None
         self._overflows: dict[str, list[int]] = {}  # for each phase, the steps since its last update in fp16
@@ -63,7 +63,7 @@ class Reporter:
         self._marks = [(self._state.step, self._clock.used, self._examples)]
         self._timed = self._examples, dict(self._clock.seconds)
 
-    def open(self, folder: Folder, run_id: str, step: int, described: dict[str, Any]) -> None:
+    def open(self, folder: RunStore, run_id: str, step: int, described: dict[str, Any]) -> None:
         self._folder, run_dir = folder, folder.path
         names, say = self._config.trackers, self._console.say
         self._start_trackers = partial(Trackers, names, run_dir, run_id, config=described, say=say)

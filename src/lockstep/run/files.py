@@ -5,7 +5,6 @@ import hashlib
 import json
 import math
 import os
-import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -88,12 +87,6 @@ def sync(path: Path) -> None:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def pictures(run_dir: Path) -> list[tuple[int, Path]]:
-    """What `log_image` wrote, with each one's step. Links are left out: they lead to someone else's files."""
-    found = ((re.fullmatch(r"step-(\d{8,})", path.stem), path) for path in run_dir.glob("images/*/step-*.png"))
-    return sorted((int(name[1]), path) for name, path in found if name and not path.is_symlink())
 
 
 def complete_lines(path: Path) -> list[str]:

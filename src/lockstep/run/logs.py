@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lockstep.errors import InputError
-from lockstep.run import files
+from lockstep.run import files, layout
 
 METRICS, LOSSES, TIMING = NAMES = ("metrics.jsonl", "losses.csv", "timing.jsonl")
 
@@ -38,7 +38,7 @@ def cut_back(run_dir: Path, step: int, kept: dict[str, int]) -> None:
             log.truncate(size)
     if not (run_dir / LOSSES).stat().st_size:
         append(run_dir / LOSSES, ["step,loss"])
-    for taken, picture in files.pictures(run_dir):
+    for taken, picture in layout.pictures(run_dir):
         if taken > step:
             picture.unlink()
 

@@ -69,6 +69,21 @@ def last_logged_step(path: Path) -> int | None:
     return None
 
 
+def read_weights(path: Path) -> dict[str, Any]:
+    """Return the last weights of a run folder, or those of a checkpoint, a safetensors file or a torch state dict."""
+    from lockstep.run.tensors import integrity, torch_files
+
+    if (path / "run.json").exists():
+        return Run(path).weights("last")
+    if path.is_dir():
+        path = path / "model.safetensors"
+    if not path.is_file():
+        raise InputError(f"{path} does not exist. Give a safetensors file, a torch state dict or a run folder.")
+    with path.open("rb") as file:
+        is_safetensors = file.read(9)[8:] == b"{"  # the length of a JSON header, and then that header
+    return integrity.read_checked(path) if is_safetensors else torch_files.read(path)
+
+
 class Run:
     """A run folder, finished or in progress. Reading never changes it.
 
@@ -134,7 +149,7 @@ class Run:
         With `step`, they are from that step's checkpoint, and unset, the first of ema and last.
         Weights that do not match their hash are refused.
         """
-        from lockstep.run import checkpoints, integrity
+        from lockstep.run.tensors import checkpoints, integrity
 
         if which is not None and which not in WEIGHT_FILES:
             raise InputError(f"There are no {which!r} weights. {suggest(which, WEIGHT_FILES)}")

@@ -51,7 +51,7 @@ def _is_score(row: dict[str, Any]) -> bool:
 
 def in_weights(first: Path, second: Path, step: int, what: str = "the weights") -> Iterator[Parting]:
     if files.sha256(first) != files.sha256(second):
-        from lockstep.run import weights
+        from lockstep.run.tensors import weights
 
         if names := unequal(weights.read(first), weights.read(second)):
             yield Parting(step, f"{what} differ in {listed(names)}")
@@ -59,7 +59,7 @@ def in_weights(first: Path, second: Path, step: int, what: str = "the weights") 
 
 def unequal(first: "Mapping[str, torch.Tensor]", second: "Mapping[str, torch.Tensor]") -> list[str]:
     """The names of the tensors that one side lacks, or whose type, shape or bits differ."""
-    from lockstep.run.weights import sha256
+    from lockstep.run.tensors.weights import sha256
 
     return [
         name

@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from lockstep.run import checkpoints, codec, manifest
+from lockstep.run import codec, manifest
 from lockstep.run.reader import Run
+from lockstep.run.tensors import checkpoints
 from lockstep.text import listed
 
 Changed = dict[str, dict[str, Any]]
@@ -28,7 +29,7 @@ def of_run(run: Run) -> Changed:
     return {}
 
 
-def _decoded(saved: Any, folder: Path, content: dict[str, Any]) -> Changed:
+def _decoded(saved: Any, folder: Path, content: manifest.Manifest) -> Changed:
     decoded = codec.decode(saved, lambda entry: checkpoints.Stored(folder, content).tensor(entry["key"]))
     return {
         layer: {name: value for name, value in values.items() if name.isidentifier()}

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.errors import RunError
-from lockstep.run import weights
+from lockstep.run.tensors import weights
 
 
 def write_checked(path: Path, entries: dict[str, Any]) -> dict[str, Any]:

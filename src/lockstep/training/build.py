@@ -4,8 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from lockstep.checkpoint import branching, resume
+from lockstep.checkpoint import branching, resume, starting_point
 from lockstep.checkpoint.checkpointer import Checkpointer
+from lockstep.checkpoint.identity import Identity
 from lockstep.checkpoint.run_record import RunRecord
 from lockstep.checks import channels_last, setup
 from lockstep.checks.start import Checks
@@ -30,6 +31,7 @@ from lockstep.optim.scoring_weights import MovingAverage, OptimizerModes
 from lockstep.optim.update import Update
 from lockstep.reporting.reporter import Reporter
 from lockstep.run import trackers
+from lockstep.run.manifest import Manifest
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Training:
     total_steps: int | None
     goal: Goal
     state: TrainState
-    identity: resume.Identity
+    identity: Identity
     record: RunRecord
     checkpointer: Checkpointer
     reporter: Reporter
@@ -64,20 +66,14 @@ class Training:
 def build(runtime: Runtime, given: Arguments, owner: Callable[[], Any], replay: Replay | None) -> Training:
     config, world, device = runtime.config, runtime.world, runtime.device
     world.on_leader(lambda: trackers.check_installed(config.trackers))
-    record = RunRecord(runtime, given)
-    with record.newest_checkpoint() as checkpoint:
-        world.on_leader(lambda: branching.check_folder(config, checkpoint))
-        is_new_branch = checkpoint is None and config.branch_from is not None
-        parent = world.on_leader(lambda: branching.find_parent(config)) if is_new_branch else None
-        source = parent.manifest if parent else checkpoint
+    with starting_point.find(runtime, replay) as start:
+        parent = start.parent
+        source = start.source
+        conventions = start.conventions
         if source is None:
             setup.check_micro_batch_size(config, world.size)
         setup.check_has_an_end(config)
-        begun = checkpoint or (replay.launch if replay else None) or source  # a record of how the run began
-        conventions = Conventions(**begun["conventions"]) if begun else Conventions()
-        if parent is not None and begun is source:  # a branch is a new run, but it must be able to repeat its parent
-            conventions = conventions._replace(refuses_late=True)
-        is_new = checkpoint is None
+        is_new = start.checkpoint is None
         given.adapter.use_conventions(conventions)
         replica = Replica(runtime, given, conventions, config.init_from, resuming=source is not None)
         setup.check_sync_batchnorm(runtime, replica.model)
@@ -93,16 +89,14 @@ def build(runtime: Runtime, given: Arguments, owner: Callable[[], Any], replay: 
             all_optimizers = [optimizer for of_phase in built.values() for optimizer in optimizers.as_list(of_phase)]
             channels_last.use_if_possible(runtime, replica, given.train, order, all_optimizers)
         state = _state(runtime, given, replica, built, goal, conventions)
-        identity = resume.Identity(runtime, given, replica, state, order, total_steps)
-        identity.defaults = begun["defaults"] if begun else {}
-        identity.higher_is_better = goal.higher
+        identity = Identity(runtime, given, start, replica, state, order, total_steps, goal)
         setup.check_state(runtime, given, state, goal)
         setup.check_schedules(runtime, state, order, total_steps, is_new and conventions.refuses_late)
-        checkpointer = Checkpointer(runtime, record.folder, state.owned)
+        checkpointer = Checkpointer(runtime, start.store, identity, state.owned)
         if parent is not None:
             branching.start(runtime, state, parent, checkpointer, identity, order)
-        elif checkpoint is not None:
-            resume.restore(runtime, state, checkpoint, checkpointer, identity, order, goal)
+        elif start.checkpoint is not None:
+            resume.restore(runtime, state, start.checkpoint, checkpointer, identity, order, goal)
     setup.check_skip_steps(runtime, state, None if replay else total_steps)
     ordering.check(runtime, given, order, state, total_steps)
     setup.say_what_is_idle(runtime, order.most_micro_batches)
@@ -121,7 +115,7 @@ def build(runtime: Runtime, given: Arguments, owner: Callable[[], Any], replay: 
         goal=goal,
         state=state,
         identity=identity,
-        record=record,
+        record=RunRecord(runtime, given, start, identity),
         checkpointer=checkpointer,
         reporter=Reporter(runtime, state, total_steps),
         checks=checks,
@@ -130,7 +124,7 @@ def build(runtime: Runtime, given: Arguments, owner: Callable[[], Any], replay: 
     )
 
 
-def _goal(config: Config, given: Arguments, checkpoint: dict[str, Any] | None) -> Goal:
+def _goal(config: Config, given: Arguments, checkpoint: Manifest | None) -> Goal:
     higher = direction(config.best_metric) if config.best_mode == "auto" else config.best_mode == "max"
     if higher is None and checkpoint and checkpoint["identity"]["settings"]["best_metric"] == config.best_metric:
         higher = checkpoint["higher_is_better"]

@@ -56,7 +56,7 @@ class Session:
         self.config, self._world, self._clock = self._runtime.config, self._runtime.world, self._runtime.clock
         self._record, self._reporter, self._votes = training.record, training.reporter, training.votes
         self._runtime.advice.holds_other_run = self._record.fresh
-        self._profile = Profile(self._runtime, self._record.folder.path)
+        self._profile = Profile(self._runtime, self._record.store.path)
         self._has_body = has_body
         self._may_stop_between_steps = has_body or training.given.adapter.may_stop
         self._first_step = self._state.step
@@ -270,7 +270,7 @@ class Session:
         self._world.on_leader(self._record.claim)
         runtime.watchdog.reached(state.step)
         length = "" if total is None else f" of {total}"
-        folder = self._record.folder.shown
+        folder = self._record.store.shown
         start = f"Resuming {folder} at step {state.step}{length}" if state.step else f"Training {folder}"
         if state.step and self._training.checkpointer.step != state.step:  # a new branch
             start = f"Training {folder} from step {state.step}{length}"
@@ -282,7 +282,7 @@ class Session:
             f"{counted(self._world.size, 'process')} on {launch_record.describe_device(runtime.device)}, "
             f"{resolve_precision(self.config.precision, runtime.device)}"
         )
-        self._training.identity.check_machine()
+        self._record.check_machine()
         runtime.announce()
         self._training.checks.before_training()
         runtime.announce()
@@ -305,7 +305,7 @@ class Session:
             with self._runtime.watchdog.patient("saving"):
                 self._training.checkpointer.close()
                 self._reporter.close()
-            self._record.folder.unlock()
+            self._record.store.unlock()
 
     def _check_first_step(self) -> None:
         state = self._state
@@ -336,10 +336,10 @@ class Session:
         self._runtime.watchdog.interrupt_hangs()
 
     def _open_folder(self) -> None:
-        run_id = self._record.begin(self._first_step, self._training.identity, self._state.model)
+        run_id = self._record.begin(self._first_step, self._state.model)
         self._training.checkpointer.open()
         described = self.config.to_dict() | self._record.settings
-        self._reporter.open(self._record.folder, run_id, self._first_step, described)
+        self._reporter.open(self._record.store, run_id, self._first_step, described)
 
     def _report(self) -> None:
         self._runtime.announce()
@@ -355,10 +355,9 @@ class Session:
         with self._state.modes.using(training=False):
             # Before the loop's body has run for this step, the script's values are not those that a resume would set.
             is_comparable = not (self._has_body and self._state.validation_pending)
-            header = self._training.identity.header()
-            header["step_fingerprint"] = checks.fingerprint() if is_comparable else None
+            fingerprint = checks.fingerprint() if is_comparable else None
             trusted = checks.audits.passed if checks.audits.are_on else None
-            self._training.checkpointer.save(self._state, header, trusted)
+            self._training.checkpointer.save(self._state, fingerprint, trusted)
         self._votes.timers.saved()
         self._runtime.advice.saved = self._state.step
 
@@ -378,7 +377,7 @@ class Session:
         if not self._world.is_leader or (not self._opened and (isinstance(error, InputError) or self._record.fresh)):
             return
         self._runtime.announce(alone=True)
-        if not self._record.folder.is_owned:
+        if not self._record.store.is_owned:
             return failures.attach(None)
         with suppress(OSError, RunError):
             if not self._opened:

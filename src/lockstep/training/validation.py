@@ -14,7 +14,7 @@ from lockstep.job.arguments import prefix
 from lockstep.job.console import describe_values
 from lockstep.job.evaluation import Evaluator
 from lockstep.optim.best import Best
-from lockstep.run.checkpoints import BEST
+from lockstep.run.layout import BEST
 from lockstep.training.build import Training
 
 Scores = dict[str, float]

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
 
-from lockstep.run import files, summary
+from lockstep.run import layout, summary
 
 TIMING = "timing"
 _LOGS = ("metrics.jsonl", "timing.jsonl")
@@ -77,7 +77,7 @@ class Start:
     def now(cls, run_dir: Path, run_id: str, step: int, config: dict[str, Any]) -> "Start":
         folder = Path(os.path.abspath(run_dir))
         sizes = {name: (folder / name).stat().st_size for name in _LOGS if (folder / name).exists()}
-        pictures = [(taken, str(path)) for taken, path in files.pictures(folder)]
+        pictures = [(taken, str(path)) for taken, path in layout.pictures(folder)]
         return cls(str(folder), run_id, step, json.loads(json.dumps(config, default=str)), sizes, pictures)
 
     def history(self) -> list[Entry]:

@@ -147,7 +147,7 @@ def _optimizer_settings(described: dict[str, Any]) -> dict[str, Any]:
 def _newest_manifest(path: Path) -> dict[str, Any]:
     for checkpoint in reversed(manifest.checkpoints(path)):
         with suppress(*_DAMAGE):
-            return manifest.read(checkpoint)
+            return dict(manifest.read(checkpoint))
     return {}
 
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from lockstep.durations import describe
 from lockstep.job import advice
-from lockstep.run import files, lineage
+from lockstep.run import layout, lineage
 from lockstep.run.reader import shown_info
 from lockstep.text import counted
 from lockstep.tools.provenance import Launch, differing, facts, stretches
@@ -135,7 +135,7 @@ def time_spent(run: Snapshot) -> list[dict[str, Any]]:
 def pictures(run: Snapshot) -> dict[str, list[dict[str, Any]]]:
     """For each name, the first and last picture and a few between them."""
     found: dict[str, list[tuple[int, Path]]] = {}
-    for step, path in files.pictures(run.run.path):
+    for step, path in layout.pictures(run.run.path):
         found.setdefault(path.parent.name, []).append((step, path))
     result = {}
     for name, paths in sorted(found.items()):

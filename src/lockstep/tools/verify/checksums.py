@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.errors import InputError
-from lockstep.run import checkpoints, frozen, lineage, manifest, weights
-from lockstep.run.checkpoints import BEST, MODEL
+from lockstep.run import lineage, manifest
+from lockstep.run.layout import BEST, MODEL
 from lockstep.run.reader import WEIGHT_FILES, Run
+from lockstep.run.tensors import checkpoints, frozen, weights
 from lockstep.tools import compare
 from lockstep.tools.findings import Finding, Verdict
 from lockstep.tools.verify.spans import Mark

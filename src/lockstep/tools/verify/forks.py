@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 
-from lockstep.run import checkpoints, lineage, manifest
+from lockstep.run import lineage, manifest
 from lockstep.run.reader import Run
+from lockstep.run.tensors import checkpoints
 from lockstep.tools import compare
 from lockstep.tools.findings import Finding, Verdict, span_name
 from lockstep.tools.verify.spans import Mark

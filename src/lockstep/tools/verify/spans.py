@@ -4,14 +4,15 @@ import itertools
 import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from lockstep.checkpoint.identity import FIXED
-from lockstep.run import checkpoints, manifest
-from lockstep.run.checkpoints import BEST, MODEL
+from lockstep.run import manifest
+from lockstep.run.layout import BEST, MODEL
 from lockstep.run.reader import Run
+from lockstep.run.tensors import checkpoints
 from lockstep.text import counted
 from lockstep.tools import compare
 from lockstep.tools.compare import Parting
@@ -25,7 +26,7 @@ class Mark(NamedTuple):
 
     step: int
     folder: Path | None
-    content: dict[str, Any] | None
+    content: manifest.Manifest | None
 
 
 class Span(NamedTuple):

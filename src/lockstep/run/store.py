@@ -19,7 +19,7 @@ from typing import Any
 import yaml
 
 from lockstep.errors import InputError, RunError
-from lockstep.run import files, manifest, summary
+from lockstep.run import files, layout, manifest, summary
 from lockstep.run.reader import read_header
 
 _OURS = ("config.yaml", "metrics.jsonl", "losses.csv", "summary.json", "model.safetensors", "best.safetensors")
@@ -27,7 +27,7 @@ _OURS_TOO = ("ema.safetensors", "timing.jsonl", "launches.jsonl")
 _SHARED = (".lock", "checkpoints", "train.log", "tensorboard", "wandb", "mlflow")  # a run adds to these
 
 
-class Folder:
+class RunStore:
     def __init__(self, path: Path, restarted: bool, say: Callable[[str], None]) -> None:
         self.shown, self.path = path, path.absolute()  # the script may change its directory later
         # After a restart, the job's own earlier leader may still be finishing a save.
@@ -54,6 +54,9 @@ class Folder:
         except OSError:
             return True  # a write will say what is wrong
 
+    def saved_steps(self) -> list[int]:
+        return [manifest.step_of(path) for path in manifest.checkpoints(self.path)]
+
     def check_owned(self) -> None:
         if not self.is_owned:
             raise RunError(
@@ -75,7 +78,7 @@ class Folder:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"run_dir {self.shown} is a file. Give a folder.")
         clashes = [name for name in (*_OURS, *_OURS_TOO) if (self.path / name).exists()]
-        clashes += [str(path.relative_to(self.path)) for _, path in files.pictures(self.path)[:1]]
+        clashes += [str(path.relative_to(self.path)) for _, path in layout.pictures(self.path)[:1]]
         if self.is_run and not fresh:
             self.header()
         elif not self.is_run and (clashes or manifest.checkpoints(self.path)):
@@ -168,7 +171,7 @@ class Folder:
             earlier = self.header().get("found", []) if self.is_run else None
         except InputError:
             return []
-        ours = {"run.json", *_OURS, *_OURS_TOO, *_SHARED, *(["images"] if files.pictures(self.path) else [])}
+        ours = {"run.json", *_OURS, *_OURS_TOO, *_SHARED, *(["images"] if layout.pictures(self.path) else [])}
         names = sorted({path.name for path in self.path.iterdir()} - ours)
         if earlier is None:
             return [f"{name}/" if _is_empty(self.path / name) else name for name in names]
@@ -201,7 +204,7 @@ class Folder:
         files.write_text(self.path / "launches.jsonl", "\n".join([*self._earlier_launches, json.dumps(launch), ""]))
 
 
-_holders: "weakref.WeakSet[Folder]" = weakref.WeakSet()
+_holders: "weakref.WeakSet[RunStore]" = weakref.WeakSet()
 
 
 def _leave_locks_to_the_parent() -> None:

@@ -11,13 +11,12 @@ from typing import Any
 import torch
 
 from lockstep.errors import InputError, RunError
-from lockstep.run import files, frozen, logs, manifest, pieces, weights
-from lockstep.run.pieces import Pieces
-from lockstep.run.weights import Weights
-
-MODEL, STATE, BEST = "model.safetensors", "state.safetensors", "best.safetensors"
-EMA = "ema.safetensors"
-KEEP = "keep"  # an empty file, in a checkpoint that is never pruned
+from lockstep.run import files, logs, manifest
+from lockstep.run.layout import BEST, KEEP, MODEL, STATE
+from lockstep.run.manifest import Manifest
+from lockstep.run.tensors import frozen, pieces, weights
+from lockstep.run.tensors.pieces import Pieces
+from lockstep.run.tensors.weights import Weights
 
 
 @contextmanager
@@ -32,9 +31,7 @@ def unfinished(run_dir: Path, step: int) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def commit(
-    folder: Path, content: dict[str, Any], shards: Mapping[Path, Any], constant: Collection[str], keep: bool
-) -> None:
+def commit(folder: Path, content: Any, shards: Mapping[Path, Any], constant: Collection[str], keep: bool) -> None:
     """Complete an `unfinished` folder that has the weights and the state. `content` is the manifest so far.
 
     The `shards` are moved in. Weights with the `constant` keys are stored once for all checkpoints.
@@ -53,7 +50,9 @@ def commit(
     listed = {path.name: manifest.describe_file(path) for path in written}
     for path, entry in shards.items():
         listed[path.rename(folder / path.name).name] = entry
-    manifest.write(folder, content | {"weights_sha256": whole, "files": listed, "frozen": stores})
+    manifest.write(
+        folder, content | {"format": manifest.FORMAT, "weights_sha256": whole, "files": listed, "frozen": stores}
+    )
     if keep:
         (folder / KEEP).touch()
     files.sync(folder)
@@ -157,14 +156,15 @@ def set_aside_after(run_dir: Path, step: int, why: str = "damaged") -> None:
 class Stored:
     """A checkpoint's tensors. The files are memory-mapped, so only what is asked for is read."""
 
-    def __init__(self, checkpoint: Path, content: dict[str, Any]) -> None:
+    def __init__(self, checkpoint: Path, content: Manifest) -> None:
         self.model, self._content = weights.read(checkpoint / MODEL), content
         names = [STATE, *sorted(name for name in content["files"] if name.startswith("shard-"))]
         self._parts = [weights.read(checkpoint / name) for name in names]
 
     def averaged(self) -> Weights:
         """The weights, with the moving average in place of each one that has it."""
-        model, aliases = self.model, self._content["aliases"]
+        model = self.model
+        aliases: Any = self._content["aliases"]
         average = {name: self.tensor(entry["key"]) for name, entry in self._content["state"]["average"].items()}
         if aliases is None:  # the other names of a tied weight are not listed, but their values are equal
             by_content = {weights.sha256({"": model[name]}): name for name in average}

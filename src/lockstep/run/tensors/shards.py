@@ -16,8 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.errors import RunError
-from lockstep.run import files, manifest, pieces, weights
-from lockstep.run.pieces import Pieces, Sources
+from lockstep.run import files, manifest
+from lockstep.run.tensors import pieces, weights
+from lockstep.run.tensors.pieces import Pieces, Sources
 
 SHARD = "shard"  # the kind of file that goes into the checkpoint as it is. The leader joins those of other kinds
 

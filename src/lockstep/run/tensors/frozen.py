@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from lockstep.run import files, manifest, weights
-from lockstep.run.pieces import Sources
-from lockstep.run.weights import Weights
+from lockstep.run import files, manifest
+from lockstep.run.tensors import weights
+from lockstep.run.tensors.pieces import Sources
+from lockstep.run.tensors.weights import Weights
 
 _LEAST_BYTES = 2**20
 
@@ -43,7 +44,7 @@ def write(
     return {store.name: {"keys": sorted(shared), "weights_sha256": content}}
 
 
-def repair(checkpoint: Path, content: dict[str, Any], sources: Iterable[Weights]) -> list[str]:
+def repair(checkpoint: Path, content: manifest.Manifest, sources: Iterable[Weights]) -> list[str]:
     """Write damaged files of frozen weights again, from a source that has the same. Returns those that none has."""
     store, lost = checkpoint.parent, dict(content.get("frozen", {}))
     lost = {name: entry for name, entry in lost.items() if not _holds(store / name, entry["weights_sha256"])}
@@ -57,7 +58,7 @@ def repair(checkpoint: Path, content: dict[str, Any], sources: Iterable[Weights]
     return list(lost)
 
 
-def damage(checkpoint: Path, content: dict[str, Any]) -> str | None:
+def damage(checkpoint: Path, content: manifest.Manifest) -> str | None:
     return next((f"{name} is missing or damaged" for name in repair(checkpoint, content, ())), None)
 
 

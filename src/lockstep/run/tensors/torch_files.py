@@ -1,4 +1,4 @@
-"""Reading the weights that a new run starts from."""
+"""Finding the state dict in a file that `torch.save` has written, without running pickled code."""
 
 import argparse
 from collections.abc import Iterator, Mapping
@@ -8,21 +8,11 @@ from typing import Any
 import torch
 
 from lockstep.errors import InputError
-from lockstep.run.integrity import read_checked
-from lockstep.run.reader import Run
 from lockstep.text import listed
 
 
-def read_any(path: Path) -> dict[str, Any]:
-    """Weights from a run folder (its last ones), a checkpoint, a safetensors file or a torch state dict."""
-    if (path / "run.json").exists():
-        return Run(path).weights("last")
-    path = path / "model.safetensors" if path.is_dir() else path
-    if not path.is_file():
-        raise InputError(f"{path} does not exist. Give a safetensors file, a torch state dict or a run folder.")
-    with path.open("rb") as file:
-        if file.read(9)[8:] == b"{":
-            return read_checked(path)
+def read(path: Path) -> dict[str, Any]:
+    """Return the model's weights, which may lie beside an optimizer's state and other values."""
     try:
         with torch.serialization.safe_globals([argparse.Namespace]):  # a script's flags, saved beside its weights
             content = torch.load(path, map_location="cpu", weights_only=True)

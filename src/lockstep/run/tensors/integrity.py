@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from lockstep.errors import InputError
-from lockstep.run import checkpoints, frozen, manifest, summary, weights
-from lockstep.run.checkpoints import BEST, EMA, MODEL, STATE
+from lockstep.run import manifest, summary
+from lockstep.run.layout import BEST, EMA, MODEL, STATE
+from lockstep.run.tensors import checkpoints, frozen, weights
 
 
 def read_checked(path: Path) -> dict[str, Any]:

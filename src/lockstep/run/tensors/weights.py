@@ -13,8 +13,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load, load_file, save
 
 from lockstep.errors import InputError
-from lockstep.run import codec, pieces
-from lockstep.run.pieces import Pieces, Sources
+from lockstep.run import codec
+from lockstep.run.tensors import pieces
+from lockstep.run.tensors.pieces import Pieces, Sources
 
 T = TypeVar("T")
 Weights = dict[str, torch.Tensor]
