@@ -3,47 +3,39 @@
 The other route has other kernels, so it is taken on a GPU with or without graphs, and both give the same bits.
 """
 
-import sys
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
 
-_cross_entropy_loss: Any = torch._C._nn.cross_entropy_loss
+from lockstep import compat
+
+# torch's codes for the reductions
+_MEAN = 1
+_SUM = 2
 
 
 @contextmanager
 def avoiding_syncs(autocast: AbstractContextManager[Any]) -> Iterator[None]:
-    with autocast, ExitStack() as stack:
-        stack.enter_context(patch.object(torch._C._nn, "cross_entropy_loss", _cross_entropy))
-        # Outside a capture, transformers looks whether an attention mask hides anything.
-        checks = sys.modules.get("transformers.utils.import_utils")
-        if hasattr(checks, "is_cuda_stream_capturing"):
-            stack.enter_context(patch.object(checks, "is_cuda_stream_capturing", _yes))
+    """Enter `autocast`, and make torch and transformers take routes on which the host never waits for the GPU."""
+    # Outside a capture, transformers looks whether an attention mask hides anything.
+    with autocast, compat.replacing_cross_entropy(_cross_entropy), compat.transformers_as_in_a_capture():
         yield
 
 
-def _yes() -> bool:
-    return True
-
-
 def _cross_entropy(logits: Any, target: Any, weight: Any, reduction: int, ignored: int, smoothing: float = 0.0) -> Any:
-    """torch picks the weights for a smoothed mean with a boolean mask."""
-    mean, total = 1, 2  # torch's codes for the reductions
-    if weight is None or not smoothing or reduction != mean or target.is_floating_point():
-        return _cross_entropy_loss(logits, target, weight, reduction, ignored, smoothing)
+    """Return torch's cross entropy. For a smoothed mean, torch would pick the class weights with a boolean mask."""
+    if weight is None or not smoothing or reduction != _MEAN or target.is_floating_point():
+        return compat.torch_cross_entropy(logits, target, weight, reduction, ignored, smoothing)
     counted = target != ignored
-    return (
-        _cross_entropy_loss(logits, target, weight, total, ignored, smoothing)
-        / (weight[target * counted] * counted).sum()
-    )
+    total = compat.torch_cross_entropy(logits, target, weight, _SUM, ignored, smoothing)
+    return total / (weight[target * counted] * counted).sum()
 
 
 def forget_autograd_history(model: nn.Module) -> None:
-    """Old-style weight_norm and spectral_norm keep their last result, whose history ties gradients to a stream."""
+    """Detach the last result that old-style weight_norm and spectral_norm keep, as it ties gradients to a stream."""
     for module in model.modules():
         for name, value in vars(module).items():
             if torch.is_tensor(value) and value.grad_fn is not None and module._forward_pre_hooks:

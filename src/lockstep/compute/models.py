@@ -3,9 +3,8 @@
 import hashlib
 import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import nn
@@ -207,7 +206,11 @@ def without_batch_effects(model: nn.Module) -> Iterator[None]:
         for module in model.modules()
         if hasattr(module, "track_running_stats") or "Drop" in type(module).__name__
     ]
-    with ExitStack() as stack:
-        for module in noisy:
-            stack.enter_context(patch.object(module, "training", False))
+    training = [module for module in noisy if module.training]
+    for module in training:
+        module.training = False
+    try:
         yield
+    finally:
+        for module in training:
+            module.training = True

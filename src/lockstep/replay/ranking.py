@@ -14,12 +14,11 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 import torch
 from torch import nn
 
-from lockstep import pytree
+from lockstep import compat, pytree
 from lockstep.compute import metrics
 from lockstep.compute.metrics import Weighted
 from lockstep.compute.micro_batch import Runner, Slot
@@ -228,7 +227,7 @@ class Ranking:
     def _calling(self, around: Callable[..., Any] | None) -> AbstractContextManager[Any]:
         """Puts `around(step, model, batch)` in the step's place."""
         step = self._runner.step
-        return patch.object(step, "function", partial(around, step.function)) if around else nullcontext()
+        return compat.replaced(step, "function", partial(around, step.function)) if around else nullcontext()
 
     def _run(
         self, item: Input, around: Callable[..., Any] | None = None, runner: Runner | None = None

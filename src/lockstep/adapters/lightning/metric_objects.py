@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
-from unittest.mock import patch
 
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities import data
 
+from lockstep import compat
 from lockstep.errors import InputError
 
 _EXACT = (data.dim_zero_sum, data.dim_zero_max, data.dim_zero_min, data.dim_zero_cat)
@@ -158,7 +158,7 @@ def _put_back(metric: Metric, attributes: dict[str, Any]) -> None:
 
 def without_syncing() -> Any:
     """For a hook that makes a metric of its own. Every rank gives it the same data."""
-    return patch.object(Metric, "sync", lambda *arguments, **options: None)
+    return compat.torchmetrics_without_syncing()
 
 
 def _never() -> bool:

@@ -1,0 +1,24 @@
+"""The private parts of torch's CUDA allocator, streams and libraries."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+
+def abandon_graph_pool(device: torch.device, pool: Any) -> None:
+    """Stop allocating from the pool of a failed capture. torch 2.11 and 2.12 would go on as if it were running."""
+    with suppress(RuntimeError):
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+def free_cublas_workspaces() -> None:
+    torch._C._cuda_clearCublasWorkspaces()
+
+
+def current_stream_id(like: torch.Tensor) -> int:
+    """Return a number for the current stream of that tensor's device, or 0 on a CPU.
+
+    `torch.cuda.current_stream` is too slow to call for every parameter.
+    """
+    return torch._C._cuda_getCurrentRawStream(like.get_device()) if like.is_cuda else 0
