@@ -16,6 +16,8 @@ from lockstep.durations import to_seconds
 from lockstep.errors import InputError, suggest
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")
+STRATEGIES_SUPPORTING = {"grad_compression": ("ddp",), "sync_batchnorm": ("exact", "ddp")}
+"""The settings that only some strategies support. All else about a strategy is in its `Strategy` class."""
 _ELSEWHERE = {
     **dict.fromkeys(("lr", "learning_rate", "weight_decay"), "Give it to the optimizer."),
     **dict.fromkeys(("nproc", "devices", "world_size"), "Use lockstep.launch(main, nproc=...)."),
@@ -271,7 +273,9 @@ def _check_together(config: Config) -> None:
             f"batch_size {batch} is not a multiple of micro_batch_size {micro}. "
             f"Use --micro-batch-size {divisor} or --batch-size {batch - batch % micro}."
         )
-    if config.strategy != "ddp" and config.grad_compression != "none":
+    if config.grad_compression != "none" and config.strategy not in STRATEGIES_SUPPORTING["grad_compression"]:
         raise InputError("grad_compression works only with ddp. Add --strategy ddp, or leave --grad-compression out.")
-    if config.strategy == "fsdp" and config.sync_batchnorm:
-        raise InputError("sync_batchnorm does not work with fsdp. Use --strategy exact, or leave --sync-batchnorm out.")
+    if config.sync_batchnorm and config.strategy not in STRATEGIES_SUPPORTING["sync_batchnorm"]:
+        raise InputError(
+            f"sync_batchnorm does not work with {config.strategy}. Use --strategy exact, or leave --sync-batchnorm out."
+        )

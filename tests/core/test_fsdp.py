@@ -14,9 +14,9 @@ from torch.utils.data import default_collate
 
 import lockstep
 from lockstep.cluster import world
+from lockstep.parallel.fsdp import engine as fsdp
 from lockstep.parallel.fsdp import reducer as fsdp_reducer
 from lockstep.parallel.fsdp import row_update
-from lockstep.parallel.fsdp import strategy as fsdp
 from lockstep.parallel.fsdp.recasting import recasting
 from lockstep.run import manifest
 from lockstep.run.tensors import checkpoints

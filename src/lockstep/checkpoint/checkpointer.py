@@ -39,7 +39,7 @@ class Checkpointer:
         self._unfinished = False  # a signal cut its validation short, so it lacks what the loop's body does
         self._log_sizes: dict[str, int] = {}
         self._inherited: dict[str, Any] | None = None  # a parent's best weights
-        self._owned, self._in_rows = owned, runtime.config.strategy == "fsdp" and self._world.size > 1
+        self._owned, self._in_rows = owned, runtime.strategy.shards_weights and self._world.size > 1
         self._saver = Saver(runtime, folder, is_sharded=self._in_rows or bool(owned))
         if self._in_rows:
             other_nodes.require_shared(self._world, run_dir)

@@ -21,6 +21,7 @@ from lockstep.job.differences import PER_RANK, check_ranks
 from lockstep.job.replica import Replica
 from lockstep.job.runtime import Runtime
 from lockstep.job.state import TrainState
+from lockstep.job.strategies import STRATEGIES
 from lockstep.optim import optimizers
 from lockstep.optim.best import Goal
 from lockstep.optim.schedule import allowing_repairs
@@ -226,7 +227,7 @@ class Identity:
 
 
 def _fixed_settings(config: Config) -> dict[str, Any]:
-    names = FIXED if config.strategy == "ddp" else (*FIXED, "sync_batchnorm")
+    names = (*FIXED, "sync_batchnorm") if STRATEGIES[config.strategy].promises_equal_bits else FIXED
     values = config.to_dict()
     return {name: values[name] for name in names}
 

@@ -8,6 +8,7 @@ from lockstep.checkpoint.identity import Identity
 from lockstep.data.order import Order
 from lockstep.job.runtime import Runtime
 from lockstep.job.state import TrainState
+from lockstep.job.strategies import STRATEGIES
 from lockstep.optim.best import Best, Goal
 from lockstep.run.manifest import Manifest
 
@@ -40,17 +41,16 @@ def restore(
 
 
 def _note_new_strategy(runtime: Runtime, state: TrainState, previous: str) -> None:
-    """Leave the promise in the two cases where exact and fsdp give different bits."""
+    """Leave the promise if the previous strategy would have given other bits."""
     config = runtime.config
-    if {previous, config.strategy} != {"exact", "fsdp"}:
-        return
     has_convolutions = any(parameter.dim() == 4 for parameter in state.names)
-    if config.clip_grad_norm or state.phases[0].update.fp16:
-        runtime.notices.leave_promise(
-            f"the strategy was {previous}, and {config.strategy} rounds the gradient's norm otherwise"
-        )
-    elif config.channels_last and runtime.device.type == "cuda" and has_convolutions:
-        runtime.notices.leave_promise(f"the strategy was {previous}, and only exact makes convolutions channels-last")
+    reason = runtime.strategy.why_bits_differ_from(
+        STRATEGIES[previous],
+        uses_norm=bool(config.clip_grad_norm or state.phases[0].update.fp16),
+        wants_channels_last=config.channels_last and runtime.device.type == "cuda" and has_convolutions,
+    )
+    if reason is not None:
+        runtime.notices.leave_promise(reason)
 
 
 def _note_new_eval_every(runtime: Runtime, state: TrainState) -> None:

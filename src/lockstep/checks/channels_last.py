@@ -19,7 +19,7 @@ def use_if_possible(
     runtime: Runtime, replica: Replica, train: Any, order: Order, all_optimizers: Sequence[torch.optim.Optimizer]
 ) -> None:
     """Make the convolutions' weights channels-last, unless the settings, an optimizer or the step rule that out."""
-    if not runtime.config.channels_last or runtime.config.strategy == "fsdp":
+    if not runtime.config.channels_last or not runtime.strategy.supports_channels_last:
         return
     # Other optimizers may reshape a weight with view(), which needs its first layout.
     if not all(map(optimizers.is_torch_own, all_optimizers)):

@@ -50,7 +50,7 @@ class Audits:
         self._state_checks = state_checks
         self._every = runtime.config.audit_every
         is_wanted = self._every != 0 and (self._world.size > 1 or self._every is not None)
-        self.are_on = is_wanted and replica.strategy.repeats
+        self.are_on = is_wanted and replica.engine.can_be_audited
         self.passed = state.step
         """The last step that an audit has vouched for, or that this launch started from."""
         self._due = 0  # the step whose micro-batch is to be audited
@@ -108,9 +108,9 @@ class Audits:
 
     def find_nonfinite(self, phase: PhaseState, inputs: Stream) -> list[MicroBatch]:
         """Return this rank's micro-batches whose gradient is not finite. Ask before the update spoils the weights."""
-        if not self._replica.strategy.repeats or self._replica.batch_loss or phase is not self._state.phases[0]:
+        if not self._replica.engine.can_be_audited or self._replica.batch_loss or phase is not self._state.phases[0]:
             return []
-        alone = self._replica.strategy.alone()
+        alone = self._replica.engine.alone()
         with closing(inputs), alone as is_possible, self._trial.undoing(), suppress(CollectiveCalled):
             items = (item for item in (inputs if is_possible else ()) if item.size and not item.micro.filler)
             return [item.micro for item in items if not self._outcome(phase, item).is_finite]
@@ -118,7 +118,7 @@ class Audits:
 
     def judge_start(self, results: list[list[Any]]) -> None:
         """`results[rank]` are that rank's checksums from the trials at the start."""
-        if not all(results) or not self._replica.strategy.repeats:
+        if not all(results) or not self._replica.engine.can_be_audited:
             self.are_on = False
             return
         verdict = judge(results)
@@ -200,7 +200,7 @@ class Audits:
     def _checksums(self, item: Input, repeats: int) -> list[list[Any]]:
         """Of each rank. An audit that the user has not asked for must not show in the step's own counts and logs."""
         work = partial(self.checksum, item)
-        with self._replica.strategy.alone() as is_possible:
+        with self._replica.engine.alone() as is_possible:
             checksums = [self._trial.aside(work, self._every is None) if is_possible else None for _ in range(repeats)]
         return self._world.all_gather(checksums)
 

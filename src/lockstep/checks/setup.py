@@ -15,9 +15,9 @@ from lockstep.errors import InputError
 from lockstep.job.arguments import Arguments
 from lockstep.job.runtime import Runtime
 from lockstep.job.state import TrainState
+from lockstep.job.strategies import STRATEGIES
 from lockstep.optim import optimizers, schedule_checks
 from lockstep.optim.best import Goal
-from lockstep.optim.optimizer_state import inner_optimizers
 from lockstep.run import codec
 from lockstep.text import counted
 
@@ -50,12 +50,9 @@ def check_state(runtime: Runtime, given: Arguments, state: TrainState, goal: Goa
     elif config.patience or any(schedule.watches for schedule in state.schedules):
         needs = "Early stopping (patience)" if config.patience else "ReduceLROnPlateau"
         raise InputError(f"{needs} watches a validation value. {given.adapter.wording.way_to_validate}")
-    if config.strategy == "fsdp":
-        _check_fsdp(given, state)
-    if config.strategy == "fsdp" and config.compile:
-        notices.leave_promise("on several processes, fsdp makes compile fuse other kernels than on one")
-    if config.strategy == "ddp":
-        notices.leave_promise("the ddp strategy sums in its own order")
+    features = [name for name in ("phases", "batch_loss") if getattr(given, name) is not None]
+    all_optimizers = [optimizer for phase in state.phases for optimizer in phase.update.optimizers]
+    runtime.strategy.check_job(config, features, all_optimizers, notices)
     for name, holder in given.state.items():
         codec.encode(holder.state_dict(), {}, f"state[{name!r}]")
     has_batchnorm = any(getattr(module, "track_running_stats", 0) for module in state.model.modules())
@@ -74,7 +71,7 @@ def check_sync_batchnorm(runtime: Runtime, model: nn.Module) -> None:
                 f"{name or 'The model'} is a SyncBatchNorm. To normalise over the whole batch, set "
                 "sync_batchnorm=True (--sync-batchnorm). To normalise each micro-batch by itself, use plain BatchNorm."
             )
-    if config.sync_batchnorm and config.compile and config.strategy == "exact":
+    if config.sync_batchnorm and config.compile and runtime.strategy.uses_sync_batchnorm_runner:
         runtime.notices.say("With sync_batchnorm, training steps are not compiled.")
 
 
@@ -87,21 +84,6 @@ def check_skip_steps(runtime: Runtime, state: TrainState, total_steps: int | Non
         )
     if total_steps is not None and listed and listed[-1] > total_steps:
         raise InputError(f"skip_steps has step {listed[-1]}, but the run ends at step {total_steps}. Leave it out.")
-
-
-def _check_fsdp(given: Arguments, state: TrainState) -> None:
-    for name in ("phases", "batch_loss"):
-        if getattr(given, name) is not None:
-            raise InputError(
-                f"{name} does not work with fsdp. Use --strategy exact, with --shard-optimizer for memory."
-            )
-    for optimizer in state.phases[0].update.optimizers:
-        unshardable = isinstance(optimizer, torch.optim.Adafactor | torch.optim.Muon | torch.optim.LBFGS)
-        if unshardable or optimizers.keeps_own_state(optimizer) or inner_optimizers(optimizer):
-            raise InputError(
-                f"fsdp cannot shard the state of {type(optimizer).__name__}. Use AdamW, or --strategy exact, with "
-                "--shard-optimizer for memory."
-            )
 
 
 def check_schedules(runtime: Runtime, state: TrainState, order: Order, steps: int | None, is_new: bool) -> None:
@@ -150,7 +132,7 @@ def ask_about_batchnorm(config: Config, model: nn.Module) -> None:
     if is_set(config, "sync_batchnorm") or not layers or micro >= min(_FEWEST_FOR_BATCHNORM, config.batch_size):
         return
     whole_batch = "set sync_batchnorm=True (--sync-batchnorm)"
-    if config.strategy == "fsdp":
+    if not STRATEGIES[config.strategy].supports_sync_batchnorm:
         whole_batch = f"use strategy='exact', and {whole_batch}"
     raise InputError(
         f"{_called(layers[0])} is a BatchNorm, which would take its statistics from the {micro} examples of a "
@@ -202,7 +184,7 @@ def ends_with_a_lone_example(config: Config, order: Order) -> bool:
     if config.drop_last or order.steps_per_epoch is None:
         return False
     short_batch = order.length % config.batch_size
-    if config.sync_batchnorm and config.strategy == "exact":
+    if config.sync_batchnorm and STRATEGIES[config.strategy].uses_sync_batchnorm_runner:
         return short_batch == 1
     return order.micro_batch_size > 1 and short_batch % order.micro_batch_size == 1
 

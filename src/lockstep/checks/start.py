@@ -63,7 +63,7 @@ class Checks:
         self._order = order
         self._conventions = conventions
         self._is_new = is_new and conventions.refuses_late
-        self._refuses_habits = conventions.refuses_late and not is_replay and runtime.config.strategy != "ddp"
+        self._refuses_habits = conventions.refuses_late and not is_replay and runtime.strategy.promises_equal_bits
         self._trial = Trial(runtime, replica)
         self._has_started = False
         self._repeats = True
@@ -117,7 +117,7 @@ class Checks:
 
     def _run_trials(self) -> _Findings:
         is_leader = self._runtime.world.is_leader
-        with self._replica.strategy.alone() as is_possible:
+        with self._replica.engine.alone() as is_possible:
             if is_possible:
                 return self._trial.aside(self._examine) or _Findings()
         self._runtime.notices.say(
@@ -225,7 +225,7 @@ class Checks:
         self.audits.are_on = False
         has_uneven_shares = self._order.most_micro_batches % self._runtime.world.size != 0
         may_hang = name not in ("allreduce", "barrier") or has_uneven_shares
-        if may_hang and not self._replica.strategy.needs_fillers:
+        if may_hang and not self._replica.engine.needs_fillers:
             raise InputError(
                 f"The step talks to the other ranks ({name}), so its result would depend on their number, and uneven "
                 "shares would hang. For a loss that compares examples, as in CLIP, return their rows from the step and "
@@ -261,7 +261,7 @@ class Checks:
                 f"The step {what}. Each process runs only some of a batch's micro-batches, so that would give another "
                 f"result than a plain loop does.\n{fix}\n{alone} Under strategy='ddp' it runs as it would under DDP."
             )
-        if self._config.strategy != "ddp":
+        if self._runtime.strategy.promises_equal_bits:
             self._runtime.notices.leave_promise(f"the step {what}, so it has no equal on more processes")
 
     def _habit(self, found: Habits) -> tuple[str, str] | None:

@@ -66,10 +66,11 @@ class StateChecks:
         state = self._state
         names = models.names(state.model)
         marks: dict[tuple[str, str], Any] = {}
-        if self._runtime.config.strategy == "exact":
+        strategy = self._runtime.strategy
+        if strategy.promises_equal_bits and not strategy.shards_weights:
             compared = {name: parameter for parameter, name in names.items() if name not in self.rewritten}
             marks |= {(_PARAMETER, name): checksum([parameter], sampled=True) for name, parameter in compared.items()}
-        if self._runtime.config.strategy != "fsdp" and not state.owned:
+        if not strategy.shards_weights and not state.owned:
             held = [optimizer for phase in state.phases for optimizer in phase.update.optimizers]
             for optimizer in [optimizer for optimizer in held if not optimizers.is_torch_own(optimizer)]:
                 for parameter in optimizers.parameters_of(optimizer):

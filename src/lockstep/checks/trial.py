@@ -87,7 +87,7 @@ class Trial:
     def on_leader(self, work: Callable[[], T], needs_gradients: bool = False) -> T | None:
         """Run `aside` on the leader alone, and give every rank its result. Every rank must call this."""
         world = self._runtime.world
-        with self._replica.strategy.alone() as is_possible:
+        with self._replica.engine.alone() as is_possible:
             result = self.aside(work) if is_possible and world.is_leader else None
         if not is_possible and not needs_gradients:
             with self.forward_only():
@@ -108,7 +108,7 @@ class Trial:
     @contextmanager
     def forward_only(self) -> Iterator[None]:
         """For a sharded model that no rank can hold whole. All ranks must enter this, and only `call` works inside."""
-        with self._replica.strategy.inference() as self._wrapper, torch.no_grad():
+        with self._replica.engine.inference() as self._wrapper, torch.no_grad():
             try:
                 yield
             finally:

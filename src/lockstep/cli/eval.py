@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from lockstep.cli.trained import Command
 from lockstep.errors import InputError
+from lockstep.job.strategies import STRATEGIES
 from lockstep.recipe import Recipe
 from lockstep.run.reader import Run
 
@@ -29,6 +30,8 @@ def _validate(
 
     state = run.weights(weights)
     recipe = dataclasses.replace(recipe, data=data or recipe.data)
+    # Ranks that shard the weights must all see the scratch folder, which is on one host.
+    stays_sharded = STRATEGIES[run.config.strategy].shards_weights and len(set(current().hosts)) == 1
     with tempfile.TemporaryDirectory(prefix="lockstep-") as scratch:
         # build() makes a trainer that could train, so it gets a folder of its own and the run stays untouched.
         config = dataclasses.replace(
@@ -37,7 +40,7 @@ def _validate(
             branch_from=None,
             ema=None,
             trackers=(),
-            strategy="fsdp" if run.config.strategy == "fsdp" and len(set(current().hosts)) == 1 else "exact",
+            strategy=run.config.strategy if stays_sharded else "exact",
             grad_compression="none",
         )
         trainer = recipe.build(config)

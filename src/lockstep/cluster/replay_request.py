@@ -51,7 +51,7 @@ def for_replay(config: Config) -> tuple[Config, Replay | None]:
         checkpoint_every=save_at[-1],
         keep_checkpoints=len(save_at) + 1,
     )
-    if inspection() and config.strategy != "exact":
+    if inspection():  # it runs single samples, which needs the bare, whole model
         config = dataclasses.replace(config, strategy="exact", grad_compression="none")
     return dataclasses.replace(config, **request.get("settings", {})), Replay(save_at, request.get("launch"))
 

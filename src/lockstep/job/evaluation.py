@@ -168,7 +168,7 @@ class Evaluator:
             determinism.kept(),
             seeds.preserved(self._runtime.device),
             models.evaluating(self._replica.model),
-            self._replica.strategy.inference() as slot.wrapper,
+            self._replica.engine.inference() as slot.wrapper,
             closing(feed.one_pass(dataset, Pass(size, config.seed, world.size, world.rank, group))) as stream,
         ):
             groups = itertools.islice(iter(lambda: list(itertools.islice(stream, group)), []), 1 if sample else None)

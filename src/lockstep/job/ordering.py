@@ -23,7 +23,7 @@ def choose(runtime: Runtime, given: Arguments, replica: Replica) -> Order:
     if given.is_stream:
         feed = replica.feeds[given.train]
         assert isinstance(feed, StreamFeed)
-        return StreamOrder(feed, replica.strategy.share, config)
+        return StreamOrder(feed, replica.engine.share, config)
     if replica.feeds.conventions.checks_data and given.mix is None and _holds_mix(given.train):
         raise InputError(
             "The Mix would be read by index, through a sampler or a dataset around it. Every epoch would then have "

@@ -6,20 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
 from lockstep import compat
 from lockstep.compute import models
 from lockstep.compute.attributes import Attributes
-from lockstep.compute.step_function import StepFunction, resolve_precision
+from lockstep.compute.step_function import StepFunction
 from lockstep.data.conventions import Conventions
 from lockstep.data.feeds import Feeds
 from lockstep.job.arguments import Arguments
 from lockstep.job.differences import check_ranks
 from lockstep.job.runtime import Runtime
 from lockstep.parallel import sharing
-from lockstep.parallel.exact.strategy import Exact
-from lockstep.parallel.reducer import Strategy
 from lockstep.run.reader import read_weights
 
 
@@ -51,7 +48,7 @@ class Replica:
             check_ranks(shapes, runtime.world.hosts, "weights")
             first = dict[str, torch.Tensor]()
             runtime.world.on_leader(lambda: first.update(self._first_weights(init_from)))
-        self.strategy = _strategy(runtime, self.model)
+        self.engine = runtime.strategy.build_engine(self.model, config, runtime.world, runtime.link, runtime.notices)
         if first is not None:
             models.load(self.model, self.from_leader(runtime, lambda: first))
         self.attributes = Attributes(self.model)
@@ -78,21 +75,3 @@ class Replica:
         if source is None:
             return {key: own.detach() for key, own in models.entries(self.model).items() if torch.is_tensor(own)}
         return models.fitted(self.model, read_weights(Path(source)), source)
-
-
-def _strategy(runtime: Runtime, model: nn.Module) -> Strategy:
-    """It puts the model on the device."""
-    config, world, link = runtime.config, runtime.world, runtime.link
-    if config.strategy == "fsdp":
-        for parameter in model.parameters():  # on one process too, as a layout decides which kernels run
-            parameter.data = parameter.data.contiguous()
-        if world.size > 1:
-            from lockstep.parallel.fsdp.strategy import Fsdp
-
-            return Fsdp(model, world, link, runtime.notices, resolve_precision(config.precision, link.device) != "fp32")
-    model.to(link.device)
-    if config.strategy == "ddp" and world.size > 1:
-        from lockstep.parallel.ddp.strategy import Ddp
-
-        return Ddp(model, world, link, config)
-    return Exact(model, world, link)

@@ -16,6 +16,7 @@ from lockstep.job.advice import Advice
 from lockstep.job.clock import Clock
 from lockstep.job.console import Console
 from lockstep.job.differences import PER_RANK, check_ranks
+from lockstep.job.strategies import STRATEGIES
 from lockstep.run.reader import Run
 
 
@@ -23,6 +24,7 @@ class Runtime:
     def __init__(self, config: Config) -> None:
         processes.allow_open_files()
         self.config, self.world = config, world.current()
+        self.strategy = STRATEGIES[config.strategy]
         self.advice = Advice(config)
         self.clock, self.console, self.notices = Clock(), Console(self.world.is_leader), Notices(self.world)
         timeout = None if config.hang_timeout is None else to_seconds(config.hang_timeout)

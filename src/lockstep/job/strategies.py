@@ -1,27 +1,18 @@
-"""Choosing how the optimizers' state is spread over the ranks."""
+"""The table from the values of `Config.strategy` to the strategies. This module does not import torch.
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+A new strategy needs a subpackage of `parallel/` that implements `parallel/strategy.py`, a row here, and its name in
+`Config`.
+"""
 
-from torch import nn
-from torch.optim import Optimizer
+from lockstep.parallel.ddp.strategy import Ddp
+from lockstep.parallel.exact.strategy import Exact
+from lockstep.parallel.fsdp.strategy import Fsdp
+from lockstep.parallel.strategy import Strategy
 
-from lockstep.job.runtime import Runtime
-from lockstep.optim import optimizers
-from lockstep.optim.sharding import Sharding
-from lockstep.parallel.fsdp.row_update import ByRows
-from lockstep.parallel.owners import ByOwner, owners_of
-
-
-def chosen(
-    runtime: Runtime, names: dict[nn.Parameter, str], built: dict[str, Any]
-) -> Callable[[list[Optimizer]], Sharding]:
-    """Given all phases' optimizers, what shards those of one phase."""
-    config, world = runtime.config, runtime.world
-    if config.strategy == "fsdp":
-        return partial(ByRows, names, runtime.link, runtime.notices)
-    if config.shard_optimizer and world.size > 1:
-        owners = owners_of(names, [own for some in built.values() for own in optimizers.as_list(some)], world.size)
-        return partial(ByOwner, owners, names, world, runtime.link, runtime.notices)
-    return lambda own: Sharding()
+STRATEGIES: dict[str, Strategy] = {
+    Exact.name: Exact(),
+    Ddp.name: Ddp(),
+    Fsdp.name: Fsdp(),
+}
+DEFAULT_STRATEGY = STRATEGIES[Exact.name]
+"""It runs every job on any machines, so tools fall back on it."""

@@ -8,6 +8,7 @@ import torch
 from lockstep.config import Config
 from lockstep.errors import ExplainedError
 from lockstep.job.advice import Advice
+from lockstep.job.strategies import STRATEGIES
 
 _NO_SHARED_MEMORY = re.compile(r"unable to [^<]*</torch_|DataLoader worker .* Bus error")
 
@@ -48,7 +49,7 @@ def _less_memory(config: Config, advice: Advice, has_batch_sampler: bool) -> str
             f"The batch sampler decides how large a micro-batch is. {others} too.\n"
             f"To go on, have it give smaller ones, as with a lower max_tokens, in: {advice.branch()}"
         )
-    if config.sync_batchnorm and config.strategy == "exact":
+    if config.sync_batchnorm and STRATEGIES[config.strategy].uses_sync_batchnorm_runner:
         return (
             "With sync_batchnorm a process holds all its micro-batches at once, so use more processes and resume.\n"
             f"To go on with BatchNorm over each micro-batch: {advice.branch(sync_batchnorm=False)}"

@@ -21,6 +21,8 @@ import yaml
 
 from lockstep.cluster import replay_request, signals
 from lockstep.errors import InputError
+from lockstep.job.strategies import DEFAULT_STRATEGY, STRATEGIES
+from lockstep.parallel.strategy import Strategy
 from lockstep.recipes import BUILT_IN
 from lockstep.run import files, lineage, manifest
 from lockstep.run.reader import Run, last_logged_step
@@ -137,8 +139,11 @@ class Replayer:
             "on_nonfinite": "skip" if skipped - listed else "stop",
             "branch_from": parent and f"{parent.path.absolute()}@{lineage.start_of(self.run)}",
         }
-        if "fsdp" in (strategies := [config.get("strategy") for config in (*configs, launch.get("config", {}))]):
-            settings["strategy"] = "fsdp" if strategies[-1] == "fsdp" else "exact"  # they clip to other bits
+        # A run may have changed its strategy. That matters only if one of them clips to other bits than the default.
+        strategy = _strategy_of(launch.get("config", {}))
+        norms = {strategy.gradient_norm, *(_strategy_of(config).gradient_norm for config in configs)}
+        if norms != {DEFAULT_STRATEGY.gradient_norm}:
+            settings["strategy"] = strategy.name if strategy.promises_equal_bits else DEFAULT_STRATEGY.name
         begun_under = ("conventions", "defaults")
         return {"settings": settings, "launch": {name: launch[name] for name in begun_under} if launch else None}
 
@@ -164,14 +169,20 @@ class Replayer:
         values = self.run.config.to_dict() | {name: value for name, value in self.run.settings.items() if name in known}
         gpu = "auto" if inspects else "cuda"
         values |= {"device": gpu if str(launch.get("device")).startswith("cuda") else "cpu", "backend": "auto"}
-        values |= {"strategy": "exact", "grad_compression": "none"}  # `_as_it_ran` may choose fsdp
+        values |= {"strategy": DEFAULT_STRATEGY.name, "grad_compression": "none"}  # `_as_it_ran` may choose fsdp
         ran = launch.get("config", {})
-        values["sync_batchnorm"] = (inspects or ran.get("strategy") == "exact") and ran.get("sync_batchnorm", False)
+        keeps_sync = inspects or _strategy_of(ran).uses_sync_batchnorm_runner
+        values["sync_batchnorm"] = keeps_sync and ran.get("sync_batchnorm", False)
         values |= {"run_dir": str(file.with_name("run"))} | ({"data": str(self.data)} if self.data else {})
         file.write_text(yaml.safe_dump(values))
         # -P keeps the current folder, which may be the run's, off the import path.
         command = [sys.executable, "-P", "-m", "lockstep", "train", str(self.run.recipe), "--config", str(file)]
         return command + (["--nproc", str(self.nproc)] if self.nproc else [])
+
+
+def _strategy_of(config: dict[str, Any]) -> Strategy:
+    """Return the strategy that a launch's recorded settings name."""
+    return STRATEGIES.get(str(config.get("strategy")), DEFAULT_STRATEGY)
 
 
 def _start(command: list[str], environment: dict[str, str], log: Path | None) -> "subprocess.Popen[bytes]":

@@ -14,7 +14,7 @@ from lockstep.training.build import Training
 class TrainingData:
     def __init__(self, training: Training, may_change: bool) -> None:
         """If the user's code runs between two epochs, the data `may_change`, so nothing is read ahead of that."""
-        self._training, self._strategy, self._clock = training, training.replica.strategy, training.runtime.clock
+        self._training, self._engine, self._clock = training, training.replica.engine, training.runtime.clock
         self._may_change, self._skipped = may_change, frozenset(training.runtime.config.skip_steps)
         self.feed = self._current_feed()
         self._stream: Stream | None = None
@@ -39,7 +39,7 @@ class TrainingData:
             self._training.runtime.world.waits.take()
             if item.error is not None:
                 self._training.votes.read_error = self._training.votes.read_error or item.error
-            yield self._or_filler(item) if self._strategy.needs_fillers else item
+            yield self._or_filler(item) if self._engine.needs_fillers else item
 
     def read_again(self, batch: Batch) -> Stream:
         return self.feed.stream(self._share(batch))
@@ -92,7 +92,7 @@ class TrainingData:
         self._batches.clear()
 
     def _share(self, batch: Batch) -> list[MicroBatch]:
-        return [] if self.is_skipped(batch) else self._strategy.share(batch)
+        return [] if self.is_skipped(batch) else self._engine.share(batch)
 
     def _work(self, first: int) -> Iterator[MicroBatch]:
         """This rank's micro-batches from a step on, for a feed to read ahead in."""

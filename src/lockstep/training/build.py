@@ -17,7 +17,6 @@ from lockstep.config import Config
 from lockstep.data.conventions import Conventions
 from lockstep.data.order import Order, Place
 from lockstep.job import ordering
-from lockstep.job import strategies as sharding
 from lockstep.job.arguments import Arguments, prefix
 from lockstep.job.replica import Replica
 from lockstep.job.runtime import Runtime
@@ -138,7 +137,10 @@ def _state(
     config = runtime.config
     names = models.names(replica.model)
     average = MovingAverage(config.ema, names, conventions.warms_up_average)
-    shard = sharding.chosen(runtime, names, built)
+    all_optimizers = [optimizer for result in built.values() for optimizer in optimizers.as_list(result)]
+    shard = runtime.strategy.optimizer_sharding(
+        names, all_optimizers, config, runtime.world, runtime.link, runtime.notices
+    )
     phases = []
     for name, phase in given.all_phases.items():
         own = optimizers.as_list(built[name])

@@ -24,7 +24,7 @@ from lockstep.job.state import PhaseState
 from lockstep.optim import optimizers
 from lockstep.optim.update import Stats
 from lockstep.parallel.batch_loss import BatchLossRunner
-from lockstep.parallel.reducer import Reducer
+from lockstep.parallel.strategy import Reducer
 from lockstep.parallel.sync_batchnorm.runner import SyncBatchNormRunner
 from lockstep.reporting.metric_buffer import StepReport
 from lockstep.run import codec
@@ -48,7 +48,7 @@ class Pipeline:
         self._training, self._runtime, self._state, self._clock = training, runtime, state, runtime.clock
         models.check_parameters(state.model, state.names)
         config, device = runtime.config, runtime.device
-        wanted = config.strategy == "exact" and (not has_body if config.graphs is None else config.graphs)
+        wanted = runtime.strategy.supports_graphs and (not has_body if config.graphs is None else config.graphs)
         recorder = cuda_graphs.recorder_for(device, state.model) if wanted and not training.checks.is_stateful else None
         if recorder and config.graphs is None and sum(p.numel() for p in state.names if p.requires_grad) > _LARGE:
             runtime.notices.say("The model is large, so it runs without CUDA graphs, which would mostly cost memory.")
@@ -98,7 +98,7 @@ class Pipeline:
             return ()
         due = [phase for phase in self._phases if (batch.step + 1) % phase.state.every == 0]  # the first always is
         config = self._runtime.config
-        skips = config.on_nonfinite == "skip" and config.strategy != "fsdp"
+        skips = config.on_nonfinite == "skip" and not self._runtime.strategy.shards_weights
         if skips and (len(due) > 1 or due[0].state.update.closure.is_possible):
             return self._all_or_none(due, batch)
         return due
@@ -182,7 +182,7 @@ class Pipeline:
         config, shared = self._runtime.config, (self._graphs, self._runtime.world, self._runtime.link)
 
         def wrap(runner: Runner) -> Runner:
-            if config.sync_batchnorm and config.strategy == "exact":
+            if config.sync_batchnorm and self._runtime.strategy.uses_sync_batchnorm_runner:
                 return SyncBatchNormRunner(runner, model, parameters, self._buffers, *shared)
             return runner
 
@@ -194,7 +194,7 @@ class Pipeline:
             replayer, only = Replayer(f"{label}step", self._graphs), parameters if phase.name else None
             runner = kind(model, step, self._buffers, scale, replayer, only)
         model.zero_grad()
-        reducer = replica.strategy.reducer(parameters, self._buffers)
+        reducer = replica.engine.reducer(parameters, self._buffers)
         updates = Replayer(f"{label}update", self._graphs, repeatable=False)
         return ActivePhase(phase, prefix(phase.name), wrap(runner), reducer, updates)
 

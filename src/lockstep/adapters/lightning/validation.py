@@ -44,7 +44,7 @@ class Validation:
                 determinism.kept(),
                 seeds.preserved(device),
                 models.evaluating(self._module),
-                self._replica.strategy.inference() as self._wrapper,
+                self._replica.engine.inference() as self._wrapper,
             ):
                 for name in ("on_validation_start", "on_validation_epoch_start"):
                     for logged in driver.hook(name).logs:

@@ -14,17 +14,6 @@ from lockstep.compute.metrics import Total
 from lockstep.compute.micro_batch import Slot, backward
 from lockstep.data.order import Batch, MicroBatch
 from lockstep.errors import InputError
-from lockstep.parallel.reducer import Strategy
-
-
-class InRounds(Strategy):
-    needs_fillers = True
-    repeats = False  # DDP's hooks expect its own passes
-
-    def share(self, batch: Batch) -> list[MicroBatch]:
-        """A rank that is short of micro-batches makes up the number with fillers, whose loss is multiplied by zero."""
-        own, rounds = super().share(batch), -(-len(batch.micro_batches) // self.world.size)
-        return own + [batch.micro_batches[0]._replace(filler=True)] * (rounds - len(own))
 
 
 class RoundsReducer:

@@ -1,64 +1,38 @@
-"""The `ddp` strategy: DistributedDataParallel, which sends gradients while the backward pass still runs."""
+"""The `ddp` strategy: torch's DistributedDataParallel, for those who want it and can do without equal bits."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from __future__ import annotations
 
-import torch
-import torch.distributed as dist
-from torch import nn
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
+from collections.abc import Collection
+from typing import TYPE_CHECKING
 
-from lockstep import compat
-from lockstep.cluster.world import Link, World
-from lockstep.compute.buffers import Buffers
-from lockstep.compute.step_function import Caller
 from lockstep.config import Config
-from lockstep.parallel.ddp.batchnorm import SyncBatchNorm
-from lockstep.parallel.ddp.rounds import InRounds, RoundsReducer
-from lockstep.parallel.reducer import Reducer
+from lockstep.parallel.strategy import Engine, Strategy
+
+if TYPE_CHECKING:
+    from torch import nn
+    from torch.optim import Optimizer
+
+    from lockstep.cluster.notices import Notices
+    from lockstep.cluster.world import Link, World
 
 
-class Ddp(InRounds):
-    def __init__(self, model: nn.Module, world: World, link: Link, config: Config) -> None:
-        super().__init__(model, world, link)
-        self._config = config
+class Ddp(Strategy):
+    """Every rank holds the whole model, and the gradients are added by an all-reduce."""
 
-    def reducer(self, parameters: list[nn.Parameter], buffers: Buffers) -> Reducer:
-        config, group = self._config, self.link.group
-        options = {"find_unused_parameters": config.find_unused_parameters, "gradient_as_bucket_view": True}
-        # DDP sums the gradients of whatever is trainable when it is made.
-        others = {parameter for parameter in self.model.parameters() if parameter.requires_grad} - set(parameters)
-        with ExitStack() as thawing:
-            for parameter in others:
-                thawing.callback(parameter.requires_grad_(False).requires_grad_, True)
-            ddp = compat.wrap_in_ddp(Caller(self.model), process_group=group, **options)
-        if config.grad_compression != "none":
-            hook = default_hooks.fp16_compress_hook if config.grad_compression == "fp16" else _bf16_hook
-            ddp.register_comm_hook(group, hook)
-        return _DdpReducer(parameters, buffers, self.world, self.link, ddp, config.sync_batchnorm)
+    name = "ddp"
+    promises_equal_bits = False
 
+    def build_engine(self, model: nn.Module, config: Config, world: World, link: Link, notices: Notices) -> Engine:
+        if world.size == 1:
+            from lockstep.parallel.exact.engine import ExactEngine
 
-class _DdpReducer(RoundsReducer):
-    def __init__(
-        self, parameters: list[nn.Parameter], buffers: Buffers, world: World, link: Link, ddp: Any, sync: bool
+            return ExactEngine(model, world, link)
+
+        from lockstep.parallel.ddp.engine import DdpEngine
+
+        return DdpEngine(model, world, link, config)
+
+    def check_job(
+        self, config: Config, features: Collection[str], optimizers: list[Optimizer], notices: Notices
     ) -> None:
-        super().__init__(parameters, buffers, world, link, ddp, gain=world.size)
-        self._sync_batchnorm = sync
-
-    @contextmanager
-    def around(self, last: bool, filler: bool) -> Iterator[None]:
-        with ExitStack() as stack:
-            if not last:
-                stack.enter_context(self.wrapper.no_sync())
-            if self._sync_batchnorm:
-                stack.enter_context(SyncBatchNorm(self.link.group, not filler, self.world.waits))
-            yield
-
-    def close(self) -> None:
-        compat.remove_ddp_hooks(self.wrapper)
-
-
-def _bf16_hook(group: dist.ProcessGroup, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    # DDP knows torch's hook by its name, and then refuses it on anything but NCCL. gloo sums bf16 as well.
-    return default_hooks.bf16_compress_hook(group, bucket)
+        notices.leave_promise("the ddp strategy sums in its own order")

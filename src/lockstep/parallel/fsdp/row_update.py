@@ -17,12 +17,19 @@ from lockstep import compat
 from lockstep.cluster.notices import Notices
 from lockstep.cluster.world import Link
 from lockstep.optim import optimizer_trials as trials
-from lockstep.optim.optimizers import parameters_of, takes_plain_rows
+from lockstep.optim.optimizer_state import inner_optimizers
+from lockstep.optim.optimizers import keeps_own_state, parameters_of, takes_plain_rows
 from lockstep.optim.sharding import Sharding
 
 _BITS = 19  # the largest gradient is scaled to 2^19, so 2^24 squares fit in an int64
 _CHUNKS = {"cpu": 2**17, "cuda": 2**24}  # one fits a CPU's cache, and the other needs few launches
 _VECTOR = 64  # a CPU's kernels take up to so many elements at once, and round the ones left over differently
+
+
+def can_shard_by_rows(optimizer: Optimizer) -> bool:
+    """Return whether the optimizer can step, save and load a part of each parameter's rows."""
+    needs_whole_tensors = isinstance(optimizer, torch.optim.Adafactor | torch.optim.Muon | torch.optim.LBFGS)
+    return not (needs_whole_tensors or keeps_own_state(optimizer) or inner_optimizers(optimizer))
 
 
 class ByRows(Sharding):
