@@ -1,4 +1,4 @@
-"""Refusing what is no dataset."""
+"""Refusing arguments that cannot be used as a dataset, or as a size."""
 
 import math
 import numbers
@@ -13,6 +13,7 @@ from lockstep.errors import InputError
 
 
 def check_dataset(dataset: Any, name: str) -> None:
+    """Raise an InputError, with the fix, unless this is an iterable dataset or a map-style one with samples."""
     if isinstance(dataset, DataLoader):
         raise InputError(f"{name} is a DataLoader. Pass its dataset, and any sampler as sampler=: Lockstep batches.")
     if isinstance(dataset, IterableDataset):
@@ -41,6 +42,8 @@ def check_dataset(dataset: Any, name: str) -> None:
 
 
 def check_whole(value: Any, name: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 1 <= float(value) < math.inf or value % 1:
+    """Return the value as an int. It may be a float such as 1e6, but must be whole, and 1 or more."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not 1 <= float(value) < math.inf or value % 1 != 0:
         raise InputError(f"{name} is {value!r}. Give a whole number of 1 or more.")
-    return int(value)  # type: ignore[call-overload]
+    return int(value)

@@ -1,4 +1,4 @@
-"""Hashing samples, batches and other nested values."""
+"""Hashing samples, batches and other nested values. Checkpoints hold these hashes, so they must not change."""
 
 import hashlib
 import numbers
@@ -9,23 +9,29 @@ from typing import Any
 import numpy as np
 import torch
 
-from lockstep.pytree import leaves, raw_bytes
+from lockstep import pytree
 
-_PLACES = {"__url__", "__local_path__"}  # where WebDataset has found a sample, which may move
+_LOCATION_KEYS = {"__url__", "__local_path__"}  # where WebDataset has found a sample. The files may move
 
 
-def sha256(values: Iterable[Any]) -> str:
-    add_values(digest := hashlib.sha256(), values)
+def sha256(values: Iterable[Any], prefix: bytes = b"") -> str:
+    """Return a hash of the tensors, arrays, numbers and texts in these values, in hexadecimal."""
+    digest = hashlib.sha256(prefix)
+    for value in values:
+        _add_value(digest, value)
     return digest.hexdigest()
 
 
 def crc(sample: Any, start: int = 0) -> int:
-    """A running checksum, quick enough for every sample of a stream."""
-    _add_quickly(running := _Crc(start), sample)
-    return running.value
+    """Return a checksum that goes on from `start`. It is quick enough for every sample of a stream."""
+    digest = _Crc(start)
+    _add_quickly(digest, sample)
+    return digest.value
 
 
 class _Crc:
+    """A CRC-32 with the `update` method of hashlib's hashes."""
+
     def __init__(self, value: int) -> None:
         self.value = value
 
@@ -34,13 +40,14 @@ class _Crc:
 
 
 def _add_quickly(digest: _Crc, value: Any) -> None:
+    """Add a value like `_add_value`, but take bytes and lists of numbers in one call each."""
     if isinstance(value, bytes):
         digest.update(value)
     elif isinstance(value, dict):
-        for key in sorted(value.keys() - _PLACES, key=str):
+        for key in sorted(value.keys() - _LOCATION_KEYS, key=str):
             _add_quickly(digest, value[key])
     elif not isinstance(value, list | tuple):
-        add_values(digest, [value])
+        _add_value(digest, value)
     elif set(map(type, value)) <= {int, float, bool}:
         digest.update(repr(value).encode())
     else:
@@ -48,24 +55,22 @@ def _add_quickly(digest: _Crc, value: Any) -> None:
             _add_quickly(digest, item)
 
 
-def add_values(digest: Any, values: Iterable[Any]) -> None:
-    for value in values:
-        for _, leaf in leaves(value):
-            _add(digest, leaf)
+def _add_value(digest: Any, value: Any) -> None:
+    for _, leaf in pytree.leaves(value):
+        _add_leaf(digest, leaf)
 
 
-def _add(digest: Any, leaf: Any) -> None:
+def _add_leaf(digest: Any, leaf: Any) -> None:
     if isinstance(leaf, torch.Tensor):
         digest.update(f"{leaf.dtype}{tuple(leaf.shape)}".encode())
-        digest.update(raw_bytes(leaf.to_dense().cpu()).numpy())
+        digest.update(pytree.raw_bytes(leaf.to_dense().cpu()).numpy())
     elif isinstance(leaf, np.ndarray) and leaf.dtype.hasobject:
-        for _, item in leaves(leaf.tolist()):
-            _add(digest, item)
+        _add_value(digest, leaf.tolist())
     elif isinstance(leaf, str | bytes | numbers.Number):
         digest.update(str(leaf).encode(errors="backslashreplace") + b"\0")
     elif hasattr(leaf, "tobytes"):  # arrays and PIL images
         digest.update(leaf.tobytes())
     elif hasattr(leaf, "__dict__"):  # its repr may hold an address, so only its arrays and plain values count
-        for _, item in leaves(vars(leaf)):
+        for _, item in pytree.leaves(vars(leaf)):
             if isinstance(item, torch.Tensor | np.ndarray | str | numbers.Number):
-                _add(digest, item)
+                _add_leaf(digest, item)

@@ -1,4 +1,4 @@
-"""What every way of reading data has in common."""
+"""What every way of reading data has in common: a `Feed` reads micro-batches into `Input`s, and uploads them."""
 
 import copy
 import traceback
@@ -12,69 +12,64 @@ from lockstep.data.order import MicroBatch, Pass, evaluation_share
 from lockstep.errors import InputError
 
 
-class BadSampleError(Exception):
-    """An InputError's text, on its way from where a sample was read to where the error can be raised."""
-
-
-def exit_as_error(stop: SystemExit, where: str) -> InputError:
-    """For a dataset that gives up with `sys.exit()`. The job would end as a success, or lose a worker unexplained."""
-    frames = traceback.extract_tb(stop.__traceback__)
-    caller = next(frame for frame in reversed(frames) if "_sitebuiltins" not in frame.filename)  # a bare exit()
-    code = "" if stop.code is None else repr(stop.code)
-    return InputError(f"{caller.filename}, line {caller.lineno}, has called sys.exit({code}).\n{where}")
-
-
 class Input(NamedTuple):
-    """A micro-batch that has been read."""
+    """A micro-batch that has been read. The step's batch is `feed.transform(feed.upload(raw))`."""
 
     micro: MicroBatch
-    raw: Any  # what the feed's `upload` takes
+    raw: Any  # a collated batch, some rows of tensors, or only their indices, depending on the feed
     size: int  # the examples that have arrived, which may be fewer than were asked for, or none
     feed: "Feed"
-    error: Exception | None = None  # why none has
+    error: Exception | None = None  # why nothing has arrived
 
     def copy(self) -> "Input":
-        """For running it more than once: a step may change its batch in place."""
-        return self._replace(raw=pytree.map_leaves(_copy, self.raw))
+        """Return a copy for one more call of the step, which may change its batch in place."""
+        return self._replace(raw=pytree.map_leaves(_copy_leaf, self.raw))
+
+
+def _copy_leaf(leaf: Any) -> Any:
+    if isinstance(leaf, torch.Tensor):
+        return pytree.same_class(leaf.clone(), leaf)
+    return copy.copy(leaf)
 
 
 Stream = Generator[Input, None, None]
+"""Inputs in order. Closing it ends any workers that read them."""
 
 
 class Feed:
-    """Brings one dataset's micro-batches to the device."""
+    """Brings one dataset's micro-batches to the device. `Feeds` chooses the subclass."""
 
     checksum: int | None = None
-    """Of all the samples in its last whole pass, if it has to read them all."""
+    """A checksum of all the samples of its last whole pass. Only the feed of an iterable dataset has one."""
 
     def __init__(self, device: torch.device) -> None:
         self.upload = Uploader(device)
 
     def stream(self, work: Iterable[MicroBatch]) -> Stream:
-        """An input for each micro-batch, in order. It may read ahead."""
+        """Yield an input for each micro-batch, in order. A feed may read ahead in `work`."""
         raise NotImplementedError
 
-    def one_pass(self, dataset: Any, cut: Pass) -> Stream:
-        """This rank's part of the whole dataset."""
-        return self.stream(evaluation_share(len(dataset), *cut))
+    def one_pass(self, dataset: Any, plan: Pass) -> Stream:
+        """Yield this rank's inputs for one pass over the whole dataset."""
+        return self.stream(evaluation_share(len(dataset), *plan))
 
     def transform(self, raw: Any) -> Any:
-        """What the step gets, from what was uploaded. This runs after seeding, and inside a CUDA graph."""
+        """Turn what was uploaded into the step's batch. This runs after seeding, and inside a CUDA graph."""
         return raw
 
 
-def _copy(leaf: Any) -> Any:
-    return pytree.same_class(leaf.clone(), leaf) if isinstance(leaf, torch.Tensor) else copy.copy(leaf)
-
-
 class Uploader:
-    """Copies from pinned memory on a side stream. The host runs ahead of the GPU, so the copy overlaps earlier work."""
+    """Moves a batch to the device without making the host wait.
+
+    It copies from pinned memory on a side stream. The host runs ahead of the GPU, so the copy overlaps earlier work.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def pin(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the tensor in pinned memory, if the device is a GPU. Any thread may call this."""
         if self._stream is None:
             return tensor
         with torch.cuda.device(self._device):  # a new thread starts on GPU 0
@@ -88,9 +83,23 @@ class Uploader:
         return batch
 
     def _move(self, leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor) or leaf.is_cuda or leaf.layout != torch.strided:
+        can_be_pinned = isinstance(leaf, torch.Tensor) and not leaf.is_cuda and leaf.layout == torch.strided
+        if not can_be_pinned:
             return leaf.to(self._device) if callable(getattr(leaf, "to", None)) else leaf
         with torch.cuda.stream(self._stream):
             moved = leaf.pin_memory().to(self._device, non_blocking=True)
         moved.record_stream(torch.cuda.current_stream(self._device))
         return pytree.same_class(moved, leaf)
+
+
+class BadSampleError(Exception):
+    """Carries an InputError's message from where a sample was read to where the error can be raised."""
+
+
+def exit_as_error(stop: SystemExit, where: str) -> InputError:
+    """Turn a dataset's `sys.exit()` into an error. Otherwise the job would end as a success, or lose a worker."""
+    frames = traceback.extract_tb(stop.__traceback__)
+    # A bare exit() adds a frame in Python's _sitebuiltins.
+    caller = next(frame for frame in reversed(frames) if "_sitebuiltins" not in frame.filename)
+    code = "" if stop.code is None else repr(stop.code)
+    return InputError(f"{caller.filename}, line {caller.lineno}, has called sys.exit({code}).\n{where}")

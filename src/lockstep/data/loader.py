@@ -40,7 +40,7 @@ class LoaderFeed(Feed):
             return
         for micro in work:
             try:
-                batch, size = reader[_request(micro)]
+                batch, size = reader.read(_request(micro))
                 item = Input(micro, batch, size, self)
             except Exception as error:
                 item = Input(
@@ -114,7 +114,7 @@ class _InWorker(Dataset[Any]):
 
     def __getitem__(self, request: Request) -> Parcel:
         try:
-            collated = self._reader[request]
+            collated = self._reader.read(request)
         except InputError as error:
             return Parcel(BadSampleError(str(error)))  # torch would wrap its message in a traceback
         return Parcel(shared(collated))
@@ -144,4 +144,4 @@ def _follow_parent(parent: int, start: Callable[[int], None], number: int) -> No
 
 def _start_worker(number: int) -> None:
     if (info := torch.utils.data.get_worker_info()) is not None:
-        object.__setattr__(info, "dataset", info.dataset._reader._dataset)  # type: ignore[attr-defined]
+        object.__setattr__(info, "dataset", info.dataset._reader.dataset)  # type: ignore[attr-defined]

@@ -11,66 +11,88 @@ import torch
 from torch.utils.data import Dataset, default_collate
 
 from lockstep import pytree
+from lockstep.data import seeds
 from lockstep.data.inputs import exit_as_error
-from lockstep.data.seeds import KeptGenerators, derive, reseed
 from lockstep.errors import InputError
 from lockstep.text import listed
 
 Collate = Callable[[list[Any]], Any]
 
+# torch has no exception type for samples that cannot be stacked, so they are known by these words in its message.
+_STACKING_ERRORS = ("equal size", "not resizable", "default_collate", "NoneType")
+
 
 class Request(NamedTuple):
+    """What a reader needs to know of a `MicroBatch`. It is small enough to send to a worker."""
+
     indices: list[Any]
     sample_seed: int
     seed: int
 
 
 class Collated(NamedTuple):
+    """A micro-batch's samples, after collating."""
+
     batch: Any
     size: int  # the examples in it, as collate may leave some out
 
 
 class SampleReader:
-    def __init__(self, dataset: Any, collate: Collate | None, seeds_kept: bool, whole_batches: bool = False) -> None:
-        """With `whole_batches`, it calls the dataset's `__getitems__`."""
-        self._dataset, self._collate, self._whole_batches = dataset, collate, whole_batches
-        self.generators = KeptGenerators(dataset, collate) if seeds_kept else KeptGenerators()
+    """Reads and collates samples, with the same result in any process.
 
-    def reseed(self, seed: int) -> None:
-        reseed(seed)
-        self.generators.reseed(seed)
+    Args:
+        seeds_kept_generators: Whether to seed the generators that the dataset and `collate` keep, too.
+        whole_batches: Whether to call the dataset's `__getitems__`, and not `__getitem__` for each sample.
+    """
 
-    def sample(self, index: Any, seed: int) -> Any:
-        self.reseed(seed)
-        with naming(lambda: f"reading sample {index}"):
-            return one_sample(self._dataset, index)
+    def __init__(
+        self, dataset: Any, collate: Collate | None, seeds_kept_generators: bool, whole_batches: bool = False
+    ) -> None:
+        self.dataset = dataset
+        self.generators = seeds.KeptGenerators(dataset, collate) if seeds_kept_generators else seeds.KeptGenerators()
+        self._collate = collate
+        self._whole_batches = whole_batches
 
-    def __getitem__(self, request: Request) -> Collated:
-        indices, sample_seed, seed = request
+    def read(self, request: Request) -> Collated:
+        """Read a micro-batch's samples, and collate them."""
+        indices = request.indices
         with self.generators.preserved(), one_thread():
             if self._whole_batches:
-                self.reseed(derive(seed, "samples"))
-                with naming(lambda: f"reading the samples {listed(indices, 32)}"):
-                    samples = self._dataset.__getitems__(indices)
+                self.reseed(seeds.derive(request.seed, "samples"))
+                with ErrorContext(lambda: f"reading the samples {listed(indices, 32)}"):
+                    samples = self.dataset.__getitems__(indices)
             else:
-                samples = [self.sample(index, derive(sample_seed, *key)) for index, key in _with_keys(indices)]
-            with naming(lambda: f"collating the samples {listed(indices, 32)}"):
-                return self.collate(samples, len(indices), seed)
+                samples = [self.sample(index, seed) for index, seed in _with_seeds(indices, request.sample_seed)]
+            with ErrorContext(lambda: f"collating the samples {listed(indices, 32)}"):
+                return self.collate(samples, len(indices), request.seed)
+
+    def sample(self, index: Any, seed: int) -> Any:
+        """Read one sample under this seed."""
+        self.reseed(seed)
+        with ErrorContext(lambda: f"reading sample {index}"):
+            return one_sample(self.dataset, index)
 
     def collate(self, samples: Any, count: int, seed: int) -> Collated:
+        """Collate `count` samples. They are a list, unless the dataset's `__getitems__` has returned something else."""
         if self._collate is None:
-            batch, size = _stack(samples), len(samples)
+            batch = _stack(samples)
+            size = len(samples)
         else:
-            self.reseed(derive(seed, "collate"))
-            given = list(samples) if isinstance(samples, list) else None
+            self.reseed(seeds.derive(seed, "collate"))
+            originals = list(samples) if isinstance(samples, list) else None  # collate may change the list
             batch = self._collate(samples)
-            size = count if given is None else _examples_in(batch, given, self._collate)
-        # torch stacks into another layout in a worker than in this process, and layout changes sums.
+            size = count if originals is None else _count_examples(batch, originals, self._collate)
+        # torch stacks into another memory layout in a worker than in this process, and the layout changes sums.
         return Collated(pytree.map_tensors(_contiguous, batch), size)
+
+    def reseed(self, seed: int) -> None:
+        """Seed the global generators, and those that the dataset and `collate` keep."""
+        seeds.reseed(seed)
+        self.generators.reseed(seed)
 
 
 def one_sample(dataset: Any, index: Any) -> Any:
-    """A dataset may have only `__getitems__`."""
+    """Return `dataset[index]`, also for a dataset that has only `__getitems__`."""
     if getattr(type(dataset), "__getitem__", None) is Dataset.__getitem__:
         return dataset.__getitems__([index])[0]
     return dataset[index]
@@ -78,7 +100,7 @@ def one_sample(dataset: Any, index: Any) -> Any:
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """Workers compute on one thread, and the thread count changes sums."""
+    """Compute on one thread, as a loader worker does. The number of threads changes sums."""
     threads = torch.get_num_threads()
     if threads > 1:
         torch.set_num_threads(1)
@@ -89,8 +111,8 @@ def one_thread() -> Iterator[None]:
             torch.set_num_threads(threads)
 
 
-class naming:
-    """Has an error say what it interrupted."""
+class ErrorContext:
+    """Adds "This happened while ..." to an error in its block. `activity` gives the rest, and runs only then."""
 
     def __init__(self, activity: Callable[[], str]) -> None:
         self._activity = activity
@@ -105,23 +127,29 @@ class naming:
             error.add_note(f"This happened while {self._activity()}.")
 
 
-def _with_keys(indices: list[Any]) -> Iterator[tuple[Any, tuple[Any, ...]]]:
-    """Each index with what its seed follows from. One that a sampler repeats gets new draws each time."""
-    times: Counter[str] = Counter()
+def _with_seeds(indices: list[Any], sample_seed: int) -> Iterator[tuple[Any, int]]:
+    """Yield each index with its seed. An index that a sampler repeats gets another seed each time."""
+    times_seen: Counter[str] = Counter()
     for index in indices:
-        yield index, (index, times[name]) if times[name := str(index)] else (index,)
-        times[name] += 1
+        name = str(index)
+        repeat = times_seen[name]
+        times_seen[name] += 1
+        key = (index, repeat) if repeat else (index,)
+        yield index, seeds.derive(sample_seed, *key)
 
 
 def _contiguous(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.contiguous() if tensor.layout == torch.strided and not tensor.is_contiguous() else tensor
+    if tensor.layout == torch.strided and not tensor.is_contiguous():
+        return tensor.contiguous()
+    return tensor
 
 
 def _stack(samples: list[Any]) -> Any:
+    """Call torch's `default_collate`, and name the fix if the samples do not fit together."""
     try:
         return default_collate(samples)
     except (TypeError, RuntimeError) as error:
-        if not any(sign in str(error) for sign in ("equal size", "not resizable", "default_collate", "NoneType")):
+        if not any(words in str(error) for words in _STACKING_ERRORS):
             raise
         raise InputError(
             f"The samples of a micro-batch cannot be stacked: {error}\n"
@@ -129,25 +157,34 @@ def _stack(samples: list[Any]) -> Any:
         ) from None
 
 
-def _examples_in(batch: Any, samples: list[Any], collate: Collate) -> int:
-    """How many of the samples a user's collate function has kept."""
-    present, length = sum(sample is not None for sample in samples), _length(batch)
-    if length is None or length == present or length >= len(samples):
-        return len(samples) if length == len(samples) else present
-    # Its first dimension may be time, or one packed sequence. It counts examples if just so many survive alone.
+def _count_examples(batch: Any, samples: list[Any], collate: Collate) -> int:
+    """Return how many of the samples a user's collate function has kept in the batch."""
+    length = _batch_length(batch)
+    if length == len(samples):
+        return length
+    not_none = sum(sample is not None for sample in samples)
+    if length is None or length == not_none or length > len(samples):
+        return not_none
+    # The batch is short, but its first dimension may be time, or one packed sequence. It counts examples only if just
+    # as many samples are kept when each is collated alone.
     kept = 0
     for sample in samples:
         try:
-            kept += _length(collate([copy.deepcopy(sample)])) != 0
-        except Exception:  # as on an empty list
+            is_kept = _batch_length(collate([copy.deepcopy(sample)])) != 0
+        except Exception:  # it may have filtered the sample out, and then failed on the empty list
             continue
+        kept += is_kept
         if kept > length:
             break
-    return length if kept == length else present
+    return length if kept == length else not_none
 
 
-def _length(batch: Any) -> int | None:
-    """The first dimension of a batch's first tensor, 0 for an empty batch, and None if it shows none."""
+def _batch_length(batch: Any) -> int | None:
+    """Return the first dimension of a batch's first tensor, 0 for an empty batch, and None if it has no tensor."""
     parts = [leaf for _, leaf in pytree.leaves(batch) if leaf is not None]
-    arrays = [part for part in parts if isinstance(part, torch.Tensor | np.ndarray) and part.ndim]
-    return len(arrays[0]) if arrays else None if parts else 0
+    if not parts:
+        return 0
+    for part in parts:
+        if isinstance(part, torch.Tensor | np.ndarray) and part.ndim:
+            return len(part)
+    return None

@@ -1,7 +1,4 @@
-"""Hashing the content of a list, a dict, an array or a table. A file's path counts only by the file's name.
-
-Values of one kind are hashed together, level by level, as a call for each of a million values would take too long.
-"""
+"""Hashing the content of a list, a dict, an array or a table. A file's path counts only by the file's name."""
 
 import datetime
 import enum
@@ -18,14 +15,15 @@ from typing import Any
 import numpy as np
 import torch
 
+from lockstep import pytree
 from lockstep.data.objects import attributes, stored_items
-from lockstep.pytree import raw_bytes
 
 # A collection is hashed whole up to both of these sizes. A larger one is hashed by evenly spaced parts.
 MOST_BYTES = 2**27
 MOST_VALUES = 2**19
 _BLOCKS = 16  # arrays and tables are read in so many blocks of rows, as single rows of a file would be slow
-_DEPTH = 8
+_DEPTH = 8  # values that are nested more deeply do not count
+_OBJECT_COST = 8  # an array or an object takes about as long to hash as so many numbers
 
 _KINDS: dict[str, tuple[type, ...]] = {
     "text": (str, PurePath, enum.Enum, datetime.date),
@@ -44,28 +42,31 @@ _EXTENSION = re.compile(r"\.[A-Za-z]\w{0,4}$")
 
 
 def digest(collection: Any, share: float = 1.0) -> str:
-    """Return a short hash. `share` scales the size up to which all is hashed."""
-    hasher = _Hasher()
-    hasher.add([collection], share, _DEPTH)
+    """Return a short hash of a collection. `share` scales the sizes up to which all of it is hashed."""
+    hasher = _Hasher(share)
+    hasher.add([collection], _DEPTH)
     return hasher.sha256.hexdigest()[:16]
 
 
 def kind_of(value: Any) -> str:
-    """Return "table", "object" or a key of _KINDS."""
+    """Return "table", "object" or a key of `_KINDS`."""
     cls: Any = type(value)
     return _kind_of_class(cls)
 
 
 @cache
 def _kind_of_class(cls: type) -> str:
-    """A table's library is known by its name, so that none has to be imported."""
     for kind, classes in _KINDS.items():
         if issubclass(cls, classes):
             return kind
+    # A table's library is known by its name, so that none has to be imported.
     modules = {str(base.__module__) for base in cls.__mro__}
+    if "datasets.arrow_dataset" in modules:
+        return "table"
     is_columnar = any(module.partition(".")[0] in ("pandas", "pyarrow", "polars") for module in modules)
-    is_table = is_columnar and hasattr(cls, "__array__") and hasattr(cls, "__len__")
-    return "table" if is_table or "datasets.arrow_dataset" in modules else "object"
+    if is_columnar and hasattr(cls, "__array__") and hasattr(cls, "__len__"):
+        return "table"
+    return "object"
 
 
 def array_parts(array: Any, most_bytes: float) -> Iterator[Any]:
@@ -73,121 +74,136 @@ def array_parts(array: Any, most_bytes: float) -> Iterator[Any]:
     if array.nbytes <= max(most_bytes, 1024) or array.ndim == 0:
         yield array
         return
-    rows = int(len(array) * most_bytes / array.nbytes)
-    if rows >= _BLOCKS:
-        yield from (array[block] for block in _blocks(len(array), rows))
+    rows_that_fit = int(len(array) * most_bytes / array.nbytes)
+    if rows_that_fit >= _BLOCKS:
+        for block in _blocks(len(array), rows_that_fit):
+            yield array[block]
         return
-    blocks = _blocks(len(array), _BLOCKS)
-    for block in blocks:
+    # The rows are too large to take whole, so parts of a few rows are taken.
+    bytes_per_row = most_bytes / min(len(array), _BLOCKS)
+    for block in _blocks(len(array), _BLOCKS):
         for row in array[block]:
-            yield from array_parts(row, most_bytes / min(len(array), _BLOCKS))
+            yield from array_parts(row, bytes_per_row)
 
 
 class _Hasher:
-    def __init__(self) -> None:
-        self.sha256 = hashlib.sha256()
-        self.size = 0
+    """Hashes nested values level by level.
 
-    def add(self, values: list[Any], share: float, depth: int) -> None:
+    Each `_add_` method takes all the values of one kind on one level, as a call for each of a million values would take
+    too long. It leaves some out if they are too many, and passes what they contain to `add`, as the next level.
+    """
+
+    def __init__(self, share: float) -> None:
+        self.sha256 = hashlib.sha256()
+        self.bytes_written = 0
+        self._share = share
+        self._most_bytes = share * MOST_BYTES
+        self._most_values = share * MOST_VALUES
+
+    def add(self, values: list[Any], depth: int) -> None:
+        """Hash values of any kinds, and `depth` levels in all."""
         if not values or not depth:
             return
-        kinds = set(map(_kind_of_class, set(map(type, values))))
+        kinds = {_kind_of_class(cls) for cls in set(map(type, values))}
         groups: dict[str, list[Any]] = defaultdict(list)
         if len(kinds) == 1:
             groups[kinds.pop()] = values
         else:
-            each = list(map(_kind_of_class, map(type, values)))
-            self._write("".join(each))
-            for kind, value in zip(each, values, strict=True):
+            kind_of_each = list(map(_kind_of_class, map(type, values)))
+            self._write("".join(kind_of_each))
+            for kind, value in zip(kind_of_each, values, strict=True):
                 groups[kind].append(value)
         for kind, group in groups.items():
             self._write(kind)
-            self._ADDERS[kind](self, group, share, depth - 1)
+            self._ADDERS[kind](self, group, depth - 1)
 
     def _write(self, data: Any) -> None:
-        view = memoryview(data.encode(errors="backslashreplace") if isinstance(data, str) else data)
+        if isinstance(data, str):
+            data = data.encode(errors="backslashreplace")
+        view = memoryview(data)
         self.sha256.update(view)
-        self.size += view.nbytes
+        self.bytes_written += view.nbytes
 
-    def _add_numbers(self, values: list[Any], share: float, depth: int) -> None:
+    def _add_numbers(self, values: list[Any], depth: int) -> None:
         array = np.array(values)
-        self._write(" ".join(map(str, values)) if array.dtype.hasobject else array)
+        if array.dtype.hasobject:  # such as a Fraction, or a very large int
+            self._write(" ".join(map(str, values)))
+        else:
+            self._write(array)
 
-    def _add_texts(self, values: list[Any], share: float, depth: int) -> None:
-        texts = _fitting(_without_folders(values), share * MOST_BYTES)
+    def _add_texts(self, values: list[Any], depth: int) -> None:
+        texts = _thinned_by_length(_without_folders(values), self._most_bytes)
         self._write("\0".join(texts))
 
-    def _add_bytes(self, values: list[Any], share: float, depth: int) -> None:
+    def _add_bytes(self, values: list[Any], depth: int) -> None:
         if all(len(value) < 1024 and value.isascii() for value in values):  # they may be paths
-            self._add_texts([value.decode() for value in values], share, depth)
+            self._add_texts([value.decode() for value in values], depth)
             return
-        for value in _fitting(values, share * MOST_BYTES):
+        for value in _thinned_by_length(values, self._most_bytes):
             self._write(value)
 
-    def _add_lists(self, values: list[Any], share: float, depth: int) -> None:
+    def _add_lists(self, values: list[Any], depth: int) -> None:
         self._write(np.array(list(map(len, values))))
-        most = max(_BLOCKS, int(share * MOST_VALUES))
+        most_items = max(_BLOCKS, int(self._most_values))
         # Whole rows are left out first. A stride through rows of equal length could miss one of their columns.
-        rows = _fitting(values, most)
+        rows = _thinned_by_length(values, most_items)
         if not set(map(type, rows)) <= {list, tuple}:
             rows = [list(stored_items(row)) for row in rows]
-        stride = 1 + sum(map(len, rows)) // (most + 1) if len(rows) <= _BLOCKS else 1
-        self.add(list(chain.from_iterable(rows if stride == 1 else (row[::stride] for row in rows))), share, depth)
+        if len(rows) <= _BLOCKS:
+            stride = 1 + sum(map(len, rows)) // (most_items + 1)
+            rows = [row[::stride] for row in rows]
+        self.add(list(chain.from_iterable(rows)), depth)
 
-    def _add_sets(self, values: list[Any], share: float, depth: int) -> None:
-        self._add_lists([sorted(_as_keys(value)) for value in values], share, depth)
+    def _add_sets(self, values: list[Any], depth: int) -> None:
+        self._add_lists([sorted(_sort_keys(value)) for value in values], depth)
 
-    def _add_dicts(self, values: list[Any], share: float, depth: int) -> None:
-        values = _fitting(values, share * MOST_VALUES)
-        if len(values) == 1:  # one that was filled from a set has another order in each process
-            stride = 1 + int(len(values[0]) / (share * MOST_VALUES + 1))
-            entries = dict(islice(dict.items(values[0]), 0, None, stride))
-            pairs = sorted(zip(_as_keys(entries), entries.values(), strict=True), key=lambda pair: pair[0])
-            self._add_lists([[key for key, _ in pairs]], share, depth)
-            self._add_lists([[value for _, value in pairs]], share, depth)
-        else:
-            self._add_lists(list(map(list, map(dict.keys, values))), share, depth)
-            self._add_lists(list(map(list, map(dict.values, values))), share, depth)
+    def _add_dicts(self, values: list[Any], depth: int) -> None:
+        values = _thinned_by_length(values, self._most_values)
+        if len(values) == 1:
+            self._add_sorted_dict(values[0], depth)
+            return
+        self._add_lists([list(dict.keys(value)) for value in values], depth)
+        self._add_lists([list(dict.values(value)) for value in values], depth)
 
-    def _add_objects(self, values: list[Any], share: float, depth: int) -> None:
-        """Of a record, only the public data counts. Its other objects may be shared ones, such as the settings."""
-        records = [
-            {name: item for name, item in attributes(value).items() if _is_public_data(name, item)}
-            for value in _thinned(values, share * MOST_VALUES / 8)
-        ]
-        self._add_dicts(records, share, depth)
+    def _add_sorted_dict(self, mapping: Any, depth: int) -> None:
+        """Hash a dict in the order of its keys, as one that was filled from a set has another order in each process."""
+        stride = _stride(len(mapping), self._most_values)
+        entries = dict(islice(dict.items(mapping), 0, None, stride))
+        pairs = sorted(zip(_sort_keys(entries), entries.values(), strict=True), key=lambda pair: pair[0])
+        self._add_lists([[key for key, _ in pairs]], depth)
+        self._add_lists([[value for _, value in pairs]], depth)
 
-    def _add_arrays(self, values: list[Any], share: float, depth: int) -> None:
-        values = _thinned(values, share * MOST_VALUES / 8)  # each takes as long as several numbers do
-        values = [value for value in values if getattr(value, "layout", torch.strided) == torch.strided]
-        size = sum(value.nbytes for value in values if not _holds_objects(value))
-        values = values[:: 1 + min(len(values) // _BLOCKS, int(size / (share * MOST_BYTES)))]
-        part = min(1.0, share * MOST_BYTES / max(1, sum(value.nbytes for value in values if not _holds_objects(value))))
-        others = []
-        for value in values:
-            self._write(str(tuple(value.shape)))
-            if _holds_objects(value):
-                others.append(value.flat[:: 1 + int(value.size / (share * MOST_VALUES + 1))].tolist())
-                continue
-            for block in array_parts(value, part * value.nbytes):
-                self._write(_bytes_of(block))
-        if others:
-            self._add_lists(others, share, depth)
+    def _add_objects(self, values: list[Any], depth: int) -> None:
+        values = _thinned(values, self._most_values / _OBJECT_COST)
+        self._add_dicts([_public_data(value) for value in values], depth)
 
-    def _add_tables(self, values: list[Any], share: float, depth: int) -> None:
+    def _add_arrays(self, values: list[Any], depth: int) -> None:
+        arrays = _thinned(values, self._most_values / _OBJECT_COST)
+        arrays = [array for array in arrays if getattr(array, "layout", torch.strided) == torch.strided]
+        # If they are too large, whole arrays are left out first, and then the same fraction of each that is left.
+        stride = 1 + min(len(arrays) // _BLOCKS, int(_numeric_bytes(arrays) / self._most_bytes))
+        arrays = arrays[::stride]
+        fraction = min(1.0, self._most_bytes / max(1, _numeric_bytes(arrays)))
+        item_lists = []
+        for array in arrays:
+            self._write(str(tuple(array.shape)))
+            if _is_numeric(array):
+                for part in array_parts(array, fraction * array.nbytes):
+                    self._write(_bytes_of(part))
+            else:
+                item_lists.append(array.flat[:: _stride(array.size, self._most_values)].tolist())
+        if item_lists:
+            self._add_lists(item_lists, depth)
+
+    def _add_tables(self, values: list[Any], depth: int) -> None:
         for table in values:
             if hasattr(type(table), "with_format"):  # Hugging Face's, whose transform must not run
                 table = table.with_format("arrow")
-            # The size that a library reports depends on how the table was loaded, and on the length of its paths.
-            probe = _Hasher()
-            first = _columns(table, slice(_BLOCKS))
-            probe.add(first, 1.0, depth)
-            row_bytes = max(1, probe.size / max(1, min(len(table), _BLOCKS)))
-            rows = share * min(MOST_BYTES / row_bytes, MOST_VALUES / 2)
+            most_rows = self._share * min(MOST_BYTES / _bytes_per_row(table, depth), MOST_VALUES / 2)
             self._write(str(len(table)))
-            for block in _blocks(len(table), int(rows)):
+            for block in _blocks(len(table), int(most_rows)):
                 for column in _columns(table, block):
-                    self.add([column], share, depth)
+                    self.add([column], depth)
 
     _ADDERS = {
         "text": _add_texts,
@@ -202,20 +218,33 @@ class _Hasher:
     }
 
 
+def _bytes_per_row(table: Any, depth: int) -> float:
+    """Measure the first rows. The size that a library reports depends on how the table was loaded, and on its paths."""
+    hasher = _Hasher(share=1.0)
+    hasher.add(_columns(table, slice(_BLOCKS)), depth)
+    rows_read = max(1, min(len(table), _BLOCKS))
+    return max(1, hasher.bytes_written / rows_read)
+
+
 def _columns(table: Any, rows: slice) -> list[np.ndarray]:
     """Return these rows of a table, or of a single column, as an array for each column."""
     if hasattr(type(table), "iloc"):  # pandas
         part = table.iloc[rows]
-        columns = [part.index, *([column for _, column in part.items()] if part.ndim == 2 else [part])]
+        data_columns = [column for _, column in part.items()] if part.ndim == 2 else [part]
+        columns = [part.index, *data_columns]
     else:
         part = table[rows]
-        methods = [name for name in ("itercolumns", "iter_columns") if hasattr(type(part), name)]  # pyarrow, polars
-        columns = getattr(part, methods[0])() if methods else [part]
+        if hasattr(type(part), "itercolumns"):  # pyarrow
+            columns = part.itercolumns()
+        elif hasattr(type(part), "iter_columns"):  # polars
+            columns = part.iter_columns()
+        else:
+            columns = [part]
     return [np.asarray(column) for column in columns]
 
 
 def _blocks(length: int, rows: int) -> list[slice]:
-    """Return evenly spaced slices that have about so many rows together."""
+    """Return evenly spaced slices of `range(length)` that have about so many rows together."""
     if length <= max(rows, _BLOCKS):
         return [slice(length)]
     size = max(1, rows // _BLOCKS)
@@ -223,41 +252,57 @@ def _blocks(length: int, rows: int) -> list[slice]:
     return [slice(start, start + size) for start in starts]
 
 
-def _fitting(values: list[Any], most: float) -> list[Any]:
-    """Return evenly spaced values whose lengths add up to about `most`, but a few at least."""
-    stride = 1 + int(sum(map(len, values)) / (most + 1))
-    return values[:: min(stride, 1 + len(values) // _BLOCKS)]
+def _stride(count: int, most: float) -> int:
+    """Return the stride that leaves about `most` of `count` things."""
+    return 1 + int(count / (most + 1))
 
 
 def _thinned(values: list[Any], most: float) -> list[Any]:
-    return values[:: 1 + int(len(values) / (most + 1))]
+    """Return about `most` evenly spaced values."""
+    return values[:: _stride(len(values), most)]
+
+
+def _thinned_by_length(values: list[Any], most: float) -> list[Any]:
+    """Return evenly spaced values whose lengths add up to about `most`, but a few at least."""
+    stride = _stride(sum(map(len, values)), most)
+    return values[:: min(stride, 1 + len(values) // _BLOCKS)]
 
 
 def _without_folders(values: Iterable[Any]) -> list[str]:
     """Return the values as text. Data may move, and its folder may be renamed, so only a file's name is kept."""
     texts = list(map(str, values))
-    for at, text in enumerate(texts):
-        if "/" in text and "\n" not in text and (_PATH.match(text) or _EXTENSION.search(text[-6:])):
+    for position, text in enumerate(texts):
+        if "/" in text and _is_path(text):
             name = text.rpartition("/")[2]
-            texts[at] = name if "." in name else ""
+            texts[position] = name if "." in name else ""
     return texts
 
 
-def _as_keys(values: Iterable[Any]) -> list[str]:
-    """Return texts to sort by. Any other object's text may hold its address."""
+def _is_path(text: str) -> bool:
+    return "\n" not in text and bool(_PATH.match(text) or _EXTENSION.search(text[-6:]))
+
+
+def _sort_keys(values: Iterable[Any]) -> list[str]:
+    """Return a text for each value to sort it by. It is empty for an object, whose text may hold its address."""
     return _without_folders(value if kind_of(value) in ("text", "number", "list") else "" for value in values)
 
 
-def _is_public_data(name: str, value: Any) -> bool:
-    return not name.startswith("_") and kind_of(value) != "object"
+def _public_data(record: Any) -> dict[str, Any]:
+    """Return an object's public attributes, apart from other objects. Those may be shared, such as the settings."""
+    public = {name: value for name, value in attributes(record).items() if not name.startswith("_")}
+    return {name: value for name, value in public.items() if kind_of(value) != "object"}
 
 
-def _holds_objects(array: Any) -> bool:
-    """Texts may be paths, and the gaps between the fields of a record hold anything."""
-    return isinstance(array, np.ndarray) and array.dtype.kind in "OSUTV"
+def _is_numeric(array: Any) -> bool:
+    """Return whether an array's bytes can be hashed. Texts may be paths, and the gaps in a record hold anything."""
+    return not isinstance(array, np.ndarray) or array.dtype.kind not in "OSUTV"
+
+
+def _numeric_bytes(arrays: list[Any]) -> int:
+    return sum(array.nbytes for array in arrays if _is_numeric(array))
 
 
 def _bytes_of(array: Any) -> np.ndarray:
     if isinstance(array, torch.Tensor):
-        return raw_bytes(array.cpu()).numpy()
+        return pytree.raw_bytes(array.cpu()).numpy()
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

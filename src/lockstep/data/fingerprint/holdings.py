@@ -1,7 +1,7 @@
-"""Finding the lists, dicts, arrays and tables that a dataset holds, so that a resume can tell whether one has changed.
+"""A dataset's holdings: the lists, dicts, arrays and tables in it. A resume compares a hash of each.
 
 A dataset also holds settings, which may change with the launch. So single values do not count, and neither do the
-short lists and arrays of its other objects. Those reach nearly all samples, of which `fingerprint` compares some.
+short lists and arrays of its other objects. Those affect nearly all samples, of which the description hashes some.
 """
 
 import inspect
@@ -17,161 +17,186 @@ import torch
 from torch.utils.data import Dataset
 
 from lockstep.data.fingerprint import content
-from lockstep.data.fingerprint.description import own_fingerprint
+from lockstep.data.fingerprint.description import declared_fingerprint
 from lockstep.data.objects import attributes, is_installed, stored_items
 
-_LONG = 32  # a collection of this length is data, wherever it is
-_MOST_SETTINGS = 1000
+_DATA_LENGTH = 32  # a collection of this length is data, wherever it is
+_MOST_SETTINGS = 1000  # a dict with so many entries is data, whatever they are
 _MOST_PARTS = 200  # of a list of datasets or tables
 _MOST_OBJECTS = 10_000
 _MOST_HASHES = 1000
 
-Record = dict[str, dict[str, list[str]]]  # by split and name: the hash at the run's start, and at the checkpoint
-
-
-class _Held(NamedTuple):
-    name: str
-    value: Any
-    is_direct: bool = False  # it is an attribute of a dataset, or an item of a list that is
-    samples: int | None = None  # the length of the nearest dataset that holds it
-    share: float = 1.0  # of the size that is hashed whole. The parts of a ConcatDataset divide it
+Hashes = dict[str, str]
+"""A hash of each of a dataset's holdings, by a name such as "labels (list)"."""
+Record = dict[str, dict[str, list[str]]]
+"""A checkpoint's entry. By split and name, it has the hash at the run's start and the hash at the checkpoint."""
 
 
 class Holdings:
-    """The hashes of a run's datasets, by split.
+    """The hashes of what a run's datasets hold, by split.
 
     A script may change a dataset between epochs. The next launch then finds it either built anew, or as the last one
     left it, as in a notebook. So a checkpoint has both hashes, and either will do.
     """
 
-    def __init__(self, hash_now: Callable[[Any], dict[str, str]]) -> None:
-        self._hash_now = hash_now
+    def __init__(self, hash_dataset: Callable[[Any], Hashes]) -> None:
+        self._hash_dataset = hash_dataset
         self._datasets: dict[str, Any] = {}
-        self._first: dict[str, dict[str, str]] = {}
-        self._latest: dict[str, dict[str, str]] = {}
-        self._period = 0  # in which `_latest` was taken
+        self._at_start: dict[str, Hashes] = {}
+        self._latest: dict[str, Hashes] = {}
+        self._latest_period = 0
 
-    def add(self, split: str, dataset: Any, hashes: dict[str, str]) -> None:
+    def add(self, split: str, dataset: Any, hashes: Hashes) -> None:
+        """Take note of a dataset, and of its hashes at this launch."""
         if hashes:
             self._datasets[split] = dataset
-            self._first[split] = hashes
+            self._at_start[split] = hashes
             self._latest[split] = hashes
 
-    def shared(self, gather: Callable[[Any], list[Any]]) -> list[dict[str, dict[str, str]]]:
-        """Return each rank's hashes. One that a rank lacks is dropped, as only that rank may have seen a cache fill."""
-        everyone = gather(self._first)
-        for split, hashes in self._first.items():
-            names = [name for name in hashes if all(name in theirs.get(split, ()) for theirs in everyone)]
-            self._first[split] = {name: hashes[name] for name in names}
-        return [
-            {split: {name: theirs[split][name] for name in names} for split, names in self._first.items() if names}
-            for theirs in everyone
-        ]
+    def shared(self, gather: Callable[[Any], list[Any]]) -> list[dict[str, Hashes]]:
+        """Keep only the holdings that all ranks have, and return each rank's hashes of them.
+
+        A holding that one rank lacks is a cache, which only that rank may have seen filling.
+        """
+        hashes_by_rank = gather(self._at_start)
+        common_by_rank: list[dict[str, Hashes]] = [{} for _ in hashes_by_rank]
+        for split, hashes in self._at_start.items():
+            split_by_rank = [rank_hashes.get(split, {}) for rank_hashes in hashes_by_rank]
+            names = [name for name in hashes if all(name in other for other in split_by_rank)]
+            self._at_start[split] = {name: hashes[name] for name in names}
+            if names:
+                for common, other in zip(common_by_rank, split_by_rank, strict=True):
+                    common[split] = {name: other[name] for name in names}
+        return common_by_rank
 
     def changed(self, saved: Record) -> dict[str, list[str]]:
-        """Return the names of all that has other content than a checkpoint allows, by split."""
+        """Return the names of the holdings that match neither of a checkpoint's two hashes, by split."""
         changed: dict[str, list[str]] = {}
         for split, allowed in saved.items():
-            for name, value in self._first.get(split, {}).items():
-                if name in allowed and value not in allowed[name]:
+            for name, digest in self._at_start.get(split, {}).items():
+                if name in allowed and digest not in allowed[name]:
                     changed.setdefault(split, []).append(name)
         return changed
 
     def go_on_from(self, saved: Record, period: int) -> None:
-        """Keep the hashes that the run began with. What was a cache then may look like data now that it is full."""
-        self._first = {split: {name: both[0] for name, both in allowed.items()} for split, allowed in saved.items()}
-        self._period = period
+        """Take over the hashes that the run began with. What was a cache then may seem data now that it is full."""
+        self._at_start = {}
+        for split, allowed in saved.items():
+            self._at_start[split] = {name: at_start for name, (at_start, _) in allowed.items()}
+        self._latest_period = period
 
     def record(self, period: int) -> Record:
         """Return a checkpoint's entry. The data is hashed again only in a new period, such as an epoch."""
-        if period != self._period:
-            self._latest = {split: self._hash_now(dataset) for split, dataset in self._datasets.items()}
-            self._period = period
-        return {
-            split: {name: [value, self._latest.get(split, {}).get(name, value)] for name, value in hashes.items()}
-            for split, hashes in self._first.items()
-        }
+        if period != self._latest_period:
+            self._latest = {split: self._hash_dataset(dataset) for split, dataset in self._datasets.items()}
+            self._latest_period = period
+        record: Record = {}
+        for split, hashes in self._at_start.items():
+            latest = self._latest.get(split, {})
+            record[split] = {name: [at_start, latest.get(name, at_start)] for name, at_start in hashes.items()}
+        return record
 
 
-def hashes(dataset: Any) -> dict[str, str]:
-    """Return a hash of each collection that the dataset holds, by a name such as "labels (list)"."""
-    found: dict[str, str] = {}
-    digests: dict[tuple[int, float], str] = {}  # a collection may be held under several names
+class _Held(NamedTuple):
+    """An object that the search through a dataset has reached."""
+
+    path: str  # how it was reached, as in ".splits['train'].labels"
+    value: Any
+    is_direct: bool = False  # it is an attribute of a dataset, or an item of a list that is
+    dataset_length: int | None = None  # of the nearest dataset that holds it
+    share: float = 1.0  # of the size that is hashed whole. The parts of a ConcatDataset divide it among them
+
+    def name(self, kind: str) -> str:
+        return f"{self.path} ({kind})".lstrip(". ")
+
+
+def hashes(dataset: Any) -> Hashes:
+    """Search a dataset for collections of data, the nearest first, and return a hash of each."""
+    found: Hashes = {}
+    digests: dict[tuple[int, float], str] = {}  # a collection may be held under several names, and is hashed once
     seen: dict[int, Any] = {}  # it keeps the objects alive, so that no other gets their id
     waiting = deque([_Held("", dataset, is_direct=True)])
     while waiting and len(seen) < _MOST_OBJECTS and len(found) < _MOST_HASHES:
         held = waiting.popleft()
-        if issubclass(type(held.value), content.SINGLE_VALUES):
+        value = held.value
+        if issubclass(type(value), content.SINGLE_VALUES):
             continue
-        is_new = id(held.value) not in seen
-        seen[id(held.value)] = held.value
+        is_new = id(value) not in seen
+        seen[id(value)] = value
         # What cannot be read in this way, such as a proxy of an object that is gone, may still train well.
         with suppress(Exception):
-            is_dataset = held.value is dataset or isinstance(held.value, Dataset)
-            given = own_fingerprint(held.value) if is_dataset else None
-            if given is not None:
-                found[f"{held.name} (fingerprint)".lstrip(". ")] = content.digest([str(given)])
+            is_dataset = value is dataset or isinstance(value, Dataset)
+            declared = declared_fingerprint(value) if is_dataset else None
+            if declared is not None:
+                found[held.name("fingerprint")] = content.digest([str(declared)])
             elif _is_data(held):
-                key = (id(held.value), held.share)
-                digests[key] = digests.get(key) or content.digest(_in_fixed_order(held), held.share)
-                found[f"{held.name} ({content.kind_of(held.value)})".lstrip(". ")] = digests[key]
+                key = (id(value), held.share)
+                if key not in digests:
+                    digests[key] = content.digest(_without_chance_order(held), held.share)
+                found[held.name(content.kind_of(value))] = digests[key]
             elif is_new:
-                waiting += _parts(held, is_dataset)
+                waiting.extend(_parts(held, is_dataset))
     return found
 
 
-def unchanged(first: dict[str, str], second: dict[str, str]) -> dict[str, str]:
-    """Return the hashes that are the same in both. Around a reading of samples, that leaves out the caches."""
-    return {name: value for name, value in first.items() if second.get(name) == value}
-
-
 def _is_data(held: _Held) -> bool:
+    """Return whether to hash this object. If not, the search goes on inside it."""
     value = held.value
     kind = content.kind_of(value)
     if kind == "table":
         return True
     if kind == "array":
         is_trained = isinstance(value, torch.Tensor) and value.requires_grad
-        return not is_trained and (held.is_direct or np.prod(value.shape) >= _LONG)
+        return not is_trained and (held.is_direct or np.prod(value.shape) >= _DATA_LENGTH)
     if kind not in ("list", "set", "dict") or isinstance(value, Dataset):
         return False
+
     items = list(islice(stored_items(value), _MOST_SETTINGS))
-    kinds = {content.kind_of(item) for item in items if item is not None}
-    if "table" in kinds or any(isinstance(item, Dataset) for item in items):
+    item_kinds = {content.kind_of(item) for item in items if item is not None}
+    if "table" in item_kinds or any(isinstance(item, Dataset) for item in items):
         return False
+    is_long = len(items) >= _DATA_LENGTH
     if kind == "dict" and all(isinstance(key, str) for key in islice(dict.keys(value), _MOST_SETTINGS)):
-        # Settings are few, or of several kinds.
-        return len(items) == _MOST_SETTINGS or (len(items) >= _LONG and len(kinds) == 1)
-    return len(items) >= _LONG or (held.is_direct and kinds <= {"number", "text"})
+        # It may hold settings. Those are few, or of several kinds.
+        return len(items) == _MOST_SETTINGS or (is_long and len(item_kinds) == 1)
+    return is_long or (held.is_direct and item_kinds <= {"number", "text"})
 
 
-def _in_fixed_order(held: _Held) -> Any:
-    """`list(set(words))` has another order in each process. A list with a text for each sample is no such list."""
+def _without_chance_order(held: _Held) -> Any:
+    """Return the collection to hash, as a set if it may be `list(set(words))`, whose order differs in each process."""
     value = held.value
-    if type(value) is not list or len(value) == held.samples or len(value) > content.MOST_VALUES:
+    if type(value) is not list or len(value) > content.MOST_VALUES:
         return value
-    return set(value) if set(map(type, value)) == {str} and len(set(value)) == len(value) else value
+    if len(value) == held.dataset_length:  # it has an item for each sample, so its order matters
+        return value
+    is_distinct_texts = set(map(type, value)) == {str} and len(set(value)) == len(value)
+    return set(value) if is_distinct_texts else value
 
 
 def _parts(held: _Held, is_dataset: bool) -> Iterator[_Held]:
-    name, value, is_direct, samples, share = held
-    kind = content.kind_of(value)
-    if is_dataset:
-        samples = _length(value)
-        for method in ("__getitem__", "__getitems__", "__iter__"):
-            yield _Held(f"{name}.{method}", getattr(type(value), method, None), False, samples, share)
+    """Yield what an object holds: a dataset's methods that read samples, any items, and any attributes."""
+    value = held.value
+    dataset_length = _length(value) if is_dataset else held.dataset_length
 
+    def part(suffix: str, item: Any, is_direct: bool = False, share: float = held.share) -> _Held:
+        return _Held(held.path + suffix, item, is_direct, dataset_length, share)
+
+    if is_dataset:
+        for method in ("__getitem__", "__getitems__", "__iter__"):
+            yield part(f".{method}", getattr(type(value), method, None))
+
+    kind = content.kind_of(value)
     if kind == "dict":
         for key, item in islice(dict.items(value), _MOST_PARTS):
-            yield _Held(f"{name}[{key!r:.60}]", item, False, samples, share)
+            yield part(f"[{key!r:.60}]", item)
     elif kind == "list":
         items = list(islice(stored_items(value), _MOST_OBJECTS))
         items = items[:: 1 + len(items) // _MOST_PARTS]
         for number, item in enumerate(items):
-            yield _Held(f"{name}[{number}]", item, is_direct, samples, share / len(items))
+            yield part(f"[{number}]", item, held.is_direct, held.share / len(items))
 
-    for attribute, item in _variables(value, is_dataset).items():
-        yield _Held(f"{name}.{attribute}", item, is_dataset, samples, share)
+    for name, item in _variables(value, is_dataset).items():
+        yield part(f".{name}", item, is_direct=is_dataset)
 
 
 def _variables(value: Any, is_dataset: bool) -> dict[str, Any]:
@@ -183,12 +208,13 @@ def _variables(value: Any, is_dataset: bool) -> dict[str, Any]:
             return {}
         variables = inspect.getclosurevars(value)
         return dict(sorted({**variables.globals, **variables.nonlocals}.items()))
-    if isinstance(value, type | ModuleType | torch.nn.Module) and not is_dataset:  # a model is drawn anew, and trained
+    if is_dataset:
+        return attributes(value)
+    if isinstance(value, type | ModuleType | torch.nn.Module):  # a model is drawn anew at each launch, and trained
         return {}
-    held = attributes(value)
-    if is_installed(type(value)) and not is_dataset:  # a library keeps its caches and handles private
-        return {name: item for name, item in held.items() if not name.startswith("_")}
-    return held
+    if is_installed(type(value)):  # a library keeps its caches and handles private
+        return {name: item for name, item in attributes(value).items() if not name.startswith("_")}
+    return attributes(value)
 
 
 def _length(dataset: Any) -> int | None:

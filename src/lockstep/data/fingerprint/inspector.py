@@ -1,6 +1,6 @@
-"""Looking at a dataset before it is used. That happens in a forked process, so it leaves no trace in the dataset."""
+"""Inspecting a dataset before it is used. Its samples are read in a forked process, which leaves it as it was."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -13,17 +13,23 @@ from lockstep.cluster.health.watchdog import Watchdog
 from lockstep.data import hashing, seeds
 from lockstep.data.conventions import Conventions
 from lockstep.data.fingerprint import holdings
-from lockstep.data.fingerprint.description import describe, of_stored_rows, reads_samples
+from lockstep.data.fingerprint.description import declared_fingerprint, describe, describe_stored_rows
 from lockstep.data.samples import Collate, Request, SampleReader, one_thread
 from lockstep.data.sampling.mix import Mix, Sources
 from lockstep.data.stream import checks as stream_checks
-from lockstep.data.tensors import is_plain
+from lockstep.data.tensors import is_tensor_dataset
 from lockstep.data.unwrapping import unwrap
 
+_SAMPLES_READ = 16
+
 T = TypeVar("T")
+Heartbeat = Callable[[], None]
+"""Tells the watchdog that slow work is making progress."""
 
 
 class Fingerprint(NamedTuple):
+    """What inspecting a dataset has shown."""
+
     description: dict[str, Any]
     """Its length and hashes, which a resume must match."""
     holdings: dict[str, str]
@@ -33,128 +39,165 @@ class Fingerprint(NamedTuple):
 
 
 class DatasetInspector:
+    """Takes the fingerprints of a run's datasets, and finds out how they must be read."""
+
     def __init__(self, collate: Collate | None, workers: int, conventions: Conventions, watchdog: Watchdog) -> None:
-        self._collate, self._workers, self._watchdog = collate, workers, watchdog
-        self._is_old = conventions.seeding == 1
+        self._collate = collate
+        self._workers = workers
+        self._watchdog = watchdog
+        self._has_old_seeding = conventions.seeding == 1
         self._checks_data = conventions.checks_data
 
-    def reader(self, dataset: Any, whole_batches: bool = False) -> SampleReader:
-        return SampleReader(dataset, self._collate, not self._is_old, whole_batches)
-
     def inspect(self, dataset: Any, name: str, batch_size: int) -> Fingerprint:
-        """Describe the dataset of this name. A stream that cannot be trained on is refused."""
+        """Return the fingerprint of the dataset of this name. Refuse a stream that cannot be trained on."""
         if isinstance(dataset, IterableDataset):
-            return self._look_at_stream(dataset, name, batch_size)
-        return self._look_at_samples(dataset)
+            return self._inspect_stream(dataset, name, batch_size)
+        return self._inspect_map_style(dataset)
 
     def holdings(self, dataset: Any) -> dict[str, str]:
         """Hash what the dataset holds now, as far as its description does not cover that already."""
-        base = unwrap(dataset)[0]
+        base, _ = unwrap(dataset)
         if isinstance(base, Mix | Sources):
-            return _by_source([self.holdings(source) for source in _sources(base)])
-        if not self._checks_data or is_plain(base):
+            return _named_by_source([self.holdings(source) for source in _source_datasets(base)])
+        if not self._checks_data or is_tensor_dataset(base):
             return {}
-        return holdings.hashes(base) if isinstance(base, IterableDataset) or reads_samples(base) else {}
+        if not isinstance(base, IterableDataset) and declared_fingerprint(base) is not None:
+            return {}
+        return holdings.hashes(base)
 
     def needs_whole_batches(self, dataset: Any) -> bool:
-        """Whether to call `__getitems__`. Where that only loops over random transforms, each sample keeps its seed."""
-        if self._is_old or not callable(getattr(unwrap(dataset)[0], "__getitems__", None)):
-            return False
-        return self.run_in_child(partial(self._differs_in_batches, dataset))
+        """Return whether to call the dataset's `__getitems__`.
 
-    def _look_at_stream(self, dataset: Any, name: str, batch_size: int) -> Fingerprint:
-        before = self.holdings(dataset)
-        head = stream_checks.read_head(dataset, self._watchdog, partial(self._still_held, dataset, before))
+        If that only loops over samples that draw random numbers, it is not called, so that each sample keeps its seed.
+        """
+        base, _ = unwrap(dataset)
+        if self._has_old_seeding or not callable(getattr(base, "__getitems__", None)):
+            return False
+        return not self.run_in_child(partial(self._only_loops_over_random_samples, dataset))
+
+    def run_in_child(self, work: Callable[[Heartbeat], T]) -> T:
+        """Return the result of `work(heartbeat)` in a forked process, or in this one if that gives no result."""
+        with seeds.preserved(), one_thread(), suppress(forking.AsideError):
+            # Without workers, a dataset need not be able to run in a forked process.
+            may_block = not self._workers
+            return forking.aside(work, self._watchdog.move, self._watchdog.timeout, may_block)
+        return self._run_here(work)  # an error or a hang now shows where it comes from
+
+    def _run_here(self, work: Callable[[Heartbeat], T]) -> T:
+        with seeds.preserved(), one_thread():
+            return work(self._watchdog.move)
+
+    def _inspect_stream(self, dataset: Any, name: str, batch_size: int) -> Fingerprint:
+        held_before = self.holdings(dataset)
+        head = stream_checks.read_head(dataset, self._watchdog, partial(self._without_caches, dataset, held_before))
         stream_checks.check_repeats(dataset, name, head, self._watchdog)
         if self._checks_data:
             stream_checks.check_seeds(dataset, name, head, self._watchdog)
             if self._collate is None:
                 stream_checks.check_single_samples(dataset, name, head, batch_size)
-        return Fingerprint({"length": None, "fingerprint": f"{head.checksum:08x}"}, head.holdings, True)
+        description = {"length": None, "fingerprint": f"{head.checksum:08x}"}
+        return Fingerprint(description, head.holdings, repeatable=True)
 
-    def _look_at_samples(self, dataset: Any) -> Fingerprint:
-        base = unwrap(dataset)[0]
+    def _inspect_map_style(self, dataset: Any) -> Fingerprint:
+        base, _ = unwrap(dataset)
         if isinstance(base, Mix | Sources):
-            return self._look_at_sources(dataset)
-        if is_plain(base):
-            return Fingerprint(describe(dataset, [], self._is_old), {}, True)
-        before = self.holdings(dataset)
+            return self._inspect_mix(dataset)
+        if is_tensor_dataset(base):
+            description = describe(dataset, [], expands_ranges=self._has_old_seeding)
+            return Fingerprint(description, holdings={}, repeatable=True)
+        held_before = self.holdings(dataset)
+        stored_rows = {} if self._checks_data else describe_stored_rows(dataset)
 
-        def read(beat: Callable[[], None]) -> Fingerprint:
-            description, repeatable = self._read_samples(dataset, beat)
-            return Fingerprint(description, self._still_held(dataset, before), repeatable)
+        def read(heartbeat: Heartbeat) -> Fingerprint:
+            description, repeatable = self._describe_by_samples(dataset, heartbeat)
+            return Fingerprint(description | stored_rows, self._without_caches(dataset, held_before), repeatable)
 
-        stored_rows = {} if self._checks_data else of_stored_rows(dataset)
-        # An old run's dataset was read in its own process, which moved on any generator that it keeps.
-        look = self.run_in_child(read, here=self._is_old)
-        return look._replace(description=look.description | stored_rows)
+        if self._has_old_seeding:
+            # Such a run read these samples in the training process, which advanced any generator of the dataset's.
+            return self._run_here(read)
+        return self.run_in_child(read)
 
-    def _look_at_sources(self, dataset: Any) -> Fingerprint:
+    def _inspect_mix(self, dataset: Any) -> Fingerprint:
         base, rows = unwrap(dataset)
-        looks = [self._look_at_samples(source) for source in _sources(base)]
-        content: list[Any] = [look.description for look in looks]
-        if isinstance(base, Mix):
-            content += [base._proportions.weights, repr(rows) if isinstance(rows, range) else rows]
-        description = {"length": len(dataset), "fingerprint": hashing.sha256(content)}
+        sources = [self._inspect_map_style(source) for source in _source_datasets(base)]
+        hashed: list[Any] = [source.description for source in sources]
+        if isinstance(base, Mix):  # it is read by index, so its weights and a Subset's rows choose the samples
+            hashed.append(base._proportions.weights)
+            hashed.append(repr(rows) if isinstance(rows, range) else rows)
         return Fingerprint(
-            description, _by_source([look.holdings for look in looks]), all(look.repeatable for look in looks)
+            description={"length": len(dataset), "fingerprint": hashing.sha256(hashed)},
+            holdings=_named_by_source([source.holdings for source in sources]),
+            repeatable=all(source.repeatable for source in sources),
         )
 
-    def _still_held(self, dataset: Any, before: dict[str, str]) -> dict[str, str]:
-        """Call this after reading some samples. Whatever that has changed is a cache, and no data."""
-        return holdings.unchanged(before, self.holdings(dataset)) if before else {}
+    def _without_caches(self, dataset: Any, held_before: dict[str, str]) -> dict[str, str]:
+        """Return the holdings that reading some samples has left unchanged. The others are caches, and not data."""
+        if not held_before:
+            return {}
+        held_now = self.holdings(dataset)
+        return {name: digest for name, digest in held_before.items() if held_now.get(name) == digest}
 
-    def _read_samples(self, dataset: Any, beat: Callable[[], None]) -> tuple[dict[str, Any], bool]:
-        reader, indices = self.reader(dataset), _spread(len(dataset), 16)
+    def _describe_by_samples(self, dataset: Any, heartbeat: Heartbeat) -> tuple[dict[str, Any], bool]:
+        """Return the dataset's description, and whether reading it twice under one seed gives the same."""
+        reader = self._reader(dataset)
+        indices = _spaced_indices(len(dataset))
 
-        def read() -> Any:
+        def samples() -> Iterator[Any]:
             for index in indices:
-                beat()
+                heartbeat()
                 yield reader.sample(index, seeds.derive("fingerprint", index))
 
-        def collated() -> str:
-            beat()
-            return hashing.sha256([reader[Request(indices[:4], 0, 0)]])
+        def hash_of_batch() -> str:
+            heartbeat()
+            return hashing.sha256([reader.read(Request(indices[:4], sample_seed=0, seed=0))])
 
         with reader.generators.preserved():
-            description = describe(dataset, read(), self._is_old)
-            if self._is_old:
+            description = describe(dataset, samples(), expands_ranges=self._has_old_seeding)
+            if self._has_old_seeding:
                 return description, True
-            repeatable = hashing.sha256(read()) == hashing.sha256(read())
-            if not repeatable and reads_samples(dataset):
-                description["fingerprint"] = "not repeatable"
-            with suppress(Exception):  # it may need samples that belong together, or a whole micro-batch
-                repeatable = repeatable and (self._collate is None or collated() == collated())
+            repeatable = hashing.sha256(samples()) == hashing.sha256(samples())
+            if not repeatable and declared_fingerprint(unwrap(dataset)[0]) is None:
+                description["fingerprint"] = "not repeatable"  # no resume could match the hash of such samples
+            if repeatable and self._collate is not None:
+                with suppress(Exception):  # collate may need samples that belong together, or a whole micro-batch
+                    repeatable = hash_of_batch() == hash_of_batch()
         return description, repeatable
 
-    def _differs_in_batches(self, dataset: Any, beat: Callable[[], None]) -> bool:
-        reader, indices = self.reader(dataset), _spread(len(dataset), 16)
+    def _only_loops_over_random_samples(self, dataset: Any, heartbeat: Heartbeat) -> bool:
+        """Return whether `__getitems__` draws random numbers, and gives just what a loop over `__getitem__` gives."""
+        reader = self._reader(dataset)
+        indices = _spaced_indices(len(dataset))
 
-        def read(seed: int, whole: bool) -> str:
-            beat()
+        def hash_of_samples(seed: int, in_one_call: bool) -> str:
+            heartbeat()
             reader.reseed(seed)
-            return hashing.sha256(dataset.__getitems__(indices) if whole else [dataset[at] for at in indices])
+            if in_one_call:
+                return hashing.sha256(dataset.__getitems__(indices))
+            return hashing.sha256([dataset[index] for index in indices])
 
         with reader.generators.preserved(), suppress(NotImplementedError):  # it may have no __getitem__
-            return (together := read(0, True)) == read(1, True) or together != read(0, False)
-        return True
+            first = hash_of_samples(seed=0, in_one_call=True)
+            is_random = first != hash_of_samples(seed=1, in_one_call=True)
+            return is_random and first == hash_of_samples(seed=0, in_one_call=False)
+        return False
 
-    def run_in_child(self, work: Callable[[Callable[[], None]], T], here: bool = False) -> T:
-        with seeds.preserved(), one_thread():
-            if not here:
-                with suppress(forking.AsideError):
-                    # Without workers, a dataset need not be able to run in a forked process.
-                    return forking.aside(work, self._watchdog.move, self._watchdog.timeout, not self._workers)
-            return work(self._watchdog.move)  # an error or a hang now shows where it comes from
+    def _reader(self, dataset: Any) -> SampleReader:
+        return SampleReader(dataset, self._collate, seeds_kept_generators=not self._has_old_seeding)
 
 
-def _sources(mix: Mix | Sources) -> list[Any]:
-    return (mix._sources if isinstance(mix, Mix) else mix).datasets
+def _source_datasets(mix: Mix | Sources) -> list[Any]:
+    return mix._sources.datasets if isinstance(mix, Mix) else mix.datasets
 
 
-def _by_source(hashes: list[dict[str, str]]) -> dict[str, str]:
-    return {f"source {number}'s {name}": value for number, some in enumerate(hashes) for name, value in some.items()}
+def _named_by_source(hashes_by_source: list[dict[str, str]]) -> dict[str, str]:
+    """Merge the holdings of a Mix's sources, with names such as "source 1's labels (list)"."""
+    return {
+        f"source {number}'s {name}": digest
+        for number, hashes in enumerate(hashes_by_source)
+        for name, digest in hashes.items()
+    }
 
 
-def _spread(length: int, count: int) -> list[int]:
-    return sorted(set(np.linspace(0, length - 1, count).astype(int).tolist()))
+def _spaced_indices(length: int) -> list[int]:
+    indices = np.linspace(0, length - 1, _SAMPLES_READ).astype(int)
+    return sorted(set(indices.tolist()))

@@ -1,7 +1,7 @@
 """Micro-batches of samples that are about equally long."""
 
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from torch.utils.data import Sampler
@@ -22,25 +22,47 @@ class Buckets(Sampler[list[int]]):
 
     def __init__(self, lengths: Iterable[int], max_tokens: int) -> None:
         self.max_tokens = check_whole(max_tokens, "max_tokens")
-        given = np.asarray(lengths if hasattr(lengths, "shape") or not isinstance(lengths, Iterable) else list(lengths))
-        if given.ndim != 1 or not len(given) or given.dtype.kind not in "iuf" or not (given % 1 == 0).all():
-            raise InputError("Give Buckets a list of lengths, with one whole number for each sample of the dataset.")
-        self.lengths = given.astype(np.int64)
-        if (shortest := self.lengths.min()) < 0:
-            raise InputError(f"Sample {self.lengths.argmin()} has the length {shortest}. Give lengths of 0 or more.")
-        if (longest := self.lengths.max()) > self.max_tokens:
-            raise InputError(
-                f"Sample {self.lengths.argmax()} has {longest} tokens, so it does not fit max_tokens={max_tokens}, and "
-                f"{(self.lengths > max_tokens).sum()} in all do not. Raise max_tokens to {longest}, or cut them."
-            )
-        falling, self._edges = np.sort(self.lengths)[::-1], [0]
-        while (start := self._edges[-1]) < len(falling):
-            self._edges.append(start + self.max_tokens // max(1, int(falling[start])))
+        self.lengths = _checked_lengths(lengths, self.max_tokens)
+        self._buckets = _buckets(self.lengths, self.max_tokens)
 
     def __len__(self) -> int:
-        return len(self._edges) - 1
+        return len(self._buckets)
 
     def __iter__(self) -> Iterator[list[int]]:
         shuffled = np.random.permutation(len(self.lengths))
-        falling, spans = shuffled[np.argsort(-self.lengths[shuffled], kind="stable")], list(pairwise(self._edges))
-        return (falling[slice(*spans[at])].tolist() for at in np.random.permutation(len(spans)))
+        longest_first = shuffled[np.argsort(-self.lengths[shuffled], kind="stable")]
+        bucket_order = np.random.permutation(len(self._buckets))
+        return (longest_first[self._buckets[number]].tolist() for number in bucket_order)
+
+
+def _buckets(lengths: np.ndarray, max_tokens: int) -> list[slice]:
+    """Return each micro-batch as a slice of the samples, once they are sorted with the longest first."""
+    longest_first = np.sort(lengths)[::-1]
+    buckets = []
+    start = 0
+    while start < len(lengths):
+        padded_length = max(1, int(longest_first[start]))
+        stop = start + max_tokens // padded_length
+        buckets.append(slice(start, stop))
+        start = stop
+    return buckets
+
+
+def _checked_lengths(values: Any, max_tokens: int) -> np.ndarray:
+    """Return the lengths as an array of integers, each of which fits `max_tokens`."""
+    if isinstance(values, Iterable) and not hasattr(values, "shape"):
+        values = list(values)
+    lengths = np.asarray(values)
+    is_list_of_numbers = lengths.ndim == 1 and len(lengths) > 0 and lengths.dtype.kind in "iuf"
+    if not is_list_of_numbers or not (lengths % 1 == 0).all():
+        raise InputError("Give Buckets a list of lengths, with one whole number for each sample of the dataset.")
+    lengths = lengths.astype(np.int64)
+    if lengths.min() < 0:
+        raise InputError(f"Sample {lengths.argmin()} has the length {lengths.min()}. Give lengths of 0 or more.")
+    longest = lengths.max()
+    if longest > max_tokens:
+        raise InputError(
+            f"Sample {lengths.argmax()} has {longest} tokens, so it does not fit max_tokens={max_tokens}, and "
+            f"{(lengths > max_tokens).sum()} in all do not. Raise max_tokens to {longest}, or cut them."
+        )
+    return lengths

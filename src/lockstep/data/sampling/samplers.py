@@ -3,7 +3,7 @@
 import operator
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from itertools import islice
+from itertools import chain, islice
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
@@ -14,63 +14,84 @@ from lockstep.config import Config
 from lockstep.data import hashing, seeds
 from lockstep.data.order import Order, OtherOrderError, Place, Samples
 from lockstep.data.sampling.buckets import Buckets
-from lockstep.data.seeds import KeptGenerators
 from lockstep.errors import InputError
 
 # The samplers of these modules carry nothing from one epoch to the next, apart from a generator.
-_STATELESS = ("builtins", "numpy", "torch", "torch.utils.data.sampler", Buckets.__module__)
+_STATELESS_MODULES = ("builtins", "numpy", "torch", "torch.utils.data.sampler", Buckets.__module__)
+_MOST_WRAPPERS = 8
 
 
 class _Epoch(NamedTuple):
+    """All that a sampler gives in one epoch."""
+
     indices: np.ndarray
-    edges: np.ndarray | None  # of a batch sampler's lists
-    repeats: bool
+    edges: np.ndarray | None  # where each of a batch sampler's lists starts, and where the last one stops
+    repeats: bool  # whether an index may come twice
     checksum: int
 
 
 class SamplerOrder(Order):
-    """The sampler is read once for each epoch, in turn. With a batch sampler, this order counts its lists."""
+    """Reads the sampler whole, once for each epoch, under a seed of that epoch's.
 
-    def __init__(self, sampler: Any, gives_lists: bool, samples: int, config: Config) -> None:
-        """The dataset has so many `samples`."""
-        self._sampler, self._name = sampler, "batch_sampler" if gives_lists else "sampler"
-        self._gives_lists, self._dataset_length = gives_lists, samples
-        _check(sampler, self._name, samples)
-        micro = config.micro_batch_size or config.batch_size
-        sizes = (config.batch_size // micro, 1) if gives_lists else (config.batch_size, micro)
-        super().__init__(len(sampler), *sizes, config.seed, config.drop_last)
+    Each list of a batch sampler is a micro-batch. Its order then counts lists, where any other counts samples.
+    """
+
+    def __init__(self, sampler: Any, gives_lists: bool, dataset_length: int, config: Config) -> None:
+        self._sampler = sampler
+        self._gives_lists = gives_lists
+        self._dataset_length = dataset_length
+        self._name = "batch_sampler" if gives_lists else "sampler"
+        _check_sampler(sampler, self._name, dataset_length)
+
+        micro_batch_size = config.micro_batch_size or config.batch_size
+        if gives_lists:
+            lists_per_step = config.batch_size // micro_batch_size
+            super().__init__(len(sampler), lists_per_step, 1, config.seed, config.drop_last)
+        else:
+            super().__init__(len(sampler), config.batch_size, micro_batch_size, config.seed, config.drop_last)
+
         first = self._read_epoch(0)
-        self._first_checksum = self._checksum = first.checksum
         self._epochs: dict[int, _Epoch | Exception] = {0: first}  # the current one, and those that a loader has reached
-        self._expected: int | None = None  # the checksum of the epoch that a resume goes on in
+        self._first_checksum = first.checksum
+        self._checksum = first.checksum  # of the current epoch
+        self._saved_checksum: int | None = None  # of the epoch that a resume goes on in, until that has been read
         self._has_begun = False
 
     def _samples(self, place: Place, count: int) -> Samples:
-        indices, edges, repeats, _ = self._epoch(place.epoch)
-        if edges is None:
-            return Samples(indices, self._edges(place.start, count), repeats)
-        return Samples(indices, edges[place.start : place.start + count + 1].tolist(), repeats)
+        epoch = self._epoch(place.epoch)
+        if epoch.edges is None:
+            edges = self._edges(place.start, count)
+        else:
+            edges = epoch.edges[place.start : place.start + count + 1].tolist()
+        return Samples(epoch.indices, edges, epoch.repeats)
 
     def describe(self) -> dict[str, Any]:
-        described = {"kind": f"a {self._name}", "length": self.length, "fingerprint": f"{self._first_checksum:08x}"}
-        return described | ({"lists in a step": self.batch_size} if self._gives_lists else {})
+        description = {"kind": f"a {self._name}", "length": self.length, "fingerprint": f"{self._first_checksum:08x}"}
+        if self._gives_lists:
+            description["lists in a step"] = self.batch_size
+        return description
 
     def state_dict(self, step: int) -> dict[str, Any]:
-        checksum = self._checksum if self._has_begun else self._expected
-        return super().state_dict(step) | {"sampler": checksum if self.place(step).start else None}
+        checksum = self._checksum if self._has_begun else self._saved_checksum
+        is_within_epoch = self.place(step).start > 0
+        return super().state_dict(step) | {"sampler": checksum if is_within_epoch else None}
 
     def load_state_dict(self, saved: Mapping[str, Any], is_branch: bool) -> None:
-        """A sampler may count its own epochs, or shuffle a list in place. So it is taken through the earlier ones."""
-        self._expected, place = saved.get("sampler"), self.place(saved["place"][0])
-        inner = self._sampler.sampler if type(self._sampler) is BatchSampler else self._sampler
-        for epoch in range(1, place.epoch) if type(inner).__module__ not in _STATELESS else ():
-            self._read_epoch(epoch)
-        if self._expected is not None and self._epoch(place.epoch).checksum != self._expected and is_branch:
-            self._expected = None  # a branch may have other indices, or get its parent's once `state` is loaded
-            del self._epochs[place.epoch]
+        self._saved_checksum = saved.get("sampler")
+        epoch = self.place(Place(*saved["place"]).step).epoch
+        if _may_keep_state(self._sampler):
+            # It may count its epochs, or shuffle a list in place. So it is taken through the earlier epochs.
+            for earlier_epoch in range(1, epoch):
+                self._read_epoch(earlier_epoch)
+        if self._saved_checksum is None:
+            return
+        if self._epoch(epoch).checksum != self._saved_checksum and is_branch:
+            # A branch may have other indices, or get its parent's once the Trainer's `state` is loaded.
+            self._saved_checksum = None
+            del self._epochs[epoch]
 
     def forget_epochs(self) -> None:
-        """Have the sampler read again, because it has been changed since."""
+        """Drop the epochs that have been read, because the sampler has been changed since."""
         self._epochs = {}
 
     def reads_at(self, step: int) -> bool:
@@ -78,16 +99,12 @@ class SamplerOrder(Order):
 
     def read(self, step: int) -> Iterator[str]:
         epoch = self.place(step).epoch
-        self._epochs = {number: own for number, own in self._epochs.items() if number >= epoch}
-        if self._expected not in (None, self._epoch(epoch).checksum):
-            self._epochs = {epoch: self._read_epoch(epoch)}  # by now it has what the Trainer's `state` has kept
-        if self._expected not in (None, self._epoch(epoch).checksum):
-            raise OtherOrderError(
-                f"The run cannot resume: the {self._name} gives other indices for epoch {epoch + 1} than it did in the "
-                "last launch. Put it back as it was, and if the script changes it, keep it in the Trainer's state=. "
-                "To go on with the new indices, start a new run with branch_from."
-            )
-        self._checksum, self._expected, self._has_begun = self._epoch(epoch).checksum, None, True
+        self._epochs = {number: content for number, content in self._epochs.items() if number >= epoch}
+        if self._saved_checksum is not None:
+            self._check_resumed_epoch(epoch)
+        self._checksum = self._epoch(epoch).checksum
+        self._saved_checksum = None
+        self._has_begun = True
         return iter(())
 
     def checksum(self) -> int:
@@ -99,60 +116,83 @@ class SamplerOrder(Order):
             "out: do not split it by rank, and draw only from the global generators, or from one that is an attribute."
         )
 
+    def _check_resumed_epoch(self, epoch: int) -> None:
+        """Refuse to resume in the middle of an epoch whose indices are not those of the last launch."""
+        if self._epoch(epoch).checksum == self._saved_checksum:
+            return
+        self._epochs = {epoch: self._read_epoch(epoch)}  # by now the sampler has what the Trainer's `state` has kept
+        if self._epoch(epoch).checksum != self._saved_checksum:
+            raise OtherOrderError(
+                f"The run cannot resume: the {self._name} gives other indices for epoch {epoch + 1} than it did in the "
+                "last launch. Put it back as it was, and if the script changes it, keep it in the Trainer's state=. "
+                "To go on with the new indices, start a new run with branch_from."
+            )
+
     def _epoch(self, epoch: int) -> _Epoch:
+        """Return an epoch, which is read only the first time."""
         if epoch not in self._epochs:
             try:
                 self._epochs[epoch] = self._read_epoch(epoch)
             except Exception as error:  # a loader that reads ahead meets it first, and the loop must meet it too
                 self._epochs[epoch] = error
-        if isinstance(found := self._epochs[epoch], Exception):
-            raise found
-        return found
+        content = self._epochs[epoch]
+        if isinstance(content, Exception):
+            raise content
+        return content
 
     def _read_epoch(self, epoch: int) -> _Epoch:
-        sampler, seed = self._sampler, seeds.derive(self.seed, "sampler", epoch)
-        with seeds.preserved(), (generators := KeptGenerators(sampler)).preserved():
+        items = self._run_sampler(epoch)
+        edges = None
+        if self._gives_lists:
+            if not all(map(_is_list_of_indices, items)):
+                raise InputError(
+                    "The batch_sampler must give lists of one or more indices. For single indices, use sampler=."
+                )
+            edges = np.cumsum([0, *map(len, items)])
+            items = list(chain.from_iterable(items))
+
+        if isinstance(items[0], tuple):  # an index with options for the dataset, as timm's ScheduledBatchSampler gives
+            indices = np.fromiter(items, object, len(items))
+            checksum = hashing.crc(items)
+            repeats = True
+        else:
+            indices = self._checked_indices(items)
+            checksum = zlib.crc32(indices.data)
+            repeats = not np.diff(np.sort(indices)).all()
+        if edges is not None:
+            checksum = zlib.crc32(edges.data, checksum)
+        return _Epoch(indices, edges, repeats, checksum)
+
+    def _run_sampler(self, epoch: int) -> list[Any]:
+        """Return all that the sampler gives under this epoch's seed."""
+        seed = seeds.derive(self.seed, "sampler", epoch)
+        generators = seeds.KeptGenerators(self._sampler)
+        with seeds.preserved(), generators.preserved():
             seeds.reseed(seed)
             generators.reseed(seed)
-            for own in _nested(sampler):  # torch's BatchSampler does not pass it on
-                if hasattr(own, "set_epoch"):
-                    own.set_epoch(epoch)
-                    break
+            _set_epoch(self._sampler, epoch)
+            one_too_many = islice(self._sampler, self.length + 1)
             # A list is copied at once, as a batch sampler may fill the same one again.
-            items = [own[:] if isinstance(own, list) else own for own in islice(sampler, self.length + 1)]
+            items = [item[:] if isinstance(item, list) else item for item in one_too_many]
         if len(items) != self.length:
             count = len(items) if len(items) < self.length else "more"
             raise InputError(
                 f"The {self._name} had the length {self.length}, but gave {count} in epoch {epoch + 1}. The steps of a "
                 "run follow from one length, so have it give that many in every epoch: repeat some, or leave some out."
             )
-        edges = None
-        if self._gives_lists:
-            if not all(isinstance(own, Sized) and getattr(own, "ndim", 1) and len(own) for own in items):
-                raise InputError(
-                    "The batch_sampler must give lists of one or more indices. For single indices, use sampler=."
-                )
-            edges, items = np.cumsum([0, *map(len, items)]), [index for own in items for index in own]
-        indices = self._as_array(items)
-        plain = indices.dtype != object
-        checksum = zlib.crc32(indices.data) if plain else hashing.crc(items)
-        repeats = not plain or not np.diff(np.sort(indices)).all()
-        return _Epoch(indices, edges, repeats, checksum if edges is None else zlib.crc32(edges.data, checksum))
+        return items
 
-    def _as_array(self, items: list[Any]) -> np.ndarray:
-        if isinstance(items[0], tuple):  # an index with options for the dataset, as timm's ScheduledBatchSampler gives
-            return np.fromiter(items, object, len(items))
-        try:
-            if isinstance(items[0], bool) or getattr(items[0], "dtype", None) is torch.bool:
-                raise TypeError
-            indices = np.fromiter(map(operator.index, items), np.int64, len(items))
-        except TypeError:
+    def _checked_indices(self, items: list[Any]) -> np.ndarray:
+        """Return the items as indices of the dataset, none of them negative."""
+        indices = _as_integers(items)
+        if indices is None:
             raise InputError(
                 f"The {self._name} gives {items[0]!r:.60} or the like, where an index must stand. Have it give whole "
                 "numbers, or for one list of them for each micro-batch, use batch_sampler=."
-            ) from None
+            )
         length = self._dataset_length
-        if len(outside := indices[(indices >= length) | (indices < -length)]):
+        outside = indices[(indices >= length) | (indices < -length)]
+        if len(outside):
             raise InputError(
                 f"The {self._name} gives the index {outside[0]}, but the train dataset has {length} samples. "
                 "Build it for the dataset that the Trainer gets, after any split."
@@ -160,12 +200,42 @@ class SamplerOrder(Order):
         return indices % length
 
 
-def _nested(sampler: Any) -> Iterator[Any]:
-    """A sampler, and the one that it wraps, and so on."""
-    for _ in range(8):
+def _as_integers(items: list[Any]) -> np.ndarray | None:
+    """Return the items as an array, or None if they are not whole numbers. A mask of booleans is not."""
+    if isinstance(items[0], bool) or getattr(items[0], "dtype", None) is torch.bool:
+        return None
+    try:
+        return np.fromiter(map(operator.index, items), np.int64, len(items))
+    except TypeError:
+        return None
+
+
+def _is_list_of_indices(item: Any) -> bool:
+    is_scalar_tensor = getattr(item, "ndim", 1) == 0
+    return isinstance(item, Sized) and not is_scalar_tensor and len(item) > 0
+
+
+def _with_wrapped_samplers(sampler: Any) -> Iterator[Any]:
+    """Yield a sampler, the one that it wraps, and so on."""
+    for _ in range(_MOST_WRAPPERS):
         yield sampler
-        if (sampler := getattr(sampler, "sampler", None)) is None:
+        sampler = getattr(sampler, "sampler", None)
+        if sampler is None:
             return
+
+
+def _set_epoch(sampler: Any, epoch: int) -> None:
+    """Call the outermost `set_epoch`. torch's BatchSampler has none, though the sampler in it may."""
+    for layer in _with_wrapped_samplers(sampler):
+        if hasattr(layer, "set_epoch"):
+            layer.set_epoch(epoch)
+            return
+
+
+def _may_keep_state(sampler: Any) -> bool:
+    """Return whether an epoch's indices may depend on the epochs that were read before it."""
+    inner = sampler.sampler if type(sampler) is BatchSampler else sampler
+    return type(inner).__module__ not in _STATELESS_MODULES
 
 
 def _has_length(sampler: Any) -> TypeGuard[Sized]:
@@ -175,23 +245,24 @@ def _has_length(sampler: Any) -> TypeGuard[Sized]:
         return False
 
 
-def _check(sampler: Any, name: str, samples: int) -> None:
+def _check_sampler(sampler: Any, name: str, dataset_length: int) -> None:
+    """Refuse a sampler that cannot give the whole epoch to every rank, again and again."""
     if isinstance(sampler, Iterator | str) or not isinstance(sampler, Iterable) or not _has_length(sampler):
         raise InputError(
             f"{name} is a {type(sampler).__name__}. Give a Sampler or a list: something that has __len__, as must any "
             "sampler that it wraps, and can be gone through once for each epoch."
         )
-    for own in _nested(sampler):
-        if isinstance(own, DistributedSampler) or getattr(own, "num_replicas", 1) not in (1, None):
+    for layer in _with_wrapped_samplers(sampler):
+        if isinstance(layer, DistributedSampler) or getattr(layer, "num_replicas", 1) not in (1, None):
             raise InputError(
-                f"The {name} is a {type(own).__name__}, which gives each rank its own part of the data. The order "
+                f"The {name} is a {type(layer).__name__}, which gives each rank its own part of the data. The order "
                 "would depend on the number of ranks, and Lockstep would share that part out again. Leave it out, or "
                 "give a sampler of the whole set, such as a RandomSampler."
             )
     if len(sampler) == 0:
         raise InputError(f"The {name} is empty. Check the indices or the number of samples that it was given.")
-    if isinstance(sampler, Buckets) and len(sampler.lengths) != samples:
+    if isinstance(sampler, Buckets) and len(sampler.lengths) != dataset_length:
         raise InputError(
-            f"Buckets has {len(sampler.lengths)} lengths, but the train dataset has {samples} samples. "
+            f"Buckets has {len(sampler.lengths)} lengths, but the train dataset has {dataset_length} samples. "
             "Give it the length of each of that dataset's samples, after any split."
         )

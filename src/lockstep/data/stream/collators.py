@@ -35,7 +35,7 @@ class Collators:
     """For one reading. The workers fork at its first micro-batch, so they see the dataset after its `set_epoch`."""
 
     def __init__(self, collate: Collate | None, workers: int) -> None:
-        self._reader = SampleReader(None, collate, seeds_kept=True)
+        self._reader = SampleReader(None, collate, seeds_kept_generators=True)
         self._workers = workers if collate else 0  # stacking samples costs less than sending them
         self._pool: ProcessPoolExecutor | None = None
         self._processes: set[BaseProcess] = set()

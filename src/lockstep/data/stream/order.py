@@ -173,7 +173,7 @@ class StreamOrder(Order):
     def _batch(self, mark: Mark, size: int) -> Batch:
         first = mark.used - size
         samples = Samples(np.arange(first, mark.used), self._edges(0, size))
-        return self._cut(Place(mark.step - 1, mark.epoch, first), samples, mark.ended)
+        return self._seeded_batch(Place(mark.step - 1, mark.epoch, first), samples, mark.ended)
 
     # The rest runs in the reader.
 

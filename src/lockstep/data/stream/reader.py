@@ -19,7 +19,7 @@ from lockstep.data import hashing, seeds
 from lockstep.data.inputs import BadSampleError, Feed, Input, Stream
 from lockstep.data.loader import Parcel, start_workers
 from lockstep.data.order import MicroBatch, Pass
-from lockstep.data.samples import Collate, Collated, naming
+from lockstep.data.samples import Collate, Collated, ErrorContext
 from lockstep.data.stream import single_process as alone
 from lockstep.data.stream.collators import Collators, Pending
 from lockstep.errors import InputError
@@ -38,7 +38,7 @@ class Reading:
     def __init__(self, dataset: Any, epoch: int, seed: int) -> None:
         alone.seed_stream(seed)
         self.count = self.checksum = 0
-        with naming(self._activity):
+        with ErrorContext(self._activity):
             if hasattr(dataset, "set_epoch"):
                 dataset.set_epoch(epoch)
             self._samples = iter(dataset)
@@ -47,7 +47,7 @@ class Reading:
         return self
 
     def __next__(self) -> Any:
-        with naming(self._activity):
+        with ErrorContext(self._activity):
             sample = next(self._samples, _END)
         if sample is _END:
             self._samples = iter(())
@@ -124,18 +124,18 @@ class StreamFeed(Feed):
             item = self._input(micro, self.ready[micro.number])
             yield item if self._pin else item.copy()  # a step may change its batch, which may be asked for again
 
-    def one_pass(self, dataset: Any, cut: Pass) -> Stream:
+    def one_pass(self, dataset: Any, plan: Pass) -> Stream:
         """The length is not known, so the ranks take turns."""
 
         def started(reading: Reading, collators: Collators) -> Iterator[tuple[int, int, Pending]]:
             for number in count():
-                if not (samples := list(islice(reading, cut.size))):
+                if not (samples := list(islice(reading, plan.size))):
                     return
-                if number // cut.group % cut.ranks == cut.rank:
-                    yield number, reading.count, collators.start(samples, cut.micro_batch(number, reading.count))
+                if number // plan.group % plan.ranks == plan.rank:
+                    yield number, reading.count, collators.start(samples, plan.micro_batch(number, reading.count))
 
         def work() -> Iterator[_Part | int]:
-            reading = Reading(dataset, 0, seeds.derive(cut.seed, "eval-stream"))
+            reading = Reading(dataset, 0, seeds.derive(plan.seed, "eval-stream"))
             with closing(self.collators()) as collators:
                 for number, stop, pending in collators.ahead(started(reading, collators), 1):
                     yield _Part(number, stop, pending())
@@ -148,11 +148,11 @@ class StreamFeed(Feed):
             with closing(self.in_reader(work)) as parts:
                 for part in parts:
                     if isinstance(part, _Part):
-                        yield self._input(cut.micro_batch(part.number, part.stop), part.content)
+                        yield self._input(plan.micro_batch(part.number, part.stop), part.content)
                     else:
                         self.checksum = part
         except Exception as error:
-            yield self._input(cut.micro_batch(0, 1), error)
+            yield self._input(plan.micro_batch(0, 1), error)
 
     def in_reader(self, work: Callable[[], Iterable[Any]]) -> Generator[Any]:
         return in_reader(self.dataset, work, self._pin, self._watchdog)
