@@ -157,7 +157,7 @@ class Trainer:
         with self._evaluating(sets.values(), weights) as evaluator:
             replica = self._replica
             is_unchecked = not all(step.is_settled for step in replica.scoring_steps.values())
-            if is_unchecked and replica.scores_by_micro_batch and replica.feeds.conventions.refuses_late:
+            if is_unchecked and replica.scores_by_micro_batch and replica.feeds.conventions.right_by_default:
                 scoring.check(self._runtime, replica, sets.values())
             return evaluator.evaluate(sets, self.step)
 

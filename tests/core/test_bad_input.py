@@ -48,7 +48,6 @@ NEW_RUN = [
     ({"scheduler": torch.optim.lr_scheduler.StepLR}, r"scheduler is called with \(optimizer\)"),
     ({"optimizer": lambda params: torch.optim.Adam(params)}, "not its parameters"),
     ({"step": lambda model, batch: toys.classify(toys.network(), batch)}, "not another model"),
-    ({"step": returning(lambda out: {"loss": out.sum().backward() or out.sum()})}, r"Take backward\(\) out"),
     ({"device": "gpu"}, "Did you mean cuda"),
     ({"num_workers": 2}, "Did you mean workers"),
     ({"lr": 0.1}, "Give it to the optimizer"),

@@ -18,7 +18,7 @@ from torch.optim import lr_scheduler as schedulers
 import lockstep
 from lockstep.cluster import world
 from lockstep.cluster.notices import Notices
-from lockstep.compute import cuda_graphs, graph_replay, metrics, models
+from lockstep.compute import cuda_graphs, graph_replay, metrics
 from lockstep.errors import RunError
 
 
@@ -257,14 +257,22 @@ def test_only_so_many_shapes_are_recorded():
     assert (recorder.recorded, len(notices.collect())) == (graph_replay.MAX_GRAPHS, 1)
 
 
-@pytest.mark.parametrize(("flatten", "fits"), [(lambda x: x.reshape(2, -1), True), (lambda x: x.view(2, -1), False)])
-def test_channels_last_is_used_unless_the_step_cannot_take_it(flatten, fits):
-    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4))
-    before = {key: value.clone() for key, value in model.state_dict().items()}
-    assert models.try_channels_last(model, lambda: flatten(model(torch.randn(2, 3, 5, 5))).sum().backward()) is fits
-    assert model[0].weight.is_contiguous(memory_format=torch.channels_last) is fits
-    torch.testing.assert_close(dict(model.state_dict()), before, atol=0, rtol=0)
-    assert model[0].weight.grad is None
+@pytest.mark.parametrize(("flatten", "fits"), [(torch.Tensor.reshape, True), (torch.Tensor.view, False)])
+def test_channels_last_is_used_unless_the_step_cannot_take_it_and_its_trial_leaves_no_trace(
+    null_gpu, tmp_path, flatten, fits
+):
+    def step(model, batch):
+        model.calls = getattr(model, "calls", 0) + 1
+        return {"loss": flatten(model(batch[0]), len(batch[0]), -1).mean(1)}
+
+    def build():
+        images = lockstep.Tensors(torch.zeros(48, 3, 5, 5))
+        job = {"model": lambda: nn.Sequential(nn.Conv2d(3, 4, 3)), "step": step, "train": images, "val": None}
+        model = toys.trainer(tmp_path, device="cuda", **job).model
+        weight = model[0].weight
+        return weight.is_contiguous(memory_format=torch.channels_last), weight.grad, hasattr(model, "calls")
+
+    assert null_gpu.call(build).value == (fits, None, False)
 
 
 def test_channels_last_weights_are_exact_across_ranks_and_resumes(tmp_path):

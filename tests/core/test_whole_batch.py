@@ -318,3 +318,14 @@ def test_noise_alone_is_never_taken_for_growth_and_does_not_hide_it(ratio):
 
     share = sum(verdict() for _ in range(100)) / 100
     assert share == 0 if ratio == 1 else share >= 0.8
+
+
+def test_a_second_backward_pass_keeps_torch_s_error_and_gets_advice(tmp_path):
+    def step(model, batch):
+        loss = F.cross_entropy(model(batch[0]), batch[1])
+        loss.backward()
+        return {"loss": loss}
+
+    with pytest.raises(RuntimeError, match="backward through the graph a second time") as raised:
+        toys.trainer(tmp_path, **job(step)).fit()
+    assert "take any backward() out of the step" in "".join(raised.value.__notes__)

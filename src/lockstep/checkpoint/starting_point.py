@@ -119,7 +119,7 @@ def _rules_of_run(
     if parent is not None:
         # A branch must be able to repeat its parent. But it is a new run, so it gets a new run's checks.
         inherited = Conventions(**parent.manifest["conventions"])
-        return inherited._replace(refuses_late=True), parent.manifest["defaults"]
+        return inherited._replace(right_by_default=True), parent.manifest["defaults"]
     return Conventions(), {}
 
 

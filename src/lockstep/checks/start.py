@@ -54,6 +54,7 @@ class Checks:
     def __init__(
         self, runtime: Runtime, given: Arguments, replica: Replica, state: TrainState, order: Order,
         conventions: Conventions, is_new: bool, is_replay: bool,
+        saved_fingerprint: StepFingerprint | None, branch_changes: list[str],
     ) -> None:  # fmt: skip
         self._runtime = runtime
         self._config = runtime.config
@@ -62,19 +63,19 @@ class Checks:
         self._state = state
         self._order = order
         self._conventions = conventions
-        self._is_new = is_new and conventions.refuses_late
-        self._refuses_habits = conventions.refuses_late and not is_replay and runtime.strategy.promises_equal_bits
+        self._is_new = is_new and conventions.right_by_default
+        self._refuses_habits = conventions.right_by_default and not is_replay and runtime.strategy.promises_equal_bits
         self._trial = Trial(runtime, replica)
         self._has_started = False
         self._repeats = True
         self._last_fingerprint: tuple[Any, StepFingerprint | None] = None, None
-        self.saved_fingerprint: StepFingerprint | None = None
+        self.saved_fingerprint = saved_fingerprint
         """That of the checkpoint which this launch resumes."""
-        self.branch_changes: list[str] = []
+        self.branch_changes = branch_changes
         """What a new branch records as changed since its parent."""
         self.is_stateful = False
         """Whether the step depends on its earlier calls. No graph of it can then be recorded or checked."""
-        self.of_state = StateChecks(runtime, state, conventions.refuses_late and not is_replay)
+        self.of_state = StateChecks(runtime, state, conventions.right_by_default and not is_replay)
         self.audits = Audits(runtime, replica, state, self._trial, self.of_state)
 
     def before_training(self) -> None:
@@ -102,7 +103,7 @@ class Checks:
 
     def before_first_validation(self) -> None:
         """An untrained model may predict one class for all, and a score such as F1 is then 0 however the set is cut."""
-        if self._conventions.refuses_late and self._given.val_sets:
+        if self._conventions.right_by_default and self._given.val_sets:
             scoring.check(self._runtime, self._replica, self._given.val_sets.values(), key=self._state.step)
 
     def fingerprint(self) -> StepFingerprint | None:
@@ -139,7 +140,7 @@ class Checks:
             items = self._fixed_micro_batches()
             if items:
                 findings.inputs = hashing.sha256([items[0].raw])
-                adopt = self._conventions.refuses_late
+                adopt = self._conventions.right_by_default
                 run = self.audits.checksum
                 findings.habits = habits.examine(self._trial, run, items[0], items[-1], adopt)
         except CollectiveCalled as called:

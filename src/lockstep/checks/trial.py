@@ -19,8 +19,9 @@ from lockstep.cluster import forking
 from lockstep.compute.buffers import Buffers
 from lockstep.compute.checksum import checksum
 from lockstep.compute.metrics import measure
+from lockstep.compute.micro_batch import batch_of, forward
 from lockstep.compute.rows import check_rows, join_rows
-from lockstep.compute.snapshot import Snapshot
+from lockstep.compute.snapshot import ModelSnapshot
 from lockstep.compute.step_function import StepFunction
 from lockstep.data import seeds
 from lockstep.data.inputs import Input
@@ -95,9 +96,9 @@ class Trial:
         return world.broadcast(result)
 
     @contextmanager
-    def undoing(self) -> Iterator[Snapshot]:
+    def undoing(self) -> Iterator[ModelSnapshot]:
         """Put the model, and every random generator that a step can reach, back at the end."""
-        snapshot = Snapshot(self.model, self.attributes)
+        snapshot = ModelSnapshot(self.model, self.attributes)
         with seeds.preserved(self.device), self.kept_generators().preserved(), snapshot.watching():
             yield snapshot
 
@@ -160,8 +161,7 @@ class Trial:
 
     def batch_of(self, item: Input) -> Any:
         """Return what the step would be given for this micro-batch."""
-        seeds.reseed(item.micro.seed, self.device)
-        return item.feed.transform(item.feed.upload(item.copy().raw))
+        return batch_of(item.copy(), self.device)
 
     # What it runs.
 
@@ -175,9 +175,7 @@ class Trial:
         """Run a micro-batch as training does. No gradient is held for longer than it takes to hash it."""
         slots = self.attributes.buffer_slots().values()
         with Buffers(self.model, slots).restored(), torch.enable_grad():
-            batch = self.batch_of(item)
-            with step.running():
-                output = self.call(step.function, batch)
+            output = forward(item.copy(), step.function, self.model, self.device, step.running(), self.call)
             loss, results = self._loss_of(output, item.size)
             buffers = checksum(table[name] for table, name in slots)
             checksums = [checksum(results)]
@@ -192,6 +190,18 @@ class Trial:
                 if loss.requires_grad:
                     (loss * scale).backward()
         return Outcome(hash(tuple(sorted(checksums))), buffers, all(are_finite))
+
+    def rehearse(self, item: Input) -> None:
+        """Run a micro-batch forward and backward in this process, only to see whether that raises.
+
+        Every rank must call this, so the step may talk to the others.
+        """
+        with torch.compiler.set_stance("force_eager"), self.undoing(), _taking_gradients(self.model, _drop_gradient):
+            for step in self._replica.steps.values():
+                output = forward(item.copy(), step.function, self.model, self.device, step.running())
+                sums = [tensor.sum() for tensor in pytree.tensors_in(output) if tensor.requires_grad]
+                if sums:
+                    torch.autograd.backward(sums)
 
     def batch_loss_checksum(self, items: list[Input]) -> int:
         """Run `batch_loss` on these micro-batches' rows. Return a checksum of its loss and of the rows' gradients."""
@@ -213,6 +223,10 @@ class Trial:
             return torch.stack([part.float().square().sum() for part in rows]).sum().double(), rows
         loss, metrics = measure(output, size, self.device)
         return loss, [metrics.loss]
+
+
+def _drop_gradient(number: int, parameter: Any) -> None:
+    parameter.grad = None
 
 
 @contextmanager

@@ -17,6 +17,7 @@ import torch
 from lockstep import compat, pytree
 from lockstep.cluster.notices import Notices
 from lockstep.compute import determinism
+from lockstep.compute.snapshot import Snapshot
 from lockstep.data import seeds
 from lockstep.errors import InputError, RunError
 
@@ -201,7 +202,7 @@ class Replayer:
                 raise _UnfitError("it draws random numbers on the host")
             if not recorder.has_room(copies):
                 raise _UnfitError(_NO_ROOM)
-            with _restoring(state()):
+            with Snapshot(state()):
                 # On a copy, as the function may change its inputs in place, and a later check needs them.
                 graph.outputs, graph.replay = recorder.record(lambda: function(_copy(static)))
         except (InputError, _UnfitError, torch.OutOfMemoryError):
@@ -216,7 +217,7 @@ class Replayer:
 
     def _replays_as(self, expected: Any, graph: _Graph, seed: int) -> bool:
         def gives(result: Any) -> bool:
-            with _restoring(graph.state()):
+            with Snapshot(graph.state()):
                 return pytree.same_bits(result, (self._replay(graph, seed), graph.state()))
 
         if gives(expected):
@@ -264,17 +265,8 @@ def _room_for(tensors: list[torch.Tensor]) -> list[tuple[torch.Tensor, ...]]:
 
 def _trial(graph: _Graph, run: Callable[[], Any]) -> Any:
     """A copy of what `run` returns and of the state that it leaves. The state is then put back."""
-    with _restoring(state := graph.state()):
+    with Snapshot(state := graph.state()):
         return _copy((run(), state))
-
-
-@contextmanager
-def _restoring(tensors: list[torch.Tensor]) -> Iterator[None]:
-    saved = _copy(tensors)
-    try:
-        yield
-    finally:
-        compat.copy_each([tensor.detach() for tensor in tensors], saved)
 
 
 def _copy(value: Any) -> Any:

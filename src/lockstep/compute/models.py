@@ -175,29 +175,6 @@ def describe(model: nn.Module) -> dict[str, Any]:
     return {"weights": shapes, "layers": hashlib.sha256("\n".join(layers).encode()).hexdigest()}
 
 
-def try_channels_last(model: nn.Module, probe: Callable[[], None]) -> bool:
-    """Give convolutions the layout that a GPU is fastest in, unless the step then fails, as `x.view(n, -1)` does."""
-    kernels = [module.weight for module in model.modules() if isinstance(module, nn.Conv2d | nn.ConvTranspose2d)]
-    originals = {kernel: kernel.data for kernel in kernels if isinstance(kernel, nn.Parameter)}
-    if not originals:
-        return True
-    buffers = [(table, name, table[name], table[name].clone()) for table, name in compat.buffer_slots(model)]
-    for kernel in originals:
-        kernel.data = kernel.data.to(memory_format=torch.channels_last)
-    try:
-        probe()
-    except RuntimeError as error:
-        if re.search("view size is not compatible|contiguous", str(error)):  # any other fault returns in step 1
-            for kernel, data in originals.items():
-                kernel.data = data
-            return False
-    finally:
-        model.zero_grad()
-        for table, name, tensor, value in buffers:
-            table[name] = tensor.copy_(value)
-    return True
-
-
 @contextmanager
 def without_batch_effects(model: nn.Module) -> Iterator[None]:
     """Put BatchNorm and dropout in eval mode, so that an example gives the same whatever shares its batch."""

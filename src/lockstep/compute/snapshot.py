@@ -1,10 +1,10 @@
-"""Running the user's code, and then putting the model back exactly as it was."""
+"""Saving state, and later restoring it in place. CUDA graphs and the user's objects hold the tensors' addresses."""
 
 import copy
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -14,7 +14,43 @@ from lockstep.compute.attributes import Attributes, refill
 
 
 class Snapshot:
-    """The model's parameters, buffers and attributes as they are now.
+    """The values that some tensors have now, and the items that some lists, dicts, sets or deques have.
+
+    Call `restore`, or use it in a `with` block, which restores at its end.
+    """
+
+    def __init__(
+        self, tensors: Iterable[torch.Tensor] = (), containers: Iterable[Any] = (), on_host: bool = False
+    ) -> None:
+        """With `on_host`, the copies take none of a GPU's memory."""
+        self._on_host = on_host
+        self._tensors: list[torch.Tensor] = []
+        self._copies: list[torch.Tensor] = []
+        self._contents = [(container, copy.copy(container)) for container in containers]
+        self.add(tensors)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.restore()
+
+    def add(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Also save these tensors, as they are now. Of a sharded one, this rank's part is saved."""
+        for tensor in tensors:
+            part = compat.local(tensor.detach() if tensor.requires_grad else tensor)
+            self._tensors.append(part)
+            self._copies.append(part.to("cpu", copy=True) if self._on_host else part.clone())
+
+    def restore(self) -> None:
+        """Put the saved values back, into the same tensors and containers."""
+        compat.copy_each(self._tensors, self._copies)
+        for container, content in self._contents:
+            refill(container, content)
+
+
+class ModelSnapshot(Snapshot):
+    """A model's parameters, buffers and attributes as they are now.
 
     A copy of all the weights might not fit. So a tensor is copied only when an operator inside `watching` is about to
     write to it, which also tells which parameters a step changes.
@@ -23,55 +59,52 @@ class Snapshot:
     def __init__(self, model: nn.Module, attributes: Attributes) -> None:
         self._attributes = attributes
         self._values = attributes.read()
-        self._contents = {
-            name: copy.copy(value)
-            for name, value in self._values.items()
-            if isinstance(value, list | dict | set | deque)
-        }
-        self._buffers = [(table, name, table[name]) for table, name in compat.buffer_slots(model)]
-        self._data = {parameter: parameter.data for parameter in model.parameters() if type(parameter) is nn.Parameter}
-        held = [*self._data.values()]
-        held += [value for value in self._values.values() if type(value) is torch.Tensor]
-        self._unwritten: dict[int, list[torch.Tensor]] = {}
-        for tensor in held:
-            self._unwritten.setdefault(compat.storage_id(tensor), []).append(tensor)
+        self._slots = [(table, name, table[name]) for table, name in compat.buffer_slots(model)]
+        self._parameters = [parameter for parameter in model.parameters() if type(parameter) is nn.Parameter]
+        buffers = [buffer for _, _, buffer in self._slots]
+        other_tensors = [value for value in self._values.values() if type(value) is torch.Tensor]
+        # A step may also resize a tensor, or give it other memory by assigning to its `.data`.
+        self._data = {tensor: tensor.data for tensor in (*self._parameters, *buffers, *other_tensors)}
+        self._unwritten: dict[int, list[torch.Tensor]] = {}  # by their storage
+        for tensor in (*self._parameters, *other_tensors):
+            self._unwritten.setdefault(compat.storage_id(tensor), []).append(self._data[tensor])
+        containers = [value for value in self._values.values() if isinstance(value, list | dict | set | deque)]
         # Buffers are copied at once, because BatchNorm's operators do not declare that they write to theirs.
-        self._copies = [(tensor, tensor.detach().clone()) for _, _, tensor in self._buffers]
+        super().__init__([self._data[buffer] for buffer in buffers], containers)
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Undo, at the end, whatever is done to the model inside."""
-        try:
-            with compat.BeforeWrites(self._copy_before_write):
-                yield
-        finally:
-            self.restore()
+        with self, compat.BeforeWrites(self._copy_before_write):
+            yield
 
     def written_parameters(self) -> list[nn.Parameter]:
-        """Return the parameters that have been written to so far, or given other data."""
-        written = {compat.storage_id(tensor) for tensor, _ in self._copies}
+        """Return the parameters that have been written to so far, or given other memory."""
         return [
             parameter
-            for parameter, data in self._data.items()
-            if compat.storage_id(data) in written or compat.storage_id(parameter) != compat.storage_id(data)
+            for parameter in self._parameters
+            if compat.storage_id(self._data[parameter]) not in self._unwritten or self._has_moved(parameter)
         ]
 
     def restore(self) -> None:
-        for tensor, value in self._copies:
-            if tensor.shape != value.shape:
-                tensor.resize_(value.shape)
-            tensor.data.copy_(value)
-        for parameter, data in self._data.items():
-            if compat.storage_id(parameter) != compat.storage_id(data):
-                parameter.data = data
-        for table, key, tensor in self._buffers:
-            table[key] = tensor
+        super().restore()
+        for tensor, data in self._data.items():
+            if self._has_moved(tensor):
+                tensor.data = data
+        for table, key, buffer in self._slots:
+            table[key] = buffer
         for name in self._attributes.read().keys() - self._values.keys():
             self._attributes.remove(name)
         for name, value in self._values.items():
-            self._attributes.write(name, refill(value, self._contents[name]) if name in self._contents else value)
+            self._attributes.write(name, value)
+
+    def _has_moved(self, tensor: torch.Tensor) -> bool:
+        data = self._data[tensor]
+        is_dense = tensor.layout == torch.strided and not tensor.is_nested
+        if type(data) is not torch.Tensor or not is_dense:  # others have no single storage or shape to compare
+            return False
+        return compat.storage_id(tensor) != compat.storage_id(data) or tensor.shape != data.shape
 
     def _copy_before_write(self, target: Any) -> None:
         for written in pytree.tensors_in(target):
-            for tensor in self._unwritten.pop(compat.storage_id(written), ()):
-                self._copies.append((tensor, tensor.detach().clone()))
+            self.add(self._unwritten.pop(compat.storage_id(written), ()))

@@ -14,7 +14,7 @@ class Conventions(NamedTuple):
     """Whether all that a dataset holds is hashed, and data that would mislead, such as a stream of batches, refused."""
     warms_up_average: bool = True
     """Whether the moving average of the weights starts with a lower decay."""
-    refuses_late: bool = True
+    right_by_default: bool = True
     """Whether the run is under the checks of being right by default, and has its scalars weighted by their counts."""
     follows_lightning: bool = True
     """Whether a LightningModule's schedulers advance, its last epoch ends and its scores add up as in Lightning."""

@@ -19,7 +19,7 @@ from lockstep.compute import determinism, metrics, models
 from lockstep.compute.buffers import Buffers
 from lockstep.compute.graph_replay import Graphs, Replayer
 from lockstep.compute.metrics import Metrics
-from lockstep.compute.micro_batch import LaterPhaseRunner, Runner, Slot
+from lockstep.compute.micro_batch import LaterPhaseRunner, Runner, Slot, forward
 from lockstep.compute.rows import RowsRunner, check_alike, join_rows
 from lockstep.compute.step_function import autocast
 from lockstep.data import seeds
@@ -96,9 +96,10 @@ class Evaluator:
 
     def predict(self, dataset: Any, step: int, function: Callable[[nn.Module, Any], Any]) -> Any:
         def run(item: Input, raw: Any) -> Any:
-            batch = item.feed.transform(raw)
-            with self._buffers.restored(), autocast(self._runtime.config.precision, self._runtime.device):
-                output = slot.wrapper(function, batch) if slot.wrapper else function(self._replica.model, batch)
+            device = self._runtime.device
+            precision = autocast(self._runtime.config.precision, device)
+            with self._buffers.restored():
+                output = forward(item, function, self._replica.model, device, precision, slot.wrapper, raw)
                 return pytree.map_tensors(lambda tensor: tensor.to("cpu", copy=True), output)
 
         stretches: dict[int, list[tuple[Any, int]]] = {}  # of micro-batches in a row, by the number of the first

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch.optim import Optimizer
 
-from lockstep import compat
+from lockstep.compute.snapshot import Snapshot
 from lockstep.errors import InputError
 from lockstep.optim.optimizer_state import inner_optimizers
 from lockstep.optim.optimizers import is_torch_own, parameters_of
@@ -35,23 +35,16 @@ class ClosureNeed:
             self._optimizers[0].step(closure)  # type: ignore[arg-type]
             return
         for optimizer in self._optimizers:
-            live = [compat.local(parameter.detach()) for parameter in parameters_of(optimizer)]
-            weights = [weight.to("cpu", copy=True) for weight in live]
-            tables = [own.state for own in (optimizer, *inner_optimizers(optimizer))]
-            states = [
-                {key: value.copy() if isinstance(value, dict) else value for key, value in table.items()}
-                for table in tables
-            ]
+            tables = [each.state for each in (optimizer, *inner_optimizers(optimizer))]
+            slots = [value for table in tables for value in table.values() if isinstance(value, dict)]
+            before = Snapshot(parameters_of(optimizer), [*tables, *slots], on_host=True)
             try:
                 step_one(optimizer)
                 continue
             except Exception as error:
                 if "closure" not in str(error).lower() and not _called_none(error):
                     raise
-            compat.copy_each(live, weights)  # it may have begun its work
-            for table, state in zip(tables, states, strict=True):
-                table.clear()
-                table.update(state)
+            before.restore()  # it may have begun its work
             closure()
             # If the closure was not what it lacked, this raises the optimizer's own error again.
             optimizer.step(closure)  # type: ignore[arg-type]

@@ -21,9 +21,9 @@ from torch import nn
 from lockstep import compat, pytree
 from lockstep.compute import metrics
 from lockstep.compute.metrics import Weighted
-from lockstep.compute.micro_batch import Runner, Slot
+from lockstep.compute.micro_batch import Runner, Slot, batch_of, forward
 from lockstep.compute.models import without_batch_effects
-from lockstep.data import seeds
+from lockstep.compute.snapshot import Snapshot
 from lockstep.data.inputs import Feed, Input
 from lockstep.data.order import Batch
 from lockstep.parallel.sync_batchnorm.runner import SyncBatchNormRunner
@@ -205,14 +205,15 @@ class Ranking:
         return None
 
     def _outputs(self, item: Input) -> torch.Tensor:
+        step = self._runner.step
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            rows = pytree.tensors_in(self._runner.step(self._model, _batch_of(item, self._runner.step.device)))
+            rows = pytree.tensors_in(forward(item.copy(), step.function, self._model, step.device, step.running()))
         return torch.cat([part.reshape(item.size, -1).double() for part in rows], 1)
 
     def _alone(self, item: Input, row: int) -> Input:
         """A row of the batch that the step got, which keeps its augmentation, or else the sample read again."""
         device, micro = self._runner.step.device, self._micros[item.micro.number]
-        batch = _batch_of(item, device)
+        batch = batch_of(item.copy(), device)
         leaves = [leaf for _, leaf in pytree.leaves(batch)]
         if self._rows_are_samples(micro.number) and all(
             getattr(own, "shape", ())[:1] == (item.size,) for own in leaves
@@ -247,20 +248,12 @@ def ranking_of(
 ) -> Iterator[Ranking]:
     """A spike is likely to overflow under fp16's loss scale, so that is lowered while the ranking is in use."""
     update, unscaled = phase.state.update, 1 / training.runtime.config.batch_size
-    scale = update.backward_scale.clone()
-    try:
+    with Snapshot([update.backward_scale]):
         ranking = Ranking(training, phase, batch, inputs, feed)
         while update.fp16 and not ranking.is_finite and update.backward_scale.item() > unscaled:
             update.backward_scale.div_(16)
             ranking = Ranking(training, phase, batch, inputs, feed)
         yield ranking
-    finally:
-        update.backward_scale.copy_(scale)
-
-
-def _batch_of(item: Input, device: torch.device) -> Any:
-    seeds.reseed(item.micro.seed, device)
-    return item.feed.transform(item.feed.upload(item.copy().raw))
 
 
 def _rows_of(output: Any, size: int) -> tuple[torch.Tensor, torch.Tensor] | None:

@@ -19,7 +19,7 @@ _CONVENTIONS_OF_FORMAT_2 = {
     "checks_data": False,
     "asks_scheduler_argument": False,
     "warms_up_average": False,
-    "refuses_late": False,
+    "right_by_default": False,
     "follows_lightning": False,
 }
 

@@ -90,7 +90,7 @@ def build(runtime: Runtime, given: Arguments, owner: Callable[[], Any], replay: 
         state = _state(runtime, given, replica, built, goal, conventions)
         identity = Identity(runtime, given, start, replica, state, order, total_steps, goal)
         setup.check_state(runtime, given, state, goal)
-        setup.check_schedules(runtime, state, order, total_steps, is_new and conventions.refuses_late)
+        setup.check_schedules(runtime, state, order, total_steps, is_new and conventions.right_by_default)
         checkpointer = Checkpointer(runtime, start.store, identity, state.owned)
         if parent is not None:
             branching.start(runtime, state, parent, checkpointer, identity, order)
@@ -99,11 +99,22 @@ def build(runtime: Runtime, given: Arguments, owner: Callable[[], Any], replay: 
     setup.check_skip_steps(runtime, state, None if replay else total_steps)
     ordering.check(runtime, given, order, state, total_steps)
     setup.say_what_is_idle(runtime, order.most_micro_batches)
-    checks = Checks(runtime, given, replica, state, order, conventions, is_new, is_replay=replay is not None)
+    saved_fingerprint = None
     if source is not None and source["step_fingerprint"] is not None and replay is None:
-        checks.saved_fingerprint = StepFingerprint(*source["step_fingerprint"])
-    if parent is not None and identity.branch is not None:
-        checks.branch_changes = identity.branch["changes"]
+        saved_fingerprint = StepFingerprint(*source["step_fingerprint"])
+    branch_changes = identity.branch["changes"] if parent is not None and identity.branch is not None else []
+    checks = Checks(
+        runtime,
+        given,
+        replica,
+        state,
+        order,
+        conventions,
+        is_new,
+        replay is not None,
+        saved_fingerprint,
+        branch_changes,
+    )
     return Training(
         runtime=runtime,
         given=given,

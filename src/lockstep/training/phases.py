@@ -14,6 +14,7 @@ from lockstep.compute.graph_replay import Graphs, Replayer
 from lockstep.compute.heap import reusing_memory
 from lockstep.compute.metrics import Total, is_host
 from lockstep.compute.micro_batch import LaterPhaseRunner, Runner
+from lockstep.compute.snapshot import Snapshot
 from lockstep.data.inputs import Input
 from lockstep.data.order import Batch
 from lockstep.data.sampling.samplers import SamplerOrder
@@ -215,14 +216,13 @@ class Pipeline:
         """A function that puts the weights and the optimizers back as they are now."""
         state, tensors = self._state, dict[str, torch.Tensor]()
         live: list[Any] = [*state.names, *self._buffers.tensors(), *state.average.tensors.values()]
-        values = [tensor.detach().clone() for tensor in live]
+        snapshot = Snapshot(live)
         saved = codec.encode([phase.state_dict() for phase in state.phases], tensors)
         tensors = {key: tensor.detach().clone() for key, tensor in tensors.items()}
 
         def undo() -> None:
             self._graphs.drop()  # the optimizers get new tensors
-            for tensor, value in zip(live, values, strict=True):
-                tensor.detach().copy_(value)
+            snapshot.restore()
             for phase, own in zip(state.phases, codec.decode(saved, lambda entry: tensors[entry["key"]]), strict=True):
                 phase.load_state_dict(own)
 

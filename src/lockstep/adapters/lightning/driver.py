@@ -74,7 +74,7 @@ class Driver:
         """Raise an InputError. A run that began without these checks goes on, with a warning."""
         if self.conventions is None:
             self._objections.append(text)
-        elif self.conventions.refuses_late:
+        elif self.conventions.right_by_default:
             raise InputError(text)
         else:
             self.warn(text)

@@ -13,6 +13,7 @@ from lockstep.adapters.lightning.effects import Call, Effects
 from lockstep.adapters.lightning.inspection import overrides, with_its_arguments
 from lockstep.adapters.lightning.loaders import ValidationSet
 from lockstep.compute import determinism, models
+from lockstep.compute.micro_batch import forward
 from lockstep.compute.step_function import autocast
 from lockstep.data import seeds
 from lockstep.data.feeds import Feeds
@@ -127,9 +128,7 @@ class Validation:
 
         with effects.recording("validation_step", self._module, driver.metrics, in_order) as call:
             if item.size:
-                seeds.reseed(item.micro.seed, runtime.device)
-                batch = item.feed.transform(item.feed.upload(item.raw))
-                self._wrapper(step, batch) if self._wrapper else step(self._module, batch)
+                forward(item, step, self._module, runtime.device, wrapper=self._wrapper)
         call.effects.logs = [logged._replace(batch_size=logged.batch_size or rows) for logged in call.effects.logs]
         for path in call.metrics_read:
             raise InputError(

@@ -20,8 +20,7 @@ from lockstep.compute import determinism
 from lockstep.compute.buffers import Buffers
 from lockstep.compute.graph_replay import Graphs, Replayer
 from lockstep.compute.metrics import Metrics, Total
-from lockstep.compute.micro_batch import Runner, Slot, backward
-from lockstep.data import seeds
+from lockstep.compute.micro_batch import Runner, Slot, backward, forward
 from lockstep.data.inputs import Input
 from lockstep.data.order import Batch
 from lockstep.errors import InputError
@@ -151,11 +150,11 @@ class SyncBatchNormRunner(Runner):
         return done
 
     def _start(self, item: Input, has_company: bool) -> Coroutine:
-        raw = item.feed.upload(item.raw)
-        seeds.reseed(item.micro.seed, self.step.device)
-        step = partial(self.step.function, self._model, item.feed.transform(raw))
-        with self.step.running():
+        def as_coroutine(model: nn.Module, batch: Any) -> Coroutine:
+            step = partial(self.step.function, model, batch)
             return Coroutine(step, self._modules, self._trained, self.step.device, has_company)
+
+        return forward(item, as_coroutine, self._model, self.step.device, self.step.running())
 
     def _stop(self, task: Coroutine, call: Call) -> _Stop:
         layer = task.original(call.weight if call.running_mean is None else call.running_mean)
