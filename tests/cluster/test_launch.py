@@ -97,7 +97,7 @@ def test_a_rank_that_forks_keeps_no_garbage_and_does_not_count_its_frozen_object
         batch = torch.ones(1)
         batch.cycle, reference = batch, weakref.ref(batch)
         del batch
-        assert forking.aside(lambda beat: "done", lambda: None, None, may_block=False) == "done"
+        assert forking.run_in_child(lambda beat: "done", lambda: None, None, may_block=False) == "done"
         gc.collect()
         return reference() is None
 

@@ -106,8 +106,9 @@ class Job:
         with self.log.open("wb") as output:
             if callable(what):
                 from lockstep.cluster import forking
+                from lockstep.cluster.launch import start_method
 
-                forking.prepare()
+                start_method.prepare()
                 self._child = multiprocessing.get_context("fork").Process(target=_call, args=(what, output, env, cwd))
                 with forking.garbage_frozen():
                     self._child.start()

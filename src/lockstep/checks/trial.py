@@ -77,8 +77,8 @@ class Trial:
 
         tries_fork = may_fork and self._can_fork and self._wrapper is None
         if tries_fork:
-            with suppress(forking.AsideError):
-                return forking.aside(in_fork, watchdog.move, watchdog.timeout, may_block=True)
+            with suppress(forking.ChildError):
+                return forking.run_in_child(in_fork, watchdog.move, watchdog.timeout, may_block=True)
         with suppress(Exception, SystemExit), torch.compiler.set_stance("force_eager"), one_thread(), self.undoing():
             result = work()
             self._can_fork &= not tries_fork  # the step or the dataset needs threads, which a fork leaves behind

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lockstep import compat, pytree
 from lockstep.cluster import forking
-from lockstep.cluster.signals import STOP_SIGNALS, die_with_parent
+from lockstep.cluster.signals import STOP_SIGNALS
 from lockstep.data.inputs import BadSampleError, Feed, Input, Stream
 from lockstep.data.order import MicroBatch
 from lockstep.data.samples import Collated, Request, SampleReader
@@ -137,8 +137,7 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _follow_parent(parent: int, start: Callable[[int], None], number: int) -> None:
-    die_with_parent(parent)
-    forking.reopen_files()
+    forking.set_up_child(parent, forking.OnStopSignal.SURVIVE)
     start(number)
 
 

@@ -19,9 +19,10 @@ from torch.distributed.elastic.rendezvous import RendezvousClosedError, Rendezvo
 from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler, RendezvousTimeout
 
-from lockstep.cluster import forking, network, rendezvous, signals
+from lockstep.cluster import network, rendezvous, signals
 from lockstep.cluster.environment import AGENT, LOOPBACK
 from lockstep.cluster.failures import Failure
+from lockstep.cluster.launch import start_method
 from lockstep.cluster.launch.local_group import GroupResult, LocalGroup
 from lockstep.cluster.launch.spawn import conclude
 from lockstep.errors import InputError, RunError
@@ -48,7 +49,7 @@ def launch_elastic(
     try:
         least, most = parse_nodes(nnodes)
         host, port = parse_endpoint(rdzv_endpoint, most)
-        method = forking.prepare()
+        method = start_method.prepare()
         # With a shared store, a node that comes back waits for ever for an address that is not published again.
         with _variable("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1"):
             handler = _handler(host, port, least, most, run_id)

@@ -20,7 +20,7 @@ import torch.multiprocessing
 from lockstep.cluster import forking, processes, rendezvous, signals
 from lockstep.cluster.failures import Failure
 from lockstep.cluster.health.monitor import GRACE
-from lockstep.cluster.launch import worker
+from lockstep.cluster.launch import start_method, worker
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class LocalGroup:
         try:
             for local_rank, rank in enumerate(self.ranks):
                 own = shared | {"RANK": str(rank), "LOCAL_RANK": str(local_rank), "LOCKSTEP_LAUNCHER": "spawn"}
-                arguments = (forking.Portable(main), self._mailbox, os.getpid(), own, held)
+                arguments = (start_method.Portable(main), self._mailbox, os.getpid(), own, held)
                 process = context.Process(target=worker.run, args=arguments, name=f"rank {rank}")
                 with forking.garbage_frozen():
                     process.start()

@@ -5,14 +5,15 @@ import signal
 from collections.abc import Callable
 from typing import Any
 
-from lockstep.cluster import forking, network, signals
+from lockstep.cluster import network, signals
 from lockstep.cluster.environment import LOOPBACK
+from lockstep.cluster.launch import start_method
 from lockstep.cluster.launch.local_group import GroupResult, LocalGroup
 
 
 def spawn(main: Callable[[], Any], nproc: int) -> Any:
     """Run `main` on `nproc` new processes, and return the leader's result."""
-    method = forking.prepare()
+    method = start_method.prepare()
     caught = signals.Caught()
 
     def forward(number: int) -> None:

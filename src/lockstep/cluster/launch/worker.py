@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from types import FrameType
 from typing import Any
 
 from lockstep import compat
@@ -22,14 +21,12 @@ def run(main: Callable[[], Any], mailbox: Path, parent: int, env: dict[str, str]
 
 
 def _run(main: Callable[[], Any], mailbox: Path, parent: int, env: dict[str, str]) -> int:
-    signals.die_with_parent(parent)
-    forking.reopen_files()
     compat.mend_thread_pool()
     os.environ.update(env)
     failures.mailbox, failures.run_dir = mailbox, None
     placement = replace(environment.detect(os.environ), launcher_serves=True)
     try:
-        _reset_signals()
+        forking.set_up_child(parent, forking.OnStopSignal.EXIT)
         with signals.holding_warning():
             world.enter(placement)
             result = main()
@@ -62,21 +59,6 @@ def _post_result(result: Any) -> None:
         return
     if not failures.post("result", content):
         print("warning: launch() returns None, as the temporary folder has no room for the result.", file=sys.stderr)
-
-
-def _reset_signals() -> None:
-    def interrupt_once(number: int, frame: FrameType | None) -> None:
-        # One Ctrl-C arrives twice, and the second must not break into the clean-up.
-        signal.signal(signal.SIGINT, lambda number, frame: None)
-        raise KeyboardInterrupt
-
-    for number in signals.STOP_SIGNALS:
-        if number == signal.SIGINT:
-            signal.signal(number, interrupt_once)
-        elif signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, signal.SIG_DFL)
-    signal.set_wakeup_fd(-1)  # a notebook's event loop must not hear of this process's signals
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOP_SIGNALS)
 
 
 def _ignore_signals() -> None:

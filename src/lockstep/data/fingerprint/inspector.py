@@ -77,10 +77,10 @@ class DatasetInspector:
 
     def run_in_child(self, work: Callable[[Heartbeat], T]) -> T:
         """Return the result of `work(heartbeat)` in a forked process, or in this one if that gives no result."""
-        with seeds.preserved(), one_thread(), suppress(forking.AsideError):
+        with seeds.preserved(), one_thread(), suppress(forking.ChildError):
             # Without workers, a dataset need not be able to run in a forked process.
             may_block = not self._workers
-            return forking.aside(work, self._watchdog.move, self._watchdog.timeout, may_block)
+            return forking.run_in_child(work, self._watchdog.move, self._watchdog.timeout, may_block)
         return self._run_here(work)  # an error or a hang now shows where it comes from
 
     def _run_here(self, work: Callable[[Heartbeat], T]) -> T:

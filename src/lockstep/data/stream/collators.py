@@ -2,14 +2,12 @@
 
 import io
 import math
-import multiprocessing
 import pickle
-import signal
 import traceback
-import warnings
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from typing import Any, TypeVar
@@ -18,7 +16,6 @@ import numpy as np
 import torch
 
 from lockstep.cluster import forking
-from lockstep.cluster.signals import STOP_SIGNALS
 from lockstep.data import seeds
 from lockstep.data.inputs import BadSampleError, exit_as_error
 from lockstep.data.loader import shared
@@ -46,12 +43,8 @@ class Collators:
             done = _collated(self._reader, samples, *task)
             return lambda: done
         if self._pool is None:
-            fork = multiprocessing.get_context("fork")
-            self._pool = ProcessPoolExecutor(self._workers, fork, _start_worker, (self._reader,))
-            others = multiprocessing.active_children()
-            with forking.garbage_frozen(), warnings.catch_warnings(action="ignore"):
-                self._pool.submit(int)
-            self._processes = set(multiprocessing.active_children()).difference(others)
+            keep_reader = partial(_readers.append, self._reader)
+            self._pool, self._processes = forking.start_pool(self._workers, forking.OnStopSignal.SURVIVE, keep_reader)
         return self._pool.submit(_in_worker, sent, *task).result
 
     def ahead(self, items: Iterable[T], each: int) -> Iterator[T]:
@@ -109,12 +102,6 @@ def _as_bytes(samples: list[Any]) -> bytes | None:
 
 
 _readers: list[SampleReader] = []  # in a worker, the one that it has inherited
-
-
-def _start_worker(reader: SampleReader) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)  # it must outlive a signal to the job, until the save
-    forking.reopen_files()
-    _readers.append(reader)
 
 
 def _in_worker(sent: bytes, seed: int, first: int) -> Collated | Exception:

@@ -1,7 +1,5 @@
 """Reading an iterable dataset. Each rank forks one reader, which reads all of it and passes on the rank's share."""
 
-import os
-import signal
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
@@ -13,8 +11,8 @@ import torch
 from torch.utils.data import IterableDataset
 
 from lockstep import compat
+from lockstep.cluster import forking
 from lockstep.cluster.health.watchdog import Watchdog
-from lockstep.cluster.signals import die_with_parent
 from lockstep.data import hashing, seeds
 from lockstep.data.inputs import BadSampleError, Feed, Input, Stream
 from lockstep.data.loader import Parcel, start_workers
@@ -84,8 +82,7 @@ def in_reader(dataset: Any, work: Callable[[], Iterable[Any]], pin: bool, watchd
 
     def start(number: int) -> None:
         compat.allow_child_processes()  # a stream may have workers of its own, as a WebLoader does
-        pids: list[int] = []
-        os.register_at_fork(before=lambda: pids.append(os.getpid()), after_in_child=lambda: _start_child(pids[-1]))
+        forking.set_up_future_children(forking.OnStopSignal.EXIT_ON_TERM)
 
     parcels = start_workers(_Work(dataset, work), None, 1, pin, start)
     try:
@@ -96,11 +93,6 @@ def in_reader(dataset: Any, work: Callable[[], Iterable[Any]], pin: bool, watchd
             yield parcel.content
     finally:
         compat.end_loader_workers(parcels)
-
-
-def _start_child(parent: int) -> None:
-    die_with_parent(parent)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # which is how a pool ends its processes
 
 
 class _Part(NamedTuple):
