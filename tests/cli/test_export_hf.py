@@ -155,7 +155,7 @@ def test_an_adapter_that_was_trained_under_fsdp_is_saved_and_exported(capfd, bas
         lambda: trainer_for(lambda: lora(AutoModelForCausalLM.from_pretrained(base)), strategy="fsdp").fit(), 2
     )
     succeeded(export(capfd))
-    live = lora(AutoModelForCausalLM.from_pretrained(base))
+    live = lora(AutoModelForCausalLM.from_pretrained(base)).eval()
     live.load_state_dict(lockstep.Run("run").weights())
     assert_same_outputs(peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), "run-hf"), live)
 

@@ -64,7 +64,7 @@ def test_diff_shows_the_script_s_commit_and_its_uncommitted_changes(tmp_path, mo
         return subprocess.run(["git", *who, *words], check=True, capture_output=True, text=True).stdout
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(sys.modules["__main__"], "__file__", "train.py")
+    monkeypatch.setattr(sys.modules["__main__"], "__file__", "train.py", raising=False)
     git("init")
     commits = []
     for name in "ab":
