@@ -54,6 +54,10 @@ class Layout:
         for name, split in sorted(split_folders.items(), key=lambda item: item[1] != "train"):
             self._place_classes(os.path.join(top, name), split)
 
+    def place_of(self, picture: str) -> Place:
+        """Return the place of the folder that a picture lies in."""
+        return self.places[picture.rpartition("/")[0]]
+
     def _below(self, folder: str) -> list[str]:
         """Return the folders with pictures at or below this one."""
         found = [folder] if folder in self._counts else []
