@@ -55,7 +55,8 @@ def parse() -> argparse.Namespace:
         "--out", type=Path, default=Path("runs/bench"), help="the folder for results.json and results.png"
     )
     options = parser.parse_args()
-    if unknown := set(options.parts) - set(parts):
+    unknown = set(options.parts) - set(parts)
+    if unknown:
         parser.error(f"there is no part named {unknown.pop()}; choose from {', '.join(parts)}")
     if options.dry_run and not null_cuda.is_active():
         os.execve(sys.executable, sys.orig_argv, null_cuda.Machine().environment())
@@ -76,7 +77,8 @@ def describe_machine(device: str) -> dict[str, str]:
 
 def run_part(part: str, options: argparse.Namespace, scratch: Path, raw: dict[str, Any]) -> list[Figure]:
     """Print the part's lines, and return its figures. A job's own numbers go into `raw`."""
-    figures, notes = [], []
+    figures = []
+    notes = []
     if part in exchange.ON_TWO_HOSTS and (os.geteuid() or not shutil.which("tc")):
         notes = [f"{part}: skipped, as it needs root and iproute2"]
     elif part in OTHERS:
@@ -102,7 +104,10 @@ def run_part(part: str, options: argparse.Namespace, scratch: Path, raw: dict[st
 def main() -> int:
     options = parse()
     torch.set_num_threads(1)  # this process forks the others, and OpenMP's threads do not survive a fork
-    machine, figures, raw, failed = describe_machine(options.device), [], {}, []
+    machine = describe_machine(options.device)
+    figures = []
+    raw = {}
+    failed = []
     if options.dry_run:
         print(DRY_RUN)
     print(", ".join(f"{name} {value}" for name, value in machine.items()), flush=True)

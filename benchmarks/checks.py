@@ -79,7 +79,8 @@ def _timing(functions: tuple[tuple[Any, str], ...]) -> Iterator[list[float]]:
 def _step_times(name: str, before_step: Callable[[lockstep.Trainer], None], steps: int) -> list[float]:
     """Train with `fit`. A step's time runs to the start of the next, so it has all that happens between the two."""
     job, batch_size, micro_batch_size, _ = _JOBS[name]
-    starts, train_step = [], loop.train_step
+    starts = []
+    train_step = loop.train_step
 
     def marked(*arguments: Any) -> None:
         starts.append(time.perf_counter())
@@ -138,7 +139,8 @@ def audit(repeats: int) -> list[Figure]:
     for name in _AUDITED:
         rounds = isolated(partial(lockstep.launch, partial(_audits, name, repeats), 2))
         cost, gap = map(statistics.median, zip(*rounds, strict=True))
-        shares, detail = [100 * cost / gap for cost, gap in rounds], f"{cost * 1e3:,.0f} ms every {gap:,.0f} s"
+        shares = [100 * cost / gap for cost, gap in rounds]
+        detail = f"{cost * 1e3:,.0f} ms every {gap:,.0f} s"
         figures.append(Figure(f"{name}: the default audit, of a run", shares, at_most=1.0, unit="%", detail=detail))
     return figures
 

@@ -62,7 +62,9 @@ def main() -> int:
     parser.add_argument("comparison", choices=COMPARISONS)
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=JOBS)
     parser.add_argument("--data", type=Path, help="holds mnist/ and cifar10*/; without them, random pixels stand in")
-    options, dry_run, failed = parser.parse_args(), not gpu_computes(), False
+    options = parser.parse_args()
+    dry_run = not gpu_computes()
+    failed = False
     torch.set_num_threads(1)  # this process forks the others, and OpenMP's threads do not survive a fork
     if dry_run:
         print(DRY_RUN)
@@ -75,7 +77,8 @@ def main() -> int:
                 passed, said = verdict(*runs, dry_run)
             except (Exception, SystemExit):
                 traceback.print_exc()
-                passed, said = False, "FAILED with an error"
+                passed = False
+                said = "FAILED with an error"
             failed = failed or not passed
             print(f"{name}: {said}", flush=True)
     return 1 if failed else 0

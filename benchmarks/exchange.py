@@ -43,7 +43,9 @@ def _sides(micro: int, warm_up: int, steps: int) -> dict[str, Callable[[], float
 
 def _plain_loop(job: dict[str, Any], model: nn.Module, micro: int, watch: Stopwatch) -> tuple[float, float]:
     """The seconds of a step, and of its backward pass."""
-    optimizer, rows, backward = job["optimizer"](model), job["train"].tensors[0], []
+    optimizer = job["optimizer"](model)
+    rows = job["train"].tensors[0]
+    backward = []
     for _ in range(watch.total):
         optimizer.zero_grad()
         loss = -model(rows[torch.randint(len(rows), (micro,))]).mean()
@@ -88,12 +90,14 @@ def _bytes_sent() -> int:
 
 def traffic(repeats: int) -> list[Figure]:
     def busiest(count: int) -> float:
-        job, marks = flow_job(250), []
+        job = flow_job(250)
+        marks = []
         with scratch_trainer(job, steps=6, batch_size=count, micro_batch_size=1, trackers=()) as trainer:
             for _ in trainer.steps():
                 torch.distributed.barrier()
                 marks.append(_bytes_sent())
-            size, ranks = sum(parameter.nbytes for parameter in trainer.model.parameters()), trainer.world_size
+            size = sum(parameter.nbytes for parameter in trainer.model.parameters())
+            ranks = trainer.world_size
         return max(from_all_ranks((marks[5] - marks[1]) / 4)) / (2 * size * (ranks - 1) / ranks)
 
     return [
@@ -135,13 +139,15 @@ def _on_two_hosts(function: Callable[[], Any], each: int = 1, megabits: int | No
 
 def node_traffic(repeats: int) -> list[Figure]:
     def busiest(count: int) -> float:
-        job, marks = flow_job(250), []
+        job = flow_job(250)
+        marks = []
         with scratch_trainer(job, steps=6, batch_size=count, micro_batch_size=1, trackers=()) as trainer:
             for _ in trainer.steps():
                 torch.distributed.barrier()
                 marks.append(psutil.net_io_counters(pernic=True)["cable"].bytes_sent)
                 torch.distributed.barrier()
-            size, ranks = sum(parameter.nbytes for parameter in trainer.model.parameters()), trainer.world_size
+            size = sum(parameter.nbytes for parameter in trainer.model.parameters())
+            ranks = trainer.world_size
         return max(from_all_ranks((marks[5] - marks[1]) / 4)) / (2 * size * (ranks - 1) / ranks)
 
     return [
@@ -156,7 +162,9 @@ def node_traffic(repeats: int) -> list[Figure]:
 
 def slow_link(repeats: int) -> list[Figure]:
     """With a small micro-batch the wire is most of a step. With a large one, the backward pass can hide much of it."""
-    job, large, title = flow_job(_WIDTH), 512, f"{_LINK_MBIT} Mbit/s link, 19 M parameters"
+    job = flow_job(_WIDTH)
+    large = 512
+    title = f"{_LINK_MBIT} Mbit/s link, 19 M parameters"
     wire = sum(parameter.nbytes for parameter in job["model"]().parameters()) * 8 / (_LINK_MBIT * 1e6)
 
     def on_the_link(sides: dict[str, Callable[[], Any]]) -> dict[str, list[Any]]:

@@ -127,7 +127,8 @@ def published(name: str, check: Check) -> Result:
     if check.dry_run:
         return Result("passed", "Three epochs and the test reached their ends. A dry run has no score.")
     summary = lockstep.Run(folder).summary
-    score, minutes = summary["metrics"]["test"][metric], summary["seconds"] / 60
+    score = summary["metrics"]["test"][metric]
+    minutes = summary["seconds"] / 60
     said = f"Test {metric} {score:.6g} after {minutes:.1f} minutes of training, against the published {goal}."
     return Result("passed" if score >= goal else "missed", said)
 
@@ -148,7 +149,8 @@ PARTS: dict[str, Callable[[Check], Result]] = {
 def run(parts: dict[str, Callable[[Check], Result]], check: Check, turns: int) -> dict[str, Result]:
     """Run the parts. After each, the report has it beside what earlier commands found on the same machine."""
     check.out.mkdir(parents=True, exist_ok=True)
-    kept, results = check.out / "report.json", {}
+    kept = check.out / "report.json"
+    results = {}
     if kept.exists() and (earlier := json.loads(kept.read_text()))["machine"] == check.machine:
         results = {name: Result(**row) for name, row in earlier["parts"].items()}
     for name, part in parts.items():
@@ -209,7 +211,8 @@ def main() -> int:
     parser.add_argument("--dry-run", action="store_true", help="use the null CUDA runtime, even beside a GPU")
     parser.add_argument("--out", type=Path, default=Path("runs/gpu-check"), help="a dry run uses its folder dry-run")
     options = parser.parse_args()
-    if unknown := set(options.parts) - set(PARTS):
+    unknown = set(options.parts) - set(PARTS)
+    if unknown:
         parser.error(f"there is no part named {unknown.pop()}; choose from {', '.join(PARTS)}")
     if options.turns < 1 or not options.minutes > 0:
         parser.error("--turns and --minutes must be above 0")

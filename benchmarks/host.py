@@ -22,11 +22,13 @@ from benchmarks.recipes import config_for, recipe_for
 
 FIRST_RELEASE = "7d657a3"
 _TIME_TARGETS = {"nice": 0.5, "cifar10": 0.25}
-_EPOCHS, _UNCOUNTED_EPOCHS = 12, 2
+_EPOCHS = 12
+_UNCOUNTED_EPOCHS = 2
 
 
 def measure(options: argparse.Namespace, scratch: Path) -> list[Figure]:
-    theirs, figures = options.against, []
+    theirs = options.against
+    figures = []
     sources = {"ours": REPOSITORY / "src", theirs: _unpack(theirs, scratch / "other-commit")}
     with contextlib.ExitStack() as stack:
         servers = {
@@ -87,7 +89,8 @@ def _train(name: str, data: Path | None, scratch: Path, pipes: list[Path], is_fi
             if progress.epoch_end:
                 give_way()
             marks.append((progress, ended, null_cuda.counters(), time.perf_counter()))
-    seconds, launches = [], []
+    seconds = []
+    launches = []
     for (_, _, before, began), (progress, ended, after, _) in itertools.pairwise(marks):
         if progress.epoch > _UNCOUNTED_EPOCHS and progress.val is None:
             seconds.append(ended - began)

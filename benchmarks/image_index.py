@@ -18,7 +18,8 @@ import tempfile
 import time
 from pathlib import Path
 
-CLASSES, SIZE = 100, 16
+CLASSES = 100
+SIZE = 16
 
 
 def make_folder(root: Path, files: int) -> None:
@@ -43,7 +44,8 @@ def cpu_seconds() -> float:
 def open_folder(root: Path) -> dict[str, float]:
     from lockstep.datasets import image_folder
 
-    wall, cpu = time.perf_counter(), cpu_seconds()
+    wall = time.perf_counter()
+    cpu = cpu_seconds()
     data = image_folder(root, SIZE)
     return {
         "wall": time.perf_counter() - wall,
@@ -63,7 +65,8 @@ def worker_memory(root: Path) -> dict[str, float]:
 
     images = image_folder(root, SIZE)["train"]
     reader, writer = os.pipe()
-    if not (child := os.fork()):
+    child = os.fork()
+    if not child:
         for index in range(len(images)):
             images[index]
         os.write(writer, str(dirty()).encode())

@@ -15,7 +15,8 @@ _GPU_TARGETS = {"nice": 12.0, "classify": 3.0, "cifar10": 2.0}
 
 
 def measure(name: str, options: argparse.Namespace, scratch: Path) -> tuple[list[Figure], dict[str, Any]]:
-    on_gpu, began = options.device == "cuda", time.monotonic()
+    on_gpu = options.device == "cuda"
+    began = time.monotonic()
     # Only forks load the job, in case that starts CUDA. The first one generates and decodes the data for the others.
     threads = 1 if on_gpu else cores()
     load = partial(workloads.load, name, options.device, threads, options.data, scratch, options.dry_run)

@@ -54,7 +54,8 @@ def in_turns(names: list[str], rounds: int, deadline: float = math.inf) -> Itera
     A round is left out if it would end after the deadline, going by how long the last one took.
     """
     for number in range(rounds):
-        began, first = time.monotonic(), number % len(names)
+        began = time.monotonic()
+        first = number % len(names)
         yield from names[first:] + names[:first]
         if time.monotonic() + (time.monotonic() - began) > deadline:
             return
@@ -78,7 +79,10 @@ def take_turns(sides: dict[str, Side], repeats: int, deadline: float = math.inf)
 
 
 def _round(sides: dict[str, Side]) -> dict[str, Any]:
-    context, pipes, workers, results = multiprocessing.get_context("fork"), {}, {}, {}
+    context = multiprocessing.get_context("fork")
+    pipes = {}
+    workers = {}
+    results = {}
     with contextlib.ExitStack() as stack:
         for name, side in sides.items():
             pipes[name], theirs = context.Pipe()
@@ -88,7 +92,8 @@ def _round(sides: dict[str, Side]) -> dict[str, Any]:
             theirs.close()  # or the death of a worker would go unnoticed
         names = in_turns(list(sides), sys.maxsize)
         while len(results) < len(sides):
-            if (name := next(names)) not in results:
+            name = next(names)
+            if name not in results:
                 pipes[name].send(None)
                 try:
                     has_ended, result = pipes[name].recv()
@@ -135,9 +140,14 @@ class Stopwatch:
         self, warm_up: int, steps: int, device: str = "cpu", give_way: Callable[[], None] | None = None
     ) -> None:
         """`give_way` is called after each step, and the watch stands still meanwhile."""
-        self.warm_up, self.steps, self.total = warm_up, steps, warm_up + steps
-        self._device, self._began, self._done = device, time.perf_counter(), 0
-        self._give_way, self._waited = give_way, 0.0
+        self.warm_up = warm_up
+        self.steps = steps
+        self.total = warm_up + steps
+        self._device = device
+        self._began = time.perf_counter()
+        self._done = 0
+        self._give_way = give_way
+        self._waited = 0.0
         self._marks: list[float] = []
         self._losses: list[float] = []
 

@@ -39,7 +39,8 @@ def write(folder: Path, machine: dict[str, Any], figures: list[Figure], raw: dic
     (folder / "results.json").write_text(
         json.dumps({"machine": machine, "figures": rows, "jobs": raw}, indent=1) + "\n"
     )
-    if shown := [figure for figure in figures if figure.unit == "x"]:
+    shown = [figure for figure in figures if figure.unit == "x"]
+    if shown:
         _chart(folder / "results.png", machine, shown)
     else:
         (folder / "results.png").unlink(missing_ok=True)  # an earlier command's

@@ -71,7 +71,8 @@ def tiny(repeats: int) -> list[Figure]:
     job = tiny_job()
 
     def bare() -> Iterator[None]:
-        optimizer, loader = job["optimizer"](model := job["model"]()), DataLoader(job["train"], 32, shuffle=True)
+        optimizer = job["optimizer"](model := job["model"]())
+        loader = DataLoader(job["train"], 32, shuffle=True)
         for x, y in itertools.chain.from_iterable(itertools.repeat(loader)):
             optimizer.zero_grad()
             F.cross_entropy(model(x), y).backward()
@@ -162,7 +163,8 @@ def weight_copies(plain: bool = False) -> float:
                 job["step"](model, [micro])["loss"].sum().backward()
             optimizer.step()
 
-    small, large = flow_job(8), flow_job()
+    small = flow_job(8)
+    large = flow_job()
     train(small)  # loads the libraries
     before = psutil.Process().memory_info().rss
     train(large)

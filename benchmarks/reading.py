@@ -25,7 +25,9 @@ from lockstep.data.feeds import Feeds
 from lockstep.data.order import Order
 from lockstep.datasets import Shards, Tokens
 
-BATCH, CONTEXT, PER_SHARD = 32, 1024, 250
+BATCH = 32
+CONTEXT = 1024
+PER_SHARD = 250
 
 
 class Numbers:
@@ -92,7 +94,8 @@ def memmap_loop(path: Path) -> Iterator[torch.Tensor]:
 
 def samples_a_second(batches: Callable[[], Iterable[Any]], count: int) -> float:
     """By CPU time, as the files are in the page cache. The first batch is not timed."""
-    next(reading := iter(batches()))
+    reading = iter(batches())
+    next(reading)
     began = time.process_time()
     return sum(map(len, itertools.islice(reading, count))) / (time.process_time() - began)
 
@@ -122,7 +125,8 @@ def write_shards(folder: str, count: int, size: int) -> str:
 
 def opening(pattern: str) -> tuple[float, float]:
     """The seconds to open the shards, and the memory that opening them and reading every sample adds."""
-    before, began = peak_megabytes(), time.perf_counter()
+    before = peak_megabytes()
+    began = time.perf_counter()
     dataset = Shards(pattern)
     seconds = time.perf_counter() - began
     for index in range(len(dataset)):
@@ -137,7 +141,8 @@ def shards(repeats: int) -> list[Figure]:
     figures = []
     for count, size in ((20, 100_000), (20, 10_000), (200, 10_000)):
         with tempfile.TemporaryDirectory() as folder:
-            pattern, label = write_shards(folder, count, size), f"{count} shards of {size // 1000} kB samples"
+            pattern = write_shards(folder, count, size)
+            label = f"{count} shards of {size // 1000} kB samples"
             first, _ = isolated(partial(opening, pattern))
             seconds, memory = zip(*(isolated(partial(opening, pattern)) for _ in range(repeats)), strict=True)
             sides = {

@@ -35,7 +35,8 @@ class MaskedText(lockstep.Recipe):
             return {"loss": model(input_ids=tokens, attention_mask=mask, labels=labels).loss}
 
         chance = np.random.default_rng(0)
-        labels, mask = chance.integers(2, size=(16384, 1)), np.arange(128) < chance.integers(16, 129, (16384, 1))
+        labels = chance.integers(2, size=(16384, 1))
+        mask = np.arange(128) < chance.integers(16, 129, (16384, 1))
         tokens = (chance.integers(1000, 2000, mask.shape) + 1000 * labels) * mask  # each class has its own words
         return lockstep.Trainer(
             config,

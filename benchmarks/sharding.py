@@ -12,7 +12,9 @@ import lockstep
 from benchmarks.measuring import Figure, Stopwatch, alternate, ratios
 from benchmarks.overheads import step_seconds
 
-_RANKS, _MICRO_BATCH, _TOKENS = 2, 2, 64
+_RANKS = 2
+_MICRO_BATCH = 2
+_TOKENS = 64
 
 
 def against_stock_fsdp(repeats: int, width: int = 512, steps: int = 6) -> list[Figure]:
@@ -28,7 +30,9 @@ def against_stock_fsdp(repeats: int, width: int = 512, steps: int = 6) -> list[F
     }
 
     def stock(rounds: int) -> float:
-        model, mesh, watch = job["model"](), init_device_mesh("cpu", (_RANKS,)), Stopwatch(2, steps)
+        model = job["model"]()
+        mesh = init_device_mesh("cpu", (_RANKS,))
+        watch = Stopwatch(2, steps)
         for unit in (*model, model):
             fully_shard(unit, mesh=mesh)
         optimizer = job["optimizer"](model)
@@ -45,7 +49,8 @@ def against_stock_fsdp(repeats: int, width: int = 512, steps: int = 6) -> list[F
         sizes = {"batch_size": _RANKS * rounds * _MICRO_BATCH, "micro_batch_size": _MICRO_BATCH}
         return step_seconds(job, Stopwatch(2, steps), strategy="fsdp", clip_grad_norm=1.0, **sizes)
 
-    figures, millions = [], sum(parameter.numel() for parameter in job["model"]().parameters()) / 1e6
+    figures = []
+    millions = sum(parameter.numel() for parameter in job["model"]().parameters()) / 1e6
     for rounds in (1, 4):
         sides = {"lockstep": ours, "stock FSDP2": stock}
         results = alternate(

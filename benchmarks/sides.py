@@ -124,10 +124,12 @@ def with_accelerate(work: Workload, watch: Stopwatch, compiled: bool = False, re
 
 def bare_graph(work: Workload, watch: Stopwatch) -> None:
     """The ceiling: data on the GPU and the whole step in one CUDA graph, with no metrics, checks or checkpoints."""
-    model, data = _model(work).cuda(), work.given.train
+    model = _model(work).cuda()
+    data = work.given.train
     examples = torch.as_tensor(data.indices if isinstance(data, Subset) else range(len(data)), device="cuda")
     data = data.dataset if isinstance(data, Subset) else data
-    optimizer, tensors = work.given.optimizer(model), [tensor.cuda() for tensor in data.tensors]
+    optimizer = work.given.optimizer(model)
+    tensors = [tensor.cuda() for tensor in data.tensors]
     for group in optimizer.param_groups:
         if "capturable" in group:
             group["capturable"] = True

@@ -30,7 +30,8 @@ def embed(model: Towers, batch: Any) -> dict[str, torch.Tensor]:
 
 
 def contrast(model: Towers, rows: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    logits, own = 10 * rows["image"] @ rows["text"].T, torch.arange(len(rows["text"]))
+    logits = 10 * rows["image"] @ rows["text"].T
+    own = torch.arange(len(rows["text"]))
     return {"loss": (F.cross_entropy(logits, own) + F.cross_entropy(logits.T, own)) / 2}
 
 

@@ -25,7 +25,8 @@ _JOBS = ("nice", "cifar10")
 
 def measure(options: argparse.Namespace, scratch: Path) -> tuple[list[Figure], list[str]]:
     """The figures, and lines in place of those that a dry run cannot give."""
-    figures, notes = [], []
+    figures = []
+    notes = []
     for name in _JOBS:
         load = partial(workloads.load, name, "cuda", 1, options.data, scratch, options.dry_run)
         sides = {"in turn": partial(_train, load, False), "side by side": partial(_train, load, True)}
@@ -74,11 +75,13 @@ def _train(load: Callable[[], Workload], side_by_side: bool) -> dict[str, Any]:
 
 
 def _step_function(work: Workload, model: nn.Module, side_by_side: bool) -> Callable[[], None]:
-    data, optimizer = work.given.train, work.given.optimizer(model)
+    data = work.given.train
+    optimizer = work.given.optimizer(model)
     for group in optimizer.param_groups:
         if "capturable" in group:
             group["capturable"] = True
-    tensors, shared = [tensor.cuda() for tensor in data.tensors], torch.cuda.Stream()
+    tensors = [tensor.cuda() for tensor in data.tensors]
+    shared = torch.cuda.Stream()
     # Each micro-batch has its own buffers and its own `.grad`, or those that run at once would write the same memory.
     lanes = [
         (

@@ -46,8 +46,10 @@ class Pictures(torch.utils.data.Dataset):
     """Arrays through PIL, one image at a time, as torchvision's MNIST and CIFAR10 classes do it."""
 
     def __init__(self, data: lockstep.Tensors, transform: Callable[[Image.Image], Any], labelled: bool) -> None:
-        self.pixels, self.labels = data.tensors[0].squeeze(-1).numpy(), data.tensors[1].tolist()
-        self.transform, self.labelled = transform, labelled
+        self.pixels = data.tensors[0].squeeze(-1).numpy()
+        self.labels = data.tensors[1].tolist()
+        self.transform = transform
+        self.labelled = labelled
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -70,7 +72,8 @@ def load(name: str, device: str, threads: int, data: Path | None, scratch: Path,
         recipe.lr = 0.005  # at the recipe's rate, the first steps on so small a batch raise the loss
     began = time.perf_counter()
     given = _trainer_arguments(recipe, config)
-    preparation, workers = time.perf_counter() - began, _HAND_WRITTEN_WORKERS.get(name, 4)
+    preparation = time.perf_counter() - began
+    workers = _HAND_WRITTEN_WORKERS.get(name, 4)
     return Workload(name, config, given, _per_sample(name, given, recipe), workers, dry_run, preparation)
 
 

@@ -233,7 +233,8 @@ def _normalised(config: Config) -> dict[str, Any]:
     else:
         values["checkpoint_every"] = _whole("checkpoint_every", int(every) if isinstance(every, str) else every, 1)
     for name in ("time_limit", "hang_timeout"):
-        if (length := given[name]) is not None:
+        length = given[name]
+        if length is not None:
             seconds = to_seconds(length.total_seconds() if isinstance(length, timedelta) else length, name)
             values[name] = length if type(length) in (str, int) else seconds
     if not isinstance(config.best_metric, str):
@@ -261,7 +262,8 @@ def _check_choices(config: Config) -> None:
 def _check_together(config: Config) -> None:
     if config.epochs is not None and config.steps is not None:
         raise InputError(f"Both epochs ({config.epochs}) and steps ({config.steps}) are set. Give only one of them.")
-    batch, micro = config.batch_size, config.micro_batch_size
+    batch = config.batch_size
+    micro = config.micro_batch_size
     if micro is not None and micro > batch:
         raise InputError(
             f"micro_batch_size {micro} is larger than batch_size {batch}. "

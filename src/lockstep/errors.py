@@ -86,13 +86,15 @@ class _ExitHook:
     """Stands in for sys.excepthook, but only while one of our errors exists: a script may catch it and go on."""
 
     def __init__(self) -> None:
-        self._errors, self._previous = 0, sys.excepthook
+        self._errors = 0
+        self._previous = sys.excepthook
 
     def hold_for(self, error: ExplainedError) -> None:
         if getattr(sys.excepthook, "ends_the_job", False) or sys.flags.interactive or hasattr(sys, "ps1"):
             return
         if not self._errors and sys.excepthook is not self:
-            self._previous, sys.excepthook = sys.excepthook, self
+            self._previous = sys.excepthook
+            sys.excepthook = self
         self._errors += 1
         weakref.finalize(error, self._release)
 

@@ -26,7 +26,8 @@ def diff(first: Path, second: Path, /) -> int:
         first: A run folder.
         second: Another run folder.
     """
-    runs, names = [Run(first), Run(second)], [str(first), str(second)]
+    runs = [Run(first), Run(second)]
+    names = [str(first), str(second)]
     result = comparing.diff(*runs)
     lines = [_verdict(result, names), *(line for run in runs for line in _origin(run)), ""]
     if result.differences:
@@ -52,7 +53,8 @@ def _verdict(result: comparing.Diff, names: list[str]) -> str:
 
 
 def _origin(run: Run) -> Iterator[str]:
-    if fork := lineage.fork_of(run):
+    fork = lineage.fork_of(run)
+    if fork:
         parent = lineage.parent_of(run)
         changed = f"Changed: {listed(fork.changes, 8, '; ')}." if fork.changes else "Nothing was changed."
         yield f"{run.path} branched from {parent.path if parent else fork.parent} at step {fork.step}. {changed}"

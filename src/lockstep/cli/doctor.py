@@ -41,7 +41,8 @@ def doctor(
         dry_run: Print what the environment says about this process, and connect to nothing.
         local_rank: Accepted for torch.distributed.launch, and ignored.
     """
-    seconds, placement = to_seconds(timeout, "--timeout"), environment.here()
+    seconds = to_seconds(timeout, "--timeout")
+    placement = environment.here()
     if dry_run:
         sys.stdout.write(describe(placement))  # one write, so that the ranks' blocks do not mix
         return 0
@@ -101,7 +102,8 @@ def _check(run_dir: Path, device: str, backend: str, seconds: float) -> int:
 def _table(ranks: Sequence[Facts]) -> str:
     rows = [["rank", "host", "device", "cores", *ranks[0].versions, "run folder"]]
     for facts in ranks:
-        device, sees = f"{facts.device} ({facts.kind})", "seen" if facts.sees_folder else "not seen"
+        device = f"{facts.device} ({facts.kind})"
+        sees = "seen" if facts.sees_folder else "not seen"
         folder = "no access" if facts.folder_problem else sees
         rows.append([str(facts.rank), facts.host, device, str(len(facts.cores)), *facts.versions.values(), folder])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

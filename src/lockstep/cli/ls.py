@@ -19,7 +19,8 @@ from lockstep.tools.provenance import printable, shown
 
 _HEADING = ["run", "state", "step", "best", "age", "settings that differ", "note"]
 _AGE_UNITS = (("d", 86400), ("h", 3600), ("m", 60))
-_LONGEST_VALUE, _LONGEST_NOTE = 32, 70
+_LONGEST_VALUE = 32
+_LONGEST_NOTE = 70
 
 
 def main(argv: list[str]) -> int:
@@ -39,7 +40,8 @@ def ls(folder: Path | None = None, /, json: bool = False) -> int:
     if not folder.is_dir():
         cause = "is a file" if folder.exists() else "does not exist"
         raise InputError(f"{folder} {cause}. Give a folder that has runs below it, such as runs.")
-    entries, now = list_runs(folder), time.time()
+    entries = list_runs(folder)
+    now = time.time()
     runs = list(zip(entries, differing_settings(entries), strict=True))
     if json:
         print(json_format.dumps([_as_json(entry, settings, now) for entry, settings in runs], indent=1))
@@ -70,7 +72,8 @@ def _as_json(entry: Entry, settings: dict[str, Any], now: float) -> dict[str, An
 
 
 def _row(entry: Entry, settings: dict[str, Any], now: float) -> list[str]:
-    best, note = entry.best, entry.state.note
+    best = entry.best
+    note = entry.state.note
     return [
         str(entry.path),
         entry.state.name + ("" if entry.state.certain else "?"),

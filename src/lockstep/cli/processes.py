@@ -16,7 +16,9 @@ def default_nproc(config: Config, gpus: int, cores: int) -> int:
 
 def idle_gpus(config: Config, gpus: int, nproc: int | None, nodes: int = 1) -> str | None:
     """A warning if the job leaves GPUs idle. `gpus` and `nproc` are for one node, and None is one for each GPU."""
-    total, batch, micro = gpus * nodes, config.batch_size, config.micro_batch_size or config.batch_size
+    total = gpus * nodes
+    batch = config.batch_size
+    micro = config.micro_batch_size or config.batch_size
     if total and config.device == "cpu":
         return "This job leaves its GPUs idle. Leave out --device cpu, or ask for no GPUs."
     used = min(total, (nproc or gpus) * nodes, batch // micro)
@@ -34,7 +36,8 @@ def idle_gpus(config: Config, gpus: int, nproc: int | None, nodes: int = 1) -> s
 
 def _flags_for_micro_batches(count: int, batch: int, micro: int) -> list[str]:
     """Ways to have `count` micro-batches: smaller ones in about the same batch, or a larger batch."""
-    larger_batch, smaller = f"--batch-size {micro * count} --micro-batch-size {micro}", batch // count
+    larger_batch = f"--batch-size {micro * count} --micro-batch-size {micro}"
+    smaller = batch // count
     if smaller == 0:
         return [larger_batch]
     rounded = "" if smaller * count == batch else f"--batch-size {smaller * count} "

@@ -51,11 +51,9 @@ class _Command:
         if top < 1:
             raise InputError(f"--top is {top}. Give 1 or more.")
         rerunning.refuse_with_command(self.command, data=data)
-        seconds, plan, line = (
-            to_seconds(time_limit, "--time-limit"),
-            replaying.plan(Run(run), step),
-            rerunning.ProgressLine(),
-        )
+        seconds = to_seconds(time_limit, "--time-limit")
+        plan = replaying.plan(Run(run), step)
+        line = rerunning.ProgressLine()
 
         def show_progress(done: int) -> None:
             if not pdb:  # the script then has the terminal
@@ -101,7 +99,8 @@ def _recorded_command(run: Run) -> list[str]:
 
 
 def _describe(found: dict[str, Any], top: int) -> str:
-    micros, samples = found["micro_batches"], found["samples"]
+    micros = found["micro_batches"]
+    samples = found["samples"]
     parts = [printable(f"The {found['phase']} phase, whose loss is {found['loss']:.6g}:")] if found["phase"] else []
     rows = [[str(own["number"]), str(own["size"]), *cells] for own, cells in _ranked(micros, top)]
     parts.append(table([["micro-batch", "samples", "loss", "gradient norm", "its rank"], *rows], right=range(5)))
@@ -111,7 +110,8 @@ def _describe(found: dict[str, Any], top: int) -> str:
     if rows:
         heading = ["sample", "micro-batch", "loss", "gradient norm", "its rank", "file"]
         parts.append(table([heading, *rows], right=range(5)))
-    count, measured = sum(own["size"] for own in micros), sum(own["norm"] is not None for own in samples)
+    count = sum(own["size"] for own in micros)
+    measured = sum(own["norm"] is not None for own in samples)
     notes = [f"The step has {counted(count, 'sample')} of epoch {found['epoch']}, numbered {found['numbering']}."]
     if any(own["alone"] for own in samples):
         notes.append("Where their micro-batch cannot tell them apart, they ran alone: without dropout, and with")

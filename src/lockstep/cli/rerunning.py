@@ -37,7 +37,8 @@ class ProgressLine:
     """One line that changes on a terminal. Elsewhere it is a new line now and then."""
 
     def __init__(self) -> None:
-        self._text, self._last = "", time.monotonic()
+        self._text = ""
+        self._last = time.monotonic()
 
     def show(self, text: str) -> None:
         if sys.stderr.isatty() and text != self._text:

@@ -73,7 +73,8 @@ class Request:
 
     def __post_init__(self) -> None:
         for name, least in (("nodes", 1), ("gpus", 0), ("nproc", 1), ("cpus_per_task", 1)):
-            if (value := getattr(self, name)) is not None and value < least:
+            value = getattr(self, name)
+            if value is not None and value < least:
                 raise InputError(f"--{name.replace('_', '-')} is {value}. Give {least} or more.")
 
 
@@ -118,13 +119,16 @@ def split_command(argv: list[str]) -> tuple[list[str], list[str]]:
     start = next((at for at in range(end) if _starts_command(argv, at)), None)
     if start is None or end < len(argv):
         return argv[:end], argv[end + 1 :]
-    flags, command = argv[:start], argv[start:]
+    flags = argv[:start]
+    command = argv[start:]
     if command[0] not in ("train", "lockstep"):
         return flags, command
     # `lockstep submit train digits --nodes 2` can mean only one thing.
-    rest, command = command, []
+    rest = command
+    command = []
     while rest:
-        name, value = split_flag(word := rest.pop(0))
+        word = rest.pop(0)
+        name, value = split_flag(word)
         if name not in ("--nodes", "--gpus", "--time", "--partition", "--account", "--dry-run", "--help"):
             command.append(word)
         else:
@@ -172,7 +176,8 @@ def directives(request: Request, passed: list[Directive], under_torchrun: bool =
         raise InputError("With B:, the signal goes to the batch script, and not to the ranks. Leave out the B:.")
     given = {name for name, _ in passed}
     own_layout = given & {"-n", "--ntasks", "--ntasks-per-gpu"} and request.nproc is None
-    tasks, cpus = request.nproc or request.gpus or _gres_gpus(passed) or 1, request.cpus_per_task
+    tasks = request.nproc or request.gpus or _gres_gpus(passed) or 1
+    cpus = request.cpus_per_task
     if under_torchrun and tasks > 1:
         tasks, cpus = 1, cpus or tasks
     values = {
@@ -227,7 +232,8 @@ def _with_cpus_and_memory(options: list[Directive], partition: str | None, chose
     tasks, gpus = _tasks_and_gpus(options)
     if not gpus:
         return options
-    share, added = gpu_share.share_of_gpu(_describe_nodes(), gpus, partition), {}
+    share = gpu_share.share_of_gpu(_describe_nodes(), gpus, partition)
+    added = {}
     needed = _count(options, "--cpus-per-task") or 1
     cpus = max(needed, gpus // tasks) + _EXTRA_CPUS_FOR_A_GPU * math.ceil(gpus / tasks)
     if share.cpus is not None:
@@ -248,7 +254,8 @@ def _describe_nodes() -> str:
 
 
 def _starts_command(argv: list[str], at: int) -> bool:
-    word, before = argv[at], argv[at - 1] if at else ""
+    word = argv[at]
+    before = argv[at - 1] if at else ""
     takes_value = {option.label for option in options_of(Request) if not is_switch(option.kind)}
     if _SBATCH_SPELLINGS.get(before, before) in takes_value or is_flag(word):
         return False
@@ -280,7 +287,8 @@ def _for_training(request: Request, passed: list[Directive], argv: list[str]) ->
         )
     local_tasks, gpus = _tasks_and_gpus(directives(replace(request, nproc=nproc), passed))
     # The only task of a job starts its own processes.
-    if idle := idle_gpus(config, gpus, local_tasks if ranks > 1 else job.launch.nproc, request.nodes):
+    idle = idle_gpus(config, gpus, local_tasks if ranks > 1 else job.launch.nproc, request.nodes)
+    if idle:
         print(f"warning: {idle}", file=sys.stderr)
     own_cpus = 1 if _value(passed, "--cpus-per-gpu") else config.threads + config.workers
     cpus = request.cpus_per_task or own_cpus

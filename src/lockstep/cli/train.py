@@ -96,11 +96,14 @@ def resolve(argv: list[str]) -> Job:
     name = _recipe_word(argv) or _recipe_from_file(argv)
     kind = recipes.find(name)
     prog = f"lockstep train {name}"
-    own, common, launching = options_of(kind), options_of(Config), options_of(Launch)
+    own = options_of(kind)
+    common = options_of(Config)
+    launching = options_of(Launch)
     flags = read([Option("recipe", str, name, positional=True), *own, *common, *launching], argv, prog)
 
     entries = config_file.read_entries(flags["config"]) if flags.get("config") else {}
-    if (entry := entries.pop("recipe", None)) and entry.value and not recipes.is_same(str(entry.value), name, kind):
+    entry = entries.pop("recipe", None)
+    if entry and entry.value and not recipes.is_same(str(entry.value), name, kind):
         raise InputError(f"{entry.place}: this file is for {entry.value}, not {name}. Train that, or remove the line.")
     in_file = config_file.settings_from(entries, [*own, *common, *(o for o in launching if o.name != "config")])
 
@@ -160,7 +163,8 @@ def _start(job: Job) -> None:
     from lockstep.cluster import environment
     from lockstep.cluster.launch.entry import launch
 
-    placement, wanted = environment.here(), job.launch
+    placement = environment.here()
+    wanted = job.launch
     if not placement.launched:
         _import_torch_quickly()
     # A batch script's count of tasks is for one node. With --nnodes, the user has arranged the others.
@@ -190,10 +194,12 @@ def _train(request: Request, config: Config, nproc_is_given: bool) -> None:
     ranks = world.current()
     if ranks.is_leader:
         nproc = ranks.local_size if nproc_is_given else None
-        if idle := idle_gpus(config, gpu_count(config), nproc, nodes=len(set(ranks.hosts))):
+        idle = idle_gpus(config, gpu_count(config), nproc, nodes=len(set(ranks.hosts)))
+        if idle:
             print(f"warning: {idle}", file=sys.stderr, flush=True)
     recipe, config = request.settle(defaults.of_run(config))
-    trainer, name = recipe.build(config), type(recipe).__name__
+    trainer = recipe.build(config)
+    name = type(recipe).__name__
     if not isinstance(trainer, Trainer):
         raise InputError(f"{name}.build gave {type(trainer).__name__}. End it with `return lockstep.Trainer(...)`.")
     if trainer.recipe is None:

@@ -113,7 +113,8 @@ class Command:
 
     def _method_of(self, run: Run, named: str | None) -> Callable[..., Any]:
         recipe = recipes.of_run(run, named)
-        if callable(method := getattr(recipe, self.method, None)):
+        method = getattr(recipe, self.method, None)
+        if callable(method):
             return method
         if self.fallback is not None:
             return types.MethodType(self.fallback, recipe)

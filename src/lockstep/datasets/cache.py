@@ -14,7 +14,8 @@ from lockstep.run.locks import FileLock
 
 def cache_dir() -> Path:
     """Where downloads and decoded images are kept: $LOCKSTEP_CACHE, else lockstep in the user's cache folder."""
-    if chosen := os.environ.get("LOCKSTEP_CACHE"):
+    chosen = os.environ.get("LOCKSTEP_CACHE")
+    if chosen:
         return Path(chosen).expanduser().absolute()
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "lockstep"
 

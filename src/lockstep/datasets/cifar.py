@@ -42,7 +42,8 @@ def _find(root: Path) -> list[Path]:
     if not root.is_dir():
         raise InputError(f"{root} is not a folder. Give the folder with CIFAR-10's files, or none to download them.")
     for folder in (root, root / "cifar-10-batches-bin", root / "cifar-10-batches-py"):
-        if files := _batches(folder, folder):
+        files = _batches(folder, folder)
+        if files:
             return files
     for name in _ARCHIVES:
         if (root / name).is_file():

@@ -135,9 +135,11 @@ def _make(root: Path, listings: list[Listing], resize: Resize, home: Path, path:
     names = [name for listing in listings for name in listing.paths()]
     stamps = np.frombuffer(b"".join(listing.stamps for listing in listings), np.int64).reshape(-1, 3)
     order = sorted(range(len(names)), key=lambda index: portable(names[index]).replace("/", "\0"))
-    names, stamps = [names[index] for index in order], stamps[order]
+    names = [names[index] for index in order]
+    stamps = stamps[order]
     try:
-        needed, free = len(names) * resize.size**2 * 3, shutil.disk_usage(home).free
+        needed = len(names) * resize.size**2 * 3
+        free = shutil.disk_usage(home).free
         if needed > free > 0:
             raise OSError(
                 errno.ENOSPC, f"the decoded images need {needed / 1e9:.1f} GB and {free / 1e9:.1f} GB are free"
@@ -149,7 +151,9 @@ def _make(root: Path, listings: list[Listing], resize: Resize, home: Path, path:
 
 def _write(path: Path, names: list[str], stamps: np.ndarray, results: Iterator[_Picture | Broken | None]) -> None:
     path.mkdir()
-    rows, count, end = np.zeros(len(names), _ROW), 0, 0
+    rows = np.zeros(len(names), _ROW)
+    count = 0
+    end = 0
     folders: dict[str, int] = {}
     broken = []
     with (path / "pixels.bin").open("wb") as pixels, (path / "names.bin").open("wb") as text:
@@ -158,7 +162,8 @@ def _write(path: Path, names: list[str], stamps: np.ndarray, results: Iterator[_
                 broken.append(result)
             elif result is not None:
                 pixels.write(result.pixels)
-                start, end = end, end + text.write(os.fsencode(name))
+                start = end
+                end = end + text.write(os.fsencode(name))
                 folder = folders.setdefault(os.path.dirname(name), len(folders))
                 rows[count] = folder, stamp, start, end, *result[1:]
                 count += 1

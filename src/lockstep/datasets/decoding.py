@@ -66,7 +66,8 @@ class Resize:
         box = None
         if self.crop is not None:
             side = min(image.size) * self.crop
-            left, top = (image.width - side) / 2, (image.height - side) / 2
+            left = (image.width - side) / 2
+            top = (image.height - side) / 2
             box = (left, top, left + side, top + side)
         return image.resize((self.size, self.size), Image.Resampling[self.interpolation.upper()], box)
 
@@ -182,7 +183,8 @@ def _formats() -> tuple[str, ...]:
 def _strict_pillow() -> Iterator[None]:
     # Pillow's limits are globals that other code sets too. It refuses at twice MAX_IMAGE_PIXELS, from the header.
     before = Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES, PngImagePlugin.MAX_TEXT_CHUNK
-    Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES = MAX_PIXELS // 2, False
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
+    ImageFile.LOAD_TRUNCATED_IMAGES = False
     PngImagePlugin.MAX_TEXT_CHUNK = _MAX_METADATA  # editors leave several MB of history there
     try:
         with warnings.catch_warnings(action="ignore"):

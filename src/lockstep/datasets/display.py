@@ -43,7 +43,8 @@ def progress(title: str, total: int | None) -> Iterator[Callable[[int], None]]:
 
 
 def _lines(total: int | None) -> Callable[[int], None]:
-    done, last = 0, time.monotonic()
+    done = 0
+    last = time.monotonic()
 
     def advance(amount: int) -> None:
         nonlocal done, last

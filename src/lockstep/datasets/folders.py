@@ -138,7 +138,8 @@ def _check_scale(entries: list[Decoded]) -> None:
         whites, rows = np.unique(entry.rows["white"], return_index=True)
         examples |= {white: entry.path(row) for white, row in zip(whites, rows, strict=True) if white}
     if len(examples) > 1:
-        dim, bright = min(examples), max(examples)
+        dim = min(examples)
+        bright = max(examples)
         raise InputError(
             f"{printable(examples[dim])} has values up to {dim:g}, and {printable(examples[bright])} up to {bright:g}. "
             "Floating-point and 32-bit files do not say which value is white. "

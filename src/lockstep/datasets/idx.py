@@ -72,7 +72,8 @@ def _download() -> list[Path]:
 
 
 def _pair(images_file: Path, labels_file: Path) -> Images:
-    pixels, labels = _read(images_file, dimensions=3), _read(labels_file, dimensions=1)
+    pixels = _read(images_file, dimensions=3)
+    labels = _read(labels_file, dimensions=1)
     if pixels.shape[1:] != (28, 28) or not len(pixels):
         raise InputError(f"{images_file} holds images of shape {pixels.shape}. MNIST's are 28 x 28.")
     if len(pixels) != len(labels):

@@ -97,7 +97,8 @@ def digest(*parts: np.ndarray | bytes | str) -> str:
 
 
 def in_memory(pixels: np.ndarray, labels: np.ndarray, classes: Sequence[str]) -> Images:
-    pixels, labels = np.require(pixels, requirements=("C", "W")), labels.astype(np.int64)
+    pixels = np.require(pixels, requirements=("C", "W"))
+    labels = labels.astype(np.int64)
     return Images(tuple(classes), labels, digest(pixels, labels), pixels)
 
 

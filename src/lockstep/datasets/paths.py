@@ -69,7 +69,8 @@ class File(NamedTuple):
 
     def open(self) -> "_Open":
         """Only as many stay open as the process can spare."""
-        if (found := _open.get(self)) is None:
+        found = _open.get(self)
+        if found is None:
             while len(_open) >= min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**32 // 8, 8192):
                 del _open[next(iter(_open))]
             found = _open[self] = _Open(self.path)

@@ -36,7 +36,8 @@ class Shards(Dataset[Any]):
         if transform is not None:
             check_call(transform, "The transform of Shards", ("sample",), 'transform=lambda sample: sample["jpg"]')
         self._shards = paths.expand(files, (".tar", ".tar.gz", ".tgz"), "Shards")
-        self.name, self.transform = paths.name_of(self._shards), transform
+        self.name = paths.name_of(self._shards)
+        self.transform = transform
         self._indexes = [paths.File.at(path) for path in _indexed(self._shards)]
         counts, hashes = zip(*(tar_index.header(own) for own in self._indexes), strict=True)
         self._starts = [0, *itertools.accumulate(counts)]
@@ -66,7 +67,8 @@ class Shards(Dataset[Any]):
         shard, (key, expected, members) = self._entry(index)
         first = members[0][1]
         content = shard.read(first, members[-1][1] + members[-1][2] - first)
-        sample, crc = {"__key__": key}, 0
+        sample = {"__key__": key}
+        crc = 0
         for extension, offset, size in members:
             sample[extension] = content[offset - first : offset - first + size]
             crc = zlib.crc32(sample[extension], crc)
@@ -81,7 +83,8 @@ class Shards(Dataset[Any]):
 
 def _indexed(shards: list[paths.File]) -> list[Path]:
     tasks = [(shard, tar_index.path_of(shard)) for shard in shards]
-    if missing := [(shard, path) for shard, path in tasks if not path.exists()]:
+    missing = [(shard, path) for shard, path in tasks if not path.exists()]
+    if missing:
         total = sum(shard.size for shard, _ in missing)
         title = f"Indexing {display.counted(len(missing), 'shard')} ({total / 1e6:,.0f} MB), once."
         is_shown = environment.here().rank == 0

@@ -158,7 +158,7 @@ def _refuse_labelled_folders_beside_the_splits(data_set: _DataSet) -> None:
 
 
 def _is_second_copy(listing: Listing, listings_by_folder: dict[str, Listing]) -> bool:
-    """Return whether this folder repeats one of a split, as archive/train/cat does after an archive is unpacked twice."""
+    """Return whether this folder repeats one of a split, as archive/train/cat does if the data was unpacked twice."""
     parts = listing.folder.split("/")
     if not any(part.lower() in SPLITS for part in parts):
         return False

@@ -20,7 +20,8 @@ from lockstep.datasets.cache import cache_dir, cannot_write, once
 from lockstep.datasets.paths import File
 from lockstep.errors import InputError
 
-HEADER, SPAN = struct.Struct("<Q32s"), struct.Struct("<QQ")
+HEADER = struct.Struct("<Q32s")
+SPAN = struct.Struct("<QQ")
 _COMPRESSED = {b"\x1f\x8b": "gunzip", b"BZh": "bunzip2", b"\xfd7zXZ": "unxz", b"\x28\xb5\x2f\xfd": "unzstd"}
 _PIECE = 2**24  # bytes. A member may be larger than the memory
 _AGAIN = "Copy or write it again, or leave it out."
@@ -48,7 +49,8 @@ def build(task: tuple[File, Path]) -> None:
 
 
 def _write(shard: File, path: Path) -> None:
-    records, digest = [], hashlib.sha256()
+    records = []
+    digest = hashlib.sha256()
     for key, crc, members in _samples(shard):
         records.append(json.dumps([key, crc, members], separators=(",", ":")).encode())
         digest.update(json.dumps([key, crc, [(extension, size) for extension, _, size in members]]).encode())
@@ -71,7 +73,8 @@ def _samples(shard: File) -> list[list[Any]]:
                 f"{member.name} in {shard.path} is a link or a sparse file. "
                 "Write the shard with the content itself: tar --dereference --hard-dereference."
             )
-        key, extension = folder + slash + stem, extension.lower()
+        key = folder + slash + stem
+        extension = extension.lower()
         if samples and samples[-1][0] == key:
             if any(own[0] == extension for own in samples[-1][2]):
                 raise InputError(f"{shard.path} has {member.name} twice in a row. Give each sample its own key.")

@@ -21,7 +21,8 @@ from lockstep.datasets.display import to_stderr
 from lockstep.errors import InputError, check_call
 
 # llm.c's header is 256 int32: one of these pairs of a magic number and a version, and then the count of tokens.
-_HEADERS, _HEADER_BYTES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}, 1024
+_HEADERS = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
+_HEADER_BYTES = 1024
 _OTHER_FORMATS = (".gz", ".zst", ".xz", ".bz2", ".zip", ".npz", ".pt", ".txt", ".json", ".jsonl", ".parquet", ".idx")
 _HASHED_BYTES, _BLOCKS = 2**26, 16  # of all the files together; a larger file is hashed by evenly spaced blocks
 
@@ -52,11 +53,14 @@ class Tokens(Dataset[Any]):
     def __init__(
         self, files: paths.Files, length: int, dtype: Any = None, *, transform: Callable[[Any], Any] | None = None
     ) -> None:
-        self.length, self.transform = check_whole(length, "The length of Tokens"), transform
+        self.length = check_whole(length, "The length of Tokens")
+        self.transform = transform
         if transform is not None:
             check_call(transform, "The transform of Tokens", ("tokens",), "transform=lambda t: (t[:-1], t[1:])")
-        found, raw = paths.expand(files, (".bin", ".npy"), "Tokens"), None if dtype is None else _as_dtype(dtype)
-        self.name, self._parts = paths.name_of(found), [_part(file, raw) for file in found]
+        found = paths.expand(files, (".bin", ".npy"), "Tokens")
+        raw = None if dtype is None else _as_dtype(dtype)
+        self.name = paths.name_of(found)
+        self._parts = [_part(file, raw) for file in found]
         self._touched = self._times_of_change()
         self._starts = [0, *itertools.accumulate((part.tokens - 1) // self.length for part in self._parts)]
         if not self._starts[-1]:
@@ -80,7 +84,9 @@ class Tokens(Dataset[Any]):
 
     def _read(self, indices: Sequence[int]) -> list[Any]:
         """One gather from each file, into one block, whose rows are the samples."""
-        every, starts, length = range(len(self)), self._starts, self.length
+        every = range(len(self))
+        starts = self._starts
+        length = self.length
         by_file: dict[int, dict[int, int]] = defaultdict(dict)
         for row, index in enumerate(indices):
             number = bisect_right(starts, at := every[index]) - 1
@@ -88,7 +94,8 @@ class Tokens(Dataset[Any]):
         block = np.empty((len(indices), length + 1), np.int64)
         for number, rows in by_file.items():
             file, dtype, offset, _ = self._parts[number]
-            shape, size = (starts[number + 1] - starts[number], length + 1), dtype.itemsize
+            shape = (starts[number + 1] - starts[number], length + 1)
+            size = dtype.itemsize
             samples = np.ndarray(shape, dtype, file.mapped(), offset, strides=(length * size, size))
             block[list(rows) if len(by_file) > 1 else ...] = samples[list(rows.values())]
             if os.fstat(file.open().descriptor).st_ctime_ns != self._touched[number]:

@@ -99,7 +99,8 @@ def load() -> tuple["lockstep.Tensors", "lockstep.Tensors"]:
         from sklearn.datasets import load_digits
 
         table = np.column_stack(load_digits(return_X_y=True))
-    images, labels = torch.tensor(table[:, :64]).float().view(-1, 1, 8, 8) / 16, torch.tensor(table[:, 64]).long()
+    images = torch.tensor(table[:, :64]).float().view(-1, 1, 8, 8) / 16
+    labels = torch.tensor(table[:, 64]).long()
     held = torch.arange(len(labels)) % 5 == 0
     train = lockstep.Tensors(images[~held], labels[~held], transform=lambda x, y: (x + 0.1 * torch.randn_like(x), y))
     return train, lockstep.Tensors(images[held], labels[held])

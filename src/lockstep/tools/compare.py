@@ -32,9 +32,11 @@ def _loss(value: float | None) -> str:
 
 def in_scores(first: list[dict[str, Any]], second: list[dict[str, Any]], after: int = 0) -> Iterator[Parting]:
     """Among the evaluations that both have. Other rows depend on log_every, or may hold a script's own timings."""
-    ours, theirs = _scores(first), _scores(second)
+    ours = _scores(first)
+    theirs = _scores(second)
     for step, split in sorted(key for key in ours.keys() & theirs.keys() if key[0] > after):
-        one, other = ours[step, split], theirs[step, split]
+        one = ours[step, split]
+        other = theirs[step, split]
         for name, values in differing([one, other]).items():
             if name in one and name in other:
                 yield Parting(step, f"{split} {name} is {shown(values[0])} against {shown(values[1])}")
@@ -53,7 +55,8 @@ def in_weights(first: Path, second: Path, step: int, what: str = "the weights") 
     if files.sha256(first) != files.sha256(second):
         from lockstep.run.tensors import weights
 
-        if names := unequal(weights.read(first), weights.read(second)):
+        names = unequal(weights.read(first), weights.read(second))
+        if names:
             yield Parting(step, f"{what} differ in {listed(names)}")
 
 

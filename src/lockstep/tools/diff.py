@@ -27,7 +27,8 @@ class Diff:
 
 
 def diff(first: Run, second: Run) -> Diff:
-    losses, runs = (lineage.losses(first), lineage.losses(second)), (first, second)
+    losses = (lineage.losses(first), lineage.losses(second))
+    runs = (first, second)
     steps = max([lineage.start_of(first), *losses[0]]), max([lineage.start_of(second), *losses[1]])
     start = max(min(map(lineage.start_of, lineage.ancestry(run))) for run in runs)
     for run, step in zip(runs, steps, strict=True):
@@ -56,7 +57,8 @@ def diff(first: Run, second: Run) -> Diff:
 def _saved_weights(run: Run) -> dict[int, Path]:
     """The weight files that the run has, by step. At its end, that is the one that people take away."""
     paths = {manifest.step_of(folder): folder / WEIGHT_FILES["last"] for folder in run.checkpoints()}
-    if (end := _end(run)) and (run.path / WEIGHT_FILES["last"]).is_file():
+    end = _end(run)
+    if end and (run.path / WEIGHT_FILES["last"]).is_file():
         paths[end] = run.path / WEIGHT_FILES["last"]
     return {step: path for step, path in paths.items() if path.is_file()}
 
@@ -68,7 +70,8 @@ def _end(run: Run) -> int | None:
 
 def _in_checkpoints(first: Run, second: Run) -> Iterator[Parting]:
     """A step's loss comes before its update, so the losses alone would miss a change in the last one."""
-    ours, theirs = _saved_weights(first), _saved_weights(second)
+    ours = _saved_weights(first)
+    theirs = _saved_weights(second)
     for step in sorted(ours.keys() & theirs.keys()):
         try:
             found = list(compare.in_weights(ours[step], theirs[step], step))
@@ -82,7 +85,8 @@ def _in_checkpoints(first: Run, second: Run) -> Iterator[Parting]:
 def _in_averages(first: Run, second: Run) -> Iterator[Parting]:
     """The moving average feeds no loss. The best weights are left out, as they follow eval_every."""
     paths = [run.path / WEIGHT_FILES["ema"] for run in (first, second)]
-    if (end := _end(first)) and end == _end(second) and all(path.is_file() for path in paths):
+    end = _end(first)
+    if end and end == _end(second) and all(path.is_file() for path in paths):
         yield from compare.in_weights(paths[0], paths[1], end, "the averaged weights")
 
 

@@ -49,7 +49,8 @@ def export(run: Run, recipe: Any, path: Path, format: str, which: Any = None) ->
         if format == "safetensors":
             stored = write_checked(staged, state)
             checks = [f"its {sum(map(torch.is_tensor, state.values()))} tensors equal the run's"]
-            if extra := [key for key, value in state.items() if not torch.is_tensor(value)]:
+            extra = [key for key, value in state.items() if not torch.is_tensor(value)]
+            if extra:
                 facts["extra_state"] = codec.plain({key: state[key] for key in extra})
                 checks.append(f"{listed(extra, 3)}, which is no tensor, is in its metadata and in the description")
             facts |= {"attributes": codec.plain(changed)} if changed else {}
@@ -264,7 +265,8 @@ def _compare(model: nn.Module, example: Inputs, exported: Forward, format: str) 
         if [tensor.shape for tensor in actual] != [tensor.shape for tensor in expected]:
             raise RunError(f"The {format} model's outputs have other shapes on a batch of {size}. Nothing was written.")
         for ours, theirs in zip(expected, actual, strict=True):
-            ours, theirs = ours.double(), theirs.double()
+            ours = ours.double()
+            theirs = theirs.double()
             difference = torch.where(ours == theirs, 0, ours - theirs).abs().max().item()
             allowed = _TOLERANCE[format] * ours.nan_to_num(0, 0, 0).abs().max().item()
             if not difference <= allowed:

@@ -19,7 +19,8 @@ class Stretch(NamedTuple):
 
 def stretches(launches: Sequence[Launch], last_step: int) -> list[Stretch]:
     """One for each launch. A later launch that went back to an older checkpoint takes those steps over."""
-    result, end = [], last_step
+    result = []
+    end = last_step
     for launch in reversed(launches):
         result.append(Stretch(launch["step"], max(launch["step"], end), launch))
         end = min(end, launch["step"])
@@ -69,12 +70,14 @@ def obstacle(launches: list[Launch], here: Launch | None) -> str | None:
     """Why a replay need not give the bits of these launches. `here` is the replay's launch, once there is one."""
     if not launches:
         return "launches.jsonl does not say how they were run"
-    if reasons := [reason for launch in launches for reason in launch.get("outside_promise") or []]:
+    reasons = [reason for launch in launches for reason in launch.get("outside_promise") or []]
+    if reasons:
         return f"they ran outside the promise: {reasons[0]}"
     if here and here["outside_promise"]:
         return f"the replay runs outside the promise: {here['outside_promise'][0]}"
     for launch in launches:
-        then, now = _machine(launch), _machine(here or launches[0])
+        then = _machine(launch)
+        now = _machine(here or launches[0])
         for name in [name for name in then if name in now and then[name] != now[name]]:
             if here:
                 return f"they ran with {name} {then[name]}, and the replay has {now[name]}"

@@ -32,7 +32,8 @@ def plan(run: Run, step: int) -> Plan:
     if not 1 <= step <= last:
         have = f"Its steps are 1 to {last}." if last else "It has not finished one yet."
         raise InputError(f"{run.path} has no step {step}. {have}")
-    if (owner := lineage.owner(run, step)) is None:
+    owner = lineage.owner(run, step)
+    if owner is None:
         fork = lineage.fork_of(lineage.ancestry(run)[-1])
         assert fork
         raise InputError(
@@ -42,7 +43,8 @@ def plan(run: Run, step: int) -> Plan:
     for checkpoint in reversed(owner.checkpoints()):
         if manifest.step_of(checkpoint) < step and manifest.damage(checkpoint) is None:
             return Plan(owner, step, manifest.step_of(checkpoint), checkpoint)
-    if (start := lineage.start_of(owner)) and not lineage.parents_checkpoint(owner):
+    start = lineage.start_of(owner)
+    if start and not lineage.parents_checkpoint(owner):
         raise InputError(
             f"{owner.path} has no whole checkpoint before step {step}, and no parent at hand has that of its fork, "
             f"step {start}. Restore one from a copy."
@@ -52,7 +54,8 @@ def plan(run: Run, step: int) -> Plan:
 
 def _last_step(run: Run) -> int:
     """The step that a run has failed in counts. After an exception, the last few losses before it are not written."""
-    last, summary = max([lineage.start_of(run), *run.losses()]), run.summary or {}
+    last = max([lineage.start_of(run), *run.losses()])
+    summary = run.summary or {}
     if summary.get("status") != "failed":
         return last
     return 1 + max(last, summary.get("step", 0) if summary.get("error", {}).get("traceback") else 0)
@@ -68,11 +71,13 @@ class Phase(NamedTuple):
 
 def replay(planned: Plan, replayer: Replayer, top: int, seconds: float, pdb: bool) -> Iterator[Phase]:
     """The script waits while the caller has a phase in hand."""
-    run, step = planned.run, planned.step
+    run = planned.run
+    step = planned.step
     launch = (covering(run.launches(), planned.start, step) or [{}])[0]
     wanted = Inspection(step, top, seconds, pdb)
     with replayer.replay(planned.checkpoint, [step], launch, wanted) as started:
-        file, count = started.folder.with_name(wanted.file), 0
+        file = started.folder.with_name(wanted.file)
+        count = 0
         while (status := started.status) is None:
             if file.exists():
                 found = json.loads(file.read_bytes())
@@ -104,7 +109,9 @@ def _failure(planned: Plan, replayer: Replayer, started: Replay) -> Exception:
 
 def _compare(planned: Plan, started: Replay, found: dict[str, Any]) -> tuple[Verdict, str]:
     """A step that was skipped, or that ended the run, has no loss on record. The steps before it vouch for it."""
-    run, step, loss = planned.run, planned.step, found["loss"]
+    run = planned.run
+    step = planned.step
+    loss = found["loss"]
     theirs = run.losses()
     ours = (Run(started.folder).losses() if (started.folder / "losses.csv").exists() else {}) | {step: loss}
     has_loss = not math.isnan(theirs.get(step, math.nan))

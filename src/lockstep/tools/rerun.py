@@ -63,7 +63,8 @@ class Replay:
             )
 
     def show_progress(self) -> None:
-        if (step := last_logged_step(self.folder)) is not None:
+        step = last_logged_step(self.folder)
+        if step is not None:
             self.on_progress(step)
 
     def output(self) -> str:
@@ -114,7 +115,8 @@ class Replayer:
         """Replay from a checkpoint, or from the run's start. Leaving the block ends it and removes its files."""
         with tempfile.TemporaryDirectory(prefix="lockstep-replay-", ignore_cleanup_errors=True) as name:
             scratch = Path(name).absolute()
-            folder, log = scratch / "run", None if wanted and wanted.pdb else scratch / "output.txt"
+            folder = scratch / "run"
+            log = None if wanted and wanted.pdb else scratch / "output.txt"
             self._fill(folder, checkpoint)
             command = self.command or self._recipe_command(scratch / "config.yaml", launch, inspects=bool(wanted))
             request: dict[str, Any] = {"run_dir": str(folder), "save_at": save_at} | self._as_it_ran(launch, checkpoint)

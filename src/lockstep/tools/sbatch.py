@@ -34,7 +34,8 @@ def time_limit(text: str) -> tuple[str, float]:
     text = text.strip()
     if text.lower() in ("0", "infinite", "unlimited"):
         return text, math.inf
-    if found := _SLURM_TIME.fullmatch(text):
+    found = _SLURM_TIME.fullmatch(text)
+    if found:
         days, *clock = found.groups()
         units = (3600, 60, 1) if days or clock[2] else (60, 1, 0)
         return text, int(days or 0) * 86400 + sum(

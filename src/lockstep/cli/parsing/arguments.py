@@ -125,7 +125,8 @@ class _Parser(argparse.ArgumentParser):
 
 def _regular(argv: list[str], flags: dict[str, Option], expects_word: bool, prog: str) -> list[str]:
     """Every flag spelled with dashes, and every single value joined to its flag, as in `--drop-last=false`."""
-    words, rest = [], list(argv)
+    words = []
+    rest = list(argv)
     while rest:
         word = rest.pop(0)
         if not is_flag(word):
@@ -135,7 +136,8 @@ def _regular(argv: list[str], flags: dict[str, Option], expects_word: bool, prog
         name, value = split_flag(word)
         negated = f"--{name.removeprefix('--no-')}"
         if name not in flags and value is None and negated in flags and is_switch(flags[negated].kind):
-            name, value = negated, "false"
+            name = negated
+            value = "false"
         if name not in flags:
             raise InputError(_unknown(word, flags, prog))
         kind = flags[name].kind
@@ -170,9 +172,11 @@ def _positionals(options: list[Option], words: list[str], prog: str) -> dict[str
     for number, option in enumerate(slots, start=1):
         if words and is_sequence(option.kind):
             count = max(len(words) - (len(slots) - number), 1)
-            given[option.name], words = words[:count], words[count:]
+            given[option.name] = words[:count]
+            words = words[count:]
         elif words:
-            given[option.name], words = words[0], words[1:]
+            given[option.name] = words[0]
+            words = words[1:]
     if words:
         name, value = split_flag(f"--{words[0]}")
         is_setting = any(option.label == name for option in options)

@@ -68,7 +68,8 @@ def hint(name: str, names: Collection[str]) -> str | None:
 
 def nearest(name: str, names: Collection[str]) -> str | None:
     """The one of `names` that `name` was most likely meant to be."""
-    known, word = {_bare(each): each for each in names}, _bare(name)
+    known = {_bare(each): each for each in names}
+    word = _bare(name)
     meanings = [ours for ours, theirs in _SYNONYMS.items() if word in theirs.split()]
     if meanings and word not in known:
         # If this command has no such setting, one that is only spelled alike would mislead.

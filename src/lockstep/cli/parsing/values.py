@@ -81,7 +81,8 @@ def placeholder(kind: Any) -> str:
     if is_sequence(kind):
         items = _item_types(next(filter(is_sequence, members)))
         return " ".join("..." if item is ... else placeholder(item) for item in items)
-    if choices := [choice for member in members for choice in _choices(member)]:
+    choices = [choice for member in members for choice in _choices(member)]
+    if choices:
         return "|".join(choices)
     if any(map(_is_path, members)):
         return "PATH"
@@ -138,7 +139,8 @@ def _scalar(given: Any, kind: Any) -> Any:
 
 def _advice(given: str, kind: Any) -> str:
     members = _without_none(kind)
-    if choices := [choice for member in members for choice in _choices(member)]:
+    choices = [choice for member in members for choice in _choices(member)]
+    if choices:
         return suggest(given, choices)
     if is_sequence(kind):
         return f"Give values of the form: {placeholder(kind)}"

@@ -17,7 +17,8 @@ def turned(vectors: Tensor, angle: Tensor) -> Tensor:
     """Each example's vectors (batch, ..., 3) turned about the vertical by its angle (batch,)."""
     x, y, z = vectors.unbind(-1)
     angle = angle.view(-1, *[1] * (x.ndim - 1))
-    cos, sin = angle.cos(), angle.sin()
+    cos = angle.cos()
+    sin = angle.sin()
     return torch.stack([x * cos - z * sin, y, x * sin + z * cos], -1)
 
 
@@ -36,7 +37,8 @@ class Assemble:
 
     def __call__(self, *columns: Tensor) -> tuple[Tensor, ...]:
         rows = dict(zip(self.names, columns, strict=True))
-        batch, device = len(columns[0]), columns[0].device
+        batch = len(columns[0])
+        device = columns[0].device
         if device not in self._copies:  # the eager warm-up gets here before any capture
             self._copies[device] = {name: torch.tensor(array, device=device) for name, array in self.shared.items()}
         shared = self._copies[device]

@@ -44,7 +44,8 @@ class Source:
         return bool(self.layout.names(split))
 
     def load(self, split: str) -> "Clips":
-        layout, names = self.layout, self.layout.names(split)
+        layout = self.layout
+        names = self.layout.names(split)
         if not names and not layout.has_motions:
             raise InputError(f"{layout.root} has only captions and scenes to test on. Give it to lockstep eval --data.")
         if not names:
@@ -63,7 +64,9 @@ class Clips:
     one row of the first two for all."""
 
     def __init__(self, folder: Path, split: str) -> None:
-        self.folder, self.split, self.key = folder, split, folder.name.rstrip("+")
+        self.folder = folder
+        self.split = split
+        self.key = folder.name.rstrip("+")
         index = json.loads((folder / "index.json").read_text(encoding="utf-8"))
         self.names: list[str] = index["names"]
         self.captions: list[list[str]] = index["captions"]
@@ -115,7 +118,9 @@ def _skipped_lines(skipped: dict[str, list[str]]) -> list[str]:
 
 def _rows(source: Source, clip: Clip, floor: np.ndarray) -> dict[str, np.ndarray]:
     """One clip's row of each array."""
-    joints, scene, rows = clip.joints, clip.scene, {}
+    joints = clip.joints
+    scene = clip.scene
+    rows = {}
     if scene is None:
         # The map must lie under the motion as it is stored, and h3d's heading is not quite the way that the body faces.
         joints = (
@@ -124,7 +129,8 @@ def _rows(source: Source, clip: Clip, floor: np.ndarray) -> dict[str, np.ndarray
         distance = points.distances(floor, joints)
     else:
         order = points.spread(scene.points, source.size.points)
-        rows["points"], rows["order"] = scene.points[order], order.astype(np.int32)
+        rows["points"] = scene.points[order]
+        rows["order"] = order.astype(np.int32)
         rows["neighbours"] = points.neighbours(rows["points"], source.size)
         rows["target"] = np.zeros(len(order), bool) if scene.target is None else scene.target[order]
         distance = points.distances(rows["points"], joints) if scene.distance is None else scene.distance[order]

@@ -29,7 +29,8 @@ class Diffusion(nn.Module):
 
     def __init__(self, timesteps: int, signal_scale: float = 1.0) -> None:
         super().__init__()
-        self.timesteps, self.signal_scale = timesteps, signal_scale
+        self.timesteps = timesteps
+        self.signal_scale = signal_scale
         # The scheduler's own add_noise copies its table to the device in every call, which a CUDA graph cannot hold.
         kept = self.scheduler().alphas_cumprod
         self.register_buffer("signal", kept.sqrt() * signal_scale, persistent=False)
@@ -58,7 +59,8 @@ class Diffusion(nn.Module):
         sampler: Sampler,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        scheduler, device = self.scheduler(sampler.ddim_steps), self.signal.device
+        scheduler = self.scheduler(sampler.ddim_steps)
+        device = self.signal.device
         x = torch.randn(shape, generator=generator, device=device)
         for time in scheduler.timesteps.tolist():
             clean = denoise(x, torch.full(shape[:1], time, device=device)).float()

@@ -13,8 +13,14 @@ from scipy.spatial import KDTree
 
 from lockstep.recipes.motion.skeleton import CHAINS, MAP_JOINTS, turned
 
-_WIDTH, _HEIGHT, _OVERSAMPLE = 480, 320, 2
-_LEFT, _RIGHT, _TRUNK, _SHADOW, _GRID = "#1f77b4", "#e8710a", "#333333", "#a8a8a8", "#e0e0e0"
+_WIDTH = 480
+_HEIGHT = 320
+_OVERSAMPLE = 2
+_LEFT = "#1f77b4"
+_RIGHT = "#e8710a"
+_TRUNK = "#333333"
+_SHADOW = "#a8a8a8"
+_GRID = "#e0e0e0"
 _COLOURS = (_RIGHT, _LEFT, _TRUNK, _RIGHT, _LEFT)  # of CHAINS
 _CEILING, _NEAR_WALL = 2.2, 1.2  # metres above which a scene is cut away: everywhere, and in front of the person
 
@@ -109,7 +115,8 @@ def _draw_scene(image: Image.Image, camera: _Camera, scene: np.ndarray, joints: 
     if len(seen) < 5:
         return None
     seen = seen[np.argsort(camera.nearness(scene[seen, :3]))]
-    xyz, (columns, rows) = scene[seen, :3], at[seen].T
+    xyz = scene[seen, :3]
+    columns, rows = at[seen].T
 
     # The points are in order of nearness, so the highest index within a disc's reach is the one that shows.
     spacing = np.median(KDTree(xyz).query(xyz[:: len(xyz) // 1000 + 1], [5])[0])
@@ -137,7 +144,8 @@ def _draw_shadow(draw: ImageDraw.ImageDraw, camera: _Camera, pose: np.ndarray) -
 
 def _draw_body(draw: ImageDraw.ImageDraw, camera: _Camera, pose: np.ndarray, outline: int = 0) -> None:
     """With `outline`, in white and that many pixels larger."""
-    depth, width = camera.view(pose)[:, 2], camera.limb_width + 2 * outline
+    depth = camera.view(pose)[:, 2]
+    width = camera.limb_width + 2 * outline
     for limb, colour in sorted(zip(CHAINS, _COLOURS, strict=True), key=lambda pair: depth[list(pair[0])].mean()):
         draw.line(camera.pixels(pose[list(limb)]), "white" if outline else colour, width, "curve")
     draw.circle(camera.pixels(pose[15:16])[0], camera.scale * 0.08 + outline, "white" if outline else _TRUNK)

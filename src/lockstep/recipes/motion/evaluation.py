@@ -55,7 +55,8 @@ def evaluate(
     """Each measure by name, and the real clips' as real_NAME. One that the data cannot give is None."""
     if most < 1 or samples < 1:
         raise InputError(f"clips is {most} and samples is {samples}. Give 1 or more of each.")
-    config, sets = pipeline.last.run.config, [_open(pipeline, folder, split) for folder in folders]
+    config = pipeline.last.run.config
+    sets = [_open(pipeline, folder, split) for folder in folders]
     results = Results(out, pipeline, sets) if out else None
     captions = [
         CaptionVectors(pipeline.text_encoder, clips.captions, pipeline.blueprint.text_tokens) for _, clips in sets
@@ -85,7 +86,8 @@ def evaluate(
 
 
 def _open(pipeline: Pipeline, folder: Path, split: str | None) -> tuple[Source, Clips]:
-    blueprint, settings = pipeline.blueprint, pipeline.last.run.settings
+    blueprint = pipeline.blueprint
+    settings = pipeline.last.run.settings
     size = SIZES[blueprint.size]
     source = Source.open(folder, size, blueprint.representation, blueprint.sigma, settings["up"], settings["fps"])
     layout = source.layout
@@ -169,7 +171,8 @@ def _generate(
         text, xyz, _, neighbours, _, padding = batch
         return pipeline.generate(model, text, xyz, neighbours, padding)
 
-    multiple, features = source.layout.frame_multiple, pipeline.first.blueprint.scene_features
+    multiple = source.layout.frame_multiple
+    features = pipeline.first.blueprint.scene_features
     dataset = batches.dataset(clips, captions, stage="motion", frame_multiple=multiple, scene_features=features)
     outputs = trainer.predict(Subset(dataset, np.repeat(chosen, samples).tolist()), generate)
     by_clip = {name: values.unflatten(0, (len(chosen), samples)).numpy() for name, values in outputs.items()}
@@ -206,14 +209,16 @@ def _measure_real(into: Measures, blueprint: Blueprint, source: Source, clips: C
     for group in (group[:_MOST_ALIKE] for group in alike.values() if clips.floor):
         motions, maps = zip(*group, strict=True)
         into["apd"] += [metrics.apd(motions)] * len(group)
-        if errors := [metrics.map_error(a, b) for a, b in combinations(maps, 2)]:
+        errors = [metrics.map_error(a, b) for a, b in combinations(maps, 2)]
+        if errors:
             into["map_error"] += [float(np.mean(errors))] * len(group)
 
 
 def _of_motion(joints: np.ndarray, blueprint: Blueprint, source: Source, clips: Clips, clip: int) -> dict[str, float]:
     values = metrics.of_motion(joints, source.layout.fps, np.array(blueprint.bones))
     if not clips.floor:
-        xyz, target = np.array(clips.arrays["points"][clip, :, :3]), clips.arrays["target"][clip]
+        xyz = np.array(clips.arrays["points"][clip, :, :3])
+        target = clips.arrays["target"][clip]
         values |= metrics.in_scene(joints, xyz)
         if target.any():
             values["goal_distance"] = metrics.goal_distance(joints, xyz[target], clips.captions[clip][0])

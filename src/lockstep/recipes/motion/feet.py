@@ -16,7 +16,8 @@ def planted(joints: np.ndarray, fps: float) -> np.ndarray:
     result = joints.astype(np.float64)
     for leg in _LEGS:
         hip, knee, ankle, foot = result[:, leg].swapaxes(0, 1)
-        thigh, shin = _length(knee - hip), _length(ankle - knee)
+        thigh = _length(knee - hip)
+        shin = _length(ankle - knee)
         wanted = ankle.copy()
         wanted[:, _GROUND] += _held(foot, fps) - foot[:, _GROUND]
         moved = _within_reach(hip, wanted, thigh, shin)
@@ -26,11 +27,14 @@ def planted(joints: np.ndarray, fps: float) -> np.ndarray:
 
 def _held(foot: np.ndarray, fps: float) -> np.ndarray:
     """The ground path (frames, 2) that best stays near the foot's own, is still while it is down, and is smooth."""
-    path, frames = foot[:, _GROUND], sparse.eye_array(len(foot), format="csr")
-    height, speed = np.maximum(foot[1:, 1], foot[:-1, 1]), _length(np.diff(path, axis=0))[:, 0] * fps
+    path = foot[:, _GROUND]
+    frames = sparse.eye_array(len(foot), format="csr")
+    height = np.maximum(foot[1:, 1], foot[:-1, 1])
+    speed = _length(np.diff(path, axis=0))[:, 0] * fps
     down = (height < _DOWN) | ((height < _NEARLY_DOWN) & (speed < _SLOW))
     steps = frames[1:] - frames[:-1]
-    slide, acceleration = steps[down] * (_HOLD * fps), (steps[1:] - steps[:-1]) * (_SMOOTH * fps) ** 2
+    slide = steps[down] * (_HOLD * fps)
+    acceleration = (steps[1:] - steps[:-1]) * (_SMOOTH * fps) ** 2
     # A dense solver would round differently on another number of threads.
     return spsolve((frames + slide.T @ slide + acceleration.T @ acceleration).tocsc(), path)
 
@@ -46,8 +50,11 @@ def _within_reach(hip: np.ndarray, ankle: np.ndarray, thigh: np.ndarray, shin: n
 
 def _knee(hip: np.ndarray, knee: np.ndarray, ankle: np.ndarray, foot: np.ndarray, moved: np.ndarray) -> np.ndarray:
     """Where the knee is once the ankle has moved, with the same thigh and shin, bent the same way."""
-    thigh, shin, span = _length(knee - hip), _length(ankle - knee), _length(moved - hip)
-    axis, before = (moved - hip) / span, (ankle - hip) / _length(ankle - hip)
+    thigh = _length(knee - hip)
+    shin = _length(ankle - knee)
+    span = _length(moved - hip)
+    axis = (moved - hip) / span
+    before = (ankle - hip) / _length(ankle - hip)
     bend = _across(_across(knee - hip + 0.1 * (foot - ankle), before), axis)  # a straight leg bends over its toes
     along = (thigh**2 - shin**2 + span**2) / (2 * span)
     return hip + along * axis + np.sqrt(np.maximum(thigh**2 - along**2, 0)) * bend / _length(bend)

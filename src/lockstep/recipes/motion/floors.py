@@ -27,13 +27,16 @@ def find_floor(xyz: np.ndarray) -> Floor | None:
         return None
     normals = _normal(xyz[KDTree(xyz).query(xyz, 12)[1]])
     upward = np.flatnonzero(normals[:, 1] > np.cos(np.radians(_WALL)))
-    level, sloping = [], []
+    level = []
+    sloping = []
     for start in upward[:: len(upward) // _CANDIDATES + 1]:
-        point, normal = xyz[start], normals[start]
+        point = xyz[start]
+        normal = normals[start]
         for _ in range(3):  # one point's normal is rough, so fit the plane to its points again
             on = xyz[(np.abs((xyz - point) @ normal) < _THICKNESS) & (normals @ normal > 0.9)]
             if len(on) >= 3:
-                point, normal = on.mean(0), _normal(on)
+                point = on.mean(0)
+                normal = _normal(on)
         area = len(np.unique(np.floor(on[:, [0, 2]] / _CELL), axis=0)) * _CELL**2
         plane = Floor(float(point[1]), float(np.degrees(np.arccos(min(normal[1], 1)))))
         if area >= _LEAST_AREA and LEVEL < plane.tilt < _WALL:

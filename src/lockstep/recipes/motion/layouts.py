@@ -58,8 +58,12 @@ class Layout:
     up: str
     fps: float
     side: float  # of the floor, or of the window cut from a scene, in metres
-    shortest, longest, frame_multiple = 24, FRAMES, 1
-    has_scenes, has_vectors, has_motions = True, False, True
+    shortest = 24
+    longest = FRAMES
+    frame_multiple = 1
+    has_scenes = True
+    has_vectors = False
+    has_motions = True
     colours = (-1.0, 1.0)  # black and white, for a layout that stores its colours as bytes
 
     def __init__(self, root: Path) -> None:
@@ -88,7 +92,12 @@ class Layout:
 class HumanML3D(Layout):
     """new_joints/ or new_joint_vecs/, texts/, and perhaps contacts/."""
 
-    up, fps, side, shortest, longest, frame_multiple = "y", 20.0, 8.0, 40, FRAMES + 3, 4
+    up = "y"
+    fps = 20.0
+    side = 8.0
+    shortest = 40
+    longest = FRAMES + 3
+    frame_multiple = 4
 
     def __init__(self, root: Path) -> None:
         super().__init__(root)
@@ -115,7 +124,8 @@ class HumanML3D(Layout):
         for (start, end), captions in self._captions(name, source, entry).items():
             span = slice(int(start * self.fps), int(end * self.fps)) if start or end else slice(None)
             title = f"{name} at {start:g}-{end:g} s" if start or end else name
-            line, texts = min(captions), [caption.text for caption in captions.values()]
+            line = min(captions)
+            texts = [caption.text for caption in captions.values()]
             label = {"stem": f"{name}-{line}", "tokens": captions[line].tokens}
             _add(
                 entry, Clip(title, texts, joints[span], None if vectors is None else vectors[span], scene, label), self
@@ -163,7 +173,9 @@ class HumanML3D(Layout):
 class ContactMotion(Layout):
     """contact_motion/ with anno.csv, motions/ and contacts/, as prepared for HUMANISE and PROX."""
 
-    up, fps, side = "z", 30.0, 4.0
+    up = "z"
+    fps = 30.0
+    side = 4.0
 
     def __init__(self, root: Path) -> None:
         super().__init__(root)
@@ -185,7 +197,8 @@ class ContactMotion(Layout):
 
     def files(self, name: str) -> list[Path]:
         stem = f"{int(name):05d}" if name.isdecimal() else name
-        motion, target = self.folder / "motions" / f"{stem}.npy", self.folder / "target_mask" / f"{stem}.npy"
+        motion = self.folder / "motions" / f"{stem}.npy"
+        target = self.folder / "target_mask" / f"{stem}.npy"
         return [motion, self.contacts / f"{stem}.npz", target, self.folder / "anno.csv"]
 
     def read(self, name: str, representation: str) -> Entry:
@@ -193,7 +206,8 @@ class ContactMotion(Layout):
         if not name.isdecimal() or int(name) >= len(rows):
             raise Unusable("no row in anno.csv", f"its rows are 0 to {len(rows) - 1}")
         motion, contacts, target, _ = self.files(name)
-        joints, scene = skeleton.to_y_up(_motion(motion, JOINTS, 3), self.up), _scene(contacts, self.up)
+        joints = skeleton.to_y_up(_motion(motion, JOINTS, 3), self.up)
+        scene = _scene(contacts, self.up)
         if target.exists():
             scene.target = _checked(_load(target)[""], target, len(scene.points)) != 0
         entry = Entry()
@@ -206,7 +220,11 @@ class ContactMotion(Layout):
 class Custom(Layout):
     """anno.csv and points/: afford-motion's captions and scenes to test on. A clip's joints are zeros."""
 
-    up, fps, side, shortest, has_motions = "z", 30.0, 4.0, 2, False
+    up = "z"
+    fps = 30.0
+    side = 4.0
+    shortest = 2
+    has_motions = False
 
     @cached_property
     def annotations(self) -> Annotations:
@@ -250,7 +268,8 @@ def open_layout(data: Path | None, up: str | None = None, fps: float | None = No
     else:
         problem = "holds no motions" if root.is_dir() else "is not a folder"
         raise InputError(f"{root} {problem}. Give --data a folder with {wanted}.")
-    layout.up, layout.fps = up or layout.up, fps or layout.fps
+    layout.up = up or layout.up
+    layout.fps = fps or layout.fps
     return layout
 
 
@@ -273,7 +292,8 @@ def _add(entry: Entry, clip: Clip, layout: Layout) -> None:
     if layout.shortest <= frames <= layout.longest:
         entry.clips.append(clip)
     else:
-        short, long = f"too short (under {layout.shortest} frames)", f"too long (over {layout.longest} frames)"
+        short = f"too short (under {layout.shortest} frames)"
+        long = f"too long (over {layout.longest} frames)"
         entry.skipped.append((short if frames < layout.shortest else long, f"{clip.name} ({frames} frames)"))
 
 

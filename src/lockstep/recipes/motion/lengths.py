@@ -7,7 +7,8 @@ _RIDGE = 0.05
 
 def fit(vectors: np.ndarray, lengths: np.ndarray) -> list[float]:
     """Ridge regression from caption vectors to the log of the length: the weights, then the intercept."""
-    x, y = vectors.astype(np.float64), np.log(lengths)
+    x = vectors.astype(np.float64)
+    y = np.log(lengths)
     centred = x - x.mean(0)
     penalty = _RIDGE * np.square(centred).sum(1).mean() + 1e-6
     weights = centred.T @ np.linalg.solve(centred @ centred.T + penalty * np.eye(len(x)), y - y.mean())

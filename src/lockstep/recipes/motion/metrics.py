@@ -68,7 +68,8 @@ def _near(joints: np.ndarray, xyz: np.ndarray) -> np.ndarray:
 
 def _to_body(pose: np.ndarray, xyz: np.ndarray) -> np.ndarray:
     """Each point's distance from the nearest capsule. It is negative inside."""
-    start, end = pose[_PARENTS], pose[_CHILDREN]
+    start = pose[_PARENTS]
+    end = pose[_CHILDREN]
     offsets, bones = xyz[:, None] - start, end - start  # (points, 21, 3) and (21, 3)
     along = ((offsets * bones).sum(-1) / np.maximum(np.square(bones).sum(-1), 1e-12)).clip(0, 1)
     return (np.linalg.norm(offsets - along[..., None] * bones, axis=-1) - _RADII).min(1)

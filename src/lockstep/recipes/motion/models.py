@@ -52,7 +52,8 @@ class MapModel(nn.Module):
         neighbours: Tensor | None = None,
     ) -> Tensor:
         """Maps (batch, points, 6) from 0 to 1."""
-        text, points = self.text_scale(text), self._with_features(points, neighbours)
+        text = self.text_scale(text)
+        points = self._with_features(points, neighbours)
         shape = (*points.shape[:2], len(MAP_JOINTS))
         maps = self.diffusion.sample(lambda x, time: self.network(x, time, text, points), shape, sampler, generator)
         return self.scale.undo(maps).clamp(0, 1)
@@ -79,7 +80,8 @@ class MotionModel(nn.Module):
         time_width: int | None = None,
     ) -> None:
         super().__init__()
-        self.drop_text, self.drop_map = drop_text, drop_map
+        self.drop_text = drop_text
+        self.drop_map = drop_map
         self.text_scale = Normaliser(text_width)
         self.scale = Normaliser(motion_width)
         self.diffusion = Diffusion(timesteps, size.signal_scale)

@@ -14,7 +14,8 @@ class AttentionLayer(nn.Module):
 
     def __init__(self, size: Size, width: int, source_width: int | None = None) -> None:
         super().__init__()
-        self.heads, self.dropout = size.heads, size.dropout
+        self.heads = size.heads
+        self.dropout = size.dropout
         self.norm = nn.LayerNorm(width)
         self.source_norm = nn.LayerNorm(source_width) if source_width else None
         self.query = nn.Linear(width, width)
@@ -40,7 +41,8 @@ class Perceiver(nn.Module):
 
     def __init__(self, size: Size, timesteps: int, text_width: int, scene_features: int) -> None:
         super().__init__()
-        point, latent = size.point_width, size.latent_width
+        point = size.point_width
+        latent = size.latent_width
         self.register_buffer("frequencies", 2.0 ** (torch.arange(size.octaves) - 1), persistent=False)
         self.point_in = nn.Linear(len(MAP_JOINTS) + 3 + scene_features + 6 * size.octaves, point)
         self.text_in = nn.Linear(text_width, latent)

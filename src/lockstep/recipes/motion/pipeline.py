@@ -28,7 +28,8 @@ class Trained:
                 f"{run.path} is a run of {run.recipe or 'a script'}, not of motion. "
                 "Give a run of lockstep train motion --stage map."
             )
-        self.run, self.blueprint = run, Blueprint(**run.info)
+        self.run = run
+        self.blueprint = Blueprint(**run.info)
         # Not "best": the loss on held-out clips turns up long before the samples stop getting better.
         self.weights = run.weights(which or ("ema" if run.config.ema else "last"), step=step)
 
@@ -54,7 +55,8 @@ class Trained:
 
 def check_pair(map_run: Trained, motion: Mapping[str, Any]) -> None:
     """`motion` holds the second stage's settings, under the names of `Blueprint`."""
-    path, first = map_run.run.path, vars(map_run.blueprint)
+    path = map_run.run.path
+    first = vars(map_run.blueprint)
     if first["stage"] != "map":
         raise InputError(f"{path} is a run of --stage motion. Give --map-run a run of --stage map.")
     if first["floor_only"] != motion["floor_only"]:
@@ -121,7 +123,8 @@ class Pipeline:
         self.text_encoder = text_encoder or self.blueprint.text_encoder
         self.has_motion = self.blueprint.stage == "motion"
         if self.has_motion:
-            if not (map_run := map_run or run.settings["map_run"]):
+            map_run = map_run or run.settings["map_run"]
+            if not map_run:
                 raise InputError(f"{run.path} needs a predicted map. Give --map-run a run of --stage map.")
             self.first = Trained.open(map_run, map_step)
             check_pair(self.first, vars(self.blueprint))

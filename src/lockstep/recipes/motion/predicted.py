@@ -29,7 +29,8 @@ def predicted_maps(map_run: Trained, clips: Clips, captions: CaptionVectors, con
     trainer = inference(map_run.model, config)
     device = torch.cuda.get_device_name(trainer.device) if trainer.device.type == "cuda" else "cpu"
     folder = cache_path("maps", clips.key, captions.key, map_run.weights_digest, device, torch.__version__)
-    whole, starts = folder / "maps.bin", range(0, len(clips), _PIECE)
+    whole = folder / "maps.bin"
+    starts = range(0, len(clips), _PIECE)
 
     def piece(start: int) -> Path:
         return build_once(folder / f"{start}.bin", partial(_predict, trainer.model, map_run, clips, captions, start))
@@ -52,7 +53,8 @@ def predicted_maps(map_run: Trained, clips: Clips, captions: CaptionVectors, con
 
 
 def _predict(model: Any, map_run: Trained, clips: Clips, captions: CaptionVectors, start: int, path: Path) -> None:
-    rows, device = slice(start, start + _PIECE), model.scale.mean.device
+    rows = slice(start, start + _PIECE)
+    device = model.scale.mean.device
     text = torch.tensor(captions.of_clips(rows), device=device)
     xyz, neighbours = (
         torch.tensor(clips.floor[name] if clips.floor else clips.arrays[name][rows], device=device)

@@ -124,7 +124,8 @@ class Motion(Settings):
 
 def _need_extra() -> None:
     packages = ("diffusers", "transformers", "plyfile", "scipy")
-    if missing := [name for name in packages if find_spec(name) is None]:
+    missing = [name for name in packages if find_spec(name) is None]
+    if missing:
         raise InputError(
             f"The motion recipe needs {', '.join(missing)}. "
             f"Run pip install '.[motion]' in a clone of Lockstep, or pip install {' '.join(missing)}."

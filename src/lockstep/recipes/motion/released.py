@@ -96,7 +96,8 @@ def is_checkpoint(path: Path) -> bool:
 def settings_for(recipe: Settings) -> Settings:
     """What a recipe with `weights` has left unset is as in the published run of that shape."""
     assert recipe.weights
-    path, weights = recipe.weights, _read(recipe.weights)
+    path = recipe.weights
+    weights = _read(recipe.weights)
     if _TIME not in weights or not {_POINT_IN, _MOTION_IN} & weights.keys() or "kv_mappling_layers.0.0.bias" in weights:
         raise InputError(
             f"{path} is not a checkpoint of afford-motion's Perceiver or trans_enc model. Give one of its "
@@ -125,7 +126,9 @@ class Checkpoint:
 
     def __init__(self, settings: Settings, blueprint: Blueprint, layout: Layout) -> None:
         assert settings.weights
-        self.path, self._blueprint, theirs = settings.weights, blueprint, _read(settings.weights)
+        self.path = settings.weights
+        self._blueprint = blueprint
+        theirs = _read(settings.weights)
         if not text.is_clip(settings.text_encoder):
             raise InputError(f"{self.path} reads CLIP's vectors. Give --text-encoder {CLIP}, or a copy of it.")
         self._weights = _renamed(theirs, _MAP_RULES if settings.stage == "map" else _MOTION_RULES)
@@ -155,7 +158,8 @@ class Checkpoint:
         if settings.mean_std:
             return settings.mean_std, *statistics.read(settings.mean_std, width)
         if settings.stage == "motion" and self._is_h3d:
-            if not (given := statistics.of_humanml3d(layout.root)):
+            given = statistics.of_humanml3d(layout.root)
+            if not given:
                 raise InputError(f"{self.path} needs HumanML3D's Mean.npy and Std.npy. Put them in {layout.root}.")
             return layout.root / "Mean.npy", given[0], given[1]
         # The checkpoint does not say which sets it learnt on, so only a single file that fits the data is taken.
@@ -179,7 +183,8 @@ class Checkpoint:
             return
         _turn_point_layers(weights)
         weights["motion_in.weight"] = _y_up(weights["motion_in.weight"])
-        weights["out.weight"], weights["out.bias"] = _y_up(weights["out.weight"].T).T, _y_up(weights["out.bias"])
+        weights["out.weight"] = _y_up(weights["out.weight"].T).T
+        weights["out.bias"] = _y_up(weights["out.bias"])
         self._mean, self._std = _y_up(torch.tensor(self._mean)).numpy(), _y_up(torch.tensor(self._std)).abs().numpy()
 
 

@@ -33,7 +33,8 @@ def decode(rows: np.ndarray, representation: str) -> np.ndarray:
 
 
 def _from_local(vectors: np.ndarray) -> np.ndarray:
-    pelvis, steps = vectors[:, :1], vectors[:, JOINTS:]
+    pelvis = vectors[:, :1]
+    steps = vectors[:, JOINTS:]
     # The steps give a smooth path, and the positions say where in the scene it lies.
     path = np.cumsum(steps, 0) - steps
     path += (pelvis - path).mean(0)
@@ -54,7 +55,8 @@ class Moments:
     """The mean and the mean square of each column, over all the rows added."""
 
     def __init__(self) -> None:
-        self.count, self.sums = 0, np.zeros(())
+        self.count = 0
+        self.sums = np.zeros(())
 
     def add(self, block: np.ndarray) -> None:
         rows = block.astype(np.float64)

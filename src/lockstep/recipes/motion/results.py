@@ -33,7 +33,9 @@ class Results:
     """Made before any sampling, so that what cannot be written is refused at once."""
 
     def __init__(self, out: Path, pipeline: Pipeline, sets: list[tuple[Source, Clips]]) -> None:
-        self._out, self._pipeline, self._several = out, pipeline, len(sets) > 1
+        self._out = out
+        self._pipeline = pipeline
+        self._several = len(sets) > 1
         self._is_h3d = pipeline.blueprint.representation == "h3d"
         if pipeline.plant_feet and self._is_h3d:
             raise InputError("--plant-feet moves the joints, but --out writes the model's 263 columns. Give only one.")
@@ -65,7 +67,8 @@ class Results:
 
     def write(self, source: Source, clips: Clips, made: list[Samples]) -> list[str]:
         """Returns lines for the user."""
-        layout, folder = source.layout, self._folder(source.layout)
+        layout = source.layout
+        folder = self._folder(source.layout)
         counts: dict[Path, set[str]] = {}
         try:
             for samples in made:
@@ -87,7 +90,8 @@ class Results:
                 notes.append(
                     "They hold 66 columns of joints. HumanML3D's evaluator needs a run of --representation h3d."
                 )
-            if bare := sum(not clips.labels[samples.clip]["tokens"] for samples in made):
+            bare = sum(not clips.labels[samples.clip]["tokens"] for samples in made)
+            if bare:
                 notes.append(f"{bare} captions have no tokens, so their words stand in, which lowers R-precision.")
         return notes
 
@@ -99,7 +103,8 @@ class Results:
         return home / ("humanml" if is_humanml3d else "joints")
 
     def _files(self, folder: Path, layout: Layout, clips: Clips, samples: Samples) -> Iterator[tuple[Path, Any]]:
-        label, caption = clips.labels[samples.clip], clips.captions[samples.clip][0]
+        label = clips.labels[samples.clip]
+        caption = clips.captions[samples.clip][0]
         if not self._pipeline.has_motion:
             # Each stored point's first place in the model's order.
             _, places = np.unique(clips.arrays["order"][samples.clip], return_index=True)
@@ -140,7 +145,8 @@ def _set_name(layout: Layout) -> str:
 
 def _scene(layout: Layout, row: dict[str, str]) -> dict[str, Any]:
     """The scene's mesh, and the move that brings it to the motion."""
-    name, scene = _set_name(layout), row.get("scene_id", "")
+    name = _set_name(layout)
+    scene = row.get("scene_id", "")
     mesh = f"{scene}/{scene}_vh_clean_2.ply" if name == "HUMANISE" else f"{scene}.ply"
     shift = _shift(layout, row)
     move = np.eye(4, dtype=np.float32)

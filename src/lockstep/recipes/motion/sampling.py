@@ -40,8 +40,10 @@ class Request:
 
 def sample(pipeline: Pipeline, request: Request, out: Path) -> list[Path]:
     """Returns the files written."""
-    blueprint, caption = pipeline.blueprint, tidy(request.text)
-    size, window = SIZES[blueprint.size], _window(pipeline, request)
+    blueprint = pipeline.blueprint
+    caption = tidy(request.text)
+    size = SIZES[blueprint.size]
+    window = _window(pipeline, request)
     if request.scene is None:
         cloud = window.points
     elif blueprint.floor_only:  # walls would throw a model that has never seen any
@@ -107,10 +109,13 @@ def _write(
     cloud: np.ndarray,
     results: dict[str, np.ndarray],
 ) -> list[Path]:
-    blueprint, caption, (npy, gif, npz, png) = pipeline.blueprint, tidy(request.text), paths
+    blueprint = pipeline.blueprint
+    caption = tidy(request.text)
+    npy, gif, npz, png = paths
     if not all(np.isfinite(values).all() for values in results.values()):
         raise InputError("The sample is not finite. Lower --guidance, or check that the run's loss fell.")
-    xyz, affordance = window.to_scene(cloud[:, :3]), results["map"]
+    xyz = window.to_scene(cloud[:, :3])
+    affordance = results["map"]
     distance = points.to_distance(affordance, blueprint.sigma).astype(np.float32)
     np.savez(npz, points=xyz, affordance=affordance, dist=distance)
     if not pipeline.has_motion:
@@ -137,5 +142,6 @@ def _write(
 def _to_draw(window: scenes.Window, colours: list[float]) -> np.ndarray | None:
     if window.detail is None:
         return None
-    (black, white), (xyz, features) = colours, np.hsplit(window.detail, [3])
+    black, white = colours
+    xyz, features = np.hsplit(window.detail, [3])
     return np.hstack([xyz, (features - black) / (white - black)])

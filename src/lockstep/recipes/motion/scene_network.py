@@ -57,7 +57,9 @@ class SceneNetwork(nn.Module):
 
     def __init__(self, size: Size, black: float, white: float) -> None:
         super().__init__()
-        self.tables, self.black, self.white = neighbour_tables(size), black, white
+        self.tables = neighbour_tables(size)
+        self.black = black
+        self.white = white
         self.first = nn.Sequential(nn.Linear(6, FEATURES, bias=False), NormReLU(FEATURES))
         self.down = nn.ModuleList(Down(*widths) for widths in pairwise(_WIDTHS))
         self.encoders = nn.ModuleList(
@@ -72,10 +74,12 @@ class SceneNetwork(nn.Module):
 
     def forward(self, points: Tensor, neighbours: Tensor) -> Tensor:
         """Features (batch, points, 32) from xyz and colours (batch, points, 6)."""
-        xyz, above = points[..., :3], self.tables[-1][0]
+        xyz = points[..., :3]
+        above = self.tables[-1][0]
         near = list(neighbourhoods(xyz, neighbours, self.tables))
         near += [_nearest(xyz, above // STRIDE, among, _NEIGHBOURS) for among in (above, above // STRIDE)]
-        within, between = near[0::2], near[1::2]
+        within = near[0::2]
+        between = near[1::2]
 
         x = self.first(torch.cat([xyz, (points[..., 3:] - self.black) / (self.white - self.black)], -1))
         skips = []

@@ -141,7 +141,8 @@ def cut(points: np.ndarray, path: Path, up: str | None, side: float, centre: tup
             f"The scene {path} measures {' x '.join(f'{length:.2f}' for length in extent)} m, so nobody could stand in "
             "it. Scale it to metres, or add a floor. To use it as it is, add --up y or --up z."
         )
-    is_guess, up = up is None, up or find_up(points, path)
+    is_guess = up is None
+    up = up or find_up(points, path)
     xyz = to_y_up(points[:, :3], up)
     ground = xyz[:, [0, 2]]
     middle = (

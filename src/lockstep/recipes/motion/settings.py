@@ -98,10 +98,12 @@ class Settings(Recipe):
         if self.time_width is not None and self.time_width % 2:
             raise InputError(f"time_width is {self.time_width}. Give an even number: half are sines and half cosines.")
         for name in ("sigma", "fps", "timesteps", "text_tokens", "time_width"):
-            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
+            value = getattr(self, name)
+            if value is not None and not 0 < value < math.inf:
                 raise InputError(f"{name} is {value}. Give a number above 0.")
         for name in ("mix_ratio", "drop_text", "drop_map"):
-            if (value := getattr(self, name)) is not None and not 0 <= value <= 1:
+            value = getattr(self, name)
+            if value is not None and not 0 <= value <= 1:
                 raise InputError(f"{name} is {value}. Give a chance from 0 to 1.")
         if self.stage == "map" and (self.map_run or self.mix_ratio):
             raise InputError("--map-run and --mix-ratio are for the second stage. Add --stage motion.")
@@ -133,7 +135,8 @@ class Settings(Recipe):
         """A copy in which no setting is left to a default that depends on another, or on the data."""
         from lockstep.recipes.motion.layouts import ContactMotion, open_layout
 
-        layouts, tiny = [open_layout(data, self.up, self.fps) for data in self.folders or [None]], self.size == "tiny"
+        layouts = [open_layout(data, self.up, self.fps) for data in self.folders or [None]]
+        tiny = self.size == "tiny"
         rotate = any(isinstance(layout, ContactMotion) for layout in layouts) if self.rotate is None else self.rotate
         has_vectors = all(layout.has_vectors for layout in layouts)
         representation = self.representation or ("h3d" if has_vectors else "local" if tiny else "pos")

@@ -19,7 +19,8 @@ def mirrored(joints: np.ndarray) -> np.ndarray:
 def turned(vectors: np.ndarray, angle: np.ndarray | float) -> np.ndarray:
     """Vectors (..., 3) turned about the vertical, from +X towards +Z."""
     x, y, z = np.moveaxis(vectors, -1, 0)
-    cos, sin = np.cos(angle), np.sin(angle)
+    cos = np.cos(angle)
+    sin = np.sin(angle)
     return np.stack([x * cos - z * sin, y, x * sin + z * cos], -1)
 
 

@@ -88,7 +88,8 @@ def _version(encoder: str) -> str:
 
     def commit() -> str:
         with suppress(ValueError):  # not a name that the hub could have
-            if isinstance(found := try_to_load_from_cache(encoder, "config.json"), str):
+            found = try_to_load_from_cache(encoder, "config.json")
+            if isinstance(found, str):
                 return Path(found).parent.name
         return ""
 
@@ -101,7 +102,8 @@ def _load(encoder: str) -> tuple[Any, Any]:
     import transformers
 
     log = transformers.utils.logging
-    verbosity, bars = log.get_verbosity(), log.is_progress_bar_enabled()
+    verbosity = log.get_verbosity()
+    bars = log.is_progress_bar_enabled()
     log.set_verbosity_error()  # else it lists every weight of the head that is not needed here
     log.disable_progress_bar()
     try:

@@ -83,7 +83,8 @@ def _with_checkpoint(recipe: Settings, config: lockstep.Config) -> tuple[Setting
     earlier = _earlier(config)
     is_known = recipe.mean_std or (earlier and earlier.settings.get("weights") == source)
     if source and (is_known or released.is_checkpoint(Path(source))):
-        recipe, config = replace(recipe, weights=Path(source)), replace(config, init_from=None)
+        recipe = replace(recipe, weights=Path(source))
+        config = replace(config, init_from=None)
     if recipe.weights:
         return released.settings_for(recipe), config
     if recipe.mean_std:
@@ -274,7 +275,8 @@ def _check_same_maps(earlier: Blueprint, mixed: Trained | None, config: lockstep
 
 def _blueprint(settings: Settings, train: list[Split], mixed: Trained | None) -> Blueprint:
     """Where the sets differ, the first gives the axes and the frame rate, and the first with scenes their form."""
-    first, frames = train[0], np.concatenate([split.clips.lengths for split in train])
+    first = train[0]
+    frames = np.concatenate([split.clips.lengths for split in train])
     furnished = next((split for split in train if split.source.layout.has_scenes), first)
     has_scenes = furnished.source.layout.has_scenes
     some = slice(None, None, len(frames) // 2000 + 1)

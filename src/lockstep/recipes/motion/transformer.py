@@ -32,7 +32,8 @@ class MotionTransformer(nn.Module):
     ) -> None:
         super().__init__()
         width = size.width
-        self.frames_per_token, self.drop_by = size.frames_per_token, drop_by
+        self.frames_per_token = size.frames_per_token
+        self.drop_by = drop_by
         self.map_encoder = PointTransformer(size)
         self.time_in = TimeEmbedding(timesteps, width, time_width)
         self.text_in = nn.Linear(text_width, width)
@@ -55,7 +56,8 @@ class MotionTransformer(nn.Module):
     def conditions(self, text: Tensor, map_tokens: Tensor, no_text: Tensor, no_map: Tensor) -> Conditions:
         """`no_text` and `no_map` (batch,) say which examples go without."""
         hidden = torch.cat([no_text[:, None], no_map[:, None].expand(-1, map_tokens.shape[1])], 1)
-        text, map_tokens = text.masked_fill(no_text[:, None], 0), map_tokens.masked_fill(no_map[:, None, None], 0)
+        text = text.masked_fill(no_text[:, None], 0)
+        map_tokens = map_tokens.masked_fill(no_map[:, None, None], 0)
         tokens = torch.cat([self.text_in(text).unsqueeze(1), self.map_in(map_tokens)], 1)
         return Conditions(tokens, hidden if self.drop_by == "mask" else torch.zeros_like(hidden))
 

@@ -14,7 +14,8 @@ _RULES: dict[str, Callable[[float], bool]] = {
     "above 0 and at most 2": lambda value: 0 < value <= 2,
 }
 # float32 ends near 1e38 at both sides, and an optimizer multiplies by a little more.
-_SMALLEST, _LARGEST = 1e-37, 1e36
+_SMALLEST = 1e-37
+_LARGEST = 1e36
 
 
 def require(holder: object, rule: str, *names: str) -> None:

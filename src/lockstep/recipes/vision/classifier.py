@@ -75,7 +75,8 @@ class Classifier(lockstep.Recipe):
 
         if out is not None:
             reports.check_target(out, or_png=True)
-        classes, notes = run.info["classes"], list[str]()
+        classes = run.info["classes"]
+        notes = list[str]()
         name, images = self.images(run, data, split, skip_bad_files=skip_bad_files, say=notes.append)
         trainer = inference.trainer(run.config, lambda: self._trained(run, weights))
         dataset = images.tensors(transform=transforms.Prepare(Preprocessing.of(run)))

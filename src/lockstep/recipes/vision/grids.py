@@ -8,8 +8,11 @@ import torch.nn.functional as F
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
-_GAP, _GAP_SHADE, _ZOOM = 2, 64, 3
-_FONT_SIZE, _MARGIN = 18, 12
+_GAP = 2
+_GAP_SHADE = 64
+_ZOOM = 3
+_FONT_SIZE = 18
+_MARGIN = 12
 
 
 def square(pictures: Tensor) -> Image.Image:
@@ -19,7 +22,8 @@ def square(pictures: Tensor) -> Image.Image:
 def labelled_rows(rows: Mapping[str, Tensor]) -> Image.Image:
     """Each row of pictures, with its name on the left."""
     pictures = torch.cat(list(rows.values()))
-    grid, font = _grid(pictures, len(pictures) // len(rows)), ImageFont.load_default(_FONT_SIZE)
+    grid = _grid(pictures, len(pictures) // len(rows))
+    font = ImageFont.load_default(_FONT_SIZE)
     left = math.ceil(max(map(font.getlength, rows))) + 2 * _MARGIN
     page = Image.new("L", (left + grid.width, grid.height), _GAP_SHADE)
     page.paste(grid, (left, 0))

@@ -40,7 +40,8 @@ class Pictures(torch.utils.data.Dataset):
     """Files that are read once, so they skip the cache. A broken one gives a black picture and False."""
 
     def __init__(self, paths: Sequence[Path], preprocessing: Preprocessing) -> None:
-        self.paths, self.preprocessing = paths, preprocessing
+        self.paths = paths
+        self.preprocessing = preprocessing
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -69,7 +70,8 @@ def classify_files(
     trainer: lockstep.Trainer, paths: Sequence[Path], preprocessing: Preprocessing, classes: Sequence[str], top: int
 ) -> tuple[list[Prediction], list[str]]:
     """The likeliest classes of each readable file, and a line about each of the others."""
-    pictures, prepare = Pictures(paths, preprocessing), Prepare(preprocessing)
+    pictures = Pictures(paths, preprocessing)
+    prepare = Prepare(preprocessing)
 
     def likeliest(model: nn.Module, batch: Sequence[Tensor]) -> tuple[Tensor, ...]:
         x, readable = prepare(*batch)

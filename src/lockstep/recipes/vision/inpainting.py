@@ -14,7 +14,8 @@ _FIRST_RATE = 0.2
 def masks(generator: torch.Generator) -> dict[str, Tensor]:
     """The paper's eight masks over 784 pixels. Each is named for what it hides, and is True there."""
     index = torch.arange(784)
-    row, column = index // 28, index % 28
+    row = index // 28
+    column = index % 28
     return {
         "top": row < 14,
         "bottom": row >= 14,

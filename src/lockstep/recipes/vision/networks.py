@@ -50,11 +50,13 @@ class Architecture(abc.ABC):
         """Load everything but the head from a file."""
         head = tuple(f"{name}." for name in self.head(model))
         wanted = {key: value for key, value in model.state_dict().items() if not key.startswith(head)}
-        fitting, problems = {}, []
+        fitting = {}
+        problems = []
         for index, weights in weight_files.read(path).items():
             if weight_files.mismatch(weights, wanted, head):
                 weights = self.adapt(weights, model)
-            if problem := weight_files.mismatch(weights, wanted, head):
+            problem = weight_files.mismatch(weights, wanted, head)
+            if problem:
                 problems.append((len(weights), problem))
             else:
                 fitting[index] = weights
@@ -128,7 +130,8 @@ def size_error(name: str, size: int, error: Exception) -> lockstep.InputError:
 
 class _Torchvision(Architecture):
     def __init__(self, name: str, weights: Any) -> None:
-        self.name, self.weights = name, weights
+        self.name = name
+        self.weights = weights
         self.is_vgg = name.startswith("vgg")
 
     def preprocessing(self) -> Preprocessing:
@@ -241,7 +244,8 @@ class _Timm(Architecture):
         # These are the layers that timm itself replaces. get_classifier may hold pretrained ones too.
         listed = self.published.classifier or ()
         names = {listed} if isinstance(listed, str) else set(listed)
-        if known := [name for name, _ in model.named_modules() if name in names]:
+        known = [name for name, _ in model.named_modules() if name in names]
+        if known:
             return known
         found = model.get_classifier()
         heads = found if isinstance(found, tuple) else (found,)

@@ -57,7 +57,8 @@ def summary(title: str, scores: dict[str, Any], confusion: Confusion, classes: S
         legend = "A row is the true class; the numbered columns count what it was taken for."
     else:
         labels = sorted(np.argsort(accuracy, kind="stable")[:_MAX_ROWS].tolist())
-        columns, more = ["most often taken for"], [[_worst_mistake(confusion, label, classes)] for label in labels]
+        columns = ["most often taken for"]
+        more = [[_worst_mistake(confusion, label, classes)] for label in labels]
         legend = "`lockstep eval RUN --out FILE.csv` writes the whole confusion matrix."
         if len(labels) < len(classes):
             legend = f"These are the {len(labels)} hardest of {len(classes):,} classes. {legend}"
@@ -94,7 +95,8 @@ def check_target(path: Path, or_png: bool = False) -> None:
     """Find out before the work whether its result can be written, and would replace nothing of another kind."""
     from PIL import Image
 
-    ending, folder = path.suffix.lower(), path.resolve().parent
+    ending = path.suffix.lower()
+    folder = path.resolve().parent
     if path.is_dir():
         raise lockstep.InputError(f"--out {path} is a folder. Give a file, such as {path / 'predictions.csv'}.")
     if ending in (*Image.registered_extensions(), ".heic", ".svg") and not (or_png and ending == ".png"):

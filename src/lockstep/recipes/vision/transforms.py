@@ -22,7 +22,8 @@ class Prepare:
     augment: Callable[[Tensor], Tensor] | None = None
 
     def __call__(self, pixels: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
-        mean, std = self.preprocessing.mean, self.preprocessing.std
+        mean = self.preprocessing.mean
+        std = self.preprocessing.std
         scale = _constant([1 / (255 * s) for s in std], pixels.device)
         shift = _constant([-m / s for m, s in zip(mean, std, strict=True)], pixels.device)
         x = torch.addcmul(shift, self.augment(pixels) if self.augment else pixels, scale)
@@ -47,7 +48,8 @@ def zoom_and_flip(pixels: Tensor, least_area: float = 0.4) -> Tensor:
     area, ratio, x, y, flip = torch.rand(5, n, 1, 1, device=pixels.device)
     area = least_area + (1 - least_area) * area
     ratio = ((2 * ratio - 1) * math.log(4 / 3)).exp()
-    width, height = (area * ratio).sqrt().clamp(max=1), (area / ratio).sqrt().clamp(max=1)
+    width = (area * ratio).sqrt().clamp(max=1)
+    height = (area / ratio).sqrt().clamp(max=1)
     centres = (2 * torch.arange(size, device=pixels.device) + 1) / size - 1  # the picture spans -1 to 1
     across = (2 * x - 1) * (1 - width) + torch.where(flip < 0.5, width, -width) * centres
     down = (2 * y - 1) * (1 - height) + height * centres[:, None]

@@ -36,7 +36,8 @@ def _state_dicts(content: object, index: str) -> Iterator[tuple[str, dict[str, T
         content = dict(enumerate(content))
     if not isinstance(content, Mapping) or "param_groups" in content:  # An optimizer's state has tensors too.
         return
-    if weights := {key: value for key, value in content.items() if isinstance(key, str) and isinstance(value, Tensor)}:
+    weights = {key: value for key, value in content.items() if isinstance(key, str) and isinstance(value, Tensor)}
+    if weights:
         while prefix := next((prefix for prefix in _PREFIXES if all(key.startswith(prefix) for key in weights)), None):
             weights = {key.removeprefix(prefix): value for key, value in weights.items()}
         yield index, weights

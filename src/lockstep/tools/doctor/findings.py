@@ -57,9 +57,11 @@ def _differences(ranks: Sequence[Facts], value: Callable[[Facts], str]) -> str:
 
 def _sameness(ranks: Sequence[Facts]) -> Iterator[Finding]:
     for name in ranks[0].versions:
-        if cases := _differences(ranks, lambda facts: facts.versions[name]):  # noqa: B023
+        cases = _differences(ranks, lambda facts: facts.versions[name])  # noqa: B023
+        if cases:
             yield Finding("fault", f"The ranks' {name} versions differ: {cases}.", "Use one environment on all nodes.")
-    if cases := _differences(ranks, lambda facts: facts.kind):
+    cases = _differences(ranks, lambda facts: facts.kind)
+    if cases:
         problem = f"The ranks' devices differ, so the bits would depend on who runs what: {cases}."
         yield Finding("fault", problem, "Ask for one kind of node, as with sbatch --constraint.")
 
@@ -69,7 +71,8 @@ def _folder(ranks: Sequence[Facts]) -> Iterator[Finding]:
     if leader.folder_problem:
         yield Finding("fault", f"Rank 0 cannot write in {leader.folder_problem}.", "Choose another --run-dir.")
         return
-    if blind := sorted({facts.host for facts in ranks if not facts.sees_folder}):
+    blind = sorted({facts.host for facts in ranks if not facts.sees_folder})
+    if blind:
         yield Finding(
             "warning",
             f"The run folder is not shared with {', '.join(blind)}.",
@@ -83,7 +86,8 @@ def _folder(ranks: Sequence[Facts]) -> Iterator[Finding]:
 def _hosts(ranks: Sequence[Facts]) -> Iterator[Finding]:
     for host in dict.fromkeys(facts.host for facts in ranks):
         local = [facts for facts in ranks if facts.host == host]
-        first, cores = local[0], len({core for facts in local for core in facts.cores})
+        first = local[0]
+        cores = len({core for facts in local for core in facts.cores})
         if first.unusable_gpu and first.device == "cpu":
             fix = "Install a CUDA build of torch that suits the driver, and check CUDA_VISIBLE_DEVICES."
             yield Finding("warning", f"{host} has an NVIDIA GPU that torch cannot use.", fix)
@@ -98,7 +102,8 @@ def _hosts(ranks: Sequence[Facts]) -> Iterator[Finding]:
                 f"/dev/shm on {host} has {first.shared_memory / 2**20:.0f} MiB free; loader workers and NCCL use it."
             )
             yield Finding("warning", problem, "Give the container more, as with docker run --shm-size 8g.")
-        if abs(skew := first.clock - ranks[0].clock) > 30:
+        skew = first.clock - ranks[0].clock
+        if abs(skew) > 30:
             problem = f"The clock of {host} is {abs(skew):.0f} s off that of {ranks[0].host}."
             yield Finding("warning", problem, "Turn on NTP. torch elastic takes a node with a late clock for dead.")
 

@@ -56,7 +56,8 @@ def gather_facts(world: World, device: torch.device, run_dir: Path) -> list[Fact
 
 def time_all_reduce(world: World, link: Link) -> Timing:
     """The median of a few sums of one number, and of 16 MiB."""
-    right, seconds = True, []
+    right = True
+    seconds = []
     for count, repeats in ((1, 20), (_LARGE, 5)):
         times = []
         for _ in range(repeats + 1):

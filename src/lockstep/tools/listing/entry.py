@@ -52,7 +52,8 @@ def read_entry(path: Path) -> Entry | None:
         return entry
 
     config = _DEFAULTS | header["config"]  # an earlier release knew fewer settings
-    entry.id, entry.created = header["id"], str(header.get("created"))
+    entry.id = header["id"]
+    entry.created = str(header.get("created"))
     entry.settings = {"recipe": header["recipe"]} | header["settings"] | config
     del entry.settings["run_dir"]
     with suppress(*_DAMAGE):
@@ -64,7 +65,8 @@ def read_entry(path: Path) -> Entry | None:
     try:
         entry.state = _state(entry, locked, ended)
         if ended:
-            entry.step, entry.best = int(ended["step"]), ended.get("best") and _best(**ended["best"])
+            entry.step = int(ended["step"])
+            entry.best = ended.get("best") and _best(**ended["best"])
     except _DAMAGE:
         entry.state = State("damaged", f"{summary.NAME} cannot be read")
 
@@ -93,7 +95,8 @@ def _state(entry: Entry, locked: bool | None, ended: dict[str, Any] | None) -> S
 
 def _fault_of_header(path: Path) -> State:
     try:
-        if (version := json.loads((path / "run.json").read_bytes())["format"]) > manifest.FORMAT:
+        version = json.loads((path / "run.json").read_bytes())["format"]
+        if version > manifest.FORMAT:
             return State("unreadable", f"format {version} needs a newer Lockstep")
     except FileNotFoundError:
         return State("damaged", "run.json is missing")
@@ -111,13 +114,16 @@ def _best(step: int, metric: str, value: float | None) -> dict[str, Any]:
 
 def _best_so_far(path: Path, config: dict[str, Any], checkpoint: dict[str, Any]) -> dict[str, Any] | None:
     """The checkpoint's, or that of a validation since. So a long log is not read, and a branch has its parent's."""
-    metric, mode = config["best_metric"], config["best_mode"]
+    metric = config["best_metric"]
+    mode = config["best_mode"]
     higher = direction(metric) if mode == "auto" else mode == "max"
     if higher is None:
         higher = bool(checkpoint.get("higher_is_better"))
-    best, rows = Best(), []
+    best = Best()
+    rows = []
     if checkpoint:
-        best, last = Best(*checkpoint["state"]["best"]["items"]), checkpoint["state"]["validation"]
+        best = Best(*checkpoint["state"]["best"]["items"])
+        last = checkpoint["state"]["validation"]
         rows = [last["items"][1] | {"step": last["items"][0], "epoch": None}] if last else []
     with suppress(OSError), open(path / "metrics.jsonl", "rb") as log:
         log.seek(checkpoint["logs"].get("metrics.jsonl", 0) if checkpoint else 0)
@@ -161,7 +167,8 @@ def _modified(path: Path) -> float:
 def _last_line(path: Path) -> bytes:
     """The last one that is complete, without reading the rest."""
     with open(path, "rb", buffering=0) as log:
-        size, length = log.seek(0, os.SEEK_END), 4096
+        size = log.seek(0, os.SEEK_END)
+        length = 4096
         while True:
             log.seek(max(0, size - length))
             lines = log.read(length).split(b"\n")

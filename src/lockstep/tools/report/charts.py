@@ -5,8 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-WIDTH, HEIGHT = 420, 250
-LEFT, RIGHT, TOP, BOTTOM = 52, 404, 10, 224
+WIDTH = 420
+HEIGHT = 250
+LEFT = 52
+RIGHT = 404
+TOP = 10
+BOTTOM = 224
 MAX_POINTS = 400
 _LARGEST = 1e300  # beyond it, the distance between two values may not be finite
 
@@ -38,7 +42,8 @@ def downsample(values: Sequence[tuple[int, Any]], limit: int = MAX_POINTS) -> li
     points = []
     for at in range(0, len(finite), size):
         steps, part = zip(*finite[at : at + size], strict=True)
-        low, high = min(part), max(part)
+        low = min(part)
+        high = max(part)
         points.append(Point(steps[-1], min(max(math.fsum(part) / len(part), low), high), low, high))
     return points
 
@@ -58,7 +63,8 @@ def linear_ticks(low: float, high: float, least_gap: float = 0.0) -> list[float]
     """About five round values that enclose the range."""
     if high - low <= max(abs(high) * 1e-9, 1e-300):
         margin = abs(high) * 0.1 if abs(high) > 1e-290 else 1.0
-        low, high = (low - margin if low else 0.0), high + margin
+        low = low - margin if low else 0.0
+        high = high + margin
     rough = max((high - low) / 5, least_gap)
     power = 10.0 ** math.floor(math.log10(rough))
     gap = next(factor * power for factor in (1, 2, 5, 10, 20) if factor * power >= rough)
@@ -85,7 +91,12 @@ def _scale(low: float, high: float, start: float, end: float, log: bool = False)
 class Chart:
     """Series over steps, or over time in `unit`. `views` has a linear drawing, and a logarithmic one if useful."""
 
-    width, height, left, right, top, bottom = WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM
+    width = WIDTH
+    height = HEIGHT
+    left = LEFT
+    right = RIGHT
+    top = TOP
+    bottom = BOTTOM
 
     def __init__(
         self,
@@ -99,7 +110,9 @@ class Chart:
         from_zero: bool = False,
         unit: str | None = None,
     ) -> None:
-        self.title, self.series, self.unit = title, series, unit
+        self.title = title
+        self.series = series
+        self.unit = unit
         end = end if end > start else start + 1
         self._x = _scale(start, end, LEFT, RIGHT)
         places = [place for place in linear_ticks(start, end, least_gap=0 if unit else 1) if start <= place <= end]

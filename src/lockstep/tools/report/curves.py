@@ -64,7 +64,8 @@ def speed(runs: Sequence[Snapshot]) -> Figures:
     for name, title, factor in _SPEED:
         for run in runs:
             values = [(row["step"], row[name] * factor) for row in run.timing if row.get(name) is not None]
-            if points := downsample(values):
+            points = downsample(values)
+            if points:
                 label = run.name if len(runs) > 1 else ""
                 found.setdefault(title, []).append((run, Series(label, run.colour, "line", points)))
     return _figures(found, runs, from_zero=True)
@@ -77,7 +78,8 @@ def _columns(run: Snapshot) -> Columns:
             columns.setdefault((name, row["split"]), []).append((row["step"], row[name]))
     if run.losses:
         columns[_first_loss(run), "train"] = sorted(run.losses.items())
-    if (first_rate := _first_loss(run).removesuffix("loss") + "lr") != "lr" and (first_rate, "train") in columns:
+    first_rate = _first_loss(run).removesuffix("loss") + "lr"
+    if first_rate != "lr" and (first_rate, "train") in columns:
         columns.pop(("lr", "train"), None)  # it repeats the first phase's
     return dict(sorted(columns.items(), key=lambda item: _SPLIT_COLOURS.get(item[0][1], 3)))
 
@@ -100,15 +102,20 @@ def _learning_series(runs: Sequence[Snapshot]) -> dict[str, list[tuple[Snapshot,
     found: dict[str, list[tuple[Snapshot, Series]]] = {}
     tables = {run.name: _columns(run) for run in runs}
     for run in runs:
-        columns, sets, first_loss = tables[run.name], _validation_sets(run), _first_loss(run)
+        columns = tables[run.name]
+        sets = _validation_sets(run)
+        first_loss = _first_loss(run)
         parent = run.parent_among(runs)
         for (name, split), values in columns.items():
-            title, label = name, split
+            title = name
+            label = split
             prefix, _, rest = name.partition("/")
             if split == "train" and _is_rate(name) and (len(runs) == 1 or name == "lr"):
-                title, label = _RATES, name
+                title = _RATES
+                label = name
             elif prefix in sets and rest and len(runs) == 1:
-                title, label = rest, f"{split} {prefix}"
+                title = rest
+                label = f"{split} {prefix}"
             points = downsample(values, _LOSS_POINTS if split == "train" and _is_loss(name) else MAX_POINTS)
             if not points:
                 continue
@@ -119,7 +126,8 @@ def _learning_series(runs: Sequence[Snapshot]) -> dict[str, list[tuple[Snapshot,
             kind = "line" if split == "train" else "marked"
             if len(runs) > 1:
                 kind = "faint" if split == "train" and (name, "val") in columns else kind
-                label, colour = f"{run.name} {label}", run.colour
+                label = f"{run.name} {label}"
+                colour = run.colour
             else:
                 colour = _free_colour(_SPLIT_COLOURS.get(split, 3), [each.colour for _, each in others])
             series = Series(label, colour, kind, points)

@@ -30,13 +30,15 @@ def headline(run: Snapshot) -> list[tuple[str, str]]:
     figures = [("steps", f"{run.step:,}")]
     if run.skipped:
         figures.append(("skipped", f"{len(run.skipped):,}"))
-    if seconds := (run.summary or {}).get("seconds") or sum(run.seconds.values()):
+    seconds = (run.summary or {}).get("seconds") or sum(run.seconds.values())
+    if seconds:
         figures.append(("training time", describe(seconds)))
     figures.append(("launch" if len(run.launches) == 1 else "launches", str(len(run.launches))))
     for split in ("val", "test"):
         last = {name: value for row in run.metrics if row["split"] == split for name, value in row.items()}
         figures += [(f"{split} {name}", _figure(value)) for name, value in last.items() if is_measurement(name)]
-    if best := (run.summary or {}).get("best"):
+    best = (run.summary or {}).get("best")
+    if best:
         figures.append((f"best {best['metric']}, at step {best['step']:,}", _figure(best["value"])))
     return figures
 
@@ -49,9 +51,11 @@ def _figure(value: Any) -> str:
 def origin(run: Snapshot, runs: Sequence[Snapshot]) -> tuple[str, str | None]:
     """The name of a branch's parent, and the command that draws both, unless this page does or the parent is gone."""
     assert run.fork
-    if shown := run.parent_among(runs):
+    shown = run.parent_among(runs)
+    if shown:
         return shown.name, None
-    if parent := lineage.parent_of(run.run):
+    parent = lineage.parent_of(run.run)
+    if parent:
         return str(parent.path), shlex.join(["lockstep", "report", str(parent.path), str(run.run.path)])
     return run.fork.parent, None
 
@@ -90,7 +94,8 @@ def _skipped_stretches(run: Snapshot) -> list[tuple[int, int, bool]]:
 def time_line(run: Snapshot) -> list[dict[str, Any]]:
     """Each launch, with the steps that it contributed and what changed with it."""
     sizes = sorted({launch["world_size"] for launch in run.launches})
-    rows, previous = [], None
+    rows = []
+    previous = None
     for start, end, launch in stretches(run.launches, run.step):
         rows.append(
             {
@@ -113,7 +118,8 @@ def _event(previous: Launch, launch: Launch) -> str:
 
 
 def _changes(previous: Launch, launch: Launch) -> dict[str, list[Any]]:
-    before, after = facts(previous), facts(launch)
+    before = facts(previous)
+    after = facts(launch)
     changes = {
         name: values
         for topic in ("settings", "versions")
@@ -140,7 +146,8 @@ def pictures(run: Snapshot) -> dict[str, list[dict[str, Any]]]:
     result = {}
     for name, paths in sorted(found.items()):
         places = sorted({round(index * (len(paths) - 1) / (_PICTURES_SHOWN - 1)) for index in range(_PICTURES_SHOWN)})
-        if embedded := [picture for place in places if (picture := _embed(*paths[place]))]:
+        embedded = [picture for place in places if (picture := _embed(*paths[place]))]
+        if embedded:
             result[name] = embedded
     return result
 

@@ -32,9 +32,11 @@ def find_spikes(losses: Mapping[int, float], after: int = 0) -> list[Spike]:
         levels = np.median(sliding_window_view(values[:-1], _RECENT), axis=1)
         margins = np.maximum(_FACTOR * _noise(values), _LEAST_RISE * np.abs(levels))
         high = np.flatnonzero(values[_RECENT:] - levels > margins) + _RECENT
-    high, spikes = high[np.array(steps)[high] > after], []
+    high = high[np.array(steps)[high] > after]
+    spikes = []
     for group in np.split(high, np.flatnonzero(np.diff(high) > _RECENT) + 1) if high.size else ():
-        first, peak = int(group[0]), int(group[values[group].argmax()])
+        first = int(group[0])
+        peak = int(group[values[group].argmax()])
         level = float(levels[first - _RECENT])
         spikes.append(Spike(steps[first], losses[steps[first]], level, steps[peak], losses[steps[peak]]))
     return spikes
@@ -47,9 +49,12 @@ def largest(spikes: Sequence[Spike]) -> list[Spike]:
 
 def _noise(values: np.ndarray) -> np.ndarray:
     """For each step after the first few. Changes, not distances from a mean, as a loss may fall fast."""
-    changes, noise, at = np.abs(np.diff(values)), np.empty(len(values)), _RECENT
+    changes = np.abs(np.diff(values))
+    noise = np.empty(len(values))
+    at = _RECENT
     while at < len(values):
         before = np.sort(changes[max(0, at - 1 - _HISTORY) : at - 1])
         end = at + min(at // 10, _HISTORY // 4)  # it changes slowly, and a run may have millions of steps
-        noise[at:end], at = before[len(before) * 3 // 4], end
+        noise[at:end] = before[len(before) * 3 // 4]
+        at = end
     return noise[_RECENT:]

@@ -17,7 +17,8 @@ def verify(run: Run, replayer: Replayer, full: bool) -> Iterator[Finding]:
         yield Finding(Verdict.NOT_VERIFIABLE, "steps", "the run has no whole checkpoint to compare a replay with")
         return
     yield from forks.check(run, marks[0], full)
-    start, oldest = lineage.start_of(run), marks[0].step
+    start = lineage.start_of(run)
+    oldest = marks[0].step
     # With a single checkpoint, as most short runs have, the only place to start from is the beginning.
     if start < oldest and not (full or len(marks) == 1):
         yield Finding(Verdict.SKIPPED, span_name(start, oldest), "before the oldest checkpoint; --full replays them")
@@ -27,5 +28,6 @@ def verify(run: Run, replayer: Replayer, full: bool) -> Iterator[Finding]:
     elif start < oldest:
         marks = [spans.Mark(start, None, None), *marks]
     yield from spans.check(run, marks, replayer)
-    if (last := max(run.losses(), default=0)) > marks[-1].step:
+    last = max(run.losses(), default=0)
+    if last > marks[-1].step:
         yield Finding(Verdict.SKIPPED, span_name(marks[-1].step, last), "after the newest checkpoint")

@@ -43,7 +43,8 @@ def check(run: Run, summary: dict[str, Any] | None) -> Generator[Finding, None, 
             marks.append(Mark(summary["step"], run.path, None))  # its checkpoint was deleted to save space
         for name in [name for name, kept in ((EMA, run.config.ema), (BEST, summary.get("best"))) if kept]:
             yield _derived(run, summary, last, name)
-        if (fault := _unlogged_score(run, summary) or _unlogged_skip(run, summary)) and run.summary == summary:
+        fault = _unlogged_score(run, summary) or _unlogged_skip(run, summary)
+        if fault and run.summary == summary:
             yield Finding(Verdict.FAILED, "summary.json", fault)
     return marks
 
@@ -76,7 +77,8 @@ def _unreadable(path: Path) -> str:
 
 
 def _last_fault(run: Run, summary: dict[str, Any], last: Mark | None, marks: list[Mark]) -> str | None:
-    if fault := _hash_fault(run.path / MODEL, summary["weights_sha256"], "summary.json"):
+    fault = _hash_fault(run.path / MODEL, summary["weights_sha256"], "summary.json")
+    if fault:
         return fault
     if last and last.content:
         if summary.get("checkpoint_sha256") == last.content["weights_sha256"]:
@@ -89,7 +91,9 @@ def _last_fault(run: Run, summary: dict[str, Any], last: Mark | None, marks: lis
 
 def _unlogged_score(run: Run, summary: dict[str, Any]) -> str | None:
     """A replay checks the rows of metrics.jsonl, so the summary's scores must be among them."""
-    best, rows, start = summary.get("best"), run.metrics(), lineage.start_of(run)
+    best = summary.get("best")
+    rows = run.metrics()
+    start = lineage.start_of(run)
     claims = {
         "validation": (summary.get("metrics") or {}).get("val"),
         "best": best and {"step": best.get("step"), best.get("metric"): best.get("value")},
@@ -103,7 +107,8 @@ def _unlogged_score(run: Run, summary: dict[str, Any]) -> str | None:
 
 def _unlogged_skip(run: Run, summary: dict[str, Any]) -> str | None:
     listed = set(summary.get("skipped_steps") or ())
-    if wrong := [step for step, loss in run.losses().items() if math.isnan(loss) != (step in listed)]:
+    wrong = [step for step, loss in run.losses().items() if math.isnan(loss) != (step in listed)]
+    if wrong:
         return f"its skipped_steps and losses.csv disagree on step {wrong[0]}"
     return None
 

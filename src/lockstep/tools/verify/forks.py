@@ -12,9 +12,11 @@ from lockstep.tools.verify.spans import Mark
 
 def check(run: Run, oldest: Mark, full: bool) -> Iterator[Finding]:
     """Without the parent's checkpoint, the branch's own copy is taken on trust, unless the check is to be `full`."""
-    if (fork := lineage.fork_of(run)) is None:
+    fork = lineage.fork_of(run)
+    if fork is None:
         return
-    parent, theirs = lineage.parent_of(run), lineage.parents_checkpoint(run)
+    parent = lineage.parent_of(run)
+    theirs = lineage.parents_checkpoint(run)
     where = f"`lockstep verify {parent.path}` checks that run" if parent else f"that is no longer at {fork.parent}"
     yield Finding(Verdict.SKIPPED, span_name(0, fork.step), f"the parent trained them, and {where}")
     if oldest.step != fork.step or not (oldest.folder and oldest.content):
@@ -24,7 +26,8 @@ def check(run: Run, oldest: Mark, full: bool) -> Iterator[Finding]:
         reason = f"{parent.path} no longer has that checkpoint" if parent else "there is no parent to compare it with"
         yield Finding(Verdict.NOT_VERIFIABLE if full else Verdict.SKIPPED, subject, reason)
         return
-    ours, stored = checkpoints.Stored(oldest.folder, oldest.content), checkpoints.Stored(theirs, manifest.read(theirs))
+    ours = checkpoints.Stored(oldest.folder, oldest.content)
+    stored = checkpoints.Stored(theirs, manifest.read(theirs))
     # The rates, the schedule and the average are the branch's to change.
     moments = [{key: own for key, own in side.state().items() if _is_moment(key)} for side in (ours, stored)]
     names = compare.unequal(ours.model, stored.model) + compare.unequal(*moments)

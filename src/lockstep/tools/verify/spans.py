@@ -45,7 +45,8 @@ def check(run: Run, marks: list[Mark], replayer: Replayer) -> Iterator[Finding]:
     todo = [Span(start, end, covering(launches, start.step, end.step)) for start, end in itertools.pairwise(marks)]
     here: Launch | None = None
     while todo:
-        if reason := obstacle(todo[0].launches, here) or replayer.obstacle:
+        reason = obstacle(todo[0].launches, here) or replayer.obstacle
+        if reason:
             yield Finding(Verdict.NOT_VERIFIABLE, todo.pop(0).name, reason)
             continue
         chain = _chain(todo, here)
@@ -72,7 +73,8 @@ def _chain(spans: list[Span], here: Launch | None) -> list[Span]:
 def _judge(run: Run, span: Span, replay: Replay, replayer: Replayer) -> Finding:
     if not all(mark.folder is None or mark.folder.exists() for mark in (span.start, span.end)):
         return Finding(Verdict.NOT_VERIFIABLE, span.name, "the run has since removed their checkpoint")
-    here, folder = replay.first_launch(), manifest.folder_for(replay.folder, span.end.step)
+    here = replay.first_launch()
+    folder = manifest.folder_for(replay.folder, span.end.step)
     if here is None or not folder.exists():
         if str(span.launches[0].get("device")).startswith("cuda") and not here and not torch.cuda.device_count():
             reason = f"they ran on {span.launches[0]['device']}, and this machine has no GPU"
@@ -81,12 +83,15 @@ def _judge(run: Run, span: Span, replay: Replay, replayer: Replayer) -> Finding:
             return Finding(Verdict.NOT_VERIFIABLE, span.name, lost, replay.output())
         reason = f"the replay ended with status {replay.status} before step {span.end.step}"
         return Finding(Verdict.FAILED, span.name, reason, replay.output())
-    if late := obstacle(span.launches, here):  # an op with no deterministic kernel may show only now
+    late = obstacle(span.launches, here)
+    if late:  # an op with no deterministic kernel may show only now
         return Finding(Verdict.NOT_VERIFIABLE, span.name, late)
 
-    again, changes = Run(replay.folder), _changes(span.launches[-1], here)
+    again = Run(replay.folder)
+    changes = _changes(span.launches[-1], here)
     scores = [row for row in again.metrics() if row["step"] <= span.end.step]
-    losses, steps = run.losses(), range(span.start.step + 1, span.end.step + 1)
+    losses = run.losses()
+    steps = range(span.start.step + 1, span.end.step + 1)
     parting = compare.earliest(
         compare.in_losses(losses, again.losses(), steps),
         _in_checkpoint(span.end, folder, same_validations=_same_validations(run, here)),
@@ -99,13 +104,15 @@ def _judge(run: Run, span: Span, replay: Replay, replayer: Replayer) -> Finding:
         )
     if facts(span.launches[-1])["data"] != facts(here)["data"]:
         return Finding(Verdict.FAILED, span.name, f"the bits match, but the data is not the run's.{hint}")
-    if names := list(differing([run.info, again.info])):
+    names = list(differing([run.info, again.info]))
+    if names:
         other = f"run.json's info differs from the replay's in {compare.listed(names)}"
         if not replayer.command:  # a script may keep anything there, such as the date
             return Finding(Verdict.FAILED, span.name, f"the bits match, but {other}.{hint}")
         hint += f" But {other}."
     same = f"the same bits on {counted(here['world_size'], 'process')}"
-    if skipped := [str(step) for step in steps if math.isnan(losses[step])]:
+    skipped = [str(step) for step in steps if math.isnan(losses[step])]
+    if skipped:
         same += f", leaving out {'step' if len(skipped) == 1 else 'steps'} {compare.listed(skipped)} as the run did"
     return Finding(Verdict.PASSED, span.name, f"{same}.{hint}")
 
@@ -120,7 +127,8 @@ def _in_checkpoint(mark: Mark, replayed: Path, same_validations: bool) -> Iterat
     names = [name for name in compare.unequal(ours, theirs) if name in ours or not mark.content["lacks_some_state"]]
     # If a signal cut this step's validation short, the schedule, the best weights and the loop's body are behind.
     is_behind = mark.content["state"]["unfinished"]
-    if names := [name for name in names if not (is_behind and name.startswith(("state/scheduler", "state/user")))]:
+    names = [name for name in names if not (is_behind and name.startswith(("state/scheduler", "state/user")))]
+    if names:
         yield Parting(mark.step, f"the saved state differs in {compare.listed(names)}")
     if same_validations and not is_behind and (mark.folder / BEST).exists() and (replayed / BEST).exists():
         yield from compare.in_weights(mark.folder / BEST, replayed / BEST, mark.step, "the best weights")
@@ -133,7 +141,8 @@ def _same_validations(run: Run, here: Launch) -> bool:
 
 def _changes(then: Launch, now: Launch) -> list[str]:
     """What might explain a mismatch."""
-    before, after = facts(then), facts(now)
+    before = facts(then)
+    after = facts(now)
     changes = [f"the {name}" for name in differing([before["data"], after["data"]])]
     changes += differing([before["code"], after["code"]])
     for topic in ("settings", "versions"):
