@@ -23,8 +23,6 @@ from lockstep.data.unwrapping import unwrap
 _SAMPLES_READ = 16
 
 T = TypeVar("T")
-Heartbeat = Callable[[], None]
-"""Tells the watchdog that slow work is making progress."""
 
 
 class Fingerprint(NamedTuple):
@@ -75,15 +73,15 @@ class DatasetInspector:
             return False
         return not self.run_in_child(partial(self._only_loops_over_random_samples, dataset))
 
-    def run_in_child(self, work: Callable[[Heartbeat], T]) -> T:
-        """Return the result of `work(heartbeat)` in a forked process, or in this one if that gives no result."""
+    def run_in_child(self, work: Callable[[forking.Beat], T]) -> T:
+        """Return the result of `work(beat)` in a forked process, or in this one if that gives no result."""
         with seeds.preserved(), one_thread(), suppress(forking.ChildError):
             # Without workers, a dataset need not be able to run in a forked process.
             may_block = not self._workers
             return forking.run_in_child(work, self._watchdog.move, self._watchdog.timeout, may_block)
         return self._run_here(work)  # an error or a hang now shows where it comes from
 
-    def _run_here(self, work: Callable[[Heartbeat], T]) -> T:
+    def _run_here(self, work: Callable[[forking.Beat], T]) -> T:
         with seeds.preserved(), one_thread():
             return work(self._watchdog.move)
 
@@ -108,8 +106,8 @@ class DatasetInspector:
         held_before = self.holdings(dataset)
         stored_rows = {} if self._checks_data else describe_stored_rows(dataset)
 
-        def read(heartbeat: Heartbeat) -> Fingerprint:
-            description, repeatable = self._describe_by_samples(dataset, heartbeat)
+        def read(beat: forking.Beat) -> Fingerprint:
+            description, repeatable = self._describe_by_samples(dataset, beat)
             return Fingerprint(description | stored_rows, self._without_caches(dataset, held_before), repeatable)
 
         if self._has_old_seeding:
@@ -137,18 +135,18 @@ class DatasetInspector:
         held_now = self.holdings(dataset)
         return {name: digest for name, digest in held_before.items() if held_now.get(name) == digest}
 
-    def _describe_by_samples(self, dataset: Any, heartbeat: Heartbeat) -> tuple[dict[str, Any], bool]:
+    def _describe_by_samples(self, dataset: Any, beat: forking.Beat) -> tuple[dict[str, Any], bool]:
         """Return the dataset's description, and whether reading it twice under one seed gives the same."""
         reader = self._reader(dataset)
         indices = _spaced_indices(len(dataset))
 
         def samples() -> Iterator[Any]:
             for index in indices:
-                heartbeat()
+                beat()
                 yield reader.sample(index, seeds.derive("fingerprint", index))
 
         def hash_of_batch() -> str:
-            heartbeat()
+            beat()
             return hashing.sha256([reader.read(Request(indices[:4], sample_seed=0, seed=0))])
 
         with reader.generators.preserved():
@@ -163,13 +161,13 @@ class DatasetInspector:
                     repeatable = hash_of_batch() == hash_of_batch()
         return description, repeatable
 
-    def _only_loops_over_random_samples(self, dataset: Any, heartbeat: Heartbeat) -> bool:
+    def _only_loops_over_random_samples(self, dataset: Any, beat: forking.Beat) -> bool:
         """Return whether `__getitems__` draws random numbers, and gives just what a loop over `__getitem__` gives."""
         reader = self._reader(dataset)
         indices = _spaced_indices(len(dataset))
 
         def hash_of_samples(seed: int, in_one_call: bool) -> str:
-            heartbeat()
+            beat()
             reader.reseed(seed)
             if in_one_call:
                 return hashing.sha256(dataset.__getitems__(indices))

@@ -11,10 +11,10 @@ import torch
 from lockstep.cluster.health.watchdog import Watchdog
 from lockstep.data import seeds
 from lockstep.data.objects import attributes, reachable
-from lockstep.data.stream.reader import REPEATABILITY_ADVICE, Reading, in_reader
+from lockstep.data.stream.reader import REPEATABILITY_ADVICE, StreamEpoch, run_in_reader
 from lockstep.errors import InputError
 
-_HEAD = 32  # the samples that a stream's fingerprint is taken from
+_HEAD_SAMPLES = 32  # a stream's fingerprint is taken from so many
 _LONG_SEED = 2**96  # NumPy takes 128 bits from the system when it is given no seed
 _DRAWN_SEEDS = range(10_000, 1_000_001)  # WebDataset draws one up to a million, and people seldom type so long a one
 
@@ -23,7 +23,7 @@ class Head(NamedTuple):
     """What a stream's first samples have shown."""
 
     checksum: int
-    rows: list[int | None]  # for each, its number of rows if it has the form of a batch
+    rows: list[int | None]  # for each sample, its number of rows if it has the form of a batch
     holdings: dict[str, str]
 
 
@@ -33,21 +33,23 @@ def read_head(
     holdings: Callable[[], dict[str, str]] = dict,
     prepare: Callable[[], None] = lambda: None,
 ) -> Head:
-    """Read the first samples in a forked process. There, `prepare` runs before that, and `holdings` after."""
+    """Read the first samples in a forked reader. There, `prepare` runs before the reading, and `holdings` after it."""
 
     def work() -> Iterator[Head | None]:
         prepare()
-        reading = Reading(dataset, 0, seeds.derive("fingerprint"))
+        stream = StreamEpoch(dataset, 0, seeds.derive("fingerprint"))
         rows = []
-        for sample in islice(reading, _HEAD):
-            rows.append(_rows(sample))
+        for sample in islice(stream, _HEAD_SAMPLES):
+            rows.append(_rows_if_batch(sample))
             yield None  # a sign of progress
-        yield Head(reading.checksum, rows, holdings())
+        yield Head(stream.checksum, rows, holdings())
 
-    return list(in_reader(dataset, work, False, watchdog))[-1]
+    messages = list(run_in_reader(dataset, work, pin_memory=False, watchdog=watchdog))
+    return messages[-1]
 
 
 def check_repeats(dataset: Any, name: str, head: Head, watchdog: Watchdog) -> None:
+    """Refuse a stream that is empty, or that begins in another way when it is read again."""
     if not head.rows:
         raise InputError(f"The {name} stream is empty. Check its path, and any filter or split that made it.")
     if read_head(dataset, watchdog).checksum != head.checksum:
@@ -65,13 +67,14 @@ def check_seeds(dataset: Any, name: str, head: Head, watchdog: Watchdog) -> None
             f"{problem}: WebDataset seems to have drawn the seed {dataset.seed} for its shards. Give it a seed of at "
             "most four digits, as in WebDataset(..., seed=0)."
         )
-    unseeded = [thing for thing in reachable(dataset, through_libraries=False) if _is_unseeded(thing)]
+    unseeded = [thing for thing in reachable(dataset, through_libraries=False) if _is_unseeded_generator(thing)]
 
-    def draw_anew() -> None:
+    def give_other_seeds() -> None:
         for number, generator in enumerate(unseeded):
-            generator.bit_generator.state = type(generator.bit_generator)(number).state
+            seeds.seed_generator(generator, number)
 
-    if unseeded and read_head(dataset, watchdog, prepare=draw_anew).checksum != head.checksum:
+    # Such a generator does no harm unless the samples depend on it.
+    if unseeded and read_head(dataset, watchdog, prepare=give_other_seeds).checksum != head.checksum:
         raise InputError(
             f"{problem}: it draws from a NumPy generator that was given no seed. Give it a short one, as in "
             "shuffle(seed=0) or default_rng(0)."
@@ -79,9 +82,11 @@ def check_seeds(dataset: Any, name: str, head: Head, watchdog: Watchdog) -> None
 
 
 def check_single_samples(dataset: Any, name: str, head: Head, batch_size: int) -> None:
-    """Refuse a stream that seems to yield batches. A sample may have the same form, so a collate function answers."""
-    rows, *others = head.rows
-    if rows is None or rows == 1 or batch_size == 1 or any(other != rows for other in others[:-1]):
+    """Refuse a stream that seems to yield batches. Samples may have that form too, so a collate function overrules."""
+    rows = head.rows[0]
+    if rows is None or rows == 1 or batch_size == 1:
+        return
+    if any(other != rows for other in head.rows[1:-1]):  # only a stream's last batch may be short
         return
     if rows == batch_size or rows in _batch_sizes_in(dataset):
         raise InputError(
@@ -92,18 +97,29 @@ def check_single_samples(dataset: Any, name: str, head: Head, batch_size: int) -
         )
 
 
-def _rows(sample: Any) -> int | None:
-    """Return the length that all of a sample's parts have, if one of them has more than a number in each row."""
-    parts = sample.values() if isinstance(sample, Mapping) else sample if isinstance(sample, list | tuple) else [sample]
-    lengths = {len(part) if _has_rows(part) else 0 for part in parts}
+def _rows_if_batch(sample: Any) -> int | None:
+    """Return the length that all of a sample's parts share, or None if the sample does not have a batch's form."""
+    if isinstance(sample, Mapping):
+        parts = list(sample.values())
+    elif isinstance(sample, list | tuple):
+        parts = list(sample)
+    else:
+        parts = [sample]
+    lengths = {_row_count(part) for part in parts}
     if len(lengths) != 1 or 0 in lengths:
         return None
-    is_flat = all(isinstance(part[0], numbers.Number) or getattr(part[0], "ndim", None) == 0 for part in parts)
-    return None if is_flat else lengths.pop()
+    if all(_is_scalar(part[0]) for part in parts):  # such as a text's token ids and their mask
+        return None
+    return lengths.pop()
 
 
-def _has_rows(part: Any) -> bool:
-    return isinstance(part, list) or (isinstance(part, np.ndarray | torch.Tensor) and part.ndim > 0)
+def _row_count(part: Any) -> int:
+    has_rows = isinstance(part, list) or (isinstance(part, np.ndarray | torch.Tensor) and part.ndim > 0)
+    return len(part) if has_rows else 0
+
+
+def _is_scalar(value: Any) -> bool:
+    return isinstance(value, numbers.Number) or getattr(value, "ndim", None) == 0
 
 
 def _batch_sizes_in(dataset: Any) -> Iterator[int]:
@@ -116,7 +132,7 @@ def _batch_sizes_in(dataset: Any) -> Iterator[int]:
         yield from (size for size in sizes if isinstance(size, int))
 
 
-def _is_unseeded(thing: Any) -> bool:
+def _is_unseeded_generator(thing: Any) -> bool:
     if not isinstance(thing, np.random.Generator):
         return False
     seed = getattr(thing.bit_generator.seed_seq, "entropy", None)
@@ -124,11 +140,18 @@ def _is_unseeded(thing: Any) -> bool:
 
 
 def _has_drawn_shard_seed(dataset: Any) -> bool:
+    """Return whether this is a WebDataset that shuffles with a seed which it seems to have drawn itself."""
     if type(dataset).__name__ != "WebDataset" or not isinstance(dataset.seed, int) or dataset.seed not in _DRAWN_SEEDS:
         return False
     return any(_shuffles_with(stage, dataset.seed) for stage in dataset.pipeline)
 
 
 def _shuffles_with(stage: Any, seed: int) -> bool:
+    """Return whether a stage of a WebDataset has this seed. A shuffle with a buffer of size 0 does not count."""
     options = getattr(stage, "kw", None) or getattr(stage, "__dict__", {})
-    return options.get("seed") == seed and bool(options.get("bufsize", (*getattr(stage, "args", ()), True)[0]))
+    if options.get("seed") != seed:
+        return False
+    if "bufsize" in options:
+        return bool(options["bufsize"])
+    arguments = getattr(stage, "args", ())
+    return bool(arguments[0]) if arguments else True

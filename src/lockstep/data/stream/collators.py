@@ -18,18 +18,23 @@ import torch
 from lockstep.cluster import forking
 from lockstep.data import seeds
 from lockstep.data.inputs import BadSampleError, exit_as_error
-from lockstep.data.loader import shared
+from lockstep.data.loader import in_shared_memory
 from lockstep.data.order import MicroBatch
 from lockstep.data.samples import Collate, Collated, SampleReader
 from lockstep.errors import InputError
 
 T = TypeVar("T")
 Pending = Callable[[], Collated | Exception]
-"""Waits for a micro-batch."""
+"""Waits until a micro-batch has been collated, and returns it, or the error."""
+
+_worker_readers: list[SampleReader] = []  # in a worker, the last of these is the one that it has inherited
 
 
 class Collators:
-    """For one reading. The workers fork at its first micro-batch, so they see the dataset after its `set_epoch`."""
+    """Collates the micro-batches of one epoch.
+
+    The workers are forked at the first micro-batch, so that they see the dataset as it is after its `set_epoch`.
+    """
 
     def __init__(self, collate: Collate | None, workers: int) -> None:
         self._reader = SampleReader(None, collate, seeds_kept_generators=True)
@@ -38,22 +43,25 @@ class Collators:
         self._processes: set[BaseProcess] = set()
 
     def start(self, samples: list[Any], micro: MicroBatch) -> Pending:
-        task = micro.seed, int(micro.indices[0])
-        if not self._workers or (sent := _as_bytes(samples)) is None:
-            done = _collated(self._reader, samples, *task)
-            return lambda: done
+        """Start to collate a micro-batch's samples. Without workers, or if they cannot be sent, that is done here."""
+        first_index = int(micro.indices[0])
+        pickled = _pickled(samples) if self._workers else None
+        if pickled is None:
+            result = _collate(self._reader, samples, micro.seed, first_index)
+            return lambda: result
         if self._pool is None:
-            keep_reader = partial(_readers.append, self._reader)
+            keep_reader = partial(_worker_readers.append, self._reader)
             self._pool, self._processes = forking.start_pool(self._workers, forking.OnStopSignal.SURVIVE, keep_reader)
-        return self._pool.submit(_in_worker, sent, *task).result
+        return self._pool.submit(_collate_in_worker, pickled, micro.seed, first_index).result
 
-    def ahead(self, items: Iterable[T], each: int) -> Iterator[T]:
-        """The same items, of `each` micro-batches, but taken early enough to keep all the workers busy."""
+    def read_ahead(self, items: Iterable[T], micro_batches_each: int) -> Iterator[T]:
+        """Yield the same items, but take them so early that each worker has two micro-batches to collate."""
+        items_ahead = math.ceil(2 * self._workers / max(1, micro_batches_each))
         waiting: deque[T] = deque()
         try:
             for item in items:
                 waiting.append(item)
-                if len(waiting) > math.ceil(2 * self._workers / max(1, each)):
+                if len(waiting) > items_ahead:
                     yield waiting.popleft()
         except Exception:
             yield from waiting  # an error in the stream comes after the samples before it
@@ -61,19 +69,23 @@ class Collators:
         yield from waiting
 
     def close(self) -> None:
-        if wait([process.sentinel for process in self._processes], 0):
-            for process in self._processes:  # one has died, and the pool would wait for TERM to end the others
+        """End the workers."""
+        has_dead_worker = bool(wait([process.sentinel for process in self._processes], timeout=0))
+        if has_dead_worker:
+            for process in self._processes:  # the pool would send the others TERM, which they block, and wait
                 process.kill()
         if self._pool is not None:
             self._pool.shutdown(cancel_futures=True)
 
 
-def _collated(reader: SampleReader, samples: list[Any], seed: int, first: int) -> Collated | Exception:
-    """Each rank collates other samples, so the stream's own draws must stay as they are."""
-    where = f"This happened while collating the samples {first} to {first + len(samples) - 1} of the stream."
+def _collate(reader: SampleReader, samples: list[Any], seed: int, first_index: int) -> Collated | Exception:
+    """Collate some samples. An error is returned, in a form that can be sent to another process."""
+    last_index = first_index + len(samples) - 1
+    where = f"This happened while collating the samples {first_index} to {last_index} of the stream."
     try:
+        # Each rank collates other samples, so collating must not move the generators that the stream draws from.
         with seeds.preserved(), reader.generators.preserved():
-            return shared(reader.collate(samples, len(samples), seed))
+            return in_shared_memory(reader.collate(samples, len(samples), seed))
     except SystemExit as stop:
         return BadSampleError(str(exit_as_error(stop, where)))
     except InputError as error:
@@ -82,27 +94,26 @@ def _collated(reader: SampleReader, samples: list[Any], seed: int, first: int) -
         return RuntimeError(f"collate has failed in the stream's reader:\n{traceback.format_exc()}{where}")
 
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, thing: Any) -> Any:
-        """A view would take all of its base along, or arrive in another layout, and layout changes sums."""
-        if isinstance(thing, torch.Tensor) and thing.untyped_storage().nbytes() > 2 * thing.nbytes + 2**16:
-            raise pickle.PicklingError
-        if isinstance(thing, np.ndarray) and not thing.flags.forc:
-            raise pickle.PicklingError
-        return NotImplemented
+def _collate_in_worker(pickled: bytes, seed: int, first_index: int) -> Collated | Exception:
+    return _collate(_worker_readers[-1], pickle.loads(pickled), seed, first_index)
 
 
-def _as_bytes(samples: list[Any]) -> bytes | None:
-    """None if they cannot be sent as they are."""
+def _pickled(samples: list[Any]) -> bytes | None:
+    """Return the samples as bytes, or None if they cannot be sent to a worker as they are."""
+    buffer = io.BytesIO()
     try:
-        _Pickler(buffer := io.BytesIO()).dump(samples)
+        _SamplePickler(buffer).dump(samples)
     except Exception:  # a sample may hold anything
         return None
     return buffer.getvalue()
 
 
-_readers: list[SampleReader] = []  # in a worker, the one that it has inherited
+class _SamplePickler(pickle.Pickler):
+    """Refuses views. One would take all of its base along, or arrive in another layout, and the layout changes sums."""
 
-
-def _in_worker(sent: bytes, seed: int, first: int) -> Collated | Exception:
-    return _collated(_readers[-1], pickle.loads(sent), seed, first)
+    def reducer_override(self, thing: Any) -> Any:
+        if isinstance(thing, torch.Tensor) and thing.untyped_storage().nbytes() > 2 * thing.nbytes + 2**16:
+            raise pickle.PicklingError
+        if isinstance(thing, np.ndarray) and not (thing.flags.c_contiguous or thing.flags.f_contiguous):
+            raise pickle.PicklingError
+        return NotImplemented

@@ -1,10 +1,8 @@
-"""The order of an iterable dataset: what one reader alone would get. Only reading tells where an epoch ends."""
+"""The order of an iterable dataset: what one process alone would get. Only reading tells where an epoch ends."""
 
-import itertools
 import time
-from collections.abc import Callable, Container, Generator, Iterator, Mapping
-from contextlib import closing
-from typing import Any, NamedTuple
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,11 +12,8 @@ from lockstep.config import Config
 from lockstep.data import hashing
 from lockstep.data.objects import reachable
 from lockstep.data.order import Batch, MicroBatch, Order, OtherOrderError, Place, Samples
-from lockstep.data.samples import Collated
-from lockstep.data.seeds import derive
-from lockstep.data.stream.collators import Collators, Pending
-from lockstep.data.stream.reader import REPEATABILITY_ADVICE, Reading, StreamFeed
-from lockstep.errors import InputError
+from lockstep.data.stream.reader import REPEATABILITY_ADVICE, StreamFeed
+from lockstep.data.stream.steps import Mismatch, Position, Skipping, Step, StepReader
 from lockstep.text import counted
 
 MAP_STYLE_ADVICE = (
@@ -27,236 +22,166 @@ MAP_STYLE_ADVICE = (
 _LINE_SECONDS = 5.0
 
 
-class Mark(NamedTuple):
-    """Where a step has left the stream."""
-
-    step: int = 0
-    epoch: int = 0  # of that step, from 0
-    used: int = 0  # the samples of that epoch that have been used
-    ended: bool = False
-    checksum: int | None = None  # of those samples, if they can be checked
-    inherited: bool = False  # from the parent of a branch, whose stream may have been another
-
-    @property
-    def place(self) -> Place:
-        return Place(self.step, self.epoch + 1, 0) if self.ended else Place(self.step, self.epoch, self.used)
-
-
-class _Step(NamedTuple):
-    mark: Mark
-    size: int
-    own: dict[int, Collated | Exception]
-
-
-class _Begun(NamedTuple):
-    mark: Mark
-    size: int
-    own: dict[int, Pending]
-
-
-class _Skipping(NamedTuple):
-    epoch: int
-    used: int
-
-
-class _DiffersError(Exception):
-    """The stream has not given what it gave before."""
-
-
 class StreamOrder(Order):
-    """Its batches come one by one: it knows only that of the step which was read last."""
+    """Takes steps one by one from the stream's reader, so it knows only the batch of the step that was read last.
+
+    Args:
+        share: Picks the micro-batches of a batch whose samples this rank needs.
+    """
 
     def __init__(self, feed: StreamFeed, share: Callable[[Batch], list[MicroBatch]], config: Config) -> None:
-        """`share` picks the micro-batches that this rank needs the samples of."""
-        micro = config.micro_batch_size or config.batch_size
-        super().__init__(config.batch_size, config.batch_size, micro, config.seed, config.drop_last)
-        self._feed, self._share, self._epochs = feed, share, config.epochs
-        self._before = self._after = Mark()
+        micro_batch_size = config.micro_batch_size or config.batch_size
+        # Its length is not known. That of one batch makes the largest step a full one.
+        super().__init__(config.batch_size, config.batch_size, micro_batch_size, config.seed, config.drop_last)
+        self._feed = feed
+        self._share = share
+        self._epochs = config.epochs
+        # The positions before and after the step that was read last, and the number of its samples.
+        self._before = Position()
+        self._after = Position()
         self._size = 0
         self._reader: Generator[Any] | None = None
-        self._as_forked: list[Any] = []
+        self._dataset_at_fork: list[Any] = []
 
     @property
     def steps_per_epoch(self) -> None:
         return None
 
     def steps_until(self, epochs: int) -> int | None:
-        return self._after.step if self._after.place[1:] == (epochs, 0) else None
+        place = self._after.place
+        return place.step if place.epoch == epochs and place.start == 0 else None
 
     def place(self, step: int) -> Place:
-        return self._mark(step).place
+        return self._position(step).place
 
     def batch(self, step: int) -> Batch:
         assert self._after.step == step + 1
-        return self._batch(self._after, self._size)
+        return self._batch_ending_at(self._after, self._size)
 
     def state_dict(self, step: int) -> dict[str, Any]:
-        return super().state_dict(step) | {"stream": list(self._mark(step))}
+        return super().state_dict(step) | {"stream": list(self._position(step))}
 
     def load_state_dict(self, saved: Mapping[str, Any], is_branch: bool) -> None:
-        mark = Mark(*saved.get("stream", saved["place"]))
-        self._before = self._after = mark._replace(inherited=True) if is_branch else mark
+        position = Position(*saved.get("stream", saved["place"]))  # a branch's parent may have had no stream
+        if is_branch:
+            position = position._replace(inherited=True)
+        self._before = position
+        self._after = position
 
     def reads_at(self, step: int) -> bool:
         return True
 
     def read(self, step: int) -> Iterator[str]:
-        mark = self._mark(step)
-        if self._reader is not None:
-            self._take(mark, next(self._reader))
-            return
-        if mark.used and (mark.checksum is not None or not mark.ended):
-            yield (
-                f"A stream cannot seek, so the first {counted(mark.used, 'sample')} of epoch {mark.epoch + 1} are "
-                f"read again. {MAP_STYLE_ADVICE}"
-            )
-        try:
-            yield from self._open(mark, thorough=False)
-            return
-        except _DiffersError:
-            pass
-        try:
-            if mark.epoch:
-                yield "The stream may carry state from one epoch to the next, so all earlier ones are read again too."
-                yield from self._open(mark, thorough=True)
-                return
-        except _DiffersError:
-            pass
-        if not mark.inherited:
-            raise OtherOrderError(
-                f"The run cannot resume: the first {counted(mark.used, 'sample')} of the stream's epoch "
-                f"{mark.epoch + 1} are not those that it trained on. Put the data back as it was, and if the script "
-                "changes the stream, keep that in the Trainer's state=. To go on with the stream as it is now, start a "
-                f"new run with branch_from. {REPEATABILITY_ADVICE}"
-            )
-        yield "The stream is not the parent's, so the branch goes on from the same position in this one."
-        yield from self._open(mark._replace(checksum=None), thorough=False)
+        position = self._position(step)
+        if self._reader is None:
+            yield from self._start_at(position)
+        else:
+            self._take(position, next(self._reader))
 
     def checksum(self) -> int:
-        return hashing.crc(list(self._after[:5]))
+        after = self._after
+        return hashing.crc([after.step, after.epoch, after.used, after.ended, after.checksum])
 
     def explain_difference(self) -> str:
         return f"The train stream gives the ranks different samples. {REPEATABILITY_ADVICE}"
 
     def follow_changes(self) -> None:
-        """The reader has the dataset as it was when it forked. What was read before a change cannot be read again."""
-        if self._as_forked and _values_in(self._feed.dataset) != self._as_forked:
+        """End the reader if the script has changed the dataset, as the reader has it as it was at the fork."""
+        if self._dataset_at_fork and _state_of(self._feed.dataset) != self._dataset_at_fork:
             self.close()
-            self._after = self._after._replace(checksum=None)
+            self._after = self._after._replace(checksum=None)  # what was read before the change cannot be read again
 
     def close(self) -> None:
-        reader, self._reader = self._reader, None
+        reader = self._reader
+        self._reader = None
         if reader is not None:
             reader.close()
 
-    def _mark(self, step: int) -> Mark:
-        return {own.step: own for own in (self._before, self._after)}[step]
+    def _position(self, step: int) -> Position:
+        """Return the position after so many steps. Only the last two are known."""
+        known = {position.step: position for position in (self._before, self._after)}
+        return known[step]
 
-    def _take(self, mark: Mark, step: _Step) -> None:
-        self._before, (self._after, self._size, self._feed.ready) = mark, step
+    def _take(self, before: Position, step: Step) -> None:
+        """Make this the step that was read last, and hand its samples to the feed."""
+        self._before = before
+        self._after = step.position
+        self._size = step.size
+        self._feed.ready = step.micro_batches
 
-    def _open(self, mark: Mark, thorough: bool) -> Iterator[str]:
-        """Start a reader, and take its first step."""
-        self._as_forked, last_line = _values_in(self._feed.dataset), time.monotonic()
-        self._reader = self._feed.in_reader(lambda: self._steps(mark, thorough))
-        while isinstance(message := next(self._reader), _Skipping):
-            line = ""
+    def _batch_ending_at(self, position: Position, size: int) -> Batch:
+        first = position.used - size
+        samples = Samples(np.arange(first, position.used), self._edges(0, size))
+        return self._seeded_batch(Place(position.step - 1, position.epoch, first), samples, position.ended)
+
+    def _start_at(self, position: Position) -> Iterator[str]:
+        """Start a reader that has the run's samples up to this position, and take its first step. Yield progress."""
+        if position.used and (position.checksum is not None or not position.ended):
+            yield (
+                f"A stream cannot seek, so the first {counted(position.used, 'sample')} of epoch {position.epoch + 1} "
+                f"are read again. {MAP_STYLE_ADVICE}"
+            )
+        matches = yield from self._try_reader(position, rereads_epochs=False)
+        if not matches and position.epoch:
+            yield "The stream may carry state from one epoch to the next, so all earlier ones are read again too."
+            matches = yield from self._try_reader(position, rereads_epochs=True)
+        if matches:
+            return
+        if not position.inherited:
+            raise OtherOrderError(
+                f"The run cannot resume: the first {counted(position.used, 'sample')} of the stream's epoch "
+                f"{position.epoch + 1} are not those that it trained on. Put the data back as it was, and if the "
+                "script changes the stream, keep that in the Trainer's state=. To go on with the stream as it is now, "
+                f"start a new run with branch_from. {REPEATABILITY_ADVICE}"
+            )
+        yield "The stream is not the parent's, so the branch goes on from the same position in this one."
+        yield from self._try_reader(position._replace(checksum=None), rereads_epochs=False)
+
+    def _try_reader(self, position: Position, rereads_epochs: bool) -> Generator[str, None, bool]:
+        """Fork a reader, and take its first step. Return False if the samples up to the position do not match."""
+
+        def share(end: Position, size: int) -> list[MicroBatch]:
+            return self._share(self._batch_ending_at(end, size))
+
+        steps = StepReader(self._feed, self.seed, self.batch_size, self.drop_last, self._epochs, share)
+        self._dataset_at_fork = _state_of(self._feed.dataset)
+        self._reader = self._feed.run_in_reader(lambda: steps.steps_after(position, rereads_epochs))
+
+        last_line = time.monotonic()
+        message = next(self._reader)
+        while isinstance(message, Skipping):
             if time.monotonic() - last_line >= _LINE_SECONDS:
-                share = f" ({message.used / mark.used:.0%})" if message.epoch == mark.epoch and mark.used else ""
-                line, last_line = f"  epoch {message.epoch + 1}: {message.used:,} samples{share}", time.monotonic()
-            yield line
-        if message is None:
-            self.close()
-            raise _DiffersError
-        self._take(mark, message)
-
-    def _batch(self, mark: Mark, size: int) -> Batch:
-        first = mark.used - size
-        samples = Samples(np.arange(first, mark.used), self._edges(0, size))
-        return self._seeded_batch(Place(mark.step - 1, mark.epoch, first), samples, mark.ended)
-
-    # The rest runs in the reader.
-
-    def _steps(self, mark: Mark, thorough: bool) -> Iterator[_Skipping | _Step | None]:
-        """The steps after a mark, or None if the stream does not lead up to it.
-
-        Many streams count how often they were started, so each earlier epoch is begun, or if `thorough`, read whole.
-        """
-        done = mark.place.epoch if mark.checksum is None else mark.epoch
-        for epoch in range(done):
-            yield from (_Skipping(epoch, count) for count in self._reading(epoch).skip(None if thorough else 1))
-            yield _Skipping(epoch, 0)
-        step, used = mark.step, mark.used if done == mark.epoch else 0
-        for epoch in itertools.count(done) if self._epochs is None else range(done, self._epochs):
-            reading, first = self._reading(epoch), step
-            yield from (_Skipping(epoch, count) for count in reading.skip(used))
-            if used and mark.checksum is not None and (reading.count, reading.checksum) != (used, mark.checksum):
-                yield None
-                return
-            if used and mark.ended:
-                yield from (_Skipping(epoch, used) for _ in reading.skip(self.batch_size))  # to its end, as before
+                last_line = time.monotonic()
+                yield _progress_line(message, position)
             else:
-                for message in self._rest_of(reading, step, epoch):
-                    step += 1
-                    yield message
-            if step == first and not used:
-                raise InputError(self._too_short(reading.count, epoch))
-            used = 0
-        raise InputError("The stream has ended before the place that the run had reached. Raise epochs to go on.")
-
-    def _reading(self, epoch: int) -> Reading:
-        return Reading(self._feed.dataset, epoch, derive(self.seed, "stream", epoch))
-
-    def _rest_of(self, reading: Reading, step: int, epoch: int) -> Iterator[_Step]:
-        full = self._share(self._batch(Mark(step + 1, epoch, self.batch_size), self.batch_size))
-        # With drop_last every step is shared out alike, so the other ranks' samples need no memory.
-        kept = {at for micro in full for at in micro.indices.tolist()} if self.drop_last else range(self.batch_size)
-        with closing(self._feed.collators()) as collators:
-            for begun in collators.ahead(self._begun(reading, step, epoch, kept, collators), len(full)):
-                yield _Step(begun.mark, begun.size, {number: pending() for number, pending in begun.own.items()})
-
-    def _begun(
-        self, reading: Reading, step: int, epoch: int, kept: Container[int], collators: Collators
-    ) -> Iterator[_Begun]:
-        """A step is passed on once the next has been read, which tells whether it ends the epoch."""
-
-        def next_step() -> _Begun | None:
-            nonlocal step
-            samples = [own if at in kept else None for at, own in enumerate(itertools.islice(reading, self.batch_size))]
-            if not self._steps_in(len(samples)):
-                return None
-            mark = Mark(step := step + 1, epoch, reading.count, False, reading.checksum)
-            micros = {micro.number: micro for micro in self._share(self._batch(mark, len(samples)))}
-            own = {n: collators.start(samples[micro.start : micro.stop], micro) for n, micro in micros.items()}
-            return _Begun(mark, len(samples), own)
-
-        held = next_step()
-        while held is not None:
-            try:
-                following = next_step()
-            except Exception:
-                yield held
-                raise
-            yield held._replace(mark=held.mark._replace(ended=following is None))
-            held = following
-
-    def _too_short(self, count: int, epoch: int) -> str:
-        gave = f"The train stream gave {counted(count, 'sample')} in epoch {epoch + 1}"
-        if count:
-            return f"{gave}, so no batch is ever full. Use a --batch-size of at most {count}, or --no-drop-last."
-        return f"{gave}. Have its __iter__ start again each time, and not go on with an iterator that is used up."
+                yield ""  # the loop may stop here, on a signal
+            message = next(self._reader)
+        if isinstance(message, Mismatch):
+            self.close()
+            return False
+        self._take(position, message)
+        return True
 
 
-def _values_in(dataset: Any) -> list[Any]:
-    """Something that differs once a script has changed a dataset."""
+def _progress_line(skipping: Skipping, goal: Position) -> str:
+    line = f"  epoch {skipping.epoch + 1}: {skipping.used:,} samples"
+    if skipping.epoch == goal.epoch and goal.used:
+        line += f" ({skipping.used / goal.used:.0%})"
+    return line
 
-    def value(thing: Any) -> Any:
-        if isinstance(thing, torch.Tensor):
-            return id(thing), compat.version(thing)
-        if isinstance(thing, np.ndarray):
-            return id(thing), thing.flat[:: 1 + thing.size // 1000].tobytes()
-        if isinstance(thing, str | bytes | int | float):
-            return thing
-        return type(thing), len(thing) if isinstance(thing, list | dict | set) else None
 
-    return list(map(value, reachable(dataset, through_libraries=False)))
+def _state_of(dataset: Any) -> list[Any]:
+    """Return a list that differs once a script has changed anything that the dataset can reach."""
+    return [_shallow_state(thing) for thing in reachable(dataset, through_libraries=False)]
+
+
+def _shallow_state(thing: Any) -> Any:
+    if isinstance(thing, torch.Tensor):
+        return id(thing), compat.version(thing)
+    if isinstance(thing, np.ndarray):
+        spaced_values = thing.flat[:: 1 + thing.size // 1000]
+        return id(thing), spaced_values.tobytes()
+    if isinstance(thing, str | bytes | int | float):
+        return thing
+    length = len(thing) if isinstance(thing, list | dict | set) else None
+    return type(thing), length

@@ -1,10 +1,9 @@
 """Reading an iterable dataset. Each rank forks one reader, which reads all of it and passes on the rank's share."""
 
+import itertools
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from functools import partial
-from itertools import count, islice
 from typing import Any, NamedTuple
 
 import torch
@@ -14,11 +13,11 @@ from lockstep import compat
 from lockstep.cluster import forking
 from lockstep.cluster.health.watchdog import Watchdog
 from lockstep.data import hashing, seeds
-from lockstep.data.inputs import BadSampleError, Feed, Input, Stream
-from lockstep.data.loader import Parcel, start_workers
+from lockstep.data.inputs import BadSampleError, Feed, Stream
+from lockstep.data.loader import Parcel, as_input, start_workers
 from lockstep.data.order import MicroBatch, Pass
 from lockstep.data.samples import Collate, Collated, ErrorContext
-from lockstep.data.stream import single_process as alone
+from lockstep.data.stream import single_process
 from lockstep.data.stream.collators import Collators, Pending
 from lockstep.errors import InputError
 
@@ -26,65 +25,52 @@ REPEATABILITY_ADVICE = (
     "Each rank must get the whole stream, the same each time, as Lockstep shares it out. Do not split it by rank, and "
     "give every shuffle a seed, as in WebDataset(..., seed=0) or shuffle(seed=0), or draw from the global generators."
 )
-_BEAT_SECONDS = 0.2
+_PROGRESS_SECONDS = 0.2
 _END = object()
 
 
-class Reading:
-    """One epoch of a stream, in the reader."""
+class StreamEpoch:
+    """Iterates over one epoch of a stream, and keeps a count and a checksum of its samples. Use it only in a reader."""
 
     def __init__(self, dataset: Any, epoch: int, seed: int) -> None:
-        alone.seed_stream(seed)
-        self.count = self.checksum = 0
+        self.count = 0
+        self.checksum = 0
+        single_process.seed_stream(seed)
         with ErrorContext(self._activity):
             if hasattr(dataset, "set_epoch"):
                 dataset.set_epoch(epoch)
             self._samples = iter(dataset)
 
-    def __iter__(self) -> "Reading":
+    def __iter__(self) -> "StreamEpoch":
         return self
 
     def __next__(self) -> Any:
         with ErrorContext(self._activity):
             sample = next(self._samples, _END)
         if sample is _END:
-            self._samples = iter(())
+            self._samples = iter(())  # some iterators start again after their end
             raise StopIteration
-        self.count, self.checksum = self.count + 1, hashing.crc(sample, self.checksum)
+        self.checksum = hashing.crc(sample, self.checksum)
+        self.count += 1
         return sample
 
     def skip(self, samples: int | None) -> Iterator[int]:
-        """So many, or all. It yields its count now and then, as a sign of progress."""
-        last = time.monotonic()
-        for _ in islice(self, samples):
-            if time.monotonic() - last >= _BEAT_SECONDS:
+        """Read and drop so many samples, or all if that is None. Yield the count now and then, to show progress."""
+        last_yield = time.monotonic()
+        for _ in itertools.islice(self, samples):
+            if time.monotonic() - last_yield >= _PROGRESS_SECONDS:
                 yield self.count
-                last = time.monotonic()
+                last_yield = time.monotonic()
 
     def _activity(self) -> str:
         return f"reading sample {self.count} of the stream"
 
 
-class _Work(IterableDataset[Parcel]):
-    def __init__(self, dataset: Any, work: Callable[[], Iterable[Any]]) -> None:
-        self._dataset, self._work = dataset, work
-
-    def __iter__(self) -> Iterator[Parcel]:
-        alone.become_alone(self._dataset)
-        try:
-            yield from map(Parcel, self._work())
-        except InputError as error:
-            yield Parcel(BadSampleError(str(error)))  # torch would wrap its message in a traceback
-
-
-def in_reader(dataset: Any, work: Callable[[], Iterable[Any]], pin: bool, watchdog: Watchdog) -> Generator[Any]:
-    """What `work` yields in a process that looks like a lone one. There it runs a little ahead."""
-
-    def start(number: int) -> None:
-        compat.allow_child_processes()  # a stream may have workers of its own, as a WebLoader does
-        forking.set_up_future_children(forking.OnStopSignal.EXIT_ON_TERM)
-
-    parcels = start_workers(_Work(dataset, work), None, 1, pin, start)
+def run_in_reader(
+    dataset: Any, work: Callable[[], Iterable[Any]], pin_memory: bool, watchdog: Watchdog
+) -> Generator[Any]:
+    """Fork a reader for the dataset, and yield what `work()` yields there. The reader runs a little ahead."""
+    parcels = start_workers(_ReaderDataset(dataset, work), None, 1, pin_memory, _allow_children)
     try:
         for parcel in parcels:
             if isinstance(parcel.content, BadSampleError):
@@ -95,61 +81,93 @@ def in_reader(dataset: Any, work: Callable[[], Iterable[Any]], pin: bool, watchd
         compat.end_loader_workers(parcels)
 
 
-class _Part(NamedTuple):
+class _ReaderDataset(IterableDataset[Parcel]):
+    """The reader is the one worker of a DataLoader over this dataset."""
+
+    def __init__(self, dataset: Any, work: Callable[[], Iterable[Any]]) -> None:
+        self._dataset = dataset
+        self._work = work
+
+    def __iter__(self) -> Iterator[Parcel]:
+        single_process.hide_other_processes(self._dataset)
+        try:
+            yield from map(Parcel, self._work())
+        except InputError as error:
+            yield Parcel(BadSampleError(str(error)))  # torch would wrap its message in a traceback
+
+
+def _allow_children(worker_number: int) -> None:
+    """Let the reader start processes. A stream may have workers itself, as a WebLoader does."""
+    compat.allow_child_processes()
+    forking.set_up_future_children(forking.OnStopSignal.EXIT_ON_TERM)
+
+
+class _PassPart(NamedTuple):
+    """A micro-batch of an evaluation, as the reader sends it."""
+
     number: int
-    stop: int  # the samples up to its end
-    content: Collated | Exception
+    stop: int  # the stream's samples up to its end
+    result: Collated | Exception
 
 
 class StreamFeed(Feed):
+    """The feed of an iterable dataset. In training, `StreamOrder` does the reading, and this feed hands it on."""
+
     def __init__(
         self, dataset: Any, collate: Collate | None, workers: int, device: torch.device, watchdog: Watchdog
     ) -> None:
         super().__init__(device)
-        self.dataset, self._pin, self._watchdog = dataset, device.type == "cuda", watchdog
-        self.collators = partial(Collators, collate, workers)
+        self.dataset = dataset
         self.ready: dict[int, Collated | Exception] = {}
         """This rank's micro-batches of the current step, by number. The order puts them here, as it reads them."""
+        self._collate = collate
+        self._workers = workers
+        self._on_gpu = device.type == "cuda"
+        self._watchdog = watchdog
 
     def stream(self, work: Iterable[MicroBatch]) -> Stream:
         for micro in work:
-            item = self._input(micro, self.ready[micro.number])
-            yield item if self._pin else item.copy()  # a step may change its batch, which may be asked for again
+            item = as_input(micro, self.ready[micro.number], self)
+            # A step may change its batch, which may be asked for again. On a GPU, uploading it makes the copy.
+            yield item if self._on_gpu else item.copy()
 
     def one_pass(self, dataset: Any, plan: Pass) -> Stream:
-        """The length is not known, so the ranks take turns."""
-
-        def started(reading: Reading, collators: Collators) -> Iterator[tuple[int, int, Pending]]:
-            for number in count():
-                if not (samples := list(islice(reading, plan.size))):
-                    return
-                if number // plan.group % plan.ranks == plan.rank:
-                    yield number, reading.count, collators.start(samples, plan.micro_batch(number, reading.count))
-
-        def work() -> Iterator[_Part | int]:
-            reading = Reading(dataset, 0, seeds.derive(plan.seed, "eval-stream"))
-            with closing(self.collators()) as collators:
-                for number, stop, pending in collators.ahead(started(reading, collators), 1):
-                    yield _Part(number, stop, pending())
-            if not reading.count:
-                raise InputError("The stream to evaluate is empty. Check its path, and any filter that it has.")
-            yield reading.checksum
-
         self.checksum = None
         try:
-            with closing(self.in_reader(work)) as parts:
-                for part in parts:
-                    if isinstance(part, _Part):
-                        yield self._input(plan.micro_batch(part.number, part.stop), part.content)
+            with closing(self.run_in_reader(lambda: self._read_pass(dataset, plan))) as messages:
+                for message in messages:
+                    if isinstance(message, _PassPart):
+                        yield as_input(plan.micro_batch(message.number, message.stop), message.result, self)
                     else:
-                        self.checksum = part
+                        self.checksum = message
         except Exception as error:
-            yield self._input(plan.micro_batch(0, 1), error)
+            yield as_input(plan.micro_batch(0, 1), error, self)
 
-    def in_reader(self, work: Callable[[], Iterable[Any]]) -> Generator[Any]:
-        return in_reader(self.dataset, work, self._pin, self._watchdog)
+    def run_in_reader(self, work: Callable[[], Iterable[Any]]) -> Generator[Any]:
+        """Fork a reader for this feed's dataset, and yield what `work()` yields there."""
+        return run_in_reader(self.dataset, work, self._on_gpu, self._watchdog)
 
-    def _input(self, micro: MicroBatch, content: Collated | Exception) -> Input:
-        if isinstance(content, Exception):
-            return Input(micro, None, 0, self, content)
-        return Input(micro, content.batch, content.size, self)
+    def new_collators(self) -> Collators:
+        return Collators(self._collate, self._workers)
+
+    def _read_pass(self, dataset: Any, plan: Pass) -> Iterator[_PassPart | int]:
+        """Yield this rank's micro-batches of one pass, and then the checksum of all samples. This runs in a reader."""
+        samples = StreamEpoch(dataset, 0, seeds.derive(plan.seed, "eval-stream"))
+        with closing(self.new_collators()) as collators:
+            started = _start_collating(samples, plan, collators)
+            for number, stop, pending in collators.read_ahead(started, micro_batches_each=1):
+                yield _PassPart(number, stop, pending())
+        if not samples.count:
+            raise InputError("The stream to evaluate is empty. Check its path, and any filter that it has.")
+        yield samples.checksum
+
+
+def _start_collating(stream: StreamEpoch, plan: Pass, collators: Collators) -> Iterator[tuple[int, int, Pending]]:
+    """Start to collate each of this rank's micro-batches. Yield its number, its end in the stream, and its result."""
+    for number in itertools.count():
+        samples = list(itertools.islice(stream, plan.size))
+        if not samples:
+            return
+        rank = (number // plan.group) % plan.ranks  # the length is not known, so the ranks take turns
+        if rank == plan.rank:
+            yield number, stream.count, collators.start(samples, plan.micro_batch(number, stream.count))

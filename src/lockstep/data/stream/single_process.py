@@ -1,4 +1,4 @@
-"""Making a forked reader look like a lone process, so that a stream gives it everything and follows its seed."""
+"""Making a forked reader look like the only process, so that a stream gives it every sample and follows its seed."""
 
 import os
 import random
@@ -13,40 +13,53 @@ from lockstep import compat
 from lockstep.data.objects import reachable
 from lockstep.data.seeds import reseed
 
-_PLACES = ("RANK", "LOCAL_RANK", "NODE_RANK", "WORKER", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
-_SIZES = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "NUM_WORKERS", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
-_groups: list[Any] = []
+_RANK_VARIABLES = ("RANK", "LOCAL_RANK", "NODE_RANK", "WORKER", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_SIZE_VARIABLES = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "NUM_WORKERS", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+
+_hidden_groups: list[Any] = []  # kept alive, as a group's destructor would wait for threads that a fork does not have
 
 
-def become_alone(dataset: Any) -> None:
-    """Streams split themselves by the process group, the launcher's variables and the loader's worker."""
+def hide_other_processes(dataset: Any) -> None:
+    """Hide all that a stream may split itself by: the loader's worker, the launcher's variables and the group."""
     compat.forget_loader_worker()
-    os.environ |= {name: str(int(name in _SIZES)) for name in (*_PLACES, *_SIZES) if name in os.environ}
-    _groups.append(dist.GroupMember.WORLD)  # its destructor would wait for threads that a fork does not have
+    os.environ |= {name: "0" for name in _RANK_VARIABLES if name in os.environ}
+    os.environ |= {name: "1" for name in _SIZE_VARIABLES if name in os.environ}
+    _hidden_groups.append(dist.GroupMember.WORLD)
     dist.GroupMember.WORLD = None
-    # A stream may keep its epoch in shared memory. One rank's reader would then set it for another's.
+    _unshare_counters(dataset)
+
+
+def _unshare_counters(dataset: Any) -> None:
+    """Copy the numbers that a stream keeps in shared memory. One rank's reader would set the epoch for another's."""
     for thing in reachable(dataset, through_libraries=False):
         if isinstance(thing, torch.Tensor) and thing.numel() == 1 and not thing.is_cuda and thing.is_shared():
             thing.data = thing.data.clone()
-        elif isinstance(thing, Synchronized):
-            vars(thing)["_obj"] = type(thing.get_obj())(thing.value)
+        elif isinstance(thing, Synchronized):  # a multiprocessing.Value
+            ctype = type(thing.get_obj())
+            vars(thing)["_obj"] = ctype(thing.value)
 
 
 def seed_stream(seed: int) -> None:
-    """Its own generators stay as they are: `shuffle(seed=42)` must give what it gives anywhere."""
+    """Seed the global generators, and WebDataset's unseeded shuffles.
+
+    The generators that a stream keeps stay as they are, because `shuffle(seed=42)` must give what it gives anywhere.
+    """
     reseed(seed)
-    draws = random.Random(seed)
+    generator = random.Random(seed)
 
     def draw(*arguments: object) -> int:
-        return draws.getrandbits(30)
+        return generator.getrandbits(30)
 
-    # Without a seed, WebDataset's shuffle and its resampling make one from these.
+    # Without a seed, WebDataset's shuffle and its resampling make one from the pid and the time.
     for name in ("webdataset.filters", "webdataset.shardlists"):
-        if module := sys.modules.get(name):
-            vars(module)["os"] = _Overlay(os, getpid=draw, urandom=draw)
-            vars(module)["time"] = _Overlay(sys.modules["time"], time=draw, time_ns=draw)
+        module = sys.modules.get(name)
+        if module is not None:
+            vars(module)["os"] = _ModuleCopy(os, getpid=draw, urandom=draw)
+            vars(module)["time"] = _ModuleCopy(sys.modules["time"], time=draw, time_ns=draw)
 
 
-class _Overlay:
+class _ModuleCopy:
+    """Has a module's functions, with some of them replaced."""
+
     def __init__(self, module: Any, **replaced: Any) -> None:
         vars(self).update(vars(module) | replaced)
