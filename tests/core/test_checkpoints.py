@@ -335,7 +335,7 @@ def test_a_new_run_does_not_take_another_program_s_pictures_for_its_own(tmp_path
 
 def test_a_slow_disk_holds_up_no_step_and_still_gets_the_best_weights(tmp_path, monkeypatch):
     disk_is_free, write = threading.Event(), weights.write
-    monkeypatch.setattr(weights, "write", lambda *arguments: disk_is_free.wait(300) and write(*arguments))
+    monkeypatch.setattr(weights, "write", lambda *args, **options: disk_is_free.wait(300) and write(*args, **options))
     data = lockstep.Tensors(torch.ones(6))
 
     def step(model, batch):

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lockstep import Config, InputError
-from lockstep.checkpoint.other_nodes import Holding, ahead_of_leader
+from lockstep.checkpoint.other_nodes import LocalRun, ahead_of_leader
 from lockstep.durations import describe, to_seconds
 from lockstep.job.clock import Clock
 from lockstep.job.stopping import Ballot, Timers, ending
@@ -141,7 +141,7 @@ def test_set_up_does_not_count_towards_the_time_limit():
     ],
 )
 def test_the_leader_does_not_repeat_steps_that_another_node_has_saved(held, rank):
-    assert ahead_of_leader([run and Holding(*run) for run in held]) == rank
+    assert ahead_of_leader([run and LocalRun(*run) for run in held]) == rank
 
 
 def test_a_duration_may_be_a_timedelta_or_a_numpy_number():

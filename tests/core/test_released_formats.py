@@ -1,6 +1,9 @@
 """Run folders that earlier releases wrote must open and resume. Never write the stored ones again: add another."""
 
+import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,7 +12,9 @@ from support import pinned_jobs, plain, toys
 from torch import nn
 
 import lockstep
+from lockstep.run import manifest
 from lockstep.run.manifest import FORMAT
+from lockstep.run.reader import read_header
 
 STORED = Path(__file__).with_name("released_formats")
 
@@ -41,6 +46,45 @@ def test_a_stored_run_opens_and_resumes(tmp_path, version):
     assert [run.weights(which)["w"].item() for which in ("last", "ema")] == [4.796875, 4.0859375]
     rows = [(row["step"], row["loss"]) for row in run.metrics() if row["split"] == "train"]
     assert rows == [(2, -0.5), (4, -2.9375), (5, -4.3125)]
+
+
+@pytest.fixture(scope="module")
+def new_run(tmp_path_factory):
+    run_dir = tmp_path_factory.mktemp("new") / "run"
+    toys.trainer(run_dir, steps=2).fit()
+    return lockstep.Run(run_dir)
+
+
+def entries_of(run):
+    """The names in each of a run's records, as the rest of Lockstep reads them."""
+    header = read_header(run.path)
+    launch = run.launches()[0]
+    saved = manifest.read(run.checkpoints()[-1])
+    records = {"run.json": header, "launch": launch, "manifest": saved, "identity": saved["identity"]}
+    records["state"] = saved["state"]
+    records |= {f"config of {name}": records[name]["config"] for name in ("run.json", "launch", "manifest")}
+    records |= {f"conventions of {name}": records[name]["conventions"] for name in ("launch", "manifest")}
+    return {name: set(record) for name, record in records.items()}
+
+
+@pytest.mark.parametrize("stored", ["1", "1-fsdp", "2", "2-habits"])
+def test_a_stored_run_is_read_with_just_the_entries_of_a_new_one(new_run, stored):
+    assert entries_of(lockstep.Run(STORED / stored)) == entries_of(new_run)
+
+
+def test_the_docs_name_every_entry_that_a_new_run_writes(new_run):
+    page = (Path(__file__).parents[2] / "docs/run-folder.md").read_text()
+    documented = set(re.findall(r"`(\w+)`", page))
+    entries = entries_of(new_run)
+    written = set(new_run.summary).union(*(entries[name] for name in entries if not name.startswith("config")))
+    assert written - documented == set()
+    assert f"Format version {FORMAT}." in page
+
+
+def test_a_run_folder_is_read_without_importing_torch():
+    modules = "lockstep.job.advice, lockstep.optim.best, lockstep.run.upgrade"
+    code = f"import sys, lockstep, {modules}; lockstep.Run(sys.argv[1]).launches(); sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code, STORED / "1"], check=True)
 
 
 def test_a_run_that_the_first_release_sharded_on_two_ranks_resumes_on_three(tmp_path):

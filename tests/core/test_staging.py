@@ -65,7 +65,7 @@ def test_what_does_not_fit_in_the_staging_is_read_before_it_changes(tmp_path, mo
     toys.fit(tmp_path / "a", 2, **job)
     monkeypatch.setattr(writer, "_MOST_BYTES", room)  # the weights have 1000 bytes
     write = weights.write
-    monkeypatch.setattr(weights, "write", lambda *arguments: time.sleep(0.03) or write(*arguments))
+    monkeypatch.setattr(weights, "write", lambda *args, **options: time.sleep(0.03) or write(*args, **options))
     toys.fit(tmp_path / "b", 2, **job)
     for both in zip(*(lockstep.Run(tmp_path / name).checkpoints() for name in "ab"), strict=True):
         first, second = (checkpoints.Stored(path, manifest.read(path)) for path in both)
@@ -78,7 +78,9 @@ def test_steps_go_on_while_a_rank_writes_and_the_checkpoint_waits_for_it(tmp_pat
     def main():
         disk_is_free, write = threading.Event(), weights.write
         if world.current().rank == 2:
-            monkeypatch.setattr(weights, "write", lambda *arguments: disk_is_free.wait(300) and write(*arguments))
+            monkeypatch.setattr(
+                weights, "write", lambda *args, **options: disk_is_free.wait(300) and write(*args, **options)
+            )
         for progress in toys.trainer(tmp_path, steps=7, checkpoint_every=4, **options).steps():
             if progress.step == 6:
                 early = manifest.checkpoints(tmp_path)

@@ -1,7 +1,7 @@
-"""On nodes with no shared file system: noticing that, and that the run is on another disk than the leader's."""
+"""Refusing a job whose nodes share no file system, if that would lose steps or if its strategy needs one."""
 
-import uuid
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,60 +10,67 @@ from lockstep.errors import InputError
 from lockstep.job.advice import Advice
 from lockstep.run import files, manifest
 from lockstep.run.reader import read_header
+from lockstep.run.store import RunStore
 
 
-class Holding(NamedTuple):
-    """The run that a node has in the run folder."""
+class LocalRun(NamedTuple):
+    """The run that a node finds in the run folder."""
 
     id: str
     step: int  # of its newest checkpoint, or 0
 
 
 def check(world: World, run_dir: Path, advice: Advice) -> None:
-    """Refuse to repeat steps that another node has saved. Every rank must call this."""
+    """Refuse to repeat steps that another node has saved on its own disk. Every rank must call this."""
     if len(set(world.hosts)) == 1:
         return
-    held = world.all_gather(_holding(run_dir) if world.hosts.index(world.host) == world.rank else None)
-    if (rank := ahead_of_leader(held)) is not None:
-        there, here, holding = world.hosts[rank], world.hosts[0], held[rank]
-        assert holding is not None
-        raise InputError(
-            f"The run in {run_dir} is saved up to step {holding.step} on {there}, but rank 0 is now on {here}, which "
-            f"does not have that checkpoint. Put rank 0 on {there}, copy the folder to {here}, or start again with "
-            f"--fresh: {advice.again(fresh=True)}"
-        )
+    is_first_on_node = world.hosts.index(world.host) == world.rank
+    runs_by_rank = world.all_gather(_local_run(run_dir) if is_first_on_node else None)
+    rank = ahead_of_leader(runs_by_rank)
+    if rank is None:
+        return
+    newest = runs_by_rank[rank]
+    assert newest is not None
+    host = world.hosts[rank]
+    leaders_host = world.hosts[0]
+    raise InputError(
+        f"The run in {run_dir} is saved up to step {newest.step} on {host}, but rank 0 is now on {leaders_host}, which "
+        f"does not have that checkpoint. Put rank 0 on {host}, copy the folder to {leaders_host}, or start again with "
+        f"--fresh: {advice.again(fresh=True)}"
+    )
 
 
-def require_shared(world: World, run_dir: Path) -> None:
-    """Under fsdp each rank reads its own rows of a checkpoint, so all must see the leader's folder."""
-    home = world.on_leader(lambda: next(path for path in (run_dir, *run_dir.parents) if path.exists()))
-    probe = home / f".tmp-probe-{world.broadcast(uuid.uuid4().hex)}"
-    try:
-        world.on_leader(lambda: files.write_text(probe, ""))
-        blind = [rank for rank, sees in enumerate(world.all_gather(files.appears(probe))) if not sees]
-    finally:
-        if world.is_leader:
-            probe.unlink(missing_ok=True)
-    if blind:
+def require_shared(world: World, store: RunStore) -> None:
+    """Refuse a run folder that a rank cannot see, as under fsdp each reads its own rows of a checkpoint."""
+    with ExitStack() as stack:
+        run_dir, probe = world.on_leader(lambda: (store.path, stack.enter_context(store.probe_file())))
+        sees_folder = world.all_gather(files.appears(probe))
+    if not all(sees_folder):
+        rank = sees_folder.index(False)
         raise InputError(
-            f"fsdp needs a run folder that all ranks share, but rank {blind[0]} on {world.hosts[blind[0]]} "
+            f"fsdp needs a run folder that all ranks share, but rank {rank} on {world.hosts[rank]} "
             f"cannot see {run_dir}. Put it on a shared file system, or use --strategy exact or ddp."
         )
 
 
-def ahead_of_leader(held: Sequence[Holding | None]) -> int | None:
-    """The rank with the newest checkpoint, unless the leader has it too, or has a run of its own."""
-    own = held[0]
-    ahead = {
-        rank: other.step
-        for rank, other in enumerate(held)
-        if other and (other.step > 0 if own is None else other.id == own.id and other.step > own.step)
-    }
-    return max(ahead, key=ahead.__getitem__, default=None)
+def ahead_of_leader(runs_by_rank: Sequence[LocalRun | None]) -> int | None:
+    """Return the rank with the newest checkpoint, unless the leader has it too, or has another run."""
+    leaders = runs_by_rank[0]
+    newest_step = leaders.step if leaders else 0
+    newest_rank = None
+    for rank, run in enumerate(runs_by_rank):
+        if run is None or (leaders is not None and run.id != leaders.id):
+            continue
+        if run.step > newest_step:
+            newest_step = run.step
+            newest_rank = rank
+    return newest_rank
 
 
-def _holding(run_dir: Path) -> Holding | None:
+def _local_run(run_dir: Path) -> LocalRun | None:
     try:
-        return Holding(read_header(run_dir)["id"], max(map(manifest.step_of, manifest.checkpoints(run_dir)), default=0))
+        run_id = read_header(run_dir)["id"]
+        steps = [manifest.step_of(path) for path in manifest.checkpoints(run_dir)]
     except (InputError, OSError):
         return None
+    return LocalRun(run_id, max(steps, default=0))

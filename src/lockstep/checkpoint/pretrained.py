@@ -25,19 +25,24 @@ def describe(model: nn.Module, prefix: str = "") -> Iterator[dict[str, Any]]:
     `files` has the text of its configs, and `layers` what decides its outputs besides the weights. A whole model lists
     the weights that repeat another as `tied`. An adapter has its `base`, and the run's name for each tensor as `keys`.
     """
-    if not (_is(model, "peft.peft_model", "PeftModel") or _is(model, "transformers.modeling_utils", "PreTrainedModel")):
+    is_peft = _is_instance(model, "peft.peft_model", "PeftModel")
+    if not is_peft and not _is_instance(model, "transformers.modeling_utils", "PreTrainedModel"):
         for name, child in model.named_children():
             yield from describe(child, models.bare(f"{prefix}{name}."))
         return
     try:
         with warnings.catch_warnings(action="ignore"):
             adapters = getattr(model, "peft_config", None)
-            parts = [_adapter(model, name, prefix) for name in adapters] if adapters else [_transformer(model)]
+            if adapters:
+                parts = [_describe_adapter(model, name, prefix) for name in adapters]
+            else:
+                parts = [_describe_transformer(model)]
             layers = describe_layers(model)
             parts = [part | {"layers": layers} for part in parts]
     except Exception as error:  # training must not fail for the sake of an export that nobody may ask for
         parts = [{"problem": str(error)}]
-    yield from ({"prefix": prefix} | part for part in parts)
+    for part in parts:
+        yield {"prefix": prefix} | part
 
 
 def describe_layers(model: nn.Module) -> dict[str, dict[str, Any]]:
@@ -78,7 +83,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _kind_of(layer: nn.Module) -> str:
-    """A model's own file stands for all its classes, as it has one for each attention kernel."""
+    """Return the layer's class name. A model's file stands for its classes, of which each attention kernel has one."""
     kind = _class_of(layer)
     return kind.__module__ if kind.__module__.startswith("transformers.models.") else kind.__name__
 
@@ -86,51 +91,53 @@ def _kind_of(layer: nn.Module) -> str:
 def _scripts_code(layer: nn.Module) -> list[str]:
     """Return the names of the forward method and the forward hooks that are no library's, and that return something."""
     names = []
-    for given in (layer.forward, *layer._forward_pre_hooks.values(), *layer._forward_hooks.values()):
-        function: Any = inspect.unwrap(getattr(given, "func", given))
+    for callback in (layer.forward, *layer._forward_pre_hooks.values(), *layer._forward_hooks.values()):
+        function: Any = inspect.unwrap(getattr(callback, "func", callback))
         if not inspect.isroutine(function):
             function = type(function).__call__
-        if hasattr(function, "__code__") and not is_installed(function) and _returns_something(function):
-            names += [] if function.__module__.startswith("lockstep.") else [function.__name__]
+        if not hasattr(function, "__code__") or is_installed(function):
+            continue
+        if _returns_something(function) and not function.__module__.startswith("lockstep."):
+            names.append(function.__name__)
     return names
 
 
 def _returns_something(function: Any) -> bool:
-    for before, step in pairwise(dis.get_instructions(function)):
-        if step.opname == "RETURN_CONST" and step.argval is not None:
+    """Return whether the function can return anything but None. A hook that cannot only looks on."""
+    for previous, instruction in pairwise(dis.get_instructions(function)):
+        if instruction.opname == "RETURN_CONST" and instruction.argval is not None:
             return True
-        if step.opname == "RETURN_VALUE" and (before.opname, before.argval) != ("LOAD_CONST", None):
+        if instruction.opname == "RETURN_VALUE" and (previous.opname, previous.argval) != ("LOAD_CONST", None):
             return True
     return False
 
 
-def _is(model: nn.Module, library: str, kind: str) -> bool:
-    """A library that the script has not imported has built nothing."""
-    return isinstance(model, getattr(sys.modules.get(library), kind, ()))
+def _is_instance(model: nn.Module, module_name: str, class_name: str) -> bool:
+    """Check the model's class without importing its library. One that is not imported has built nothing."""
+    return isinstance(model, getattr(sys.modules.get(module_name), class_name, ()))
 
 
 def _class_of(model: nn.Module) -> type:
-    """FSDP makes a subclass of each module that it shards."""
+    """Return the model's class, and not the subclass that FSDP makes of each module that it shards."""
     return next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
 
 
-def _transformer(model: Any) -> dict[str, Any]:
-    kind, entries = _class_of(model), models.entries(model)
-    config = json.loads(model.config.to_json_string()) | {"architectures": [kind.__name__]}
-    files = {"config.json": json.dumps(config | {"dtype": str(model.dtype).removeprefix("torch.")}, indent=2)}
+def _describe_transformer(model: Any) -> dict[str, Any]:
+    kind = _class_of(model)
+    config = json.loads(model.config.to_json_string())
+    config |= {"architectures": [kind.__name__], "dtype": str(model.dtype).removeprefix("torch.")}
+    files = {"config.json": json.dumps(config, indent=2)}
     if model.can_generate():
         files["generation_config.json"] = model.generation_config.to_json_string()
+
+    entries = models.entries(model)
     declared = getattr(model, "all_tied_weights_keys", {})
     tied = [key for key, source in declared.items() if key in entries and entries[key] is entries.get(source)]
-    return {
-        "class": kind.__name__,
-        "own": not kind.__module__.startswith("transformers."),
-        "files": files,
-        "tied": tied,
-    }
+    is_scripts_class = not kind.__module__.startswith("transformers.")
+    return {"class": kind.__name__, "own": is_scripts_class, "files": files, "tied": tied}
 
 
-def _adapter(model: Any, name: str, prefix: str) -> dict[str, Any]:
+def _describe_adapter(model: Any, name: str, prefix: str) -> dict[str, Any]:
     from peft import get_peft_model_state_dict
 
     config = model.peft_config[name]
@@ -140,7 +147,9 @@ def _adapter(model: Any, name: str, prefix: str) -> dict[str, Any]:
     base = model.get_base_model() if is_wrapped else model
     with torch.no_grad():
         saved = get_peft_model_state_dict(model, entries, name, save_embedding_layers=False)
-    keys = {key: _source(key, tensor, entries) for key, tensor in saved.items()}
+    peft_prefix = "" if is_wrapped else "base_model.model."
+    keys = {peft_prefix + key: prefix + _key_in_model(key, tensor, entries) for key, tensor in saved.items()}
+
     values = config.to_dict() | {"inference_mode": True}
     values["base_model_name_or_path"] = config.base_model_name_or_path or getattr(base, "name_or_path", None) or None
     if config.task_type is None:
@@ -148,27 +157,32 @@ def _adapter(model: Any, name: str, prefix: str) -> dict[str, Any]:
         values["auto_mapping"] = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
     return {
         "adapter": name,
-        "base": _base(base, values["base_model_name_or_path"]),
+        "base": _describe_base(base, values["base_model_name_or_path"]),
         "files": {"adapter_config.json": json.dumps(codec.plain(values), indent=2)},
-        "keys": {key if is_wrapped else f"base_model.model.{key}": prefix + own for key, own in keys.items()},
+        "keys": keys,
     }
 
 
-def _base(base: Any, source: str | None) -> dict[str, Any] | None:
+def _describe_base(base: Any, source: str | None) -> dict[str, Any] | None:
     """Return how to load an adapter's base model again, or None if transformers cannot."""
     if not source or not _class_of(base).__module__.startswith("transformers."):
         return None
-    described = _transformer(base)
+    described = _describe_transformer(base)
     config = json.loads(described["files"]["config.json"])
-    source = str(Path(source).resolve()) if Path(source).is_dir() else source
-    return None if "quantization_config" in config else {"class": described["class"], "config": config, "from": source}
+    if "quantization_config" in config:
+        return None
+    if Path(source).is_dir():
+        source = str(Path(source).resolve())
+    return {"class": described["class"], "config": config, "from": source}
 
 
-def _source(key: str, tensor: torch.Tensor, entries: dict[str, Any]) -> str:
-    """The model's entry that PEFT saves under this key. A prompt's embeddings are a copy of one."""
-    found = [name for name, own in entries.items() if own is tensor] or [
-        name for name, own in entries.items() if getattr(own, "requires_grad", False) and torch.equal(own, tensor)
-    ]
-    if not found:
-        raise ValueError(f"PEFT computes its {key} from the live model")
-    return found[0]
+def _key_in_model(peft_key: str, tensor: torch.Tensor, entries: dict[str, Any]) -> str:
+    """Return the key of the model's entry that PEFT saves under this one."""
+    for key, value in entries.items():
+        if value is tensor:
+            return key
+    # A prompt's embeddings are a copy of an entry.
+    for key, value in entries.items():
+        if getattr(value, "requires_grad", False) and torch.equal(value, tensor):
+            return key
+    raise ValueError(f"PEFT computes its {peft_key} from the live model")

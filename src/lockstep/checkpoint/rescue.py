@@ -15,11 +15,11 @@ from lockstep.job.state import TrainState
 
 # A restore point may take this long in every step. Beyond that, the points are spaced out to this share of the time.
 _FREE_SECONDS = 0.002
-_SHARE = 0.05
+_SHARE_OF_TIME = 0.05
 
 
 def is_worth_saving_after(error: BaseException) -> bool:
-    """Lockstep's own errors, such as a NaN or a faulty device, say that the state must not or cannot be saved."""
+    """Return whether to try a save. Lockstep's own errors, such as a NaN, say that the state must not be saved."""
     if isinstance(error, HangError | OtherRankFailedError):
         return True
     return not isinstance(error, RunError | KeyboardInterrupt) and not failures.has_lost_peer(error)
@@ -36,7 +36,7 @@ class Rows(Protocol):
 
 
 class Rescue:
-    """The loop tells it which of the user's code runs next."""
+    """Keeps a restore point from before the user's code that runs next. The loop says which code that is."""
 
     def __init__(self, runtime: Runtime, given: Arguments, state: TrainState, reporter: Rows, has_body: bool) -> None:
         self._state = state
@@ -55,11 +55,12 @@ class Rescue:
         """The way back to a whole state. It is None while there is none, as during an update."""
 
     def before_validation(self) -> None:
+        """Take a restore point, if the validation runs code that may change the state."""
         self._reporter.flush()
         self._set(WholePoint(self._state) if self._has_validate or self._has_hooks else NOTHING_TO_UNDO)
 
     def before_schedules(self, ends_epoch: bool, was_validated: bool) -> None:
-        """The point lasts through an adapter's hooks, the schedulers and the loop's body."""
+        """Take a restore point that lasts through an adapter's hooks, the schedulers and the loop's body."""
         if self._has_hooks and ends_epoch:
             self._reporter.flush()  # the hooks would, and that changes their state in a way that must not be undone
             self._set(WholePoint(self._state))
@@ -84,9 +85,11 @@ class Rescue:
         if isinstance(self.point, SchedulesPoint):
             state.validation_pending = True  # so a resume advances the schedules, and runs the body for this step
         place = state.step, state.validation_pending, state.is_validated
-        return set(self._world.all_gather(place if is_whole else None)) == {place}
+        places = self._world.all_gather(place if is_whole else None)
+        return set(places) == {place}
 
     def _regroup(self, abandon_step: Callable[[], None]) -> bool:
+        """Give up the step, and return whether all ranks have met in a new process group."""
         # On a thread, as it waits for the other ranks, and only `regroup` knows when to give them up.
         thread = threading.Thread(target=_quietly, args=(abandon_step,), name="lockstep-abandon", daemon=True)
         thread.start()
@@ -100,11 +103,12 @@ class Rescue:
         self._queued = self._reporter.queued()
 
     def _timed_point(self) -> RestorePoint:
+        """Take a restore point, and put the next one off if this one has taken long."""
         began = time.thread_time()
         point = WholePoint(self._state)
         cost = time.thread_time() - began
         # The lower of two, as a garbage collection may have fallen into one of them.
-        self._next_time = time.monotonic() + (min(cost, self._last_cost) - _FREE_SECONDS) / _SHARE
+        self._next_time = time.monotonic() + (min(cost, self._last_cost) - _FREE_SECONDS) / _SHARE_OF_TIME
         self._last_cost = cost
         return point
 

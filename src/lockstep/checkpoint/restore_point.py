@@ -29,7 +29,7 @@ _MOST_COPIED = 2**16  # values of an integer tensor
 
 
 class RestorePoint:
-    """This plain one is for code that changes no state, such as a forward pass."""
+    """A way back to an earlier state. This base class is for code that changes none, such as a forward pass."""
 
     def restore(self) -> bool:
         """Put the state back as it was. Returns False if that cannot be done, because a tensor has changed."""
@@ -48,7 +48,7 @@ class SchedulesPoint(RestorePoint):
         for phase in state.phases:
             for schedule in phase.schedules:
                 if schedule.scheduler is not None:
-                    self._watch_versions(self._copy(vars(schedule.scheduler), []))
+                    self._watch_versions(self._copy(vars(schedule.scheduler)))
             for optimizer in phase.update.optimizers:
                 self._copies[id(optimizer.param_groups)] = optimizer.param_groups, optimizer.param_groups.copy()
                 for group in optimizer.param_groups:
@@ -67,24 +67,29 @@ class SchedulesPoint(RestorePoint):
     def _watch_versions(self, tensors: Iterable[Any]) -> None:
         self._versions += [(tensor, compat.version(tensor)) for tensor in tensors if isinstance(tensor, torch.Tensor)]
 
-    def _copy(self, container: Any, found: list[Any]) -> list[Any]:
-        """Copy a container and those inside it. Returns `found`, with the tensors and arrays in them added."""
+    def _copy(self, container: Any) -> list[Any]:
+        """Copy a container and those inside it, and return the tensors and arrays in them."""
+        tensors: list[Any] = []
+        self._copy_and_collect(container, tensors)
+        return tensors
+
+    def _copy_and_collect(self, container: Any, tensors: list[Any]) -> None:
         kind = type(container)
         if kind is not tuple:
             if id(container) in self._copies:
-                return found
+                return
             self._copies[id(container)] = container, container.copy()
-        for value in container.values() if kind in _MAPPINGS else container:
+        values = container.values() if kind in _MAPPINGS else container
+        for value in values:
             kind = type(value)
             if kind in _PLAIN or (kind is OrderedDict and not value):  # every module has many empty tables of hooks
                 continue
             if kind in _MAPPINGS or kind in _COLLECTIONS or kind is tuple:
-                self._copy(value, found)
+                self._copy_and_collect(value, tensors)
             elif isinstance(value, (torch.Tensor, np.ndarray)):
-                found.append(value)
+                tensors.append(value)
             elif isinstance(value, LRScheduler):
-                self._copy(vars(value), found)
-        return found
+                self._copy_and_collect(vars(value), tensors)
 
 
 class WholePoint(SchedulesPoint):
@@ -94,23 +99,23 @@ class WholePoint(SchedulesPoint):
         super().__init__(state)
         self._device = state.device
         self._random = seeds.state(state.device)
-        self._trained = [(parameter, parameter.requires_grad) for parameter in state.names]
+        self._requires_grad = [(parameter, parameter.requires_grad) for parameter in state.names]
         self._user_states = [(holder, holder.state_dict()) for holder in state.user.values()]
         for phase in state.phases:
             for optimizer in phase.update.optimizers:
-                self._watch_versions(self._copy((optimizer.state,), []))
+                self._watch_versions(self._copy((optimizer.state,)))
         if not (state.average.tensors or state.modes.optimizers):  # with these, an evaluation writes to the weights
             self._watch_versions(state.names)
 
         # A write through `.data` raises no version, and an evaluation raises those of buffers. So these go by value.
         holders = (*map(vars, state.model.modules()), *(saved for _, saved in self._user_states))
-        self._tensors = self._copy(holders, [])
+        self._tensors = self._copy(holders)
         self._summary = _summarise(self._tensors)
 
     def restore(self) -> bool:
         if not super().restore() or not pytree.same_bits(self._summary, _summarise(self._tensors)):
             return False
-        for parameter, requires_grad in self._trained:
+        for parameter, requires_grad in self._requires_grad:
             parameter.requires_grad_(requires_grad)
         for holder, saved in self._user_states:
             holder.load_state_dict(_as_from_a_checkpoint(saved))
@@ -119,7 +124,7 @@ class WholePoint(SchedulesPoint):
 
 
 def _as_from_a_checkpoint(saved: Any) -> Any:
-    """Return it in new containers. A state dict may hold the very list that `load_state_dict` clears and refills."""
+    """Return a state in new containers, as it may hold the very list that `load_state_dict` clears and refills."""
     tensors: dict[str, torch.Tensor] = {}
     return codec.decode(codec.encode(saved, tensors), lambda entry: tensors[entry["key"]])
 

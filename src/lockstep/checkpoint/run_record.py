@@ -1,4 +1,4 @@
-"""A run's own files: claiming the folder, and writing down how each launch began and ended. The leader does it."""
+"""Claiming the run folder for a loop, and writing down how each launch began and ended."""
 
 import traceback
 from typing import Any
@@ -21,54 +21,63 @@ from lockstep.run.recipe_record import name_of, settings_of
 
 
 class RunRecord:
+    """Decides what run.json, launches.jsonl and summary.json say. Only the leader writes them.
+
+    Attributes:
+        store: The run folder.
+        fresh: Whether the folder may still hold a run that --fresh will move aside.
+        settings: The recipe's fields.
+        summary: The content of summary.json, once a loop has ended.
+        in_use: Whether a loop is running, or has failed in the middle of a step.
+    """
+
     def __init__(self, runtime: Runtime, given: Arguments, start: StartingPoint, identity: Identity) -> None:
-        self._runtime, self._world, self._given, self._say = runtime, runtime.world, given, runtime.console.say
+        self._runtime = runtime
+        self._arguments = given
         self._identity = identity
+        self._say = runtime.console.say
+        self._saved_steps = start.saved_steps  # the checkpoints that this Trainer knows of
+        self._launch: dict[str, Any] = {}  # its row of launches.jsonl, while a loop runs
         self.store = start.store
         self.fresh = start.fresh
         self.settings = codec.plain(settings_of(given.recipe)) if given.recipe else {}
         self.summary: dict[str, Any] = {}
-        self.in_use = False  # a loop is running, or has failed in the middle of a step
-        self._launch: dict[str, Any] = {}
-        self._checkpoints = start.saved_steps
+        self.in_use = False
 
     def check_machine(self) -> None:
         """Note what takes this launch outside the promise on these machines. Every rank must call this."""
         self._identity.check_machine()
 
     def claim(self) -> None:
+        """Lock the folder for a loop. Refuse if its run is no longer the one that this Trainer has loaded."""
         self.store.check(self.fresh)
         self.store.lock(create=True)
-        if not self.fresh and self.store.saved_steps() != self._checkpoints:
+        if not self.fresh and self.store.saved_steps() != self._saved_steps:
             raise InputError(
                 f"Another job has saved in {self.store.shown} since this Trainer was built. "
                 "Start again to resume from there, or give another --run-dir."
             )
 
     def begin(self, step: int, model: nn.Module) -> str:
-        """Record a launch that has started at this step. Returns the run's id."""
-        now = self._identity
-        given, config, job = self._given, self._runtime.config.to_dict(), now.digest()
-        if self.store.is_run and (self.fresh or (not self._checkpoints and self.store.holds_work_of_other(job))):
-            self.store.move_aside()
-        elif self.store.is_run and step == 0:
-            self._say(f"The run in {self.store.shown} had saved no checkpoint yet, so it starts from step 0.")
-        sources: list[Any] = [part for phase in given.all_phases.values() for part in (phase.step, phase.optimizer)]
-        sources += [given.model, model, given.batch_loss, given.train, given.collate, given.recipe]
-        described = {"config": config, "settings": self.settings}
-        self._launch = launch_record.describe(self._world, self._runtime.device, step) | described | {
-            "code": launch_record.code_hashes([*sources, getattr(unwrap(given.train)[0], "transform", None)]),
-            "git": launch_record.git_state(given.recipe),
-            "data": now.facts["data"],
-            "machine": now.machine,
-            "format": manifest.FORMAT,
-            "conventions": now.conventions._asdict(),
-            "defaults": now.defaults,
-            "outside_promise": list(self._runtime.notices.outside_promise),
-        }  # fmt: skip
-        recipe = name_of(given.recipe) if given.recipe else None
-        header = {"recipe": recipe, **described, "job": job, "info": _without_secrets(codec.plain(given.info))}
-        header |= {"branch": now.branch, "pretrained": list(pretrained.describe(model))}
+        """Record a launch that has started at this step, and return the run's id."""
+        job = self._identity.digest()
+        if self.store.is_run:
+            if self.fresh or (not self._saved_steps and self.store.holds_work_of_other(job)):
+                self.store.move_aside()
+            elif step == 0:
+                self._say(f"The run in {self.store.shown} had saved no checkpoint yet, so it starts from step 0.")
+
+        recipe = self._arguments.recipe
+        self._launch = self._describe_launch(step, model)
+        header = {
+            "recipe": name_of(recipe) if recipe else None,
+            "config": self._runtime.config.to_dict(),
+            "settings": self.settings,
+            "job": job,
+            "info": _without_secrets(codec.plain(self._arguments.info)),
+            "branch": self._identity.branch,
+            "pretrained": list(pretrained.describe(model)),
+        }
         run_id = self.store.begin(header, self._launch)
         failures.attach(self.store.path)
         return run_id
@@ -81,9 +90,12 @@ class RunRecord:
             self.store.record_launch(self._launch)
 
     def conclude(self, ending: Ending) -> None:
-        summary.write(self.store.path, self.summary)
+        """Write `summary`, and tell the user how the launch has ended."""
+        self.store.write_summary(self.summary)
         failures.attach(None)
-        self._checkpoints, self._launch = self.store.saved_steps(), {}
+        self._saved_steps = self.store.saved_steps()
+        self._launch = {}
+
         self._runtime.console.end_bar()
         where = f"at step {self.summary['step']} after {describe(self.summary['seconds'])}"
         if ending.status == "finished":
@@ -94,30 +106,66 @@ class RunRecord:
             self._say(f"Stopped {where} ({ending.reason}), and saved in {self.store.shown}. {advice}")
 
     def add_test(self, row: dict[str, Any]) -> None:
-        """Scores that the script has logged after the run's end."""
+        """Add test scores, which the script has logged after the run's end, to the summary. Any rank may call this."""
         self.summary["metrics"].setdefault("test", {}).update(row)
-        if self._world.is_leader:
-            summary.write(self.store.path, self.summary)
+        if self._runtime.world.is_leader:
+            self.store.write_summary(self.summary)
 
     def fail(self, error: BaseException, step: int) -> None:
-        explained = isinstance(error, ExplainedError)
-        message = str(error) if explained else "".join(traceback.format_exception_only(error)).strip()
-        if isinstance(error, GeneratorExit):
-            message = "an exception or sys.exit() left the steps() loop"
-        elif isinstance(error, SystemExit):
-            message = f"sys.exit() was called after step {step}"
+        """Put the leader's error into train.log and summary.json."""
+        message = _describe_error(error, step)
+        if isinstance(error, SystemExit):
             self._say(f"{message}, so the run ends unfinished. trainer.stop() would also write its weight files.")
-        trace = "" if explained else "".join(traceback.format_exception(error))
-        if not failures.Failure.of(error, 0).secondary:  # a lost connection only follows from another rank's fault
+        trace = "" if isinstance(error, ExplainedError) else "".join(traceback.format_exception(error))
+
+        # A lost connection only follows from another rank's fault, which must not be overwritten.
+        if not failures.Failure.of(error, 0).secondary:
             self._runtime.console.log(f"Failed: {message}\n{trace}".rstrip())
         elif summary.read(self.store.path):
-            return  # that fault is there already
-        fault = {"rank": 0, "host": self._world.host, "message": message, "traceback": trace}
-        summary.record_failure(self.store.path, fault, step=step, world_size=self._world.size)
+            return
+        world = self._runtime.world
+        fault = {"rank": 0, "host": world.host, "message": message, "traceback": trace}
+        self.store.record_failure(fault, step, world.size)
+
+    def _describe_launch(self, step: int, model: nn.Module) -> dict[str, Any]:
+        """Return this launch's row of launches.jsonl."""
+        runtime = self._runtime
+        return launch_record.describe(runtime.world, runtime.device, step) | {
+            "config": runtime.config.to_dict(),
+            "settings": self.settings,
+            "code": launch_record.code_hashes(_users_code(self._arguments, model)),
+            "git": launch_record.git_state(self._arguments.recipe),
+            "data": self._identity.facts["data"],
+            "machine": self._identity.machine,
+            "format": manifest.FORMAT,
+            "conventions": self._identity.conventions._asdict(),
+            "defaults": self._identity.defaults,
+            "outside_promise": list(runtime.notices.outside_promise),
+        }
+
+
+def _users_code(arguments: Arguments, model: nn.Module) -> list[Any]:
+    """Return the functions and objects whose source files a launch records."""
+    code: list[Any] = []
+    for phase in arguments.all_phases.values():
+        code += [phase.step, phase.optimizer]
+    code += [arguments.model, model, arguments.batch_loss, arguments.train, arguments.collate, arguments.recipe]
+    base_dataset, _ = unwrap(arguments.train)
+    return [*code, getattr(base_dataset, "transform", None)]
+
+
+def _describe_error(error: BaseException, step: int) -> str:
+    if isinstance(error, GeneratorExit):
+        return "an exception or sys.exit() left the steps() loop"
+    if isinstance(error, SystemExit):
+        return f"sys.exit() was called after step {step}"
+    if isinstance(error, ExplainedError):
+        return str(error)
+    return "".join(traceback.format_exception_only(error)).strip()
 
 
 def _without_secrets(value: Any) -> Any:
-    """A script may keep all its parsed flags in `info`."""
+    """Return JSON data with its secrets hidden. A script may keep all its parsed flags in `info`."""
     if isinstance(value, dict):
         return {key: _without_secrets(item) for key, item in value.items()}
     if isinstance(value, list):

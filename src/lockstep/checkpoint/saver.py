@@ -6,43 +6,42 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-
-from lockstep.checkpoint.writer import Key, Snapshot, Staging, Writer
+from lockstep.checkpoint.writer import HostCopy, Key, Staging, Tensors, Writer
 from lockstep.errors import RunError
 from lockstep.job.runtime import Runtime
 from lockstep.parallel import sharing
 from lockstep.run import files
 from lockstep.run.store import RunStore
+from lockstep.run.tensors.checkpoints import Payload
 from lockstep.run.tensors.pieces import Sources
 from lockstep.run.tensors.shards import SHARD, Shards
 
-WEIGHTS, STATE = "weights", "state"  # with SHARD, the kinds of tensor
-# Seconds that the leader waits for another rank's part: once that rank has written it, and when it may have died.
-_UNTIL_VISIBLE, _AFTER_FAILURE = 120.0, 5.0
+# With SHARD, these are the kinds of tensor. Each kind goes into a file of its own.
+WEIGHTS = "weights"
+STATE = "state"
 
+# How long the leader waits for another rank's part: once that rank has written it, and when that rank may have died.
+_SECONDS_UNTIL_VISIBLE = 120.0
+_SECONDS_AFTER_FAILURE = 5.0
 
-class Saved(NamedTuple):
-    """What the leader's thread gets."""
-
-    weights: Sources
-    state: Sources
-    shards: dict[Path, Any]  # with their entries for the manifest
-    release: Callable[[], None]  # to be called once the tensors have been read
+Commit = Callable[[Payload], None]
 
 
 class Saver:
-    """Every rank calls every method."""
+    """Hands a save to a writing thread on each rank that has a part of it. Every rank calls every method."""
 
-    def __init__(self, runtime: Runtime, folder: RunStore, is_sharded: bool) -> None:
-        self._runtime, self._world, self._folder, self._is_sharded = runtime, runtime.world, folder, is_sharded
+    def __init__(self, runtime: Runtime, store: RunStore, is_sharded: bool) -> None:
+        self._runtime = runtime
+        self._world = runtime.world
+        self._store = store
+        self._is_sharded = is_sharded
         self._writer: Writer | None = None
         self._staging: Staging | None = None
-        self._lent: Snapshot | None = None
+        self._borrower: HostCopy | None = None  # a save that still reads tensors where they are
         self._deadline = math.inf  # for the other ranks' parts
-        self._blind: list[int] | None = None  # the ranks that cannot see the run folder
+        self._ranks_without_folder: list[int] | None = None  # known after the first sharded save
         self._abandoned: Shards | None = None  # of a save that has failed on the leader
 
     @property
@@ -53,111 +52,129 @@ class Saver:
     def is_busy(self) -> bool:
         return self._writer is not None and self._writer.is_busy
 
-    def prepare(self, weights: Mapping[Key, torch.Tensor]) -> None:
-        """Set aside, in the background, the memory that saving these will need."""
+    def prepare(self, weights: Tensors) -> None:
+        """Set aside, in the background, the memory that saving these weights will need."""
         if weights:
             writer, staging = self._start(weights)
-            writer.submit("staging", partial(Snapshot, {}, staging), lambda nothing: staging.reserve(weights))
+            writer.submit("staging", partial(HostCopy, {}, staging), lambda _: staging.reserve(weights))
 
     def save(
-        self, target: Path, own: Mapping[Key, torch.Tensor], commit: Callable[[Saved], None], from_all: bool,
-        lendable: Collection[Key] = (),
-    ) -> None:  # fmt: skip
-        """`own` is this rank's part. It may change once this returns, but what is `lendable` only after `reclaim`."""
+        self, target: Path, tensors: Tensors, commit: Commit, from_all_ranks: bool, lendable: Collection[Key] = ()
+    ) -> None:
+        """Start a save. Once all tensors are at hand, the leader's thread calls `commit` with them.
+
+        Args:
+            target: The checkpoint or the file that this is for.
+            tensors: This rank's part. They may change once this returns.
+            from_all_ranks: Whether other ranks than the leader have a part.
+            lendable: The tensors that will not change before `reclaim`, so that they need not be copied.
+        """
         if self._is_sharded:
             self.wait()  # or the leader could get stuck behind a save that a failed rank will never complete
-        self._deadline, job = math.inf, partial(self._write_alone, commit)
-        if from_all:
-            shards = self._world.on_leader(partial(self._open, target))
-            job = partial(self._write_part, shards, commit)
-            if self._world.rank in self._relay_for_the_blind(shards, own):
+        self._deadline = math.inf
+        if from_all_ranks:
+            shards = self._world.on_leader(lambda: self._store.open_shards(self._world.size, target))
+            relayed_ranks = self._relay_to_leader(shards, tensors)
+            if self._world.rank in relayed_ranks:
                 return
-        elif not self._world.is_leader:
+            job = partial(self._write_part, shards, commit)
+        elif self._world.is_leader:
+            job = partial(self._write_alone, commit)
+        else:
             return
-        writer, staging = self._start(own)
-        # What may be lent comes last, as the others need the staging more.
-        ordered = {key: own[key] for key in sorted(own, key=lendable.__contains__)}
-        snapshot = writer.submit(target.name, partial(Snapshot, ordered, staging), job)
-        if not all(key in lendable for key in snapshot.borrowed):
-            snapshot.is_read.wait()
-        elif snapshot.borrowed:
-            self._lent = snapshot
+
+        writer, staging = self._start(tensors)
+        # What may be lent comes last, as the other tensors need the staging memory more.
+        ordered = {key: tensors[key] for key in sorted(tensors, key=lambda key: key in lendable)}
+        host_copy = writer.submit(target.name, partial(HostCopy, ordered, staging), job)
+        if not host_copy.borrowed.issubset(lendable):
+            host_copy.is_read.wait()
+        elif host_copy.borrowed:
+            self._borrower = host_copy
 
     def reclaim(self) -> None:
-        """Wait until what has been lent is read."""
-        if self._lent is not None:
+        """Wait until the tensors that have been lent are read."""
+        if self._borrower is not None:
             with self.pausing():
-                self._lent.is_read.wait()
-            self._lent = None
+                self._borrower.is_read.wait()
+            self._borrower = None
 
     @contextmanager
     def pausing(self) -> Iterator[None]:
-        """Around whatever holds the loop up for a save."""
+        """Count the block's time as a checkpoint's, and keep the watchdog from taking it for a hang."""
         self._runtime.clock.lap("other")
         with self._runtime.watchdog.patient("saving"):
             yield
         self._runtime.clock.lap("checkpoint")
 
     def wait(self) -> None:
-        """Until all is on disk. If a write failed, every rank raises its error."""
+        """Wait until all is on disk. If a write has failed, every rank raises its error."""
         if self._is_sharded:
-            faults = self._world.all_gather(None if self._world.is_leader else self._fault())
-            self._deadline = time.monotonic() + (0 if any(faults) else _UNTIL_VISIBLE)
-            for fault in filter(None, faults):
-                raise RunError(fault)
-        self._world.on_leader(lambda: self._writer.wait() if self._writer else None)
+            # The leader's thread waits for the other ranks' parts, so it must hear of their errors first.
+            error = None if self._world.is_leader else self._error_of_writer()
+            errors = [message for message in self._world.all_gather(error) if message]
+            if errors:
+                self._deadline = time.monotonic()
+                raise RunError(errors[0])
+            self._deadline = time.monotonic() + _SECONDS_UNTIL_VISIBLE
+        self._world.on_leader(self._wait_for_writer)
 
     def close(self) -> None:
-        """Let a write that is under way finish, and free the staging. This needs no other rank."""
-        self._deadline = min(self._deadline, time.monotonic() + _AFTER_FAILURE)
+        """Let a write that is under way finish, and free the staging memory. This needs no other rank."""
+        self._deadline = min(self._deadline, time.monotonic() + _SECONDS_AFTER_FAILURE)
         if self._writer is not None:
             self._writer.close()
         if self._abandoned is not None:
             self._abandoned.remove()
-        self._writer = self._staging = self._lent = self._abandoned = None
+        self._writer = None
+        self._staging = None
+        self._borrower = None
+        self._abandoned = None
 
-    def _start(self, own: Mapping[Key, torch.Tensor]) -> tuple[Writer, Staging]:
+    def _start(self, tensors: Tensors) -> tuple[Writer, Staging]:
+        """Return the writer and the staging memory, which the first save of a loop makes."""
         if self._writer is None or self._staging is None:
-            device, size = self._runtime.device, sum(own[key].nbytes for key in own if key[0] == WEIGHTS)
-            self._writer, self._staging = Writer(self._folder.check_owned, device), Staging(device, size)
+            weight_bytes = sum(tensor.nbytes for (kind, _), tensor in tensors.items() if kind == WEIGHTS)
+            self._writer = Writer(self._store.check_owned, self._runtime.device)
+            self._staging = Staging(self._runtime.device, weight_bytes)
         return self._writer, self._staging
 
-    def _fault(self) -> str | None:
+    def _wait_for_writer(self) -> None:
+        if self._writer is not None:
+            self._writer.wait()
+
+    def _error_of_writer(self) -> str | None:
         try:
-            if self._writer is not None:
-                self._writer.wait()
+            self._wait_for_writer()
         except RunError as error:
             return str(error)
         return None
 
-    def _open(self, target: Path) -> Shards:
-        self._folder.check_owned()
-        return Shards(self._folder.path, self._world.size, target)
-
-    def _relay_for_the_blind(self, shards: Shards, own: Mapping[Key, torch.Tensor]) -> list[int]:
-        """A rank on a node with a disk of its own sends its part to the leader, in the foreground. Returns those."""
-        if self._blind is None:
-            seen = self._world.all_gather(files.appears(shards.folder))
-            self._blind = [rank for rank, sees in enumerate(seen) if not sees]
-        for rank in self._blind:
-            for kind, tensors in _by_kind(own).items():
-                sharing.relay(self._world, rank, tensors, partial(_write_kind, shards, rank, kind))
+    def _relay_to_leader(self, shards: Shards, tensors: Tensors) -> list[int]:
+        """Have the ranks that cannot see the folder send their parts to the leader, in the foreground. Return them."""
+        if self._ranks_without_folder is None:
+            sees_folder = self._world.all_gather(files.appears(shards.folder))
+            self._ranks_without_folder = [rank for rank, sees in enumerate(sees_folder) if not sees]
+        for rank in self._ranks_without_folder:
+            for kind, of_kind in _by_kind(tensors).items():
+                sharing.relay(self._world, rank, of_kind, partial(_write_one_kind, shards, rank, kind))
             if self._world.is_leader:
                 shards.announce(rank)
-        return self._blind
+        return self._ranks_without_folder
 
-    def _write_alone(self, commit: Callable[[Saved], None], snapshot: Snapshot) -> None:
-        by_kind = _by_kind(snapshot.tensors)
-        commit(Saved(by_kind[WEIGHTS], by_kind[STATE], {}, snapshot.release))
+    def _write_alone(self, commit: Commit, host_copy: HostCopy) -> None:
+        by_kind = _by_kind(host_copy.tensors)
+        commit(Payload(by_kind[WEIGHTS], by_kind[STATE], {}, host_copy.release))
 
-    def _write_part(self, shards: Shards, commit: Callable[[Saved], None], snapshot: Snapshot) -> None:
+    def _write_part(self, shards: Shards, commit: Commit, host_copy: HostCopy) -> None:
+        """Write this rank's files. The leader then waits for the others', and commits."""
         try:
-            shards.write(self._world.rank, _by_kind(snapshot.tensors))
-            snapshot.release()
+            shards.write(self._world.rank, _by_kind(host_copy.tensors))
+            host_copy.release()
             shards.announce(self._world.rank)
             if self._world.is_leader:
-                kept = shards.collect(lambda: time.monotonic() > self._deadline)
-                commit(Saved(shards.joined(WEIGHTS), shards.joined(STATE), kept, snapshot.release))
+                shard_files = shards.collect(gives_up=lambda: time.monotonic() > self._deadline)
+                commit(Payload(shards.joined(WEIGHTS), shards.joined(STATE), shard_files, host_copy.release))
                 shards.remove()
         except Exception as error:
             if self._world.is_leader:
@@ -167,12 +184,12 @@ class Saver:
             raise
 
 
-def _write_kind(shards: Shards, rank: int, kind: str, tensors: Sources) -> None:
+def _write_one_kind(shards: Shards, rank: int, kind: str, tensors: Sources) -> None:
     shards.write(rank, {kind: tensors})
 
 
-def _by_kind(tensors: Mapping[Key, Any]) -> dict[str, Sources]:
-    return {
-        kind: {name: tensor for (own, name), tensor in tensors.items() if own == kind}
-        for kind in (WEIGHTS, STATE, SHARD)
-    }
+def _by_kind(tensors: Mapping[Key, Any]) -> dict[str, dict[str, Any]]:
+    by_kind: dict[str, dict[str, Any]] = {WEIGHTS: {}, STATE: {}, SHARD: {}}
+    for (kind, name), tensor in tensors.items():
+        by_kind[kind][name] = tensor
+    return by_kind

@@ -17,7 +17,7 @@ from lockstep.run import layout, lineage, manifest
 from lockstep.run.manifest import Manifest
 from lockstep.run.reader import Run
 from lockstep.run.store import RunStore
-from lockstep.run.tensors import checkpoints, frozen
+from lockstep.run.tensors import checkpoints
 from lockstep.text import listed
 
 
@@ -100,11 +100,10 @@ def _lock_and_read(runtime: Runtime, store: RunStore, fresh: bool) -> tuple[Mani
     store.check(fresh)
     store.lock(create=False)
     try:
-        newest = None if fresh else checkpoints.newest(store.shown, runtime.console.say)
+        newest = None if fresh else store.newest_checkpoint()
     except InputError as error:
         raise InputError(f"{error}\nTo start again: {runtime.advice.again(fresh=True)}") from None
-    content = None if newest is None else manifest.read(newest)
-    return content, store.saved_steps()
+    return newest, store.saved_steps()
 
 
 def _rules_of_run(
@@ -172,7 +171,7 @@ def _read_parent(folder: Path, step: int | None) -> Parent:
 
     checkpoint = manifest.folder_for(folder, steps[-1] if step is None else step)
     with reading_parent(checkpoint):
-        fault = manifest.damage(checkpoint) or frozen.damage(checkpoint, manifest.read(checkpoint))
+        fault = checkpoints.damage(checkpoint)
         if fault:
             raise InputError(f"{checkpoint} is damaged: {fault}. Branch from another of the steps {listed(steps, 40)}.")
         content = manifest.read(checkpoint)
@@ -191,7 +190,7 @@ def _validations(ancestry: list[Run]) -> list[Validation]:
             is_validation = row["split"] == "val" and "epoch" in row  # a row from trainer.log has no epoch
             if is_validation and row["step"] <= last_step:
                 earlier = [launch for launch in launches if launch["step"] < row["step"]]
-                eval_every = earlier[-1].get("config", {}).get("eval_every") if earlier else run.config.eval_every
+                eval_every = earlier[-1]["config"]["eval_every"] if earlier else run.config.eval_every
                 by_step[row["step"]] = Validation(row, eval_every)
         last_step = min(last_step, lineage.start_of(run))
     return [by_step[step] for step in sorted(by_step)]

@@ -9,7 +9,7 @@ from typing import Any
 
 from lockstep.durations import describe
 from lockstep.errors import RunError
-from lockstep.run import logs, secrets
+from lockstep.run import secrets
 from lockstep.run.store import RunStore
 
 _LINE_SECONDS = 10.0
@@ -22,7 +22,7 @@ def describe_values(values: Mapping[str, Any]) -> str:
 class Console:
     def __init__(self, is_leader: bool) -> None:
         self._is_leader = is_leader
-        self._folder: RunStore | None = None
+        self._store: RunStore | None = None
         self._unlogged: list[str] = []
         self._bar: Any = None
         self._last_line = -_LINE_SECONDS
@@ -40,13 +40,13 @@ class Console:
     def log(self, text: str) -> None:
         """Write to train.log alone. Lines wait until the folder is the run's."""
         self._unlogged.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {secrets.hide(text)}")
-        if self._folder is not None and self._folder.is_owned:
+        if self._store is not None and self._store.is_owned:
             lines, self._unlogged = self._unlogged, []
             with suppress(RunError):
-                logs.append(self._folder.path / "train.log", lines)
+                self._store.append_to_console_log(lines)
 
-    def log_to(self, folder: RunStore) -> None:
-        self._folder = folder
+    def log_to(self, store: RunStore) -> None:
+        self._store = store
 
     def progress(
         self, step: int, total: int | None, share: float, loss: float, rate: float, left: float | None

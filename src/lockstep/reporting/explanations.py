@@ -2,6 +2,7 @@
 
 import errno
 import re
+import traceback
 
 import torch
 
@@ -14,6 +15,7 @@ _NO_SHARED_MEMORY = re.compile(r"unable to [^<]*</torch_|DataLoader worker .* Bu
 
 
 def add_advice(error: BaseException, config: Config, advice: Advice, has_batch_sampler: bool) -> None:
+    """Add a note to an error that is not Lockstep's, if its likely cause is known."""
     if isinstance(error, Exception) and not isinstance(error, ExplainedError):
         note = _advice_for(error, config, advice, has_batch_sampler)
         if note is not None:
@@ -41,8 +43,8 @@ def _advice_for(error: Exception, config: Config, advice: Advice, has_batch_samp
 
 
 def _less_memory(config: Config, advice: Advice, has_batch_sampler: bool) -> str:
-    micro = config.micro_batch_size or config.batch_size
-    smaller = next((size for size in range(micro // 2, 0, -1) if micro % size == 0), None)
+    size = config.micro_batch_size or config.batch_size
+    smaller = next((divisor for divisor in range(size // 2, 0, -1) if size % divisor == 0), None)
     others = "--precision bf16, --shard-optimizer and --strategy fsdp need less"
     if has_batch_sampler:
         return (
@@ -57,14 +59,11 @@ def _less_memory(config: Config, advice: Advice, has_batch_sampler: bool) -> str
     if smaller is None:
         return f"{others}. To go on, add one to: {advice.branch()}"
     return (
-        f"Lower --micro-batch-size from {micro} to {smaller}; the batch stays the same: "
+        f"Lower --micro-batch-size from {size} to {smaller}; the batch stays the same: "
         f"{advice.branch(micro_batch_size=smaller)}\n{others} too."
     )
 
 
 def _in_optimizer(error: Exception) -> bool:
-    trace, modules = error.__traceback__, []
-    while trace is not None:
-        modules.append(trace.tb_frame.f_globals.get("__name__", ""))
-        trace = trace.tb_next
-    return any(module.startswith("torch.optim") for module in modules)
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return any(frame.f_globals.get("__name__", "").startswith("torch.optim") for frame in frames)

@@ -13,6 +13,8 @@ from lockstep.data.order import Batch, MicroBatch
 from lockstep.optim.update import Stats
 from lockstep.text import listed
 
+_Entry = tuple[int, str, MicroBatch, Metrics]  # the step, the phase's prefix, the micro-batch and its values
+
 
 class StepReport(NamedTuple):
     """What a step has to report besides its micro-batches' values."""
@@ -27,74 +29,113 @@ class Fault(NamedTuple):
 
     step: int
     in_gradient: bool
-    number: int
+    number: int  # of the micro-batch
     text: str
 
 
 class StepValues(NamedTuple):
+    """A step's values, added up over all ranks, and its first fault."""
+
     sums: Sums
     fault: Fault | None
 
 
 class MetricBuffer:
+    """Holds the values of the steps since the last report, so that no step has to wait for the device."""
+
     def __init__(self, world: World) -> None:
         self._world = world
-        self._entries: list[tuple[int, str, MicroBatch, Metrics]] = []
+        self._entries: list[_Entry] = []
         self._reports: list[tuple[Batch, StepReport]] = []
 
     def add(self, step: int, prefix: str, micro: MicroBatch, values: Metrics) -> None:
+        """Keep a micro-batch's values. `prefix` is that of its phase."""
         self._entries.append((step, prefix, micro, values))
 
     def end_step(self, batch: Batch, report: StepReport) -> None:
         self._reports.append((batch, report))
 
     def returned(self) -> set[str]:
-        """The names of the values that are waiting."""
+        """Return the names of the values that are waiting."""
         return {prefix + name for _, prefix, _, values in self._entries for name in values.names}
 
     def collect(self) -> dict[int, StepValues]:
-        """The values of each step since the last call. All ranks must call this. It waits for the device."""
-        entries, reports, self._entries, self._reports = self._entries, self._reports, [], []
-        own, faults = [], []
-        for (step, prefix, micro, values), sums in zip(entries, metrics.read([e[3] for e in entries]), strict=True):
-            own.append((step, {prefix + name: pair for name, pair in sums.items()} if prefix else sums))
-            if not math.isfinite(loss := sum(sums["loss"])):
-                faults.append(Fault(step, False, micro.number, self._bad_loss(step, prefix, loss, micro, values)))
+        """Return the values of each step since the last call. All ranks must call this. It waits for the device."""
+        entries = self._entries
+        reports = self._reports
+        self._entries = []
+        self._reports = []
+
+        local_sums, local_faults = self._read_micro_batches(entries)
         for batch, report in reports:
-            faults += [self._bad_gradient(batch, micro) for micro in report.suspects]
-        parts, first = defaultdict(list), dict[int, Fault]()
-        for theirs, their_faults in self._world.all_gather((own, faults)):
-            for step, sums in theirs:
-                parts[step].append(sums)
-            first |= {fault.step: min(fault, first.get(fault.step, fault)) for fault in sorted(their_faults)[::-1]}
-        on_device = [stats for _, report in reports for stats in report.stats.values() if torch.is_tensor(stats)]
-        read = iter(torch.stack([stats.double() for stats in on_device]).tolist() if on_device else ())
+            local_faults += [self._gradient_fault(batch, micro) for micro in report.suspects]
+
+        sums_by_step: dict[int, list[Sums]] = defaultdict(list)
+        first_faults: dict[int, Fault] = {}
+        for sums_of_rank, faults_of_rank in self._world.all_gather((local_sums, local_faults)):
+            for step, sums in sums_of_rank:
+                sums_by_step[step].append(sums)
+            for fault in faults_of_rank:
+                first_faults[fault.step] = min(fault, first_faults.get(fault.step, fault))
+
         collected = {}
-        for batch, report in reports:
-            step, sums = batch.step + 1, metrics.add_up(parts[batch.step + 1])
-            for prefix, held in report.stats.items():
-                stats = held if isinstance(held, Stats) else Stats(*next(read))
+        stats_by_step = _read_stats([report for _, report in reports])
+        for (batch, _), stats_by_phase in zip(reports, stats_by_step, strict=True):
+            step = batch.step + 1
+            sums = metrics.add_up(sums_by_step[step])
+            for prefix, stats in stats_by_phase.items():
                 if math.isfinite(stats.gradient_norm):
                     sums.setdefault(f"{prefix}grad_norm", (stats.gradient_norm, 1.0))
-                if stats.nonfinite and step not in first:
-                    first[step] = self._bad_gradient(batch, None)
-            collected[step] = StepValues(sums, first.get(step))
+                if stats.nonfinite and step not in first_faults:
+                    first_faults[step] = self._gradient_fault(batch, None)
+            collected[step] = StepValues(sums, first_faults.get(step))
         return collected
 
-    def _bad_loss(self, step: int, prefix: str, loss: float, micro: MicroBatch, values: Metrics) -> str:
-        samples, losses = micro.indices, values.losses
-        if exact := losses is not None and losses.numel() == micro.size and not bool(losses.isfinite().all()):
-            samples = samples[~losses.isfinite().reshape(-1).cpu().numpy()]  # type: ignore[union-attr]
-        return (
-            f"The {prefix}loss is {loss} at step {step} on rank {self._world.rank} ({self._world.host}), "
-            f"{'for' if exact else 'in the micro-batch of'} the training samples {listed(samples.tolist(), 32)}."
-        )
+    def _read_micro_batches(self, entries: list[_Entry]) -> tuple[list[tuple[int, Sums]], list[Fault]]:
+        """Return the step and the sums of each of this rank's micro-batches, and the faults in their losses."""
+        all_sums = metrics.read([values for _, _, _, values in entries])
+        sums_with_steps = []
+        faults = []
+        for (step, prefix, micro, values), sums in zip(entries, all_sums, strict=True):
+            loss = sum(sums["loss"])  # the total and the count, as either may be at fault
+            if not math.isfinite(loss):
+                faults.append(self._loss_fault(step, prefix, loss, micro, values))
+            named = {prefix + name: pair for name, pair in sums.items()} if prefix else sums
+            sums_with_steps.append((step, named))
+        return sums_with_steps, faults
 
-    def _bad_gradient(self, batch: Batch, micro: MicroBatch | None) -> Fault:
-        samples = [index for part in ([micro] if micro else batch.micro_batches) for index in part.indices.tolist()]
+    def _loss_fault(self, step: int, prefix: str, loss: float, micro: MicroBatch, values: Metrics) -> Fault:
+        samples = micro.indices
+        relation = "in the micro-batch of"
+        if values.losses is not None and values.losses.numel() == micro.size:
+            is_nonfinite = ~values.losses.isfinite().reshape(-1).cpu().numpy()
+            if is_nonfinite.any():
+                samples = samples[is_nonfinite]
+                relation = "for"
+        text = (
+            f"The {prefix}loss is {loss} at step {step} on rank {self._world.rank} ({self._world.host}), "
+            f"{relation} the training samples {listed(samples.tolist(), 32)}."
+        )
+        return Fault(step, False, micro.number, text)
+
+    def _gradient_fault(self, batch: Batch, micro: MicroBatch | None) -> Fault:
+        """Describe a gradient that is not finite. Without `micro`, it is not known which micro-batch gave it."""
+        suspects = [micro] if micro else batch.micro_batches
+        samples = [index for suspect in suspects for index in suspect.indices.tolist()]
         where = f"on rank {self._world.rank} ({self._world.host}), in the micro-batch" if micro else "in the batch"
         text = (
             f"The gradient is not finite at step {batch.step + 1}, although the loss is, {where} of the training "
             f"samples {listed(samples, 128)}. Look for sqrt, log, pow or a division at 0 in the step."
         )
         return Fault(batch.step + 1, True, micro.number if micro else 0, text)
+
+
+def _read_stats(reports: list[StepReport]) -> list[dict[str, Stats]]:
+    """Return each report's statistics as numbers. Those that are on the device come over in one copy."""
+    on_device = [stats for report in reports for stats in report.stats.values() if torch.is_tensor(stats)]
+    rows = iter(torch.stack([stats.double() for stats in on_device]).tolist() if on_device else [])
+
+    def on_host(stats: Stats | torch.Tensor) -> Stats:
+        return stats if isinstance(stats, Stats) else Stats(*next(rows))
+
+    return [{prefix: on_host(stats) for prefix, stats in report.stats.items()} for report in reports]

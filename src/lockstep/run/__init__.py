@@ -1,1 +1,1 @@
-"""The run folder: checkpoints, metrics, trackers and reports."""
+"""The run folder's format. store.py writes a run, and reader.py reads one. Nothing here knows the loop or the model."""

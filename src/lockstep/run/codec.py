@@ -21,14 +21,17 @@ class PerParameter(NamedTuple):
     tensor: torch.Tensor
 
 
-_INNER = "$object"
+_OBJECT = "$object"  # the key under which `storable` keeps an object's own state
 _SEQUENCES = {"size": torch.Size, "tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
 _FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float, str, Counter)}
 
 
 def encode(value: Any, tensors: dict[str, torch.Tensor], path: str = "state") -> Any:
-    """`value` as JSON data. Its tensors go into `tensors`, under their paths."""
+    """Return `value` as JSON data, and add its tensors to `tensors`, under their paths.
+
+    A value that JSON has no type for becomes a dict, whose key "$" names the type.
+    """
     if isinstance(value, PerParameter):
         return encode(value.tensor, tensors, path) | {"like": value.parameter}
     if isinstance(value, torch.Tensor):
@@ -51,31 +54,44 @@ def encode(value: Any, tensors: dict[str, torch.Tensor], path: str = "state") ->
     if isinstance(value, Path):
         return {"$": "path", "value": str(value)}
     if isinstance(value, Mapping):
-        if type(value) is dict and all(isinstance(key, str) and key != "$" for key in value):
-            return {key: encode(item, tensors, f"{path}/{key}") for key, item in value.items()}
-        pairs = [[encode(key, tensors, path), encode(item, tensors, f"{path}/{key}")] for key, item in value.items()]
-        if isinstance(value, defaultdict) and value.default_factory in _FACTORIES.values():
-            return {"$": "default", "items": pairs, "factory": value.default_factory.__name__}  # type: ignore[union-attr]
-        return {"$": next((tag for tag, kind in _MAPPINGS.items() if isinstance(value, kind)), "dict"), "items": pairs}
+        return _encode_mapping(value, tensors, path)
     if isinstance(value, list | tuple | set | frozenset | deque):
-        items = [encode(item, tensors, f"{path}/{number}") for number, item in enumerate(value)]
-        if isinstance(value, deque):
-            return {"$": "deque", "items": items, "limit": value.maxlen}
-        tag = next((tag for tag, kind in _SEQUENCES.items() if isinstance(value, kind)), None)
-        return items if tag is None else {"$": tag, "items": items}
+        return _encode_collection(value, tensors, path)
     raise InputError(
         f"{path} is a {type(value).__name__}, which a checkpoint cannot hold without pickling. "
         "Have state_dict() return tensors, arrays, numbers, strings, lists and dicts."
     )
 
 
+def _encode_mapping(mapping: Any, tensors: dict[str, torch.Tensor], path: str) -> dict[str, Any]:
+    if type(mapping) is dict and all(isinstance(key, str) and key != "$" for key in mapping):
+        return {key: encode(item, tensors, f"{path}/{key}") for key, item in mapping.items()}
+    pairs = [[encode(key, tensors, path), encode(item, tensors, f"{path}/{key}")] for key, item in mapping.items()]
+    factory: Any = mapping.default_factory if isinstance(mapping, defaultdict) else None
+    if factory in _FACTORIES.values():
+        return {"$": "default", "items": pairs, "factory": factory.__name__}
+    tag = next((tag for tag, kind in _MAPPINGS.items() if isinstance(mapping, kind)), "dict")
+    return {"$": tag, "items": pairs}
+
+
+def _encode_collection(collection: Any, tensors: dict[str, torch.Tensor], path: str) -> Any:
+    items = [encode(item, tensors, f"{path}/{number}") for number, item in enumerate(collection)]
+    if isinstance(collection, deque):
+        return {"$": "deque", "items": items, "limit": collection.maxlen}
+    for tag, kind in _SEQUENCES.items():
+        if isinstance(collection, kind):
+            return {"$": tag, "items": items}
+    return items
+
+
 def decode(data: Any, fetch: Callable[[dict[str, Any]], torch.Tensor]) -> Any:
-    """The reverse of `encode`. `fetch` takes a tensor's entry, which has its `key`."""
+    """Return the value that `encode` was given. `fetch` returns a tensor from its entry, which has its `key`."""
     if isinstance(data, list):
         return [decode(item, fetch) for item in data]
     if not isinstance(data, dict):
         return data
-    match tag := data.get("$"):
+    tag = data.get("$")
+    match tag:
         case None:
             return {key: decode(item, fetch) for key, item in data.items()}
         case "tensor":
@@ -88,9 +104,8 @@ def decode(data: Any, fetch: Callable[[dict[str, Any]], torch.Tensor]) -> Any:
         case "bytes":
             return base64.b64decode(data["value"])
         case "dtype":
-            return next(
-                kind for kind in vars(torch).values() if isinstance(kind, torch.dtype) and str(kind) == data["value"]
-            )
+            dtypes = (kind for kind in vars(torch).values() if isinstance(kind, torch.dtype))
+            return next(dtype for dtype in dtypes if str(dtype) == data["value"])
         case "path":
             return Path(data["value"])
         case "default":
@@ -102,11 +117,12 @@ def decode(data: Any, fetch: Callable[[dict[str, Any]], torch.Tensor]) -> Any:
 
 
 def tensor_entries(data: Any) -> list[dict[str, Any]]:
-    """The entries that `decode` would fetch."""
-    if isinstance(data, dict) and data.get("$") == "tensor":
-        return [data]
-    children = data.values() if isinstance(data, dict) else data if isinstance(data, list) else ()
-    return [entry for child in children for entry in tensor_entries(child)]
+    """Return the entries that `decode` would fetch."""
+    if isinstance(data, dict):
+        return [data] if data.get("$") == "tensor" else tensor_entries(list(data.values()))
+    if isinstance(data, list):
+        return [entry for item in data for entry in tensor_entries(item)]
+    return []
 
 
 def can_encode(value: Any) -> bool:
@@ -118,7 +134,7 @@ def can_encode(value: Any) -> bool:
 
 
 def storable(value: Any) -> Any:
-    """A scheduler's or an optimizer's state, which may also hold functions and other schedulers.
+    """Return what can be encoded of a scheduler's or an optimizer's state, which may hold functions and schedulers.
 
     Functions and other objects are code: the script that resumes makes its own, and `merged` keeps those.
     """
@@ -129,15 +145,15 @@ def storable(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [storable(item) for item in value]
     if hasattr(value, "load_state_dict") and not isinstance(value, torch.optim.Optimizer):
-        return {_INNER: storable(value.state_dict())}
-    return {_INNER: None}
+        return {_OBJECT: storable(value.state_dict())}
+    return {_OBJECT: None}
 
 
 def merged(fresh: Any, saved: Any) -> Any:
-    """The reverse of `storable`, given the same state of an object that was just built."""
-    if isinstance(saved, dict) and _INNER in saved:
-        if saved[_INNER] is not None:
-            fresh.load_state_dict(merged(fresh.state_dict(), saved[_INNER]))
+    """Return a `storable` state, with the objects that it lacks taken from the state of one that was just built."""
+    if isinstance(saved, dict) and _OBJECT in saved:
+        if saved[_OBJECT] is not None:
+            fresh.load_state_dict(merged(fresh.state_dict(), saved[_OBJECT]))
         return fresh
     if type(saved) is dict and isinstance(fresh, Mapping):
         return {key: merged(fresh.get(key), item) for key, item in saved.items()}
@@ -147,7 +163,7 @@ def merged(fresh: Any, saved: Any) -> Any:
 
 
 def plain(value: Any) -> Any:
-    """`value` as strict JSON data that is only for reading and comparing. It cannot be turned back."""
+    """Return `value` as strict JSON data that is only for reading and comparing. It cannot be turned back."""
     return json.loads(json.dumps(value, default=_plain_leaf, skipkeys=True), parse_constant=str)
 
 

@@ -35,7 +35,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a temporary path to write, which then takes the place of `path`."""
+    """Give a temporary path to write. After the block, that file takes the place of `path`."""
     temporary = path.with_name(f".tmp-{os.getpid()}-{path.name}")
     try:
         with writing(path):
@@ -48,21 +48,24 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Replace the file with this text."""
     with replacing(path) as temporary:
         temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Replace the file with this value, as strict JSON."""
     write_text(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
 
 
 def finite(values: dict[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN or infinity, so they become null."""
-    return {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in values.items()}
+    """Return the values with None in place of NaN and infinity, which JSON lacks."""
+    not_finite = [name for name, value in values.items() if isinstance(value, float) and not math.isfinite(value)]
+    return values | dict.fromkeys(not_finite)
 
 
 def appears(path: Path, seconds: float = 5.0) -> bool:
-    """Whether another host's new file shows up here. NFS goes on answering from its cache for a few seconds."""
+    """Return whether another host's new file shows up here. NFS answers from its cache for a few seconds."""
     deadline = time.monotonic() + seconds
     while True:
         with suppress(OSError):
@@ -74,6 +77,7 @@ def appears(path: Path, seconds: float = 5.0) -> bool:
 
 
 def sync(path: Path) -> None:
+    """Flush a file or a folder to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -90,7 +94,7 @@ def sha256(path: Path) -> str:
 
 
 def complete_lines(path: Path) -> list[str]:
-    """The lines of a log, without one that is still being written."""
+    """Return the lines of a log, without one that is still being written."""
     try:
         return path.read_text(encoding="utf-8-sig", errors="replace").split("\n")[:-1]
     except FileNotFoundError:

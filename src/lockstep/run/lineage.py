@@ -1,16 +1,18 @@
 """Where a branch comes from. Its own files begin at the fork, and the steps before that are in its parent's."""
 
-import itertools
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from lockstep.errors import InputError
-from lockstep.run import manifest
+from lockstep.run import layout, manifest
 from lockstep.run.reader import Run, read_header
 
 
 class Fork(NamedTuple):
+    """Where a run has branched from its parent."""
+
     parent: str  # its folder, when the branch began
     parent_id: str
     step: int
@@ -18,25 +20,28 @@ class Fork(NamedTuple):
 
 
 def fork_of(run: Run) -> Fork | None:
-    if not (branch := read_header(run.path).get("branch")):
-        return None
+    """Return where the run has branched, or None if it is no branch."""
+    header = read_header(run.path)
     with suppress(TypeError, KeyError, ValueError):
+        branch = header["branch"]
+        if not branch:
+            return None
         return Fork(str(branch["parent"]), branch["parent_id"], int(branch["step"]), list(map(str, branch["changes"])))
-    raise InputError(f"The entry for the branch in {run.path / 'run.json'} is not complete. Restore it from a copy.")
+    raise InputError(f"The entry for the branch in {run.path / layout.HEADER} is not complete. Restore it from a copy.")
 
 
 def start_of(run: Run) -> int:
-    """The steps that were done before the run's own."""
-    return fork.step if (fork := fork_of(run)) else 0
+    """Return the number of steps that the run's ancestors have done for it."""
+    fork = fork_of(run)
+    return fork.step if fork else 0
 
 
 def parent_of(run: Run) -> Run | None:
-    """The run that has the parent's id: where that was, or, after a move or a --fresh, beside it or the branch."""
-    if (fork := fork_of(run)) is None:
+    """Return the run that has the parent's id, if it can be found."""
+    fork = fork_of(run)
+    if fork is None:
         return None
-    was = Path(fork.parent)
-    neighbours = (found.parent for home in (run.path.resolve().parent, was.parent) for found in home.glob("*/run.json"))
-    for path in itertools.chain([was], neighbours):
+    for path in _places_to_look(run, Path(fork.parent)):
         with suppress(InputError, OSError):
             if read_header(path)["id"] == fork.parent_id:
                 return Run(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
@@ -44,29 +49,43 @@ def parent_of(run: Run) -> Run | None:
 
 
 def parents_checkpoint(run: Run) -> Path | None:
-    """The one that the branch began from, if the parent is at hand and still has it whole."""
+    """Return the checkpoint that the branch began from, if the parent is at hand and still has it whole."""
     parent = parent_of(run)
-    folder = parent and manifest.folder_for(parent.path, start_of(run))
-    return folder if folder and manifest.damage(folder) is None else None
+    if parent is None:
+        return None
+    checkpoint = manifest.folder_for(parent.path, start_of(run))
+    return checkpoint if manifest.damage(checkpoint) is None else None
 
 
 def ancestry(run: Run) -> list[Run]:
-    """The run, its parent, and so on, as far as they are at hand."""
+    """Return the run, its parent, and so on, as far as they are at hand."""
     runs = [run]
-    while (parent := parent_of(runs[-1])) and parent.id not in [own.id for own in runs]:
+    while True:
+        parent = parent_of(runs[-1])
+        if parent is None or any(parent.id == earlier.id for earlier in runs):
+            return runs
         runs.append(parent)
-    return runs
 
 
 def owner(run: Run, step: int) -> Run | None:
-    """The run that trained this step: this one or an ancestor. None if that is not at hand."""
-    return next((own for own in ancestry(run) if start_of(own) < step), None)
+    """Return the run that trained this step, which is this one or an ancestor. None if that is not at hand."""
+    return next((ancestor for ancestor in ancestry(run) if start_of(ancestor) < step), None)
 
 
 def losses(run: Run) -> dict[int, float]:
-    """The run's own losses, and those of its ancestors that lead up to them."""
-    found, end = run.losses(), start_of(run)
+    """Return the run's losses, after those of its ancestors that lead up to them."""
+    by_step = run.losses()
+    last_inherited = start_of(run)
     for ancestor in ancestry(run)[1:]:
-        found = {step: loss for step, loss in ancestor.losses().items() if step <= end} | found
-        end = min(end, start_of(ancestor))
-    return found
+        inherited = {step: loss for step, loss in ancestor.losses().items() if step <= last_inherited}
+        by_step = inherited | by_step
+        last_inherited = min(last_inherited, start_of(ancestor))
+    return by_step
+
+
+def _places_to_look(branch: Run, recorded: Path) -> Iterator[Path]:
+    """Yield where the parent was. After a move or a --fresh, it may be beside the branch or beside that place."""
+    yield recorded
+    for home in (branch.path.resolve().parent, recorded.parent):
+        for header in home.glob(f"*/{layout.HEADER}"):
+            yield header.parent

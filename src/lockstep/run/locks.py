@@ -1,22 +1,129 @@
-"""Waiting for a file lock, on file systems that may have none."""
+"""File locks, on file systems that may have none: one that keeps a run folder to one job, and one to wait for.
+
+Both call flock themselves. Lock libraries rewrite their file, although a refused command must change nothing. And where
+a file system refuses locks, the filelock package raises an error or, in some versions, tries again for ever.
+"""
 
 import errno
 import fcntl
 import os
 import threading
 import time
+import weakref
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from lockstep.errors import InputError
+from lockstep.run import layout
+
 SILENCE_SECONDS = 120.0
+_HELD_BY_ANOTHER = (errno.EAGAIN, errno.EACCES)
+
+
+class FolderLock:
+    """Keeps a second job out of a run folder. The system frees it however the process ends."""
+
+    def __init__(self, folder: Path, shown: Path, wait_seconds: float, say: Callable[[str], None]) -> None:
+        self._folder = folder
+        self._shown = shown
+        self._file = folder / layout.LOCK
+        self._wait_seconds = wait_seconds
+        self._say = say
+        self._descriptor: int | None = None
+        self._created: list[Path] = []  # by `acquire`, innermost first
+        self._file_inode: int | None = None  # the file is held open, so no other can get this number
+        self._folder_inode = 0
+
+    @property
+    def is_same_folder(self) -> bool:
+        """Whether the path still leads to the folder that was locked for training. True if none has been."""
+        if self._file_inode is None:
+            return True
+        try:
+            return self._file.stat().st_ino == self._file_inode
+        except (FileNotFoundError, NotADirectoryError):
+            return self._folder.exists() and self._folder.stat().st_ino == self._folder_inode
+        except OSError:
+            return True  # a write will say what is wrong
+
+    def acquire(self, create: bool) -> None:
+        """Take the lock, or refuse a folder that another job has. With `create`, make the folder if need be."""
+        if not create and not self._file.exists():
+            return
+        try:
+            self._created = [path for path in (self._file, *self._file.parents) if not path.exists()]
+            self._folder.mkdir(parents=True, exist_ok=True)
+            descriptor = os.open(self._file, os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            if not create:
+                return  # a run that may only be read can still be evaluated
+            raise InputError(f"Cannot write in {self._shown}: {error.strerror}. Give another --run-dir.") from None
+
+        deadline = time.monotonic() + self._wait_seconds
+        while not self._try_to_lock(descriptor):
+            if time.monotonic() > deadline:
+                os.close(descriptor)
+                self._created = []
+                raise InputError(f"{self._shown} is in use by another job. Stop that job, or give another --run-dir.")
+            time.sleep(0.05)
+        self._descriptor = descriptor
+        _folder_locks.add(self)
+        if create:
+            self._file_inode = os.fstat(descriptor).st_ino
+            self._folder_inode = self._folder.stat().st_ino
+
+    def keep_folder(self) -> None:
+        """Have `release` leave what `acquire` has created."""
+        self._created = []
+
+    def release(self) -> None:
+        """Let go, and remove what `acquire` has created, unless it is to be kept."""
+        for path in self._created:
+            with suppress(OSError):
+                if path.is_dir():
+                    path.rmdir()
+                else:
+                    path.unlink()
+        if self._descriptor is not None:
+            with suppress(OSError):
+                fcntl.flock(self._descriptor, fcntl.LOCK_UN)  # a child that has just been forked may still hold it
+        self.forget()
+
+    def forget(self) -> None:
+        """Close this process's descriptor. The lock stays with any other process that shares it."""
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+        self._descriptor = None
+        self._created = []
+
+    def _try_to_lock(self, descriptor: int) -> bool:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in _HELD_BY_ANOTHER:
+                return False
+            self._say(f"This file system has no locks, so nothing stops a second job from using {self._shown}.")
+        return True
+
+
+_folder_locks: weakref.WeakSet[FolderLock] = weakref.WeakSet()
+
+
+def _leave_locks_to_the_parent() -> None:
+    # A forked child shares its parent's locks. One that outlives a killed job would keep the folder from a resume.
+    for lock in _folder_locks:
+        lock.forget()
+
+
+os.register_at_fork(after_in_child=_leave_locks_to_the_parent)
 
 
 class FileLock:
     """Waits for an exclusive lock on `path`, which lasts until the `with` block or the process ends.
 
     The holder touches the file to show that it is alive. If it stops, as after Ctrl-Z, the wait ends with `held` false.
-    So it does at once on NFS without a lock daemon and on Cray's DVS, which refuse locks. This is flock itself, because
-    the filelock package raises on those refusals or, in older releases, tries again for ever.
+    It ends so at once on NFS without a lock daemon and on Cray's DVS, which refuse locks.
     """
 
     def __init__(self, path: Path) -> None:
@@ -45,7 +152,7 @@ class FileLock:
                 fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return True
             except OSError as error:
-                if error.errno not in (errno.EAGAIN, errno.EACCES):
+                if error.errno not in _HELD_BY_ANOTHER:
                     return False
             touch = os.fstat(self._descriptor).st_mtime_ns
             if touch != last_touch:

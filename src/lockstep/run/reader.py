@@ -11,49 +11,55 @@ from typing import Any, Literal
 
 from lockstep.config import Config
 from lockstep.errors import InputError, suggest
-from lockstep.run import files, manifest, summary, upgrade
+from lockstep.run import files, layout, manifest, summary, upgrade
 from lockstep.text import listed
 
-WEIGHT_FILES = {"best": "best.safetensors", "ema": "ema.safetensors", "last": "model.safetensors"}
+WEIGHT_FILES = {"best": layout.BEST, "ema": layout.EMA, "last": layout.MODEL}
+
+# What a record must have, with its type, to count as undamaged.
 _HEADER_FIELDS = {"id": str, "recipe": str | None, "config": dict, "settings": dict, "info": dict}
 _ROW_FIELDS: dict[str, dict[str, Any]] = {
-    "metrics.jsonl": {"step": int, "split": str},
-    "timing.jsonl": {"step": int},
-    "launches.jsonl": {"step": int, "world_size": int, "time": float | int},
+    layout.METRICS: {"step": int, "split": str},
+    layout.TIMING: {"step": int},
+    layout.LAUNCHES: {"step": int, "world_size": int, "time": float | int},
 }
 
 
-def _having(value: Any, fields: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(value, dict) or not all(isinstance(value.get(key, ...), kind) for key, kind in fields.items()):
-        raise ValueError
-    return value
-
-
 def read_header(path: Path) -> dict[str, Any]:
-    """The content of run.json."""
+    """Return the content of a run folder's run.json, in the current format."""
+    file = path / layout.HEADER
     try:
-        header = json.loads((path / "run.json").read_bytes())
+        header = json.loads(file.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
-        if not path.exists():
-            raise InputError(f"{path} does not exist. Give the folder of a run, such as runs/digits.") from None
-        inside = sorted(str(found.parent) for found in path.glob("*/run.json"))
-        hint = (
-            suggest(str(path), inside[:10]) if inside else "Give the folder that training wrote, such as runs/digits."
-        )
-        if manifest.checkpoints(path):
-            hint = "Its checkpoints are there, so its training command will write that file again."
-        raise InputError(f"{path} is not a Lockstep run: it has no run.json. {hint}") from None
+        raise InputError(_explain_missing_header(path)) from None
     except (OSError, ValueError) as error:
-        raise InputError(
-            f"{path / 'run.json'} cannot be read: {error}. Resume the run, which writes it again."
-        ) from None
+        raise InputError(f"{file} cannot be read: {error}. Resume the run, which writes it again.") from None
     if not isinstance(header, dict) or "format" not in header:
         raise InputError(f"{path} is not a Lockstep run: its run.json is another program's. Give another folder.")
     manifest.check_format(header["format"], path)
-    with suppress(ValueError):
-        if re.fullmatch("[0-9a-f]+", _having(header, _HEADER_FIELDS)["id"]):  # trackers put it in paths and queries
-            return upgrade.header(header)
-    raise InputError(f"{path / 'run.json'} is not complete. Restore it from a copy.")
+    # Trackers put the id in paths and queries, so it must be nothing but hexadecimal digits.
+    if not _has_fields(header, _HEADER_FIELDS) or not re.fullmatch("[0-9a-f]+", header["id"]):
+        raise InputError(f"{file} is not complete. Restore it from a copy.")
+    return upgrade.header(header)
+
+
+def _explain_missing_header(path: Path) -> str:
+    if not path.exists():
+        return f"{path} does not exist. Give the folder of a run, such as runs/digits."
+    runs_inside = sorted(str(file.parent) for file in path.glob(f"*/{layout.HEADER}"))
+    if manifest.checkpoints(path):
+        hint = "Its checkpoints are there, so its training command will write that file again."
+    elif runs_inside:
+        hint = suggest(str(path), runs_inside[:10])
+    else:
+        hint = "Give the folder that training wrote, such as runs/digits."
+    return f"{path} is not a Lockstep run: it has no run.json. {hint}"
+
+
+def _has_fields(record: Any, fields: Mapping[str, Any]) -> bool:
+    if not isinstance(record, dict):
+        return False
+    return all(name in record and isinstance(record[name], kind) for name, kind in fields.items())
 
 
 def shown_info(run: "Run") -> dict[str, Any]:
@@ -62,10 +68,11 @@ def shown_info(run: "Run") -> dict[str, Any]:
 
 
 def last_logged_step(path: Path) -> int | None:
-    """The last step in losses.csv, without reading all of it."""
-    with suppress(OSError, ValueError, IndexError), open(path / "losses.csv", "rb") as losses:
+    """Return the last step in losses.csv, without reading all of it."""
+    with suppress(OSError, ValueError, IndexError), open(path / layout.LOSSES, "rb") as losses:
         losses.seek(max(0, losses.seek(0, os.SEEK_END) - 200))
-        return int(losses.read().split(b"\n")[-2].split(b",")[0])
+        last_whole_line = losses.read().split(b"\n")[-2]
+        return int(last_whole_line.split(b",")[0])
     return None
 
 
@@ -73,10 +80,10 @@ def read_weights(path: Path) -> dict[str, Any]:
     """Return the last weights of a run folder, or those of a checkpoint, a safetensors file or a torch state dict."""
     from lockstep.run.tensors import integrity, torch_files
 
-    if (path / "run.json").exists():
+    if (path / layout.HEADER).exists():
         return Run(path).weights("last")
     if path.is_dir():
-        path = path / "model.safetensors"
+        path = path / layout.MODEL
     if not path.is_file():
         raise InputError(f"{path} does not exist. Give a safetensors file, a torch state dict or a run folder.")
     with path.open("rb") as file:
@@ -116,21 +123,24 @@ class Run:
 
     @property
     def summary(self) -> dict[str, Any] | None:
-        """summary.json, or None while a launch runs and after one was killed."""
+        """The content of summary.json, or None while a launch runs and after one was killed."""
         return summary.read(self.path)
 
     def metrics(self) -> list[dict[str, Any]]:
-        return self._rows("metrics.jsonl")
+        """Return the rows of metrics.jsonl."""
+        return self._rows(layout.METRICS)
 
     def timing(self) -> list[dict[str, Any]]:
-        return self._rows("timing.jsonl")
+        """Return the rows of timing.jsonl."""
+        return self._rows(layout.TIMING)
 
     def launches(self) -> list[dict[str, Any]]:
-        return [upgrade.launch(row, self.recipe) for row in self._rows("launches.jsonl")]
+        """Return the rows of launches.jsonl."""
+        return [upgrade.launch(row, self.recipe) for row in self._rows(layout.LAUNCHES)]
 
     def losses(self) -> dict[int, float]:
-        """Every step's loss, in full precision."""
-        path = self.path / "losses.csv"
+        """Return every step's loss, in full precision."""
+        path = self.path / layout.LOSSES
         rows = [line.split(",") for line in files.complete_lines(path)[1:] if line.strip()]
         try:
             return {int(step): float(loss) for step, loss in rows}
@@ -138,68 +148,87 @@ class Run:
             raise InputError(f"{path} is damaged: {error}. Restore it from a copy.") from None
 
     def checkpoints(self) -> list[Path]:
-        """The checkpoints' folders, oldest first."""
+        """Return the checkpoints' folders, oldest first."""
         return manifest.checkpoints(self.path)
 
     def weights(
         self, which: Literal["best", "ema", "last"] | None = None, *, step: int | None = None
     ) -> dict[str, Any]:
-        """A state dict on the CPU. Unset, `which` is the first of best, ema and last that the run has.
+        """Return a state dict on the CPU. Unset, `which` is the first of best, ema and last that the run has.
 
         With `step`, they are from that step's checkpoint, and unset, the first of ema and last.
         Weights that do not match their hash are refused.
         """
-        from lockstep.run.tensors import checkpoints, integrity
-
         if which is not None and which not in WEIGHT_FILES:
             raise InputError(f"There are no {which!r} weights. {suggest(which, WEIGHT_FILES)}")
-        for name in [which] if which else list(WEIGHT_FILES)[step is not None :]:
-            checkpoint = self._checkpoint(step, needed=name != "best")
-            path = (checkpoint or self.path) / WEIGHT_FILES[name]
+        choices = ["best", "ema", "last"] if step is None else ["ema", "last"]
+        for choice in [which] if which else choices:
+            checkpoint = self._checkpoint_to_read(choice, step)
             try:
-                if checkpoint is not None and name == "ema":
-                    content = manifest.read(checkpoint)
-                    if content["state"]["average"]:
-                        entries = integrity.read_checked(checkpoint / WEIGHT_FILES["last"])
-                        return entries | checkpoints.Stored(checkpoint, content).averaged()
-                elif path.is_file() or (checkpoint is not None and name == "last"):
-                    return integrity.read_checked(path)
+                entries = self._read_weights(choice, checkpoint)
             except (InputError, OSError):
                 if checkpoint is None or checkpoint.exists():
                     raise
                 return self.weights(which, step=step)  # a run in progress has pruned it meanwhile
-        why = {"best": "it has had no validation", "ema": "it has written no checkpoint yet, or ran without ema"}
-        cause = why.get(which or "", "it has written no checkpoint yet")
-        raise InputError(f"{self.path} has no {which + ' ' if which else ''}weights: {cause}.")
+            if entries is not None:
+                return entries
 
-    def _checkpoint(self, step: int | None, needed: bool) -> Path | None:
-        """The one to read weights from. The top-level files are from the last clean end, so one may be newer."""
-        kept = [manifest.step_of(path) for path in self.checkpoints()]
+        cause = "it has had no validation" if which == "best" else "it has written no checkpoint yet"
+        if which == "ema":
+            cause += ", or ran without ema"
+        missing = f"{which} weights" if which else "weights"
+        raise InputError(f"{self.path} has no {missing}: {cause}.")
+
+    def _read_weights(self, which: str, checkpoint: Path | None) -> dict[str, Any] | None:
+        """Return those weights from the checkpoint, or else from the top-level file. None if there are none."""
+        from lockstep.run.tensors import checkpoints, integrity
+
+        if checkpoint is None or which == "best":
+            path = (checkpoint or self.path) / WEIGHT_FILES[which]
+            return integrity.read_checked(path) if path.is_file() else None
+        if which == "last":
+            return integrity.read_checked(checkpoint / layout.MODEL)
+        content = manifest.read(checkpoint)
+        if not content["state"]["average"]:
+            return None
+        return integrity.read_checked(checkpoint / layout.MODEL) | checkpoints.Stored(checkpoint, content).averaged()
+
+    def _checkpoint_to_read(self, which: str, step: int | None) -> Path | None:
+        """Return the checkpoint that has those weights, or None if the top-level file is up to date.
+
+        best.safetensors always is. The other two are written only at a clean end, so a checkpoint may be newer.
+        """
+        steps = [manifest.step_of(path) for path in self.checkpoints()]
         if step is None:
-            is_current = not needed or (self.summary or {}).get("status") not in (None, "failed")
-            if is_current or not kept:
+            ended = self.summary
+            has_ended_cleanly = ended is not None and ended["status"] != "failed"
+            if which == "best" or has_ended_cleanly or not steps:
                 return None
-            step = kept[-1]
-        if step not in kept:
+            step = steps[-1]
+        if step not in steps:
             raise InputError(
                 f"{self.path} has no checkpoint of step {step}. It has those of the steps: "
-                f"{listed(kept, 40) or 'none'}. With keep_every, a run keeps more of them."
+                f"{listed(steps, 40) or 'none'}. With keep_every, a run keeps more of them."
             )
-        folder = manifest.folder_for(self.path, step)
-        fault = manifest.damage(folder)
-        if fault and folder.exists():
+        checkpoint = manifest.folder_for(self.path, step)
+        fault = manifest.damage(checkpoint)
+        if fault and checkpoint.exists():
             raise InputError(
-                f"{folder} is damaged: {fault}. Choose another of the steps {listed(kept, 40)}, or resume the run, "
-                "which goes back to a whole checkpoint."
+                f"{checkpoint} is damaged: {fault}. Choose another of the steps {listed(steps, 40)}, or resume the "
+                "run, which goes back to a whole checkpoint."
             )
-        return folder
+        return checkpoint
 
     def _rows(self, name: str) -> list[dict[str, Any]]:
         rows = []
         for number, line in enumerate(files.complete_lines(self.path / name), 1):
+            if not line.strip():
+                continue
             try:
-                if line.strip():
-                    rows.append(_having(json.loads(line), _ROW_FIELDS[name]))
+                row = json.loads(line)
             except ValueError:
-                raise InputError(f"Line {number} of {self.path / name} is damaged. Repair or remove it.") from None
+                row = None
+            if not _has_fields(row, _ROW_FIELDS[name]):
+                raise InputError(f"Line {number} of {self.path / name} is damaged. Repair or remove it.")
+            rows.append(row)
         return rows

@@ -10,7 +10,7 @@ from lockstep.run import secrets
 
 
 def name_of(recipe: Any) -> str:
-    """What `lockstep train` calls this recipe: a built-in name, or `file.py:Name`."""
+    """Return what `lockstep train` calls this recipe: a built-in name, or `file.py:Name`."""
     kind = type(recipe)
     if kind.__module__.startswith("lockstep.recipes."):
         return kind.__name__.lower()
@@ -21,7 +21,7 @@ def name_of(recipe: Any) -> str:
 
 
 def settings_of(recipe: Any) -> dict[str, Any]:
-    """The recipe's fields as plain values, without secrets. Paths are absolute, so they hold from any folder."""
+    """Return the recipe's fields as plain values, without secrets. Paths are made absolute, to hold from anywhere."""
     names = [field.name for field in dataclasses.fields(recipe) if field.init]
     return secrets.leave_out({name: _plain(getattr(recipe, name)) for name in names})
 

@@ -13,9 +13,9 @@ _QUALIFIERS = {
     *("api", "auth", "access", "bearer", "refresh", "secret", "private", "license", "account"),
     *("hf", "hub", "huggingface", "wandb", "mlflow", "comet", "neptune", "openai", "github", "aws", "s3", "slack"),
 }
-_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.+/=:~-]{20,}")
+_LOOKS_RANDOM = re.compile(r"(?=.*\d)(?=.*[A-Za-z])[\w.+/=:~-]{20,}")
 # These need no name: the tokens of well-known services, and a URL's password or signature.
-_BY_ITS_LOOKS = re.compile(
+_SECRET_PATTERNS = re.compile(
     r"\b(?:hf_[A-Za-z]{30,}|sk-[\w-]{32,}|gh[opsu]_\w{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}|xox[abp]-[\w-]{20,})"
     r"|(?P<before>://[^\s/:@]*:)[^\s/@]+(?=@)"
     r"|(?P<query>[?&][\w-]*(?i:token|signature|sig|api_?key|password|secret)=)[^\s&'\"]+"
@@ -26,12 +26,13 @@ _from_settings: set[str] = set()
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Tell from the name of a flag or a field, and from its value."""
-    words = re.findall(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z]+\d*", name)
-    qualifier, last = ["", "", *map(str.lower, words)][-2:]
-    if last in _PASSWORDS or (qualifier, last) == ("", "token"):
+    """Return whether a flag or a field holds a secret, going by the last words of its name and by its value."""
+    words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])\d*|[A-Z]?[a-z]+\d*", name)]
+    last = words[-1] if words else ""
+    qualifier = words[-2] if len(words) > 1 else ""
+    if last in _PASSWORDS or words == ["token"]:
         return True
-    return last in ("token", "key", "auth") and (qualifier in _QUALIFIERS or bool(_RANDOM.fullmatch(value)))
+    return last in ("token", "key", "auth") and (qualifier in _QUALIFIERS or bool(_LOOKS_RANDOM.fullmatch(value)))
 
 
 def hide_in_command(words: Sequence[str]) -> list[str]:
@@ -57,20 +58,22 @@ def leave_out(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def hide(text: str) -> str:
     """Return the text without this process's secrets, which may turn up in a traceback or in a printed line."""
-    for value in sorted({*_secrets_in(sys.argv).values(), *_from_settings}, key=len, reverse=True):
+    known = {*_secrets_in(sys.argv).values(), *_from_settings}
+    for value in sorted(known, key=len, reverse=True):  # one secret may contain another
         if len(value) >= _SHORTEST:
             text = text.replace(value, HIDDEN)
-    return _BY_ITS_LOOKS.sub(lambda found: (found["before"] or found["query"] or "") + HIDDEN, text)
+    return _SECRET_PATTERNS.sub(lambda found: (found["before"] or found["query"] or "") + HIDDEN, text)
 
 
 def _secrets_in(words: Sequence[str]) -> dict[int, str]:
-    """Find `--name value`, `--name=value` and `name=value`. Returns each secret by the position of its word."""
+    """Return each secret in `--name value`, `--name=value` or `name=value`, by the position of its word."""
     found = {}
     for position, word in enumerate(words):
         name, equals, value = word.partition("=")
         if equals and value and is_secret(name, value):
             found[position] = value
         previous = words[position - 1] if position else ""
-        if previous.startswith("-") and "=" not in previous and not word.startswith("--") and is_secret(previous, word):
+        is_value_of_flag = previous.startswith("-") and "=" not in previous and not word.startswith("--")
+        if is_value_of_flag and is_secret(previous, word):
             found[position] = word
     return found

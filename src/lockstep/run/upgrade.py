@@ -4,6 +4,7 @@ Each function takes a record as it is on disk, and returns it as this release wo
 format only implied becomes an explicit setting, so a run goes on as it began. This module does not import torch.
 """
 
+import copy
 import re
 from typing import Any
 
@@ -23,6 +24,18 @@ _CONVENTIONS_OF_FORMAT_2 = {
     "follows_lightning": False,
 }
 
+# The fields that Config has gained since format 1. A run's own command gives them these values.
+_LATER_CONFIG_FIELDS: Record = {
+    "branch_from": None,
+    "skip_steps": [],
+    "on_nonfinite": "stop",
+    "keep_every": None,
+    "audit_every": None,
+    "tf32": None,
+    "shard_optimizer": False,
+    "per_micro_batch": False,
+}
+
 _FOLDER_FIELDS_OF_FORMAT_2 = {"split_by": "position", "layout": "plain", "head_lr_scale": 1.0, "head_dropout": False}
 
 # The defaults that format 3 changed, with the values that they had before. A run's own command leaves them unset.
@@ -38,7 +51,13 @@ _RECIPE_DEFAULTS_OF_FORMAT_2: dict[str, Record] = {
     "motion": {"drop_by": "erase", "check_data": False},
 }
 
-# The fields that built-in recipes gained with format 3, with the values that give their earlier behaviour.
+# The fields that built-in recipes gained with format 2, with the values that give their earlier behaviour.
+_RECIPE_FIELDS_OF_FORMAT_1: dict[str, Record] = {
+    "finetune": {"schedule": "constant"},
+    "classify": {"schedule": "constant"},
+    "motion": dict.fromkeys(("text_tokens", "time_width", "scene_network", "weights", "mean_std")),
+}
+# The same for format 3.
 _RECIPE_FIELDS_OF_FORMAT_2: dict[str, Record] = {
     "finetune": _FOLDER_FIELDS_OF_FORMAT_2,
     "classify": _FOLDER_FIELDS_OF_FORMAT_2,
@@ -47,24 +66,48 @@ _RECIPE_FIELDS_OF_FORMAT_2: dict[str, Record] = {
 }
 
 
+# What the motion recipe has since added to a run's `info`.
+_LATER_MOTION_INFO = {
+    "text_tokens": None,
+    "time_width": None,
+    "has_scene_network": False,
+    "flat_scenes": False,
+    "kinds_of_data": None,
+    "trained_clips": None,
+}
+
+
 def header(content: Record) -> Record:
     """Upgrade the content of run.json."""
-    if content["format"] < 2 and content["recipe"] == "motion":
-        content["info"] = {"has_scene_network": False, "flat_scenes": False} | content["info"]
     if content["format"] < 3:
-        content["settings"] = _RECIPE_FIELDS_OF_FORMAT_2.get(content["recipe"], {}) | content["settings"]
-        content["settings"] = secrets.leave_out(content["settings"])
-    return content
+        # None for `pretrained` means that the model was not looked at. An empty list means that it has no such part.
+        content = _with_missing(content, {"found": [], "branch": None, "pretrained": None})
+        content["config"] = _with_missing(content["config"], _LATER_CONFIG_FIELDS)
+        content["settings"] = _recipe_settings(content["recipe"], content["settings"])
+        if content["recipe"] == "motion":
+            content["info"] = _with_missing(content["info"], _LATER_MOTION_INFO)
+    return content | {"format": FORMAT}
 
 
 def launch(row: Record, recipe: str | None) -> Record:
     """Upgrade a row of launches.jsonl. Rows have named their format since format 3."""
     if "format" not in row:
+        row = _with_missing(row, {"keepers": [], "tf32": None, "machine": {}, "git": None})
         row["conventions"] = _CONVENTIONS_OF_FORMAT_2 | row.get("conventions", _CONVENTIONS_OF_FORMAT_1)
         row["defaults"] = _defaults_of_format_2(recipe)
-        row["settings"] = _RECIPE_FIELDS_OF_FORMAT_2.get(recipe or "", {}) | row.get("settings", {})
-        row["settings"] = secrets.leave_out(row["settings"])
-    return row
+        row["config"] = _with_missing(row.get("config", {}), _LATER_CONFIG_FIELDS)
+        row["settings"] = _recipe_settings(recipe, row.get("settings", {}))
+    return row | {"format": FORMAT}
+
+
+def weight_notes(notes: Record) -> Record:
+    """Upgrade the notes in the metadata of a file of weights. Format 2 had no hash of the modules' extra state."""
+    return _with_missing(notes, {"extra": None, "frozen": None, "extra_sha256": None})
+
+
+def frozen_files(content: Record) -> list[str]:
+    """Return the files of frozen weights that a manifest names, which need not be whole. Format 1 had none."""
+    return list(content.get("frozen", ()))
 
 
 def manifest(content: Record) -> Record:
@@ -76,11 +119,23 @@ def manifest(content: Record) -> Record:
     return content | {"format": FORMAT}
 
 
+def _with_missing(record: Record, values: Record) -> Record:
+    """Return the record, with those of the values added that it lacks."""
+    return record | {name: copy.deepcopy(value) for name, value in values.items() if name not in record}
+
+
+def _recipe_settings(recipe: str | None, settings: Record) -> Record:
+    """Return a recipe's settings with the fields that it has gained, and without secrets, which format 2 recorded."""
+    for gained in (_RECIPE_FIELDS_OF_FORMAT_1, _RECIPE_FIELDS_OF_FORMAT_2):
+        settings = _with_missing(settings, gained.get(recipe or "", {}))
+    return secrets.leave_out(settings)
+
+
 def _manifest_to_format_2(content: Record) -> None:
     settings = content["identity"]["settings"]
     if content["config"]["strategy"] != "ddp":
         settings.setdefault("sync_batchnorm", False)
-    content.update(conventions=_CONVENTIONS_OF_FORMAT_1, origin=[], branch=None, cwd=None, frozen=[])
+    content.update(conventions=_CONVENTIONS_OF_FORMAT_1, origin=[], branch=None, cwd=None)
     content["aliases"] = None  # the other names of a tied weight were not listed
     content["lacks_some_state"] = True  # less was saved of optimizers that wrap others
     content["higher_is_better"] = _direction_of_format_1(settings["best_metric"])
@@ -95,12 +150,17 @@ def _manifest_to_format_2(content: Record) -> None:
 def _manifest_to_format_3(content: Record) -> None:
     identity = content["identity"]
     recipe = identity["recipe"]
-    identity["settings"] = _RECIPE_FIELDS_OF_FORMAT_2.get(recipe, {}) | identity["settings"]
-    identity["settings"] = secrets.leave_out(identity["settings"])
+    # per_micro_batch is not added here. It answers checks that the run is not under, so either value may resume it.
+    identity["settings"] = _recipe_settings(recipe, identity["settings"])
+    content["config"] = _with_missing(content["config"], _LATER_CONFIG_FIELDS)
     content["conventions"] = _CONVENTIONS_OF_FORMAT_2 | content["conventions"]
     content["defaults"] = _defaults_of_format_2(recipe)
     content["step_fingerprint"] = None
     content["holdings"] = {}
+    for replaced_by_those in ("code", "arrays"):
+        content.pop(replaced_by_those, None)
+    content.setdefault("lockstep", None)
+    content.setdefault("frozen", {})
     content.setdefault("lacks_some_state", False)
     if "order" not in content:
         content["order"] = {"place": _place_in_plain_order(content)}
@@ -115,10 +175,12 @@ def _manifest_to_format_3(content: Record) -> None:
 
 def _lightning_state_to_format_3(state: Any) -> None:
     """Give the module's changed attributes their paths. Lists, and objects that save themselves, load in place."""
-    if isinstance(state, dict) and state.keys() >= {"attributes", "holders", "epoch_began"}:
-        state["hparams"] = secrets.leave_out(state["hparams"])
-        values = [[["self", name], isinstance(value, list), value] for name, value in state.pop("attributes").items()]
-        state["changes"] = values + [[["self", name], True, value] for name, value in state.pop("holders").items()]
+    if not isinstance(state, dict) or not state.keys() >= {"attributes", "holders", "epoch_began"}:
+        return  # it is a script's own object
+    state["hparams"] = secrets.leave_out(state["hparams"])
+    attributes = [[["self", name], isinstance(value, list), value] for name, value in state.pop("attributes").items()]
+    holders = [[["self", name], True, value] for name, value in state.pop("holders").items()]
+    state["changes"] = attributes + holders
 
 
 def _defaults_of_format_2(recipe: str | None) -> Record:
@@ -134,7 +196,8 @@ def _place_in_plain_order(content: Record) -> list[int]:
     settings = content["identity"]["settings"]
     length = content["identity"]["data"]["train"]["length"]
     whole_batches, rest = divmod(length, settings["batch_size"])
-    steps_per_epoch = whole_batches + (rest > 0 and not settings["drop_last"])
+    has_short_batch = rest > 0 and not settings["drop_last"]
+    steps_per_epoch = whole_batches + 1 if has_short_batch else whole_batches
     epochs, steps = divmod(content["step"], steps_per_epoch)
     return [content["step"], epochs, steps * settings["batch_size"]]
 
@@ -146,7 +209,7 @@ def _direction_of_format_1(metric: str) -> bool:
 
 
 def _direction_of_format_2(metric: str) -> bool | None:
-    """The same for format 2, which went by the last word that it knew. None means that it knew none."""
+    """Return the same for format 2, which went by the last word that it knew. None means that it knew none."""
     qualified = r"(?:val|valid|test|train|avg|mean|total|log|ms|sacre|top\d*|[mrnws])?(?:{})(?:e?s|\d+|l|lsum)?"
     lower = qualified.format(
         "loss|err|error|nll|perplexity|ppl|mse|mae|mape|msle|bit|bpd|bpb|bpc|dist|distance|wer|cer|eer|fid|kl|l1|l2"

@@ -56,7 +56,7 @@ class Session:
         self.config, self._world, self._clock = self._runtime.config, self._runtime.world, self._runtime.clock
         self._record, self._reporter, self._votes = training.record, training.reporter, training.votes
         self._runtime.advice.holds_other_run = self._record.fresh
-        self._profile = Profile(self._runtime, self._record.store.path)
+        self._profile = Profile(self._runtime, self._record.store)
         self._has_body = has_body
         self._may_stop_between_steps = has_body or training.given.adapter.may_stop
         self._first_step = self._state.step

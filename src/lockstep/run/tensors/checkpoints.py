@@ -1,121 +1,128 @@
-"""Checkpoints on disk: writing one atomically, pruning, finding the newest whole one, and reading its tensors."""
+"""The files of one checkpoint: filling a new one, finding the newest whole one, and reading its tensors."""
 
-import itertools
-import os
 import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from lockstep.errors import InputError, RunError
-from lockstep.run import files, logs, manifest
+from lockstep.errors import InputError
+from lockstep.run import files, manifest
 from lockstep.run.layout import BEST, KEEP, MODEL, STATE
-from lockstep.run.manifest import Manifest
+from lockstep.run.manifest import Manifest, StateEntries
 from lockstep.run.tensors import frozen, pieces, weights
-from lockstep.run.tensors.pieces import Pieces
+from lockstep.run.tensors.pieces import Pieces, Sources
+from lockstep.run.tensors.shards import SHARD
 from lockstep.run.tensors.weights import Weights
 
 
-@contextmanager
-def unfinished(run_dir: Path, step: int) -> Iterator[Path]:
-    """A folder to write a checkpoint's files in. Unless it is committed, it is removed."""
-    folder = run_dir / "checkpoints" / f".tmp-step-{step:08}"
-    try:
-        with files.writing(manifest.folder_for(run_dir, step)):
-            folder.mkdir(parents=True, exist_ok=True)
-            yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+class Payload(NamedTuple):
+    """All ranks' tensors of one save, as the leader gets them."""
+
+    weights: Sources
+    state: Sources
+    shards: dict[Path, Any]  # the files that ranks have written themselves, each with its entry for the manifest
+    release: Callable[[], None]  # call it once the tensors have been read, as training may be waiting for that
 
 
-def commit(folder: Path, content: Any, shards: Mapping[Path, Any], constant: Collection[str], keep: bool) -> None:
-    """Complete an `unfinished` folder that has the weights and the state. `content` is the manifest so far.
+class Draft:
+    """A checkpoint that is being written, under a temporary name. `RunStore.draft` makes it.
 
-    The `shards` are moved in. Weights with the `constant` keys are stored once for all checkpoints.
+    The weights with the `frozen_keys` go into a file that all checkpoints share.
     """
-    run_dir, stores = folder.parent.parent, content["frozen"]
-    if (best := run_dir / BEST).exists() and constant:
-        tensors = weights.in_pieces(best)
-        noted = weights.notes(best)
-        stores = stores | frozen.write(folder / BEST, tensors, noted.get("extra"), constant, noted["digest"])
-    elif best.exists():  # a copy: through a hard link, one fault would damage every checkpoint
-        shutil.copyfile(best, folder / BEST)
-    whole = weights.seal(folder / MODEL)
-    written = [path for name in (MODEL, STATE, BEST) if (path := folder / name).exists()]
-    for path in (*written, *(run_dir / name for name in logs.sizes(run_dir))):
-        files.sync(path)
-    listed = {path.name: manifest.describe_file(path) for path in written}
-    for path, entry in shards.items():
-        listed[path.rename(folder / path.name).name] = entry
-    manifest.write(
-        folder, content | {"format": manifest.FORMAT, "weights_sha256": whole, "files": listed, "frozen": stores}
-    )
-    if keep:
-        (folder / KEEP).touch()
-    files.sync(folder)
-    final = manifest.folder_for(run_dir, content["step"])
-    replaced = final.with_suffix(".replaced")
-    if final.exists():  # no call replaces a folder in one go
-        shutil.rmtree(replaced, ignore_errors=True)
-        os.rename(final, replaced)
-    os.rename(folder, final)
-    files.sync(final.parent)
-    shutil.rmtree(replaced, ignore_errors=True)
+
+    def __init__(self, folder: Path, frozen_keys: Collection[str]) -> None:
+        self.folder = folder
+        self._frozen_keys = frozen_keys
+        self._frozen_files: dict[str, Any] = {}
+        self._shards: dict[Path, Any] = {}
+
+    def write(self, payload: Payload, extra_state: str | None) -> None:
+        """Write the weights and the state, and release them. Hashing waits for `finish`, so that training need not."""
+        self._write_weights(MODEL, payload.weights, extra_state, weights.UNSEALED)
+        weights.write(self.folder / STATE, payload.state)
+        payload.release()
+        self._shards = payload.shards
+
+    def first_nan_weight(self, names: Iterable[str]) -> str | None:
+        """Return the first of these weights that has a NaN."""
+        tensors = weights.in_pieces(self.folder / MODEL)
+        for name in names:
+            # The sum is the quick test. Infinities of both signs fail it too, so look closer.
+            if any(piece.sum().isnan() and piece.isnan().any() for piece in _float_pieces(tensors[name])):
+                return name
+        return None
+
+    def first_nonfinite_optimizer_state(self) -> str | None:
+        """Return the key of the first of the optimizers' tensors that is not finite."""
+        for path in (self.folder / STATE, *self._shards):
+            for key, tensor in pieces.read(path).items():
+                if "optimizer" in key and not all(map(_is_finite, _float_pieces(tensor))):
+                    return key
+        return None
+
+    def add_best(self, source: Path) -> None:
+        """Copy the best weights in. Through a hard link, one fault would damage every checkpoint."""
+        if self._frozen_keys:
+            tensors = weights.in_pieces(source)
+            notes = weights.notes(source)
+            self._write_weights(BEST, tensors, notes.extra_state, notes.digest)
+        else:
+            shutil.copyfile(source, self.folder / BEST)
+
+    def finish(self, entries: StateEntries, keep: bool) -> None:
+        """Hash the files and flush them to the disk, move the shards in, and then write the manifest."""
+        weights_sha256 = weights.seal(self.folder / MODEL)
+        described = {}
+        for name in (MODEL, STATE, BEST):
+            path = self.folder / name
+            if path.exists():
+                files.sync(path)
+                described[name] = manifest.describe_file(path)
+        for path, entry in self._shards.items():
+            path.rename(self.folder / path.name)
+            described[path.name] = entry
+        if keep:
+            (self.folder / KEEP).touch()
+
+        content: Manifest = {
+            "format": manifest.FORMAT,
+            **entries,
+            "weights_sha256": weights_sha256,
+            "files": described,
+            "frozen": self._frozen_files,
+        }
+        manifest.write(self.folder, content)
+        files.sync(self.folder)
+
+    def _write_weights(self, name: str, tensors: Sources, extra_state: str | None, digest: str | None) -> None:
+        self._frozen_files |= frozen.write(self.folder / name, tensors, extra_state, self._frozen_keys, digest)
 
 
-def refuse_nan(path: Path, names: Iterable[str], step: int) -> None:
-    tensors = weights.in_pieces(path)
-    for name in names:
-        # The sum is the quick test. Infinities of both signs fail it too, so look closer.
-        if any(piece.sum().isnan() and piece.isnan().any() for piece in _floats(tensors[name])):
-            raise RunError(
-                f"{name} is NaN after step {step}, although the loss and the gradients were finite, so nothing was "
-                "saved. Look at the optimizer's settings, such as an eps of 0, and at what else changes the weights."
-            )
+def _float_pieces(tensor: Pieces) -> Iterator[torch.Tensor]:
+    if tensor.dtype.is_floating_point:
+        for piece in tensor.read():
+            yield piece.view(tensor.dtype)
 
 
-def infinite(paths: Iterable[Path]) -> list[str]:
-    """The optimizers' tensors that are not finite. Once Adam's second moment is, that weight never moves again."""
-    return [
-        key
-        for path in paths
-        for key, tensor in pieces.read(path).items()
-        if "optimizer" in key and any(not (own.sum().isfinite() or own.isfinite().all()) for own in _floats(tensor))
-    ]
+def _is_finite(piece: torch.Tensor) -> bool:
+    return bool(piece.sum().isfinite() or piece.isfinite().all())  # the sum is the quick test, but it may overflow
 
 
-def _floats(tensor: Pieces) -> Iterator[torch.Tensor]:
-    return (piece.view(tensor.dtype) for piece in (tensor.read() if tensor.dtype.is_floating_point else ()))
+def damage(checkpoint: Path) -> str | None:
+    """Return what is wrong with a checkpoint or with its frozen weights, or None if both are whole."""
+    return manifest.damage(checkpoint) or frozen.damage(checkpoint, manifest.read(checkpoint))
 
 
-def prune(run_dir: Path, keep: int, trusted: int | None = None) -> None:
-    """Keep the newest, those that `keep_every` has written, and the newest that is not after the `trusted` step."""
-    found = manifest.checkpoints(run_dir)
-    spared = [path for path in found if trusted is not None and manifest.step_of(path) <= trusted][-1:]
-    for old in found[:-keep]:
-        if old in spared or (old / KEEP).exists():
-            continue
-        # Renamed first, so that a kill cannot leave half a checkpoint under a real name.
-        doomed = old.with_name(f".tmp-old-{old.name}")
-        with suppress(OSError):
-            old.rename(doomed)
-        shutil.rmtree(doomed, ignore_errors=True)
-    frozen.prune(run_dir)
-
-
-def newest(run_dir: Path, say: Callable[[str], None]) -> Path | None:
-    """The newest whole checkpoint, or None if the run has never saved. A run that has is never started again."""
-    for replaced in run_dir.glob("checkpoints/step-*.replaced"):
-        with suppress(OSError):  # its replacement is there, unless a kill came between the two renames
-            os.rename(replaced, replaced.with_suffix(""))
+def newest_whole(run_dir: Path, say: Callable[[str], None]) -> Path | None:
+    """Return the checkpoint to resume from, or None if the run has never saved. One that has is never started again."""
     faults: list[str] = []
-    found = manifest.checkpoints(run_dir)
-    while found:
-        checkpoint = found.pop()
-        fault = manifest.damage(checkpoint) or _damage_to_frozen(checkpoint, earlier=found)
+    candidates = manifest.checkpoints(run_dir)
+    while candidates:
+        checkpoint = candidates.pop()
+        fault = manifest.damage(checkpoint) or _damage_to_frozen(checkpoint, earlier=candidates)
         if fault is None:
             for line in faults:
                 say(f"Warning: {line}. Going back to {checkpoint.name}.")
@@ -134,53 +141,58 @@ def _damage_to_frozen(checkpoint: Path, earlier: list[Path]) -> str | None:
 
     Otherwise the resume repairs them, from the weights that the model function has loaded.
     """
+    if not earlier:
+        return None
     content = manifest.read(checkpoint)
-    fault = frozen.damage(checkpoint, content) if earlier else None
-    for other in reversed(earlier) if fault else ():
+    fault = frozen.damage(checkpoint, content)
+    if fault is None:
+        return None
+    for other in reversed(earlier):
         with suppress(OSError, ValueError):
-            theirs = manifest.read(other)
-            if theirs["frozen"] != content["frozen"] and not (manifest.damage(other) or frozen.damage(other, theirs)):
+            if manifest.read(other)["frozen"] != content["frozen"] and damage(other) is None:
                 return fault
     return None
 
 
-def set_aside_after(run_dir: Path, step: int, why: str = "damaged") -> None:
-    """Rename the checkpoints past a step, such as the one that a run resumes from. Their names will be needed again."""
-    for checkpoint in manifest.checkpoints(run_dir):
-        if manifest.step_of(checkpoint) > step:
-            names = (f"{checkpoint.name}.{why}" + (f"-{n}" if n else "") for n in itertools.count())
-            with files.writing(checkpoint):
-                checkpoint.rename(next(path for name in names if not (path := checkpoint.with_name(name)).exists()))
-
-
 class Stored:
-    """A checkpoint's tensors. The files are memory-mapped, so only what is asked for is read."""
+    """A checkpoint's tensors. The files are memory-mapped, so only what is asked for is read.
+
+    Attributes:
+        model: The model's weights.
+    """
 
     def __init__(self, checkpoint: Path, content: Manifest) -> None:
-        self.model, self._content = weights.read(checkpoint / MODEL), content
-        names = [STATE, *sorted(name for name in content["files"] if name.startswith("shard-"))]
-        self._parts = [weights.read(checkpoint / name) for name in names]
+        self.model = weights.read(checkpoint / MODEL)
+        self._content = content
+        shards = sorted(name for name in content["files"] if name.startswith(f"{SHARD}-"))
+        self._state_files = [weights.read(checkpoint / name) for name in (STATE, *shards)]
 
     def averaged(self) -> Weights:
-        """The weights, with the moving average in place of each one that has it."""
-        model = self.model
-        aliases: Any = self._content["aliases"]
+        """Return the weights, with the moving average in place of each one that has it."""
         average = {name: self.tensor(entry["key"]) for name, entry in self._content["state"]["average"].items()}
-        if aliases is None:  # the other names of a tied weight are not listed, but their values are equal
-            by_content = {weights.sha256({"": model[name]}): name for name in average}
-            aliases = {
-                name: by_content.get(weights.sha256({"": model[name]})) for name in model.keys() - average.keys()
-            }
-        return {name: average.get(aliases.get(name, name), value).to(value.dtype) for name, value in model.items()}
+        aliases = self._content["aliases"]
+        if aliases is None:
+            aliases = self._find_aliases(average.keys())
+        return {name: average.get(aliases.get(name, name), last).to(last.dtype) for name, last in self.model.items()}
 
     def state(self) -> Weights:
-        return {key: self.tensor(key) for key in dict.fromkeys(key for part in self._parts for key in part)}
+        """Return all tensors of the state, by their keys."""
+        keys = dict.fromkeys(key for file in self._state_files for key in file)
+        return {key: self.tensor(key) for key in keys}
 
     def tensor(self, key: str, rows: slice | None = None) -> torch.Tensor:
-        blocks = [part[key] for part in self._parts if key in part]
+        """Return one tensor of the state, or some of its rows, from however many ranks have written it."""
+        blocks = [file[key] for file in self._state_files if key in file]
         if rows is not None:
-            starts = itertools.accumulate((len(block) for block in blocks), initial=0)
-            blocks = [
-                p[max(0, rows.start - at) : max(0, rows.stop - at)] for p, at in zip(blocks, starts, strict=False)
-            ]
+            first_row = 0
+            for number, block in enumerate(blocks):
+                blocks[number] = block[max(0, rows.start - first_row) : max(0, rows.stop - first_row)]
+                first_row += len(block)
         return blocks[0] if len(blocks) == 1 else torch.cat(blocks)
+
+    def _find_aliases(self, first_names: Collection[str]) -> dict[str, str]:
+        """Return the first name of each tied weight by its other names, going by their equal values."""
+        digests = {name: weights.sha256({"": tensor}) for name, tensor in self.model.items()}
+        by_digest = {digests[name]: name for name in first_names}
+        other_names = self.model.keys() - first_names
+        return {name: by_digest[digests[name]] for name in other_names if digests[name] in by_digest}

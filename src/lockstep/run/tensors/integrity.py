@@ -6,53 +6,55 @@ from typing import Any
 import torch
 
 from lockstep.errors import InputError
-from lockstep.run import manifest, summary
+from lockstep.run import layout, manifest, summary
 from lockstep.run.layout import BEST, EMA, MODEL, STATE
-from lockstep.run.tensors import checkpoints, frozen, weights
+from lockstep.run.tensors import checkpoints, weights
 
 
 def read_checked(path: Path) -> dict[str, Any]:
     """Return a whole state dict, checked against the hash that the file carries and those that its folder records."""
     for _ in range(3):
-        before = path.stat().st_ino
+        inode = path.stat().st_ino
         entries = weights.read_entries(path)
         fault = _fault(path, entries)
         if fault is None:
             return entries
-        if path.stat().st_ino == before:  # else a run in progress has just put newer weights in its place
+        if path.stat().st_ino == inode:  # else a run in progress has just put newer weights in its place
             break
     raise InputError(f"{path} is damaged: {fault}. {_fix_for(path)}")
 
 
 def _fault(path: Path, entries: dict[str, Any]) -> str | None:
-    folder = path.parent
+    """Return what is wrong with the weights that have been read from `path`, if anything."""
     if _is_in_a_checkpoint(path):
-        return manifest.damage(folder) or frozen.damage(folder, manifest.read(folder))
-    carried = weights.notes(path)["digest"]
-    ended = (summary.read(folder) or {}) if _is_in_a_run(path) else {}
-    recorded = ended.get("weights_sha256")
-    if carried is None and recorded is None:
+        return checkpoints.damage(path.parent)
+    ended = summary.read(path.parent) if _is_in_a_run(path) else None
+    hash_in_summary = ended.get("weights_sha256") if ended else None
+    hash_in_file = weights.notes(path).digest
+    if hash_in_file is None and hash_in_summary is None:
         return None  # another program has written it
-    found = weights.sha256({key: value for key, value in entries.items() if isinstance(value, torch.Tensor)})
-    if carried not in (None, found):
+
+    digest = weights.sha256({key: value for key, value in entries.items() if isinstance(value, torch.Tensor)})
+    if hash_in_file not in (None, digest):
         return "its weights do not match the hash in its metadata"
-    if path.name == MODEL and recorded not in (None, found):
-        return "its weights do not match the hash in summary.json"
-    if path.name != MODEL and carried is None and not _follows_from_checkpoint(path, ended["step"], found):
+    if path.name == MODEL:
+        if hash_in_summary not in (None, digest):
+            return "its weights do not match the hash in summary.json"
+    elif hash_in_file is None and ended and not _follows_from_checkpoint(path, ended["step"], digest):
         return "its weights are not those of the run's last checkpoint"
     return None
 
 
-def _follows_from_checkpoint(path: Path, step: int, found: str) -> bool:
-    """For best or averaged weights that carry no hash. Without a whole checkpoint there is nothing against them."""
+def _follows_from_checkpoint(path: Path, step: int, digest: str) -> bool:
+    """Return whether best or averaged weights that carry no hash may be those of that step's checkpoint."""
     checkpoint = manifest.folder_for(path.parent, step)
-    if manifest.damage(checkpoint) or frozen.damage(checkpoint, manifest.read(checkpoint)):
-        return True
+    if checkpoints.damage(checkpoint):
+        return True  # there is nothing to compare them with
     best = checkpoint / BEST
-    if path.name == BEST and best.exists() and weights.sha256(weights.read(best)) == found:
+    if path.name == BEST and best.exists() and weights.sha256(weights.read(best)) == digest:
         return True
-    # A closing validation comes after the checkpoint, and may make these the best ones.
-    return weights.sha256(checkpoints.Stored(checkpoint, manifest.read(checkpoint)).averaged()) == found
+    # A closing validation comes after the checkpoint, and may make its averaged weights the best ones.
+    return weights.sha256(checkpoints.Stored(checkpoint, manifest.read(checkpoint)).averaged()) == digest
 
 
 def _fix_for(path: Path) -> str:
@@ -68,4 +70,4 @@ def _is_in_a_checkpoint(path: Path) -> bool:
 
 
 def _is_in_a_run(path: Path) -> bool:
-    return path.name in (MODEL, EMA, BEST) and (path.parent / "run.json").exists()
+    return path.name in (MODEL, EMA, BEST) and (path.parent / layout.HEADER).exists()

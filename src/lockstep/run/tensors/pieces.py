@@ -16,6 +16,8 @@ BYTES = 2**20
 
 
 class Pieces(NamedTuple):
+    """A tensor that may lie in memory, on a GPU, in a file or on another rank."""
+
     dtype: torch.dtype
     shape: Sequence[int]
     read: Callable[[], Iterator[torch.Tensor]]  # its bytes in row-major order, as uint8 on the host
@@ -29,13 +31,14 @@ Sources = Mapping[str, torch.Tensor | Pieces]
 
 
 def of(tensor: torch.Tensor | Pieces, to_host: Callable[[torch.Tensor], torch.Tensor] = torch.Tensor.cpu) -> Pieces:
+    """Return a tensor as pieces. Each is moved to the host only when it is read."""
     if isinstance(tensor, Pieces):
         return tensor
     return Pieces(tensor.dtype, tensor.shape, lambda: map(to_host, raw_bytes(tensor).split(BYTES)))
 
 
 def joined(parts: Sequence[Pieces]) -> Pieces:
-    """As `torch.cat` would join them."""
+    """Return the parts joined along their first dimension, as by `torch.cat`."""
     if len(parts) == 1:
         return parts[0]
     shape = (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
@@ -43,16 +46,20 @@ def joined(parts: Sequence[Pieces]) -> Pieces:
 
 
 def in_file_order(tensors: Sources) -> dict[str, Pieces]:
-    """The widest types come first, which keeps every tensor of a file aligned."""
-    return {name: of(tensors[name]) for name in sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))}
+    """Return the tensors with the widest types first, which keeps every tensor of a file aligned."""
+    names = sorted(tensors, key=lambda name: (-tensors[name].dtype.itemsize, name))
+    return {name: of(tensors[name]) for name in names}
 
 
 def write(path: Path, tensors: Sources, metadata: dict[str, str]) -> None:
-    """A safetensors file. The library's own writer needs all of every tensor in the host's memory at once."""
-    ordered, header, end = in_file_order(tensors), dict[str, object](__metadata__=metadata), 0
+    """Write a safetensors file. The library's own writer needs every tensor in the host's memory at once."""
+    ordered = in_file_order(tensors)
+    header: dict[str, object] = {"__metadata__": metadata}
+    start = 0
     for name, tensor in ordered.items():
-        start, end = end, end + tensor.nbytes
+        end = start + tensor.nbytes
         header[name] = {"dtype": _name_of(tensor.dtype), "shape": list(tensor.shape), "data_offsets": [start, end]}
+        start = end
     with path.open("wb") as file:
         file.write(_framed(header))
         for tensor in ordered.values():
@@ -61,28 +68,32 @@ def write(path: Path, tensors: Sources, metadata: dict[str, str]) -> None:
 
 
 def read(path: Path) -> dict[str, Pieces]:
-    """The tensors of a file that `write` has written. The pages of a memory map would count as this process's."""
+    """Return the tensors of a safetensors file. It is not mapped, as those pages would count as this process's."""
     with path.open("rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        first = file.tell()
-    return {
-        name: Pieces(_dtype_of(entry["dtype"]), entry["shape"], partial(_read, path, first, *entry["data_offsets"]))
-        for name, entry in header.items()
-        if name != "__metadata__"
-    }
+        header_size = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(header_size))
+        data_start = file.tell()
+    tensors = {}
+    for name, entry in header.items():
+        if name != "__metadata__":
+            start, end = entry["data_offsets"]
+            read_pieces = partial(_read_range, path, data_start + start, data_start + end)
+            tensors[name] = Pieces(_dtype_of(entry["dtype"]), entry["shape"], read_pieces)
+    return tensors
 
 
-def _read(path: Path, first: int, start: int, stop: int) -> Iterator[torch.Tensor]:
+def _read_range(path: Path, start: int, end: int) -> Iterator[torch.Tensor]:
     with path.open("rb") as file:
-        file.seek(first + start)
-        for at in range(start, stop, BYTES):
-            piece = torch.empty(min(BYTES, stop - at), dtype=torch.uint8, device="cpu")
+        file.seek(start)
+        for offset in range(start, end, BYTES):
+            piece = torch.empty(min(BYTES, end - offset), dtype=torch.uint8, device="cpu")
             if file.readinto(piece.numpy().data) != len(piece):
                 raise OSError(f"{path.name} has been cut short")
             yield piece
 
 
 def _framed(header: Mapping[str, object]) -> bytes:
+    """Return a file's header: its length in 8 bytes, and then JSON that is padded to a multiple of 8."""
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text
@@ -90,7 +101,7 @@ def _framed(header: Mapping[str, object]) -> bytes:
 
 @cache
 def _name_of(dtype: torch.dtype) -> str:
-    """The library knows the names of the types, but keeps its table private."""
+    """Return safetensors' name for a type. The library keeps its table private, so this has it save an empty tensor."""
     return json.loads(save({"": torch.empty(0, dtype=dtype, device="cpu")})[8:])[""]["dtype"]
 
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.errors import RunError
-from lockstep.run import files, manifest
+from lockstep.run import files, layout, manifest
 from lockstep.run.tensors import pieces, weights
 from lockstep.run.tensors.pieces import Pieces, Sources
 
@@ -24,60 +24,70 @@ SHARD = "shard"  # the kind of file that goes into the checkpoint as it is. The 
 
 
 class Shards:
+    """The temporary folder of one save. The leader makes it, and sends this object to the other ranks."""
+
     def __init__(self, run_dir: Path, ranks: int, target: Path) -> None:
-        """On the leader. `target` is what they are for, and what errors name."""
+        """`target` is the checkpoint or the file that the parts are for. Errors name it."""
         # A new name each time, so that no rank of a launch that was killed can add to it.
-        self.folder = run_dir / "checkpoints" / f".tmp-shards-{uuid.uuid4().hex}"
-        self._ranks, self.target = ranks, target
+        self.folder = run_dir / layout.CHECKPOINTS / f".tmp-shards-{uuid.uuid4().hex}"
+        self._ranks = ranks
+        self._target = target
         with files.writing(target):
             self.folder.mkdir(parents=True)
 
-    def path(self, kind: str, rank: int) -> Path:
-        return self.folder / f"{kind}-{rank:05}.safetensors"
-
     def write(self, rank: int, by_kind: Mapping[str, Sources]) -> None:
+        """Write a file for each kind of this rank's tensors."""
         files.appears(self.folder, 60)
-        with files.writing(self.target):
+        with files.writing(self._target):
             for kind, tensors in by_kind.items():
-                weights.write(self.path(kind, rank), tensors)
+                weights.write(self._part(kind, rank), tensors)
 
     def announce(self, rank: int) -> None:
-        with files.writing(self.target):
-            files.sync(shard := self.path(SHARD, rank))
+        """Tell the leader that this rank's files are complete."""
+        shard = self._part(SHARD, rank)
+        with files.writing(self._target):
+            files.sync(shard)
             files.write_json(self._receipt(rank), manifest.describe_file(shard))
 
     def collect(self, gives_up: Callable[[], bool]) -> dict[Path, Any]:
-        """Wait for every rank. Returns their shards, each with its entry for the manifest."""
+        """Wait for every rank. Return the files of kind `SHARD`, each with its entry for the manifest."""
         pause = 0.001
-        with files.writing(self.target):
-            while late := self._late():
+        with files.writing(self._target):
+            late = self._late_ranks()
+            while late:
                 if gives_up():
                     raise RunError(
-                        f"Could not write {self.target}: the part of rank {late[0]} has not arrived. Earlier "
+                        f"Could not write {self._target}: the part of rank {late[0]} has not arrived. Earlier "
                         "checkpoints are unharmed. Check that rank's disk, then run the same command to resume."
                     )
-                time.sleep(pause := min(2 * pause, 0.2))
-            return {self.path(SHARD, rank): json.loads(self._receipt(rank).read_bytes()) for rank in range(self._ranks)}
+                pause = min(2 * pause, 0.2)
+                time.sleep(pause)
+                late = self._late_ranks()
+            receipts = [json.loads(self._receipt(rank).read_bytes()) for rank in range(self._ranks)]
+        return {self._part(SHARD, rank): receipt for rank, receipt in enumerate(receipts)}
 
     def joined(self, kind: str) -> dict[str, Pieces]:
-        """Whole tensors, from all ranks' rows."""
-        found = defaultdict(list)
-        with files.writing(self.target):
+        """Return the whole tensors of this kind, from all ranks' rows."""
+        parts = defaultdict(list)
+        with files.writing(self._target):
             for rank in range(self._ranks):
-                for name, rows in pieces.read(self.path(kind, rank)).items():
-                    found[name].append(rows)
-        return {name: pieces.joined(rows) for name, rows in found.items()}
+                for name, rows in pieces.read(self._part(kind, rank)).items():
+                    parts[name].append(rows)
+        return {name: pieces.joined(rows_by_rank) for name, rows_by_rank in parts.items()}
 
     def remove(self) -> None:
-        """Renamed first, so that a rank that still writes finds all of it gone."""
+        """Remove the folder. It is renamed first, so that a rank that still writes finds all of it gone."""
         doomed = self.folder
         with suppress(OSError):
             doomed = self.folder.rename(f"{self.folder}-old")
         shutil.rmtree(doomed, ignore_errors=True)
 
-    def _late(self) -> list[int]:
-        there = set(os.listdir(self.folder))  # listing makes NFS ask the server, where a lookup may not
-        return [rank for rank in range(self._ranks) if self._receipt(rank).name not in there]
+    def _late_ranks(self) -> list[int]:
+        present = set(os.listdir(self.folder))  # listing makes NFS ask the server, where a lookup may not
+        return [rank for rank in range(self._ranks) if self._receipt(rank).name not in present]
+
+    def _part(self, kind: str, rank: int) -> Path:
+        return self.folder / f"{kind}-{rank:05}.safetensors"
 
     def _receipt(self, rank: int) -> Path:
         return self.folder / f"done-{rank:05}.json"

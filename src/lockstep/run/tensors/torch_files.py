@@ -10,6 +10,8 @@ import torch
 from lockstep.errors import InputError
 from lockstep.text import listed
 
+_USUAL_PLACES = ((), ("state_dict",), ("model_state_dict",), ("model",))
+
 
 def read(path: Path) -> dict[str, Any]:
     """Return the model's weights, which may lie beside an optimizer's state and other values."""
@@ -23,12 +25,15 @@ def read(path: Path) -> dict[str, Any]:
             f"{path} is damaged, or holds more than tensors, and Lockstep never runs pickled code. "
             "Save only the weights: torch.save(model.state_dict(), path)."
         ) from None
-    found = dict(_state_dicts(content, ()))
-    usual = [place for place in ((), ("state_dict",), ("model_state_dict",), ("model",)) if place in found]
-    if usual or len(found) == 1:
-        return found[next(iter(usual or found))]
-    if found:
-        places = listed(["".join(f"[{key!r}]" for key in place) for place in found], 6)
+
+    by_place = dict(_state_dicts(content, ()))
+    for place in _USUAL_PLACES:
+        if place in by_place:
+            return by_place[place]
+    if len(by_place) == 1:
+        return next(iter(by_place.values()))
+    if by_place:
+        places = listed(["".join(f"[{key!r}]" for key in place) for place in by_place], 6)
         raise InputError(
             f"{path} holds several state dicts: {places}. Save the one that you mean in a file of its own."
         )
@@ -36,6 +41,7 @@ def read(path: Path) -> dict[str, Any]:
 
 
 def _state_dicts(content: Any, place: tuple[Any, ...]) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+    """Yield each state dict inside `content`, with the keys that lead to it."""
     if isinstance(content, list | tuple):
         content = dict(enumerate(content))
     if not isinstance(content, Mapping) or "param_groups" in content:  # an optimizer's state has tensors too

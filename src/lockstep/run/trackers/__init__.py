@@ -21,7 +21,8 @@ def check_installed(names: Iterable[str]) -> None:
     """Refuse a tracker whose library is missing, before any training is done."""
     for name in names:
         # A plain folder of that name, such as the `wandb` that W&B leaves beside a script, has no origin.
-        if (spec := find_spec(name)) is None or spec.origin is None:
+        spec = find_spec(name)
+        if spec is None or spec.origin is None:
             raise InputError(
                 f"The {name} tracker needs the {name} package. Run `pip install {name}`, or use --trackers none."
             )
@@ -45,7 +46,8 @@ class Trackers:
         self._channels: list[Channel] = []
         for name in names:
             try:
-                if name == "mlflow" and (warning := mlflow_store.warning()):
+                warning = mlflow_store.warning() if name == "mlflow" else None
+                if warning:
                     say(warning)
                 self._channels.append(Channel(name, Start.now(run_dir, run_id, step, config), say))
             except Exception as error:
@@ -61,7 +63,8 @@ class Trackers:
 
     def close(self) -> None:
         """Wait, for a limited time, until the trackers have everything."""
-        channels, self._channels = self._channels, []
+        channels = self._channels
+        self._channels = []
         deadline = time.monotonic() + CLOSE_SECONDS
         for channel in channels:
             channel.put(None)

@@ -8,10 +8,11 @@ from lockstep.run.trackers.entries import Entry, Sink, Start, batches
 
 
 class Channel:
-    """Feeds one tracker. Its first failure is said, and it gets nothing more in this launch."""
+    """Feeds one tracker. After its first failure the user is told, and it gets nothing more in this launch."""
 
     def __init__(self, name: str, start: Start, say: Callable[[str], None]) -> None:
-        self._name, self._say = name, say
+        self._name = name
+        self._say = say
         self._entries: queue.SimpleQueue[Entry | None] = queue.SimpleQueue()
         self._dropped = False
         self._abandon: Callable[[], None] = lambda: None
@@ -25,7 +26,8 @@ class Channel:
             from lockstep.run.trackers.feeder import Feeder
 
             feeder = Feeder(name)
-            open_sink, self._abandon = feeder.begin, feeder.kill
+            open_sink = feeder.begin
+            self._abandon = feeder.kill
         self._thread = threading.Thread(target=self._run, args=(open_sink, start), name=name, daemon=True)
         self._thread.start()
 
@@ -35,6 +37,7 @@ class Channel:
             self._entries.put(entry)
 
     def wait(self, seconds: float) -> None:
+        """Wait until the tracker has all entries, and drop it if that takes too long."""
         self._thread.join(max(seconds, 1.0))
         if self._thread.is_alive():
             self._drop("it did not finish in time")

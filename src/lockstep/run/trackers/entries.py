@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from lockstep.run import layout, summary
 
 TIMING = "timing"
-_LOGS = ("metrics.jsonl", "timing.jsonl")
+_LOGS = (layout.METRICS, layout.TIMING)
 
 
 class Entry(NamedTuple):
@@ -35,19 +35,19 @@ class Sink(Protocol):
 
 
 def batches(entries: "queue.SimpleQueue[Entry | None]") -> Iterator[list[Entry]]:
-    """Whatever has queued up since the last batch, until None comes."""
-    while (first := entries.get()) is not None:
-        batch = [first]
-        while not entries.empty():
-            if (entry := entries.get()) is None:
-                yield batch
-                return
-            batch.append(entry)
+    """Yield whatever has queued up since the last batch, until None comes."""
+    batch = []
+    for entry in iter(entries.get, None):
+        batch.append(entry)
+        if entries.empty():
+            yield batch
+            batch = []
+    if batch:
         yield batch
 
 
 def scalar_entry(step: int, split: str, row: dict[str, Any], time: float) -> Entry:
-    """The finite numbers of a row. It gives the same for a row in memory as for that row read from disk."""
+    """Return the finite numbers of a row. A row in memory gives the same as that row read from disk."""
     skip = ("step", "time") if split == TIMING else ("step",)
     values = {
         f"{split}/{name}": float(value)
@@ -75,15 +75,17 @@ class Start:
 
     @classmethod
     def now(cls, run_dir: Path, run_id: str, step: int, config: dict[str, Any]) -> "Start":
+        """Describe the run folder as it is now."""
         folder = Path(os.path.abspath(run_dir))
         sizes = {name: (folder / name).stat().st_size for name in _LOGS if (folder / name).exists()}
         pictures = [(taken, str(path)) for taken, path in layout.pictures(folder)]
-        return cls(str(folder), run_id, step, json.loads(json.dumps(config, default=str)), sizes, pictures)
+        plain_config = json.loads(json.dumps(config, default=str))
+        return cls(str(folder), run_id, step, plain_config, sizes, pictures)
 
     def history(self) -> list[Entry]:
-        """Everything that the run folder held, in step order."""
-        entries = [scalar_entry(row["step"], TIMING, row, row.get("time", 0.0)) for row in self._rows("timing.jsonl")]
-        entries += [scalar_entry(row["step"], row["split"], row, 0.0) for row in self._rows("metrics.jsonl")]
+        """Return everything that the run folder held, in step order."""
+        entries = [scalar_entry(row["step"], TIMING, row, row.get("time", 0.0)) for row in self._rows(layout.TIMING)]
+        entries += [scalar_entry(row["step"], row["split"], row, 0.0) for row in self._rows(layout.METRICS)]
         entries += [picture_entry(step, Path(path), 0.0) for step, path in self.pictures]
         entries.sort(key=lambda entry: entry.step)
 
@@ -95,12 +97,12 @@ class Start:
         return [entry for entry in entries if entry.values or entry.picture]
 
     def ending(self) -> Literal["FINISHED", "KILLED", "FAILED"]:
-        """How the launch has ended, in MLflow's words. One that a signal has stopped or killed is KILLED."""
+        """Return how the launch has ended, in MLflow's words. One that a signal has stopped or killed is KILLED."""
         ended = summary.read(Path(self.run_dir)) or {}
         if ended.get("status") == "failed":
             return "FAILED"
-        chosen = ended.get("status") == "finished" or ended.get("reason") in ("time_limit", "stop() or break")
-        return "FINISHED" if chosen else "KILLED"
+        is_intended = ended.get("status") == "finished" or ended.get("reason") in ("time_limit", "stop() or break")
+        return "FINISHED" if is_intended else "KILLED"
 
     def _rows(self, name: str) -> Iterator[dict[str, Any]]:
         if not self.sizes.get(name):

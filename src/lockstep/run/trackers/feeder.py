@@ -38,6 +38,7 @@ class Feeder:
         )
 
     def begin(self, start: Start) -> "Feeder":
+        """Send the run as the launch has found it, and return this as the tracker's sink."""
         self._send([dataclasses.asdict(start)])
         return self
 
@@ -58,12 +59,14 @@ class Feeder:
         data = memoryview("".join(json.dumps(value) + "\n" for value in values).encode())
         try:
             while data:
-                data = data[self._process.stdin.write(data) :]
+                written = self._process.stdin.write(data)
+                data = data[written:]
         except BrokenPipeError:
             self._finish()
             raise
 
     def _finish(self) -> None:
+        """Wait for the process, and raise its error if it has failed."""
         assert self._process.stdout
         with self._process:
             cause = self._process.stdout.read().decode(errors="replace").strip()
@@ -72,14 +75,15 @@ class Feeder:
 
 
 def _import_path() -> list[str]:
-    """This process's, but with the standard library first: a script's folder may hold a `random.py` or `queue.py`."""
+    """Return this process's import path with the standard library first, as a script may have its own `random.py`."""
     standard = os.path.dirname(os.__file__)
     return [standard, *filter(None, sys.path)]
 
 
-def _read(pipe: IO[bytes], entries: "queue.SimpleQueue[Entry | None]") -> None:
+def _read_entries(pipe: IO[bytes], entries: "queue.SimpleQueue[Entry | None]") -> None:
     for line in pipe:
-        if not line.endswith(b"\n") or (fields := json.loads(line)) is None:
+        fields = json.loads(line) if line.endswith(b"\n") else None  # a kill may have cut the last line short
+        if fields is None:
             break
         entries.put(Entry(*fields))
     entries.put(None)
@@ -87,7 +91,7 @@ def _read(pipe: IO[bytes], entries: "queue.SimpleQueue[Entry | None]") -> None:
     os._exit(1)
 
 
-def _open(name: str, start: Start) -> Sink:
+def _open_tracker(name: str, start: Start) -> Sink:
     if name == "wandb":
         from lockstep.run.trackers.to_wandb import WeightsAndBiases
 
@@ -100,7 +104,7 @@ def _open(name: str, start: Start) -> Sink:
 def _feed(name: str, pipe: IO[bytes]) -> None:
     start = Start(**json.loads(pipe.readline()))
     entries: queue.SimpleQueue[Entry | None] = queue.SimpleQueue()
-    threading.Thread(target=_read, args=(pipe, entries), daemon=True).start()
+    threading.Thread(target=_read_entries, args=(pipe, entries), daemon=True).start()
     folder = Path(start.run_dir, name)
     folder.mkdir(exist_ok=True)
     # The feeder of a launch that was killed may still be sending its last rows.
@@ -108,23 +112,26 @@ def _feed(name: str, pipe: IO[bytes]) -> None:
         with open(folder / "feeder.log", "ab") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
-        sink = _open(name, start)
+        sink = _open_tracker(name, start)
         for batch in batches(entries):
             sink.write(batch)
         sink.close()
 
 
 def _main(name: str) -> int:
+    """Run the feeder's process, and return its exit status."""
     # A scheduler signals every process of a job. The trainer decides when this one is done.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     # The libraries get no hold of the pipes: they would prompt on one and print on the other.
-    pipe, reply = os.fdopen(os.dup(0), "rb"), os.dup(1)
+    pipe = os.fdopen(os.dup(0), "rb")
+    reply = os.dup(1)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     try:
         _feed(name, pipe)
     except Exception as error:
-        os.write(reply, " ".join(f"{type(error).__name__}: {error}".split())[:400].encode())
+        one_line = " ".join(f"{type(error).__name__}: {error}".split())
+        os.write(reply, one_line[:400].encode())
         sys.excepthook(type(error), error, error.__traceback__)
         return 1
     return 0

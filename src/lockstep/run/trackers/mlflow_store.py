@@ -8,7 +8,7 @@ _NETWORK_FILE_SYSTEMS = ("nfs", "nfs4", "lustre", "gpfs", "beegfs", "ceph", "cif
 
 
 def warning(mounts_file: Path = Path("/proc/self/mounts")) -> str | None:
-    """SQLite relies on file locks, which network file systems often get wrong."""
+    """Return a warning if the store is SQLite on a network file system, as those often get its file locks wrong."""
     address = os.environ.get("MLFLOW_TRACKING_URI") or "sqlite:///mlflow.db"  # MLflow's default
     if not address.startswith("sqlite:///") or not mounts_file.exists():
         return None
@@ -23,8 +23,10 @@ def warning(mounts_file: Path = Path("/proc/self/mounts")) -> str | None:
 
 
 def _file_system_of(path: Path, mounts: str) -> str:
+    """Return the type of the innermost mount that holds the path."""
     kinds = {}
     for line in mounts.splitlines():
         _, folder, kind, *_ = line.split(" ")
-        kinds[re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), folder)] = kind  # a space is \040
+        unescaped = re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), folder)  # a space is \040
+        kinds[unescaped] = kind
     return next((kinds[str(folder)] for folder in path.parents if str(folder) in kinds), "")

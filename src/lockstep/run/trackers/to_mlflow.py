@@ -15,16 +15,20 @@ from lockstep.run.trackers.entries import TIMING, Entry, Start
 
 _ID_TAG = "lockstep.run_id"
 _PICTURES_TAG = "lockstep.pictures"  # the last step that was sent, for each picture's name
-_MAX_METRICS, _MAX_PARAMS = 1000, 100  # in one request
+_METRICS_PER_REQUEST = 1000
+_PARAMS_PER_REQUEST = 100
 
 
 class MLflow:
-    """MLflow cannot delete a metric. So points that the killed launch sent beyond its checkpoint are kept while the
-    resumed run repeats them. If one proves wrong, a full copy replaces the run, which goes to MLflow's bin.
+    """Sends entries to MLflow, which cannot delete a metric.
+
+    So the points that a killed launch has sent beyond its checkpoint are kept while the resumed run repeats them.
+    If one proves wrong, a full copy replaces the run, which goes to MLflow's bin.
     """
 
     def __init__(self, start: Start) -> None:
-        self._start, self._client = start, MlflowClient()
+        self._start = start
+        self._client = MlflowClient()
         self._experiment = self._find_experiment()
         self._entries: list[Entry] = []
         found = self._client.search_runs([self._experiment], f"tags.`{_ID_TAG}` = '{start.run_id}'")
@@ -47,8 +51,8 @@ class MLflow:
                     return
                 else:
                     new.append(Metric(_key(name), value, int(entry.time * 1000), entry.step))
-        for at in range(0, len(new), _MAX_METRICS):
-            self._client.log_batch(self._id, metrics=new[at : at + _MAX_METRICS])
+        for at in range(0, len(new), _METRICS_PER_REQUEST):
+            self._client.log_batch(self._id, metrics=new[at : at + _METRICS_PER_REQUEST])
         for entry in entries:
             if entry.picture and entry.step > self._pictures.get(entry.group, -1):
                 self._send_picture(entry.picture, entry)
@@ -58,23 +62,27 @@ class MLflow:
         self._client.set_terminated(self._id, self._start.ending())
 
     def _find_experiment(self) -> str:
-        if experiment_id := os.environ.get("MLFLOW_EXPERIMENT_ID"):
+        """Return the id of the experiment, which is created if need be."""
+        experiment_id = os.environ.get("MLFLOW_EXPERIMENT_ID")
+        if experiment_id:
             return experiment_id
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME") or "lockstep"
-        if found := self._client.get_experiment_by_name(name):
-            return found.experiment_id
-        try:
-            return self._client.create_experiment(name)
-        except MlflowException:
-            if found := self._client.get_experiment_by_name(name):  # another job of a sweep was faster
-                return found.experiment_id
-            raise
+        experiment = self._client.get_experiment_by_name(name)
+        if experiment is None:
+            try:
+                return self._client.create_experiment(name)
+            except MlflowException:
+                experiment = self._client.get_experiment_by_name(name)  # another job of a sweep may have been faster
+                if experiment is None:
+                    raise
+        return experiment.experiment_id
 
     def _create(self, tags: dict[str, str]) -> Any:
         tags = {"mlflow.runName": Path(self._start.run_dir).name} | tags | {_ID_TAG: self._start.run_id}
         return self._client.create_run(self._experiment, tags=tags | {_PICTURES_TAG: "{}"})
 
     def _adopt(self, run: Any) -> None:
+        """Go on in this MLflow run, and note the points that it already has."""
         self._id = run.info.run_id
         self._client.update_run(self._id, status="RUNNING")
         self._pictures: dict[str, int] = json.loads(run.data.tags.get(_PICTURES_TAG, "{}"))
@@ -82,23 +90,33 @@ class MLflow:
         for key in run.data.metrics:
             for point in self._client.get_metric_history(self._id, key):
                 self._unmatched.setdefault((key, point.step), []).append(point.value)
+        self._send_settings(run)
 
-        # A parameter cannot change either, so the new value of one that did becomes a tag.
+    def _send_settings(self, run: Any) -> None:
+        params = []
         for name, value in self._start.config.items():
-            if run.data.params.get(_key(name), _text(value)) != _text(value) or f"now.{_key(name)}" in run.data.tags:
-                self._client.log_batch(self._id, tags=[RunTag(f"now.{_key(name)}", _text(value))])
-        params = [Param(_key(k), _text(v)) for k, v in self._start.config.items() if _key(k) not in run.data.params]
-        for at in range(0, len(params), _MAX_PARAMS):
-            self._client.log_batch(self._id, params=params[at : at + _MAX_PARAMS])
+            key = _key(name)
+            text = _text(value)
+            if key not in run.data.params:
+                params.append(Param(key, text))
+            # A parameter cannot change either, so the new value of one that did becomes a tag.
+            if run.data.params.get(key, text) != text or f"now.{key}" in run.data.tags:
+                self._client.log_batch(self._id, tags=[RunTag(f"now.{key}", text)])
+        for at in range(0, len(params), _PARAMS_PER_REQUEST):
+            self._client.log_batch(self._id, params=params[at : at + _PARAMS_PER_REQUEST])
 
     def _replace_if_stale(self, reached: int) -> None:
-        """Points at the step that has been reached may still come again: a run's closing rows, and a test after it."""
+        """Replace the MLflow run if it has points that training has passed without repeating them."""
+        # Those at the step that has been reached may still come again: a run's closing rows, and a test after it.
         left = [(key, step) for (key, step), values in self._unmatched.items() if values]
         if any(step < reached and not key.startswith(f"{TIMING}/") for key, step in left):
             self._replace()
 
     def _replace(self) -> None:
-        old, entries, self._entries = self._id, self._entries, []
+        """Send all entries to a new MLflow run, and put the old one in the bin."""
+        old = self._id
+        entries = self._entries
+        self._entries = []
         new = self._create(self._client.get_run(old).data.tags | {"lockstep.replaces": old})
         self._client.set_terminated(old, "KILLED")
         self._client.delete_run(old)
@@ -114,7 +132,7 @@ class MLflow:
 
 
 def _key(name: str) -> str:
-    """MLflow takes few characters in a name, and reads it as a path."""
+    """Return a name that MLflow accepts. It takes few characters, and reads a name as a path."""
     parts = re.sub(r"[^\w\-.: /]", "_", name[:250]).split("/")
     return "/".join(part if part.strip(".") else "_" for part in parts)
 

@@ -14,20 +14,24 @@ _TIME_BYTES = 9  # an event starts with its wall time: one tag byte and a double
 
 
 class TensorBoard:
+    """Appends to the event file if all of it still holds. Otherwise it first writes the history to a new file."""
+
     def __init__(self, start: Start) -> None:
         folder = Path(start.run_dir, "tensorboard")
         folder.mkdir(exist_ok=True)
         old = sorted(folder.glob("events.out.tfevents.*.lockstep"))
         # Records that still stand are copied as they are, which keeps their times and spares their checksums.
-        held = {_content(record[12:-4]): record for path in old for record in _records(path)}
+        old_records = {_without_time(record[12:-4]): record for path in old for record in _records(path)}
         events = [Event(wall_time=time.time(), file_version="brain.Event:2").SerializeToString()]
         events += map(_event, start.history())
-        content = b"".join(held.get(_content(event)) or _frame(event) for event in events)
+        content = b"".join(old_records.get(_without_time(event)) or _frame(event) for event in events)
 
-        if len(old) == 1 and content.startswith(kept := old[0].read_bytes()):
-            self._path = old[0]
-            self._append(content[len(kept) :])
-            return
+        if len(old) == 1:
+            written = old[0].read_bytes()
+            if content.startswith(written):
+                self._path = old[0]
+                self._append(content[len(written) :])
+                return
         # A running TensorBoard only moves on to files whose names sort later.
         number = max([int(time.time()), *(int(path.name.split(".")[3]) + 1 for path in old)])
         self._path = folder / f"events.out.tfevents.{number}.lockstep"
@@ -53,12 +57,13 @@ def _event(entry: Entry) -> bytes:
         event.summary.value.add(tag=tag, simple_value=value)
     if entry.picture:
         image = event.summary.value.add(tag=entry.group).image
-        image.encoded_image_string = png = Path(entry.picture).read_bytes()
+        png = Path(entry.picture).read_bytes()
+        image.encoded_image_string = png
         image.width, image.height = struct.unpack(">II", png[16:24])
     return event.SerializeToString()
 
 
-def _content(event: bytes) -> bytes:
+def _without_time(event: bytes) -> bytes:
     return event[_TIME_BYTES:]
 
 
@@ -72,8 +77,9 @@ def _frame(data: bytes) -> bytes:
 
 
 def _records(path: Path) -> Iterator[bytes]:
-    """The whole records of a file, which a crash may have cut short."""
-    content, at = path.read_bytes(), 0
+    """Yield the whole records of a file, which a crash may have cut short."""
+    content = path.read_bytes()
+    at = 0
     while at + 12 <= len(content) and _checksum(content[at : at + 8]) == content[at + 8 : at + 12]:
         end = at + 16 + struct.unpack_from("<Q", content, at)[0]
         if end <= len(content):
@@ -83,7 +89,7 @@ def _records(path: Path) -> Iterator[bytes]:
 
 def _crc32c_of_byte(value: int) -> int:
     for _ in range(8):
-        value = value >> 1 ^ (0x82F63B78 if value & 1 else 0)
+        value = (value >> 1) ^ (0x82F63B78 if value & 1 else 0)
     return value
 
 
@@ -91,8 +97,10 @@ _CRC32C = [_crc32c_of_byte(byte) for byte in range(256)]
 
 
 def _checksum(data: bytes) -> bytes:
+    """Return the masked CRC-32C that TensorBoard's records carry."""
     crc = 0xFFFFFFFF
     for byte in data:
-        crc = _CRC32C[(crc ^ byte) & 0xFF] ^ crc >> 8
+        crc = _CRC32C[(crc ^ byte) & 0xFF] ^ (crc >> 8)
     crc ^= 0xFFFFFFFF
-    return struct.pack("<I", (crc >> 15 | crc << 17) + 0xA282EAD8 & 0xFFFFFFFF)
+    rotated = (crc >> 15) | (crc << 17)
+    return struct.pack("<I", (rotated + 0xA282EAD8) & 0xFFFFFFFF)

@@ -11,8 +11,9 @@ from lockstep.run.trackers.entries import Entry, Start
 
 
 class WeightsAndBiases:
-    """W&B's own step can only rise, so each split is drawn against a value of its own, such as `val/step`.
+    """Sends entries to Weights & Biases.
 
+    W&B's own step can only rise, so each split is drawn against a value of its own, such as `val/step`.
     The run's summary keeps the last of those, which tells a resumed run what the service already has.
     """
 
@@ -28,20 +29,20 @@ class WeightsAndBiases:
             settings=wandb.Settings(console="off"),
         )
         self._run.config.update(start.config, allow_val_change=True)
-        self._held: dict[str, Any] = {} if self._run.offline else dict(self._run.summary)
+        self._summary_at_start: dict[str, Any] = {} if self._run.offline else dict(self._run.summary)
         self._defined: set[str] = set()
         self.write(start.history())
         if self._run.offline:
             # An offline run cannot be resumed, so this one holds the whole history and replaces the earlier ones.
-            mine = Path(self._run.dir).parent
+            current = Path(self._run.dir).parent
             for folder in Path(start.run_dir, "wandb").glob(f"offline-run-*-{start.run_id}*"):
-                if folder.name != mine.name:
+                if folder.name != current.name:
                     shutil.rmtree(folder, ignore_errors=True)
 
     def write(self, entries: list[Entry]) -> None:
         for entry in entries:
             axis = f"images/{entry.group}/step" if entry.picture else f"{entry.group}/step"
-            names = unsent(entry, axis, self._held)
+            names = unsent(entry, axis, self._summary_at_start)
             for name in [name for name in names if name not in self._defined]:
                 self._run.define_metric(axis, hidden=True)
                 self._run.define_metric(name.replace("*", "_"), step_metric=axis)
@@ -55,7 +56,7 @@ class WeightsAndBiases:
 
 
 def unsent(entry: Entry, axis: str, summary: dict[str, Any]) -> list[str]:
-    """The names in an entry that a run with this summary lacks."""
+    """Return the names in an entry that a run with this summary lacks."""
     names = [f"images/{entry.group}"] if entry.picture else list(entry.values)
     last = summary.get(axis, -1)
     return [name for name in names if entry.step > last or (entry.step == last and name not in summary)]
