@@ -1,5 +1,6 @@
 """Run folders that earlier releases wrote must open and resume. Never write the stored ones again: add another."""
 
+import json
 import re
 import shutil
 import subprocess
@@ -137,3 +138,9 @@ def test_a_run_of_format_2_still_goes_on_as_it_began_once_this_release_has_saved
     pinned_jobs.trainer(run_dir, **pinned_jobs.STORED_RUNS["habits"]()).fit()
     assert [launch["step"] for launch in lockstep.Run(run_dir).launches()] == [0, 5, 6]
     assert pinned_jobs.bits(run_dir) == UNBROKEN_BITS["habits"]
+
+
+def test_a_run_of_format_1_keeps_the_folder_that_its_paths_may_move_with():
+    checkpoint = lockstep.Run(STORED / "1-fsdp").checkpoints()[-1]
+    recorded = json.loads((checkpoint / "manifest.json").read_text())["cwd"]
+    assert recorded and manifest.read(checkpoint)["cwd"] == recorded

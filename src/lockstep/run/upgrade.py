@@ -135,7 +135,8 @@ def _manifest_to_format_2(content: Record) -> None:
     settings = content["identity"]["settings"]
     if content["config"]["strategy"] != "ddp":
         settings.setdefault("sync_batchnorm", False)
-    content.update(conventions=_CONVENTIONS_OF_FORMAT_1, origin=[], branch=None, cwd=None)
+    content.update(conventions=_CONVENTIONS_OF_FORMAT_1, origin=[], branch=None)
+    content.setdefault("cwd", None)
     content["aliases"] = None  # the other names of a tied weight were not listed
     content["lacks_some_state"] = True  # less was saved of optimizers that wrap others
     content["higher_is_better"] = _direction_of_format_1(settings["best_metric"])
