@@ -130,6 +130,12 @@ def test_a_generator_of_the_step_s_own_only_leaves_the_promise(tmp_path, capfd):
     assert lockstep.Run(tmp_path).launches()[0]["outside_promise"]
 
 
+def test_a_kept_activation_is_not_blamed_for_a_step_that_draws_by_chance(tmp_path, capfd):
+    write = assigning("hidden", lambda model, x: x.add_(random.SystemRandom().random()))
+    (line,) = remarks(tmp_path, capfd, model=lambda: Writing(write))
+    assert "not repeatable" in line
+
+
 def test_a_step_that_cannot_run_in_a_fork_is_checked_too(tmp_path, capfd):
     home = os.getpid()
 

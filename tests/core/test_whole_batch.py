@@ -189,6 +189,76 @@ def test_a_score_that_is_0_for_an_untrained_model_is_refused_at_the_first_valida
         toys.trainer(tmp_path, **job(step_for(losses.each), val=DATA, val_step=step)).fit()
 
 
+def per_token(out, y):
+    """A mean over each example's tokens, of which it has one more than its label says."""
+    mask = torch.arange(3) <= y[:, None]
+    return (out.square() * mask).sum(1) / mask.sum(1)
+
+
+OF_EACH_EXAMPLE = {
+    "a row's mean": lambda out, y: out.square().mean(1),
+    "a mean of rows' means": lambda out, y: out.square().mean(1).mean(),
+    "a mean of means over tokens": lambda out, y: per_token(out, y).mean(),
+    "in bits": lambda out, y: (losses.each(out, y) / 784).mean(),
+    "time first": lambda out, y: out.T.square().mean(0).mean(),
+    "weighted rows": lambda out, y: (out.square().mean(1) * (y + 1)).sum() / (y + 1).sum(),
+    "weighted means over tokens": lambda out, y: (per_token(out, y) * (y + 1)).sum() / (y + 1).sum(),
+    "with a penalty": lambda out, y: (losses.each(out, y) + torch.arange(7.0).mean()).mean(),
+    "a guard on the host": losses.OF_THE_WHOLE_BATCH["a count on the host"],
+}
+
+
+@pytest.mark.parametrize("name", OF_EACH_EXAMPLE)
+def test_a_micro_batch_of_one_example_counts_as_one_example(tmp_path, name):
+    step = step_for(OF_EACH_EXAMPLE[name], accuracy=lambda out, y: (out.argmax(1) == y).float().mean())
+    batch = X[1:10], Y[1:10]  # micro-batches of 4, 4 and 1
+    data = lockstep.Tensors(*batch)
+    scores = toys.trainer(tmp_path, **job(step, train=data, val=data, steps=1)).fit()["metrics"]["val"]
+    optimizer = plain.sgd(model := plain.seeded(network))
+    plain.backward(model, batch, step)
+    optimizer.step()
+    plain.assert_close(tmp_path, model)
+    assert scores["loss"] == pytest.approx(step(model, batch)["loss"].mean().item(), rel=1e-5)
+
+
+def test_a_score_keeps_its_count_through_a_guard_and_python_s_arithmetic(tmp_path):
+    def confidence(out, y):
+        return out.softmax(1)[y == 1, 1].mean()
+
+    scores = {
+        "guarded": lambda out, y: confidence(out, y) if (y == 1).any() else 0.0,
+        "an integer guard": lambda out, y: confidence(out, y) if (y == 1).any() else 0,
+        "percent": lambda out, y: 100 * F.cross_entropy(out, losses.ignoring(y)).item() / 2,
+    }
+    reported = toys.trainer(tmp_path, **job(None, train=None, val_step=step_for(losses.each, **scores))).evaluate(DATA)
+    out = plain.seeded(network)(X).detach()
+    assert {name: reported[name] for name in scores} == pytest.approx(
+        {name: float(score(out, Y)) for name, score in scores.items()}, rel=1e-5
+    )
+
+
+def test_a_count_that_only_a_trained_model_shows_is_used(tmp_path):
+    def val_step(model, batch, step_number):
+        out, y = model(batch[0]), batch[1]
+        chosen = (y + 1) * (step_number > 0)
+        return {"loss": losses.each(out, y), "precision": (out[:, 1].exp() * chosen).sum() / max(int(chosen.sum()), 1)}
+
+    scores = toys.trainer(tmp_path, **job(MEAN, val=DATA, val_step=val_step)).fit()["metrics"]
+    expected = val_step(plain_loop(MEAN), (X, Y), 1)["precision"].item()
+    assert scores["val"]["precision"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_rare_label_s_count_is_found_behind_an_epsilon(tmp_path):
+    x, y = X.repeat(9, 1), torch.zeros(9 * 48, dtype=torch.long)
+    y[[0, 1, 5]] = 1
+    step = step_for(lambda out, y: (losses.each(out, y) * y).sum() / (y.sum() + 1e-5))
+    toys.trainer(tmp_path, **job(step, train=lockstep.Tensors(x, y), steps=1)).fit()
+    optimizer = plain.sgd(model := plain.seeded(network))
+    plain.backward(model, (x[:12], y[:12]), step)
+    optimizer.step()
+    plain.assert_close(tmp_path, model)
+
+
 def repeating_a_class(samples):
     return torch.utils.data.default_collate([sample for sample in samples for _ in range(3 if sample[1] == 1 else 1)])
 
@@ -231,6 +301,32 @@ def on_the_namespace(step):
     return lambda model, batch: step(model, batch.parts)
 
 
+def with_dropout():
+    return nn.Sequential(nn.Dropout(0.3), network())
+
+
+def sorting_by_label(model, batch):
+    order = batch[1].argsort(stable=True)
+    return {"loss": F.cross_entropy(model(batch[0][order]), batch[1][order])}
+
+
+def counting_labels(samples):
+    x, y = torch.utils.data.default_collate(samples)
+    return x, y, int((y == 1).sum())
+
+
+def divided_by_the_batch_s_count(model, batch):
+    x, y, count = batch
+    return {"loss": (losses.each(model(x), y) * (y == 1)).sum() / max(count, 1)}
+
+
+def instance_norm_by_batch_norm(model, batch):
+    """As AdaIN is usually written."""
+    x = batch[0]
+    normalised = F.batch_norm(x[None], torch.zeros(len(x)), torch.ones(len(x)), training=True)
+    return {"loss": model(normalised[0]).square().mean()}
+
+
 MEAN = step_for(F.cross_entropy)
 ORDINARY = {
     "noise": {"step": noisy(lambda error: error.square().mean())},
@@ -239,6 +335,9 @@ ORDINARY = {
         "step": step_for(lambda out, y: (out[y > 0] + torch.randn_like(out[y > 0])).square().mean())
     },
     "its own bf16": {"step": step_for(lambda out, y: out.bfloat16().square().mean())},
+    "dropout on sorted examples": {"model": with_dropout, "step": sorting_by_label},
+    "a count of labels in the batch": {"collate": counting_labels, "step": divided_by_the_batch_s_count},
+    "instance norm by batch_norm": {"step": instance_norm_by_batch_norm},
     "a gradient penalty": {"step": with_gradient_penalty},
     "BatchNorm": {"model": lambda: nn.Sequential(nn.BatchNorm1d(5), network())},
     "a fixed size": {"step": step_for(lambda out, y: out.view(4, 3).square().mean())},
@@ -265,11 +364,42 @@ class Rows(torch.utils.data.IterableDataset):
         return zip(X, Y, strict=True)
 
 
+class WithoutDeterministicBackward(torch.autograd.Function):
+    """As adaptive pooling is on a GPU. put_ has no deterministic kernel on a CPU either."""
+
+    @staticmethod
+    def forward(context, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(context, gradient):
+        return torch.zeros_like(gradient).put_(torch.arange(gradient.numel()), gradient)
+
+
 DICE = step_for(losses.dice)
+TWO_COUNTS = losses.DEPENDING_ON_THE_CUT["terms with different counts"]
 HIDDEN = {
     "a noisy sum": {"step": noisy(lambda error: error.square().sum())},
     "a noisy root": {"step": noisy(lambda error: error.square().mean().sqrt())},
     "a sum on micro-batches of one": {"step": step_for(lambda out, y: out.square().sum()), "micro_batch_size": 1},
+    "two counts after dropout": {
+        "model": with_dropout,
+        "step": step_for(lambda out, y: F.cross_entropy(out, y) + (out[y > 0] + 1).square().mean()),
+    },
+    "two counts, one of them often 0": {
+        "train": lockstep.Tensors(X, (torch.arange(48) % 8 == 3).long()),
+        "step": step_for(TWO_COUNTS),
+        "batch_size": 48,
+        "micro_batch_size": 24,
+    },
+    "a sum that needs autocast": {
+        "step": lambda model, batch: {"loss": model(batch[0].bfloat16()).float().square().sum()},
+        "precision": "bf16",
+    },
+    "Dice with a kernel that is not deterministic": {
+        "step": step_for(lambda out, y: losses.dice(WithoutDeterministicBackward.apply(out), y)),
+        "threads": 2,
+    },
     "Dice after BatchNorm": {"step": DICE, "model": lambda: nn.Sequential(nn.BatchNorm1d(5), network())},
     "Dice after mixing": {"step": DICE, "collate": mixing},
     "Dice on a stream": {"step": DICE, "train": Rows()},

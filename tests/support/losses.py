@@ -53,6 +53,7 @@ OF_THE_WHOLE_BATCH = {
     "a loop over examples": lambda out, y: sum(row.square().mean() for row in out) / len(out),
     "a difference of means": lambda out, y: (out[:, 0] + 100).mean() - (out[:, 1] + 100).mean(),
     "a constant first": lambda out, y: torch.arange(7.0).mean() + out.square().mean(),
+    "a clamped mask, cast": lambda out, y: (each(out, y) * (y == 1)).sum() / (y == 1).sum().clamp(min=1).float(),
     "a divergence": lambda out, y: F.kl_div(out.log_softmax(1), F.one_hot(y, 3).to(out), reduction="batchmean"),
 }
 
@@ -65,6 +66,7 @@ def dice(out, y):
 DEPENDING_ON_THE_CUT = {
     "a sum": lambda out, y: F.cross_entropy(out, y, reduction="sum"),
     "a sum over a fixed size": lambda out, y: each(out, y).sum() / 12,
+    "a mean plus a small sum": lambda out, y: F.cross_entropy(out, y) + 0.02 * out.abs().sum(),
     "Dice": dice,
     "a root": lambda out, y: out.square().mean().sqrt(),
     "a contrastive loss": lambda out, y: F.cross_entropy(5 * out @ out.T, torch.arange(len(out))),

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 
 class Cause(enum.Enum):
+    """Why the checksums differ."""
+
     NONE = enum.auto()
     FAULTY_DEVICE = enum.auto()  # of the ranks that are named
     ONE_OF_TWO = enum.auto()  # each repeats itself, and there is no third to ask
@@ -15,21 +17,28 @@ class Cause(enum.Enum):
 
 
 class Judgement(NamedTuple):
+    """A cause, and the ranks that it concerns."""
+
     cause: Cause
     ranks: list[int]
 
+    @property
+    def blames_a_device(self) -> bool:
+        return self.cause in (Cause.FAULTY_DEVICE, Cause.ONE_OF_TWO)
 
-def judge(results: Sequence[Sequence[Hashable]]) -> Judgement:
-    """`results[rank]` are the checksums of that rank's repeats."""
-    steady = {rank: own[0] for rank, own in enumerate(results) if len(set(own)) == 1}
+
+def judge(checksums_by_rank: Sequence[Sequence[Hashable]]) -> Judgement:
+    """Return why the ranks disagree, given the checksums of each rank's repeats."""
+    ranks = len(checksums_by_rank)
+    steady = {rank: checksums[0] for rank, checksums in enumerate(checksums_by_rank) if len(set(checksums)) == 1}
     if not steady:
         return Judgement(Cause.NOT_REPEATABLE, [])
     common, votes = Counter(steady.values()).most_common(1)[0]
-    others = [rank for rank in range(len(results)) if rank not in steady or steady[rank] != common]
+    others = [rank for rank in range(ranks) if rank not in steady or steady[rank] != common]
     if not others:
         return Judgement(Cause.NONE, [])
-    if 2 * votes > len(results) or (len(results) == 2 and len(steady) == 1):
+    if 2 * votes > ranks or (ranks == 2 and len(steady) == 1):
         return Judgement(Cause.FAULTY_DEVICE, others)
-    if len(steady) < len(results):
+    if len(steady) < ranks:
         return Judgement(Cause.NOT_REPEATABLE, [])
-    return Judgement(Cause.ONE_OF_TWO if len(results) == 2 else Cause.DEPENDS_ON_RANK, list(steady))
+    return Judgement(Cause.ONE_OF_TWO if ranks == 2 else Cause.DEPENDS_ON_RANK, list(steady))

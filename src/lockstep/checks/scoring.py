@@ -10,52 +10,77 @@ from torch.utils.data import IterableDataset
 from lockstep.checks import pools, split
 from lockstep.checks.trial import CollectiveCalled, Trial
 from lockstep.compute import models
+from lockstep.compute.denominators import Units
+from lockstep.config import Config
 from lockstep.errors import InputError
 from lockstep.job.replica import Replica
 from lockstep.job.runtime import Runtime
+
+Verdicts = list[tuple[str, split.Verdict]]
+"""A verdict for each dataset and step, with the name of the step's phase."""
 
 
 def check(runtime: Runtime, replica: Replica, datasets: Iterable[Any], key: int = 0) -> None:
     """Refuse scores that depend on the cut, and settle how scalars are weighted. Every rank must call this."""
     trial = Trial(runtime, replica)
-    verdicts = trial.on_leader(partial(examine, runtime, replica, trial, list(datasets), key))
-    settle(runtime, replica, verdicts)
+    verdicts = trial.run_on_leader(partial(examine, runtime.config, replica, trial, list(datasets), key)) or []
+    refuse_faults(runtime.config, replica, verdicts)
+    settle(runtime.config, replica, verdicts)
 
 
-def examine(
-    runtime: Runtime, replica: Replica, trial: Trial, datasets: list[Any], key: int = 0
-) -> list[tuple[str, split.Verdict]]:
-    """Call this inside `Trial.aside`. Return a verdict for each dataset and step, with the step's phase."""
-    size = runtime.config.micro_batch_size or runtime.config.batch_size
+def examine(config: Config, replica: Replica, trial: Trial, datasets: list[Any], key: int = 0) -> Verdicts:
+    """Test the validation steps on examples of each dataset. Call this inside `Trial.run`."""
+    if not replica.scores_by_micro_batch:
+        return []
+    size = config.micro_batch_size or config.batch_size
     verdicts = []
     with models.evaluating(replica.model), suppress(CollectiveCalled):
-        for dataset in datasets if replica.scores_by_micro_batch else ():
+        for dataset in datasets:
             examples = pools.pools_of(trial, dataset, size, key)
             is_cut = isinstance(dataset, IterableDataset) or len(dataset) > size
             for phase, step in replica.scoring_steps.items():
-                verdict = split.check(trial, step.as_given, examples)
+                verdict = split.check(trial, step, examples)
                 verdicts.append((phase, verdict if is_cut else verdict._replace(values={})))
     return verdicts
 
 
-def settle(runtime: Runtime, replica: Replica, verdicts: list[tuple[str, split.Verdict]] | None) -> None:
-    config = runtime.config
+def refuse_faults(config: Config, replica: Replica, verdicts: Verdicts) -> None:
+    """Refuse the first score that depends on how its set is cut."""
     has_one_micro_batch = config.micro_batch_size in (None, config.batch_size)
     # A plain loop also reports the mean of its batches' training losses.
     accepts_any_loss = config.per_micro_batch or (has_one_micro_batch and replica.val_step is None)
-    for phase, verdict in verdicts or ():
+    for phase, verdict in verdicts:
         for name, fault in verdict.values.items():
             if name != "loss" or not accepts_any_loss:
                 raise InputError(_refusal(replica.scoring_steps[phase].name, name, fault))
+
+
+def settle(config: Config, replica: Replica, verdicts: Verdicts) -> None:
+    """Decide how the validation steps' scalars are weighted.
+
+    A step that is settled already takes in what is new, since a trained model may show a count that its first weights
+    did not, such as the examples that it calls positive.
+    """
+    if not replica.scores_by_micro_batch:
+        return
     for phase, step in replica.scoring_steps.items():
-        if step.is_settled or not replica.scores_by_micro_batch:
+        units = _merged_units([verdict for name, verdict in verdicts if name == phase] or [split.UNKNOWN])
+        if step.is_settled and not units:
             continue
-        found = [verdict.units for name, verdict in verdicts or () if name == phase] or [split.UNKNOWN.units]
-        units = None
-        if any(each is not None for each in found):
-            units = {name: unit for each in found for name, unit in (each or {}).items()}
-            units |= {"loss": None} if config.per_micro_batch else {}
+        if units is not None and step.is_settled and step.units:
+            units = step.units | split.keeping_units(units, step.units)
+        if units is not None and config.per_micro_batch:
+            units["loss"] = None
         step.settle(units)
+
+
+def _merged_units(verdicts: list[split.Verdict]) -> Units | None:
+    """Return one step's units over all the datasets, or None if it returned no scalar for any."""
+    merged = None
+    for verdict in verdicts:
+        if verdict.units is not None:
+            merged = (merged or {}) | verdict.units
+    return merged
 
 
 def _refusal(step: str, name: str, fault: str) -> str:

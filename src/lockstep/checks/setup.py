@@ -26,6 +26,11 @@ _DROPOUT_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.Alph
 _DROPOUT_RATES = ("dropout", "attention_dropout", "drop_prob")  # as in attention, recurrent layers and timm
 
 
+def all_optimizers(state: TrainState) -> list[torch.optim.Optimizer]:
+    """Return the optimizers of all phases."""
+    return [optimizer for phase in state.phases for optimizer in phase.update.optimizers]
+
+
 def check_micro_batch_size(config: Config, ranks: int) -> None:
     """Refuse a new run on several processes whose batch is a single micro-batch."""
     if ranks > 1 and config.micro_batch_size is None:
@@ -44,15 +49,16 @@ def check_has_an_end(config: Config) -> None:
 
 
 def check_state(runtime: Runtime, given: Arguments, state: TrainState, goal: Goal) -> None:
-    config, notices = runtime.config, runtime.notices
+    """Refuse a job whose optimizers, schedulers or `state=` objects cannot work with its settings."""
+    config = runtime.config
+    notices = runtime.notices
     if given.is_validated:
-        goal.is_higher_better()
+        goal.is_higher_better()  # it raises if that cannot be told
     elif config.patience or any(schedule.watches for schedule in state.schedules):
         needs = "Early stopping (patience)" if config.patience else "ReduceLROnPlateau"
         raise InputError(f"{needs} watches a validation value. {given.adapter.wording.way_to_validate}")
     features = [name for name in ("phases", "batch_loss") if getattr(given, name) is not None]
-    all_optimizers = [optimizer for phase in state.phases for optimizer in phase.update.optimizers]
-    runtime.strategy.check_job(config, features, all_optimizers, notices)
+    runtime.strategy.check_job(config, features, all_optimizers(state), notices)
     for name, holder in given.state.items():
         codec.encode(holder.state_dict(), {}, f"state[{name!r}]")
     has_batchnorm = any(getattr(module, "track_running_stats", 0) for module in state.model.modules())
@@ -64,6 +70,7 @@ def check_state(runtime: Runtime, given: Arguments, state: TrainState, goal: Goa
 
 
 def check_sync_batchnorm(runtime: Runtime, model: nn.Module) -> None:
+    """Refuse SyncBatchNorm layers unless `sync_batchnorm` is on."""
     config = runtime.config
     for name, module in model.named_modules():
         if isinstance(module, nn.SyncBatchNorm) and not config.sync_batchnorm:
@@ -76,8 +83,10 @@ def check_sync_batchnorm(runtime: Runtime, model: nn.Module) -> None:
 
 
 def check_skip_steps(runtime: Runtime, state: TrainState, total_steps: int | None) -> None:
+    """Refuse `skip_steps` that have been trained already, or that lie beyond the run's end."""
     listed = runtime.config.skip_steps
-    if done := [step for step in listed if step <= state.step and step not in state.skipped]:
+    done = [step for step in listed if step <= state.step and step not in state.skipped]
+    if done:
         raise InputError(
             f"skip_steps has step {done[0]}, but that is already done: the run stands at step {state.step}. "
             f"Leave it out, or go back before it: {runtime.advice.branch(before=done[0])}"
@@ -87,10 +96,11 @@ def check_skip_steps(runtime: Runtime, state: TrainState, total_steps: int | Non
 
 
 def check_schedules(runtime: Runtime, state: TrainState, order: Order, steps: int | None, is_new: bool) -> None:
+    """Refuse a scheduler that does not fit the run. Only a new run is asked about its interval and its first rate."""
     config = runtime.config
     for phase in state.phases:
         for schedule in phase.schedules:
-            phase_steps = steps and steps // (1 if schedule.by_epoch else phase.every)
+            phase_steps = steps if steps is None or schedule.by_epoch else steps // phase.every
             schedule_checks.check_length(schedule, phase_steps, order.steps_per_epoch)
             if is_new and not is_set(config, "scheduler_interval"):
                 schedule_checks.ask_for_interval(
@@ -101,13 +111,16 @@ def check_schedules(runtime: Runtime, state: TrainState, order: Order, steps: in
 
 
 def say_what_is_idle(runtime: Runtime, count: int) -> None:
-    config, world = runtime.config, runtime.world
+    """Tell the user of processes and cores that steps of `count` micro-batches leave unused."""
+    config = runtime.config
+    world = runtime.world
     if world.size > count:
         runtime.notices.warn(
             f"a step has {counted(count, 'micro-batch')}, so {world.size - count} of the {world.size} "
             "processes are idle. A new run with a smaller --micro-batch-size would use them."
         )
-    cores, busy = allowed_cores(), min(world.local_size, count) * (config.threads + config.workers)
+    cores = allowed_cores()
+    busy = min(world.local_size, count) * (config.threads + config.workers)
     if runtime.device.type == "cpu" and busy < cores and world.is_leader:
         runtime.notices.say(
             f"Using {busy} of {cores} CPU cores. More processes, or more threads in a new run, would use the rest."
@@ -115,6 +128,7 @@ def say_what_is_idle(runtime: Runtime, count: int) -> None:
 
 
 def training_batchnorms(model: nn.Module) -> list[str]:
+    """Return the names of the BatchNorm layers that take their statistics from the batch."""
     return [
         models.bare(name)
         for name, module in model.named_modules()
@@ -127,6 +141,7 @@ def _called(name: str) -> str:
 
 
 def ask_about_batchnorm(config: Config, model: nn.Module) -> None:
+    """Refuse BatchNorm on very small micro-batches, until `sync_batchnorm` is set."""
     micro = config.micro_batch_size or config.batch_size
     layers = training_batchnorms(model)
     if is_set(config, "sync_batchnorm") or not layers or micro >= min(_FEWEST_FOR_BATCHNORM, config.batch_size):
@@ -144,9 +159,9 @@ def ask_about_batchnorm(config: Config, model: nn.Module) -> None:
 
 
 def ask_about_eval_mode(state: TrainState) -> None:
-    held = [optimizer for phase in state.phases for optimizer in phase.update.optimizers]
-    trained = set(optimizers.trained_by(held, state.model.parameters()))
-    part = _part_without_dropout(state.model, "", trained, owner_trains=True)
+    """Refuse a part of the model that would train with its dropout in eval mode."""
+    trained = set(optimizers.trained_by(all_optimizers(state), state.model.parameters()))
+    part = _part_without_dropout(state.model, "", trained)
     if part is not None:
         raise InputError(
             f"{_called(part)} is in eval mode, so it would train without its dropout. from_pretrained() gives a model "
@@ -156,17 +171,17 @@ def ask_about_eval_mode(state: TrainState) -> None:
         )
 
 
-def _part_without_dropout(module: nn.Module, name: str, trained: set[nn.Parameter], owner_trains: bool) -> str | None:
+def _part_without_dropout(module: nn.Module, name: str, trained: set[nn.Parameter]) -> str | None:
     """Return the name of the outermost part that trains, and whose dropout is in eval mode."""
     parameters = list(module.parameters())
-    trains = any(parameter in trained for parameter in parameters) if parameters else owner_trains
-    if not trains:
+    is_frozen = bool(parameters) and not any(parameter in trained for parameter in parameters)
+    if is_frozen:
         return None
     if not module.training and _has_dropout(module):
         return name
     for child_name, child in module.named_children():
         path = models.bare(f"{name}.{child_name}.").strip(".")
-        part = _part_without_dropout(child, path, trained, owner_trains=True)
+        part = _part_without_dropout(child, path, trained)
         if part is not None:
             return part if module.training or not name else name
     return None
@@ -191,8 +206,7 @@ def ends_with_a_lone_example(config: Config, order: Order) -> bool:
 
 def coarse_weights(state: TrainState) -> str | None:
     """After the first step, return a warning if 16-bit weights would round their updates away."""
-    held = [optimizer for phase in state.phases for optimizer in phase.update.optimizers]
-    for optimizer in filter(optimizers.is_torch_own, held):  # another may keep the lost digits
+    for optimizer in filter(optimizers.is_torch_own, all_optimizers(state)):  # another may keep the lost digits
         for group in optimizer.param_groups:
             rate = max(float(group.get(name) or 0) for name in ("lr", "initial_lr", "max_lr"))
             for parameter in group["params"]:

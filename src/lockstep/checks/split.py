@@ -8,57 +8,47 @@ Lockstep adds up a total and a count from each micro-batch, and divides once. Th
 
 Both are tested on the step's behaviour, for each value that it returns and each buffer that it changes. Where a test
 cannot be made, as when the step fails on a piece, it gives no verdict: a false refusal is a fault too.
+
+checks/pools.py provides the examples, and checks/readings.py runs the step on them.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from lockstep import compat
+from lockstep import pytree
 from lockstep.checks.pools import Pool
+from lockstep.checks.readings import Average, Reading, Run, Share, StepReader, readings_of, shares_of
 from lockstep.checks.trial import Trial
-from lockstep.compute import denominators
-from lockstep.compute.buffers import Buffers
-from lockstep.compute.denominators import CountedMean, Units
-from lockstep.compute.metrics import EFFECTS, Weighted
+from lockstep.compute import determinism
+from lockstep.compute.denominators import Units
+from lockstep.compute.step_function import StepFunction
 from lockstep.data import seeds
 
 INTERACTS = "an example's share of it depends on the other examples in its micro-batch"
 GROWS = "it grows or shrinks with the number of examples"
 
+# A round compares a micro-batch of up to 8 examples with its 4 pieces.
+_WHOLE_SIZE = 8
+_PIECES = 4
+_FEWEST_ROUNDS = 3
+_FEWEST_RANDOM_ROUNDS = 12
 _MOST_ROUNDS = 32
-_LARGE_DIFFERENCE = 0.25  # as a share of the value. A sum over four pieces differs from their mean by 0.75
-
-
-class Reading(NamedTuple):
-    """One way in which a value could be averaged over micro-batches."""
-
-    name: str
-    way: str  # "count", "examples", "weighted", or "buffer" if the name is a buffer's
-
-
-@dataclass(frozen=True)
-class Part:
-    """One run's share of a reading."""
-
-    total: torch.Tensor  # float64: a scalar, or for a buffer its change
-    count: float
-
-
-class Run(NamedTuple):
-    parts: dict[Reading, Part]
-    scalars: set[str]  # the values that the step has reduced itself
-    draws: Any  # None if it drew no random numbers. Otherwise it is equal for runs that drew the same ones
-    epsilon: float  # that of the coarsest floating-point type which it used
+# Differences, as shares of the value. A sum over four pieces differs from their mean by 0.75.
+_LARGE_DIFFERENCE = 0.25
+_SMALL_DIFFERENCE = 0.01  # far above the rounding that kernels for another batch size bring
+_NEGLIGIBLE_VALUE = 1e-5
+_NEGLIGIBLE_COUNT = 0.01  # it is only the epsilon in `mask.sum() + 1e-5`
 
 
 class Verdict(NamedTuple):
+    """What the check has found for one step function."""
+
     units: Units | None
     """How to weight the step's scalars. None if it returns none."""
     values: dict[str, str]
@@ -70,280 +60,255 @@ class Verdict(NamedTuple):
 UNKNOWN = Verdict({}, {}, {})
 
 
-def check(trial: Trial, step: Callable[..., Any], pools: list[Pool]) -> Verdict:
-    """Test a step function on the pools' examples, in the model's current mode."""
-    experiment = _Experiment(trial, step)
-    for pool in pools:
-        with suppress(Exception):
-            experiment.swap_halves(pool)
-    with suppress(Exception):
-        experiment.compare_with_pieces(max(pools, key=lambda pool: pool.size))
-    if not experiment.seen:
-        for pool in pools[:1]:  # to learn the step's counts at least
+def check(trial: Trial, step: StepFunction, pools: list[Pool]) -> Verdict:
+    """Test a step function on the pools' examples, in the model's current mode. Call this inside `Trial.run`."""
+    if not pools:
+        return UNKNOWN
+    experiment = _Experiment(StepReader(trial, step))
+    with determinism.kept():
+        determinism.relax()  # as training would, for an operator that has no deterministic kernel
+        for pool in pools:
             with suppress(Exception):
-                experiment.run(pool, range(pool.size), seed=0)
+                experiment.swap_halves(pool)
+        with suppress(Exception):
+            experiment.compare_with_pieces(max(pools, key=lambda pool: pool.size))
+        with suppress(Exception):
+            experiment.count_one_example()
+        if not experiment.runs:
+            with suppress(Exception):
+                experiment.run(pools[0], range(pools[0].size), seed=0)  # to learn the step's counts at least
+        experiment.forget_what_does_not_repeat()
     return experiment.verdict()
 
 
-def interacts(parts: list[Part], epsilon: float) -> bool:
-    """Given the parts for (a, b), (c, d), (a, d) and (c, b), return whether more than rounding parts their sums."""
-    totals = [part.total for part in parts]
-    mismatch = _size(totals[0] + totals[1] - totals[2] - totals[3])
-    magnitude = max(map(_size, totals))
-    # A value that is a small difference of large terms has their rounding errors. Its variation shows their size.
-    variation = _size(totals[0] - totals[1]) + _size(totals[2] - totals[3])
-    count = max(abs(part.count) for part in parts)
-    in_fp32 = 4e-6 * magnitude + 1e-4 * variation + 1e-6 * count
-    in_its_type = epsilon * (4 * magnitude + 4 * variation + 0.1 * count)
-    return mismatch > max(in_fp32, in_its_type)
+def keeping_units(found: Units, earlier: Units) -> Units:
+    """Return the units that were found, but with the earlier unit for a scalar that had a count then and has one now.
+
+    Any unit gives the right result, and the earlier one keeps the bits.
+    """
+    return found | {name: unit for name, unit in earlier.items() if unit and found.get(name)}
 
 
-def grows(wholes: list[torch.Tensor], pieces: list[torch.Tensor], is_random: bool) -> bool | None:
-    """Return whether micro-batches give other means than their pieces do, or None if more rounds are needed."""
-    sizes = [max(_size(whole), _size(piece)) for whole, piece in zip(wholes, pieces, strict=True)]
-    differences = [whole - piece for whole, piece, size in zip(wholes, pieces, sizes, strict=True) if size > 1e-5]
-    sizes = [size for size in sizes if size > 1e-5]
-    if not differences:  # a count of rare events may be 0 a few times
-        return False if len(wholes) >= 3 else None
-    if not is_random:
-        if any(
-            _size(difference) <= _LARGE_DIFFERENCE * size for difference, size in zip(differences, sizes, strict=True)
-        ):
-            return False
-        return True if len(differences) >= 3 else None
-    # Pieces get other random numbers, so only a difference that stays over many seeds means anything.
-    rounds = len(differences)
-    mean = torch.stack(differences).mean(0)
-    if _size(mean) <= _LARGE_DIFFERENCE * sum(sizes) / rounds:
-        return False
-    if rounds < 12:
-        return None
-    standard_error = _size(torch.stack(differences).std(0)) / math.sqrt(rounds)
-    return True if _size(mean) > 7 * standard_error else None
-
-
-def _size(tensor: torch.Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor))
+class _Fault(NamedTuple):
+    cause: str
+    run: Run  # one of those that showed it
 
 
 class _Experiment:
-    def __init__(self, trial: Trial, step: Callable[..., Any]) -> None:
-        self._trial = trial
-        self._step = step
-        self._slots = trial.attributes.buffer_slots()
-        self._buffers = Buffers(trial.model, self._slots.values())
-        self._statistics: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
-        self._saves_activations = False
-        self._faults: dict[Reading, str] = {}
-        self._unsteady: set[Reading] = set()  # they differ between two equal runs, as a timing does
-        self.seen: list[tuple[Run, int]] = []  # each with its number of examples
+    """The tests on one step function, and what they have found so far."""
+
+    def __init__(self, reader: StepReader) -> None:
+        self._reader = reader
+        self._faults: dict[Reading, _Fault] = {}
+        self.runs: list[Run] = []
+
+    def run(self, pool: Pool, rows: Iterable[int], seed: int) -> Run:
+        run = self._reader.run(pool, list(rows), seed)
+        self.runs.append(run)
+        return run
 
     def swap_halves(self, pool: Pool) -> None:
+        """Test whether examples interact."""
         if not pool.can_swap():
             return
         half = pool.size // 2
         quarter = half // 2
         a, b, c, d = (range(*ends) for ends in itertools.pairwise((0, quarter, half, half + quarter, 2 * half)))
-        is_first = not self.seen
         runs = [self.run(pool, [*left, *right], seed=0) for left, right in ((a, b), (c, d), (a, d), (c, b))]
-        if is_first:
-            again = self.run(pool, [*a, *b], seed=0).parts
-            first = runs[0].parts
-            self._unsteady = {key for key in first if key not in again or not first[key].total.equal(again[key].total)}
         if any(run.draws != runs[0].draws for run in runs):
             return
-        for reading in _shared_readings(runs):
-            parts = [run.parts[reading] for run in runs]
-            counts = [Part(torch.tensor(part.count), 0) for part in parts if reading.way == "count"]
-            epsilon = max(run.epsilon for run in runs)
-            if interacts(parts, epsilon) or (counts and interacts(counts, epsilon)):
-                self._faults.setdefault(reading, INTERACTS)
+        epsilon = max(run.epsilon for run in runs)
+        for reading in readings_of(runs):
+            shares = shares_of(reading, runs)
+            if shares is None:
+                continue
+            has_fault = interacts(shares, epsilon)
+            if reading.average is Average.BY_COUNT:  # the counts must add up too
+                has_fault |= interacts([Share(torch.tensor(share.count), 0) for share in shares], epsilon)
+            if has_fault:
+                self._faults.setdefault(reading, _Fault(INTERACTS, runs[0]))
 
     def compare_with_pieces(self, pool: Pool) -> None:
-        size = min(pool.size, 8)
+        """Test whether values grow with the batch. Rounds are added until every reading is decided."""
+        size = min(pool.size, _WHOLE_SIZE)
+        if size < 2:
+            return
         generator = np.random.RandomState(0)
-        rounds: list[tuple[Run, list[Run]]] = []
-        decided: set[Reading] = set()
-        for seed in range(_MOST_ROUNDS if size > 1 else 0):
+        rounds: list[list[Run]] = []  # each has the whole's run, and then the pieces'
+        decided = set(self._faults)
+        for seed in range(_MOST_ROUNDS):
             rows = generator.permutation(pool.size)[:size]
             whole = self.run(pool, rows, seed)
-            pieces = [
-                self.run(pool, piece, seeds.derive(seed, number))
-                for number, piece in enumerate(np.array_split(rows, min(size, 4)))
-            ]
-            rounds.append((whole, pieces))
-            undecided = {reading for reading in whole.parts if reading.way != "weighted"} - decided - set(self._faults)
+            pieces = np.array_split(rows, min(size, _PIECES))
+            piece_runs = [self.run(pool, piece, seeds.derive(seed, number)) for number, piece in enumerate(pieces)]
+            rounds.append([whole, *piece_runs])
+
+            # The mean of a Weighted is whatever its count says, even if that is the number of micro-batches.
+            undecided = {reading for reading in whole.shares if reading.average is not Average.WEIGHTED} - decided
             for reading in undecided:
-                answer = _grows_in(rounds, reading)
+                answer = _reading_grows(reading, rounds)
                 if answer is not None:
                     decided.add(reading)
                 if answer:
-                    self._faults[reading] = GROWS
+                    self._faults[reading] = _Fault(GROWS, whole)
             if undecided <= decided:
                 return
 
+    def count_one_example(self) -> None:
+        """Test the counts that only follow the number of examples on a single one, as a short last batch may be.
+
+        There, a tensor with a row for each example looks like a scalar, and the count may be one from inside that row.
+        Weighting by examples gives the same for all other sizes, and is right for this one too.
+        """
+        per_example = {reading: self._constant_count(reading) for reading in readings_of(self.runs)}
+        suspects = {reading: count for reading, count in per_example.items() if count is not None}
+        if not suspects:
+            return
+        first = self.runs[0]
+        single = self._reader.run(first.pool, first.rows[:1], seed=0)
+        for reading, count in suspects.items():
+            if reading in single.shares and not math.isclose(single.shares[reading].count, count * single.size):
+                self._faults[reading] = _Fault(GROWS, single)
+
+    def _constant_count(self, reading: Reading) -> float | None:
+        """Return what an example counts for in a reading with no fault so far, if that was the same in every run."""
+        if reading.average is not Average.BY_COUNT or reading in self._faults:
+            return None
+        counts = [run.shares[reading].count / run.size for run in self.runs if reading in run.shares]
+        is_constant = math.isclose(min(counts), max(counts))
+        return counts[0] if is_constant and counts[0] >= _NEGLIGIBLE_COUNT else None
+
+    def forget_what_does_not_repeat(self) -> None:
+        """Drop the faults of values that differ between two equal runs, as a timing does. Those prove nothing."""
+        for reading, fault in list(self._faults.items()):
+            with suppress(Exception):
+                again = self._reader.run(fault.run.pool, fault.run.rows, fault.run.seed)
+                if not pytree.same_bits(fault.run.shares.get(reading), again.shares.get(reading)):
+                    del self._faults[reading]
+
     def verdict(self) -> Verdict:
-        if not self.seen:
+        """Choose for each value the first way to average it that has no fault: by its count, or else by examples."""
+        if not self.runs:
             return UNKNOWN
-        faults = {reading: fault for reading, fault in self._faults.items() if reading not in self._unsteady}
-        readings = dict.fromkeys(reading for run, _ in self.seen for reading in run.parts)
+        readings = readings_of(self.runs)
         units: Units = {}
         values = {}
-        for name, way in readings:
-            if way not in ("examples", "weighted"):
-                continue
-            by_count = Reading(name, "count")
-            if by_count in readings and by_count not in faults:
+        buffers = {}
+        for reading in readings:
+            name = reading.name
+            by_count = Reading(name, Average.BY_COUNT)
+            if reading.average is Average.OF_BUFFER:
+                if reading in self._faults:
+                    buffers[name] = self._faults[reading].cause
+            elif reading == by_count:
+                continue  # the same scalar is also read by examples, and is decided there
+            elif by_count in readings and by_count not in self._faults:
                 units[name] = self._unit(by_count)
-            elif Reading(name, way) in faults:
-                values[name] = faults[Reading(name, way)]
+            elif reading in self._faults:
+                values[name] = self._faults[reading].cause
             elif by_count in readings:  # its count is a constant, such as the number of weights in a penalty
                 units[name] = None
-        buffers = {reading.name: fault for reading, fault in faults.items() if reading.way == "buffer"}
-        return Verdict(units if any(run.scalars for run, _ in self.seen) else None, values, buffers)
+        has_scalars = any(run.has_scalars for run in self.runs)
+        return Verdict(units if has_scalars else None, values, buffers)
 
     def _unit(self, reading: Reading) -> float:
-        counted = [(run.parts[reading].count, size) for run, size in self.seen if reading in run.parts]
-        unit = sum(count for count, _ in counted) / sum(size for _, size in counted)
-        return unit if unit and math.isfinite(unit) else 1.0
-
-    def run(self, pool: Pool, rows: Any, seed: int) -> Run:
-        """Run the step's forward pass on some of a pool's examples."""
-        try:
-            return self._run(pool, list(rows), seed)
-        except RuntimeError:
-            if self._saves_activations:
-                raise
-            self._saves_activations = True  # it may compute a gradient itself, as a gradient penalty does
-            return self._run(pool, list(rows), seed)
-
-    def _run(self, pool: Pool, rows: list[int], seed: int) -> Run:
-        trial = self._trial
-        batch, size = pool.take(rows)
-        seeds.reseed(seed, trial.device)
-        untouched = seeds.state(trial.device)
-        with self._buffers.restored(), self._fixed_batchnorm(), self._activations(), _Observer() as observer:
-            before = {name: table[key].clone() for name, (table, key) in self._slots.items()}
-            output = trial.call(self._step, batch)
-            after = {name: table[key].detach().clone() for name, (table, key) in self._slots.items()}
-        parts = dict(_parts_of(output, size))
-        for name in _changed(before, after):
-            change = after[name].double().nan_to_num(0, 0, 0) - before[name].double().nan_to_num(0, 0, 0)
-            parts[Reading(name, "buffer")] = Part(change.cpu() * size, size)
-        state = seeds.state(trial.device)
-        scalars = {name for name, value in _values_of(output) if _is_reduced(value, size)}
-        run = Run(parts, scalars, None if state == untouched else (state, observer.shapes), observer.epsilon)
-        self.seen.append((run, size))
-        return run
-
-    def _activations(self) -> Any:
-        """Keep none for a backward pass that never comes, so that a trial needs less memory than a micro-batch."""
-
-        def unpack(nothing: None) -> Any:
-            raise RuntimeError("the step needs its activations")
-
-        if self._saves_activations:
-            return nullcontext()
-        return torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, unpack)
-
-    @contextmanager
-    def _fixed_batchnorm(self) -> Iterator[None]:
-        """BatchNorm makes examples interact by design. So each of its calls keeps the statistics that it first saw."""
-        batch_norm = torch.batch_norm
-        calls = itertools.count()
-
-        def with_fixed_statistics(
-            x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, *rest: Any
-        ) -> Any:
-            if training:
-                key = hash((next(calls), x.shape[1]))
-                if key not in self._statistics:
-                    dtype = x.dtype if weight is None else weight.dtype
-                    var, mean = torch.var_mean(x.detach().to(dtype), [0, *range(2, x.dim())], correction=0)
-                    self._statistics[key] = mean, var + 0.01  # a few examples may have next to no variance
-                mean, var = self._statistics[key]
-            return batch_norm(x, weight, bias, mean, var, False, *rest)
-
-        with compat.replacing_batch_norm(with_fixed_statistics):
-            yield
+        """Return the count of a usual example, or 1 if no example that was tried has counted."""
+        runs = [run for run in self.runs if reading in run.shares]
+        counts = [run.shares[reading].count for run in runs]
+        unit = sum(counts) / sum(run.size for run in runs)
+        has_counted = max(map(abs, counts)) >= _NEGLIGIBLE_COUNT
+        return unit if has_counted and unit != 0 and math.isfinite(unit) else 1.0
 
 
-class _Observer(denominators.Denominators):
-    """Also notes the shapes and the precision that a step works in."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.shapes: list[torch.Size] = []
-        self.epsilon = 0.0
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = super().__torch_function__(func, types, args, kwargs)
-        if isinstance(result, torch.Tensor) and not result.is_nested:
-            self.shapes.append(result.shape)
-            if result.is_floating_point():
-                self.epsilon = max(self.epsilon, torch.finfo(result.dtype).eps)
-        return result
+def interacts(shares: list[Share], epsilon: float) -> bool:
+    """Given the shares of (a, b), (c, d), (a, d) and (c, b), return whether their sums differ by more than rounding."""
+    ab, cd, ad, cb = (share.total for share in shares)
+    mismatch = _norm(ab + cd - ad - cb)
+    magnitude = max(map(_norm, (ab, cd, ad, cb)))
+    # A value that is a small difference of large terms has their rounding errors. Its variation shows their size.
+    variation = _norm(ab - cd) + _norm(ad - cb)
+    count = max(abs(share.count) for share in shares)
+    rounding_in_fp32 = 4e-6 * magnitude + 1e-4 * variation + 1e-6 * count
+    rounding_in_its_type = epsilon * (4 * magnitude + 4 * variation + 0.1 * count)
+    return mismatch > max(rounding_in_fp32, rounding_in_its_type)
 
 
-def _values_of(output: Any) -> list[tuple[str, Any]]:
-    return [(name, value) for name, value in output.items() if name != EFFECTS] if isinstance(output, Mapping) else []
+def _reading_grows(reading: Reading, rounds: list[list[Run]]) -> bool | None:
+    """Return whether a reading's mean or count grows with the batch, or None if more rounds are needed."""
+    whole_means, piece_means, whole_counts, piece_counts = [], [], [], []
+    for runs in rounds:
+        shares = shares_of(reading, runs)
+        if shares is None:
+            continue
+        whole, *pieces = shares
+        total = torch.stack([piece.total for piece in pieces]).sum(0)
+        count = sum(piece.count for piece in pieces)
+        whole_means.append(whole.total / (whole.count or 1))
+        piece_means.append(total / (count or 1))
+        whole_counts.append(torch.tensor(float(whole.count)))
+        piece_counts.append(torch.tensor(float(count)))
+    if not whole_means:
+        return False if len(rounds) >= _FEWEST_ROUNDS else None
+
+    all_runs = [run for runs in rounds for run in runs]
+    is_random = any(run.draws is not None for run in all_runs)
+    tolerance = _LARGE_DIFFERENCE
+    if all_runs[0].pool.has_fixed_examples and reading.average is not Average.OF_BUFFER:
+        # Then even a small sum beside a mean shows, as in `error.mean() + 0.01 * divergence.sum()`.
+        tolerance = max(_SMALL_DIFFERENCE, 8 * max(run.epsilon for run in all_runs))
+    answers = [grows(whole_means, piece_means, is_random, tolerance)]
+    if reading.average is Average.BY_COUNT:
+        answers.append(grows(whole_counts, piece_counts, is_random, tolerance, _NEGLIGIBLE_COUNT))
+    if True in answers:
+        return True
+    return None if None in answers else False
 
 
-def _is_reduced(value: Any, size: int) -> bool:
-    return denominators.is_scalar(value) and (size > 1 or not getattr(value, "ndim", 0))
+def grows(
+    wholes: list[torch.Tensor],
+    pieces: list[torch.Tensor],
+    is_random: bool,
+    tolerance: float = _LARGE_DIFFERENCE,
+    negligible: float = _NEGLIGIBLE_VALUE,
+) -> bool | None:
+    """Return whether micro-batches give other values than their pieces do, or None if more rounds are needed.
+
+    Args:
+        wholes: For each round, the value of its micro-batch.
+        pieces: For each round, the value that the micro-batch's pieces give together.
+        is_random: Whether the step draws random numbers. Only a large difference counts then.
+        tolerance: The share by which the two may differ if it draws none.
+        negligible: A round in which both values are smaller than this says nothing.
+    """
+    sizes = []
+    differences = []
+    for whole, piece in zip(wholes, pieces, strict=True):
+        size = max(_norm(whole), _norm(piece))
+        if size > negligible:
+            sizes.append(size)
+            differences.append(whole - piece)
+    if not differences:  # a count of rare events may be 0 a few times
+        return False if len(wholes) >= _FEWEST_ROUNDS else None
+    if is_random:
+        return _differ_beyond_noise(differences, sizes)
+    for difference, size in zip(differences, sizes, strict=True):
+        allowed = max(tolerance * size, 10 * negligible)  # a tiny value may be all rounding
+        if _norm(difference) <= min(allowed, _LARGE_DIFFERENCE * size):
+            return False
+    return True if len(differences) >= _FEWEST_ROUNDS else None
 
 
-def _parts_of(output: Any, size: int) -> Iterator[tuple[Reading, Part]]:
-    def total_of(value: Any) -> torch.Tensor:
-        return torch.as_tensor(value, dtype=torch.float64).detach().sum().cpu()
-
-    for name, value in _values_of(output):
-        if isinstance(value, Weighted):
-            count = float(total_of(value.count))
-            yield Reading(name, "weighted"), Part(total_of(value.total if count else 0), count)
-        elif math.prod(getattr(value, "shape", ())) == 1:
-            yield Reading(name, "examples"), Part(total_of(value) * size, size)
-            counted = CountedMean(value, denominators.count_of(value), unit=1.0)
-            if counted.count is not None:
-                count = float(counted.weight(size, is_loss=name == "loss"))
-                yield Reading(name, "count"), Part(total_of(value if count else 0) * count, count)
-        elif value.numel() == size:
-            yield Reading(name, "examples"), Part(total_of(value), size)
+def _differ_beyond_noise(differences: list[torch.Tensor], sizes: list[float]) -> bool | None:
+    """Return whether a large difference stays over many seeds. Pieces get other random numbers than their whole."""
+    rounds = len(differences)
+    mean = _norm(torch.stack(differences).mean(0))
+    if mean <= _LARGE_DIFFERENCE * sum(sizes) / rounds:
+        return False
+    if rounds < _FEWEST_RANDOM_ROUNDS:
+        return None
+    standard_error = _norm(torch.stack(differences).std(0)) / math.sqrt(rounds)
+    return True if mean > 7 * standard_error else None
 
 
-def _changed(before: dict[str, torch.Tensor], after: dict[str, torch.Tensor]) -> list[str]:
-    return [name for name in before if not before[name].is_complex() and not before[name].equal(after[name])]
-
-
-def _shared_readings(runs: list[Run]) -> list[Reading]:
-    """Return the readings that all these runs can be compared by. A buffer that a run left alone has changed by 0."""
-    for reading, part in [item for run in runs for item in run.parts.items() if item[0].way == "buffer"]:
-        for run in runs:
-            run.parts.setdefault(reading, Part(torch.zeros_like(part.total), part.count))
-    return [
-        reading
-        for reading in runs[0].parts
-        if all(reading in run.parts and bool(run.parts[reading].total.isfinite().all()) for run in runs)
-    ]
-
-
-def _grows_in(rounds: list[tuple[Run, list[Run]]], reading: Reading) -> bool | None:
-    """Judge a reading's mean. If it is weighted by a count, the pieces' counts must add up to the whole's too."""
-    means: list[tuple[torch.Tensor, torch.Tensor]] = []
-    counts: list[tuple[torch.Tensor, torch.Tensor]] = []
-    for whole, pieces in rounds:
-        if reading in _shared_readings([whole, *pieces]):
-            total = whole.parts[reading].total
-            count = whole.parts[reading].count
-            pieces_total = torch.stack([piece.parts[reading].total for piece in pieces]).sum(0)
-            pieces_count = sum(piece.parts[reading].count for piece in pieces)
-            means.append((total / (count or 1), pieces_total / (pieces_count or 1)))
-            counts.append((torch.tensor(float(count)), torch.tensor(float(pieces_count))))
-    if not means:
-        return False if len(rounds) >= 3 else None
-    is_random = any(whole.draws is not None for whole, _ in rounds)
-    answers = [
-        grows([whole for whole, _ in series], [pieces for _, pieces in series], is_random)
-        for series in ([means, counts] if reading.way == "count" else [means])
-    ]
-    return True if any(answers) else None if None in answers else False
+def _norm(tensor: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(tensor))

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from lockstep import pytree
+from lockstep.checks import setup
 from lockstep.compute import models
 from lockstep.compute.checksum import checksum
 from lockstep.errors import InputError
@@ -29,27 +30,35 @@ _USER = (
 )
 
 
+Marks = dict[tuple[str, str], Any]
+"""Something small for each part of the state, by the message to give if it differs and the name to put in that."""
+
+
 class StateChecks:
+    """Compares the weights, the optimizers' state and the user's `state=` objects between the ranks."""
+
     def __init__(self, runtime: Runtime, state: TrainState, refuses: bool) -> None:
-        """A run that began without these checks is not refused by them. It is only told."""
+        """Unless it `refuses`, a difference is only said. That is for a run that began without these checks."""
         self._runtime = runtime
         self._state = state
         self._refuses = refuses
         self.ranks_agree = True
+        """False once their weights have differed."""
         self.rewritten: Collection[str] = ()
         """Parameters that every forward pass masks or clamps. An idle rank has yet to do that."""
 
     def compare_ranks(self) -> None:
-        """Every rank must call this."""
+        """Refuse or report the first difference between the ranks. Every rank must call this."""
         for phase in self._state.phases:
             phase.update.sharding.check()
         world = self._runtime.world
         if world.size == 1:
             return
-        leaders, *others = world.all_gather(self._marks())
-        for (message, name), mark in leaders.items():
-            if any(marks.get((message, name)) != mark for marks in others):
-                self._report(message, name)
+        marks = self._parameter_marks() | self._optimizer_marks() | self._user_marks()
+        leaders_marks, *other_marks = world.all_gather(marks)
+        for key, mark in leaders_marks.items():
+            if any(marks.get(key) != mark for marks in other_marks):
+                self._report(*key)
                 return
 
     def _report(self, message: str, name: str) -> None:
@@ -59,26 +68,38 @@ class StateChecks:
         may_be_rounding = message == _PARAMETER and bool(notices.outside_promise)
         if self._refuses and not may_be_rounding:
             raise InputError(f"The run cannot go on: {text}.")
-        self.ranks_agree &= message != _PARAMETER
+        if message == _PARAMETER:
+            self.ranks_agree = False
         notices.leave_promise(text)
 
-    def _marks(self) -> dict[tuple[str, str], Any]:
-        state = self._state
-        names = models.names(state.model)
-        marks: dict[tuple[str, str], Any] = {}
+    def _parameter_marks(self) -> Marks:
         strategy = self._runtime.strategy
-        if strategy.promises_equal_bits and not strategy.shards_weights:
-            compared = {name: parameter for parameter, name in names.items() if name not in self.rewritten}
-            marks |= {(_PARAMETER, name): checksum([parameter], sampled=True) for name, parameter in compared.items()}
-        if not strategy.shards_weights and not state.owned:
-            held = [optimizer for phase in state.phases for optimizer in phase.update.optimizers]
-            for optimizer in [optimizer for optimizer in held if not optimizers.is_torch_own(optimizer)]:
-                for parameter in optimizers.parameters_of(optimizer):
-                    # Only whether there is any, because its values may differ by rounding.
-                    tensors = pytree.tensors_in(optimizer.state.get(parameter))
-                    marks[_OPTIMIZER, names.get(parameter, "a weight")] = [bool(tensor.any()) for tensor in tensors]
-        for name, holder in state.user.items():
-            held_tensors: dict[str, torch.Tensor] = {}
-            tree = codec.encode(holder.state_dict(), held_tensors)
-            marks[_USER, name] = zlib.crc32(repr(tree).encode()), checksum(held_tensors.values(), sampled=True)
+        if strategy.shards_weights or not strategy.promises_equal_bits:
+            return {}
+        return {
+            (_PARAMETER, name): checksum([parameter], sampled=True)
+            for parameter, name in models.names(self._state.model).items()
+            if name not in self.rewritten
+        }
+
+    def _optimizer_marks(self) -> Marks:
+        if self._runtime.strategy.shards_weights or self._state.owned:
+            return {}
+        names = models.names(self._state.model)
+        marks: Marks = {}
+        for optimizer in setup.all_optimizers(self._state):
+            if optimizers.is_torch_own(optimizer):
+                continue
+            for parameter in optimizers.parameters_of(optimizer):
+                # Only whether there is any, because its values may differ by rounding.
+                tensors = pytree.tensors_in(optimizer.state.get(parameter))
+                marks[_OPTIMIZER, names.get(parameter, "a weight")] = [bool(tensor.any()) for tensor in tensors]
+        return marks
+
+    def _user_marks(self) -> Marks:
+        marks: Marks = {}
+        for name, holder in self._state.user.items():
+            tensors: dict[str, torch.Tensor] = {}
+            tree = codec.encode(holder.state_dict(), tensors)
+            marks[_USER, name] = (zlib.crc32(repr(tree).encode()), checksum(tensors.values(), sampled=True))
         return marks

@@ -4,6 +4,7 @@ Checks call the step more often than training would. On a CPU they run in a fork
 A GPU cannot be used from a fork, so there the model and the random generators are put back afterwards.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
@@ -48,24 +49,27 @@ class CollectiveCalled(BaseException):
 
 
 class Trial:
+    """The one way for a check to run the user's step: give `run` a function that uses the other methods."""
+
     def __init__(self, runtime: Runtime, replica: Replica) -> None:
-        self._runtime = runtime
-        self._replica = replica
         self.model = replica.model
         self.attributes = replica.attributes
         self.device = runtime.device
         self.is_forked = False
+        """Whether this is the copy in a forked process."""
+        self._runtime = runtime
+        self._replica = replica
         self._can_fork = runtime.device.type == "cpu"
-        self._beat: Callable[[], None] = runtime.watchdog.move
-        self._wrapper: Callable[..., Any] | None = None
+        self._beat: Callable[[], None] = runtime.watchdog.move  # it tells the watchdog that this is no hang
+        self._wrapper: Callable[..., Any] | None = None  # FSDP's, inside `forward_only`
         self._stream_heads: dict[tuple[int, int, int], list[Input]] = {}
 
     # Where the work runs.
 
-    def aside(self, work: Callable[[], T], may_fork: bool = True) -> T | None:
+    def run(self, work: Callable[[], T], may_fork: bool = True) -> T | None:
         """Return the result of `work`, and undo all else that it does. Return None if it raises.
 
-        The user's own error is not reported from here: the real step will raise it, with its traceback.
+        The user's error is not reported from here: the real step will raise it, with its traceback.
         """
         watchdog = self._runtime.watchdog
 
@@ -81,18 +85,22 @@ class Trial:
                 return forking.run_in_child(in_fork, watchdog.move, watchdog.timeout, may_block=True)
         with suppress(Exception, SystemExit), torch.compiler.set_stance("force_eager"), one_thread(), self.undoing():
             result = work()
-            self._can_fork &= not tries_fork  # the step or the dataset needs threads, which a fork leaves behind
+            if tries_fork:  # the step or the dataset needs threads, which a fork leaves behind
+                self._can_fork = False
             return result
         return None
 
-    def on_leader(self, work: Callable[[], T], needs_gradients: bool = False) -> T | None:
-        """Run `aside` on the leader alone, and give every rank its result. Every rank must call this."""
+    def run_on_leader(self, work: Callable[[], T], needs_gradients: bool = False) -> T | None:
+        """Do `run` on the leader alone, and give every rank its result. Every rank must call this."""
         world = self._runtime.world
+        result = None
         with self._replica.engine.alone() as is_possible:
-            result = self.aside(work) if is_possible and world.is_leader else None
+            if is_possible and world.is_leader:
+                result = self.run(work)
         if not is_possible and not needs_gradients:
             with self.forward_only():
-                result = self.aside(work) if world.is_leader else None
+                if world.is_leader:
+                    result = self.run(work)
         return world.broadcast(result)
 
     @contextmanager
@@ -103,12 +111,13 @@ class Trial:
             yield snapshot
 
     def kept_generators(self) -> KeptGenerators:
+        """Return the random generators that the steps or the model hold, apart from the global ones."""
         functions = [step.function for step in self._replica.steps.values()]
         return KeptGenerators(*functions, *self.attributes.read().values())
 
     @contextmanager
     def forward_only(self) -> Iterator[None]:
-        """For a sharded model that no rank can hold whole. All ranks must enter this, and only `call` works inside."""
+        """Let `call` run a sharded model that no rank can hold whole, without gradients. All ranks must enter this."""
         with self._replica.engine.inference() as self._wrapper, torch.no_grad():
             try:
                 yield
@@ -130,33 +139,25 @@ class Trial:
             return contents
 
         if isinstance(feed, LoaderFeed) and not self.is_forked:
-            contents = self._replica.feeds.inspector.run_in_child(
-                read_all
-            )  # or it might open files that workers then share
+            # In this process the dataset might open files, which its workers would then share.
+            contents = self._replica.feeds.inspector.run_in_child(read_all)
         else:
             contents = read_all(self._beat)
         items = [Input(micro, raw, size, feed) for micro, (raw, size) in zip(micro_batches, contents, strict=True)]
         return [item for item in items if item.size]
 
-    def examples(self, dataset: Any, size: int, count: int, key: int = 0) -> list[Input]:
-        """Read `count` micro-batches of `size` examples. They are the same in every launch, for the same `key`."""
+    def examples(self, dataset: Any, size: int, count: int) -> list[Input]:
+        """Read `count` micro-batches of `size` examples. They are the same in every launch."""
         if isinstance(dataset, IterableDataset):
-            return self.stream_head(dataset, size, count)
-        # From all over the dataset, because one that is sorted by class has only one class at its start.
-        generator = np.random.RandomState(seeds.derive("examples", size, key) % 2**32)
-        order = generator.randint(len(dataset), size=size * count, dtype=np.int64)
-        micro_batches = [
-            MicroBatch(number, order, number * size, (number + 1) * size, seeds.derive("trial", number), 0)
-            for number in range(count)
-        ]
-        return self.read(dataset, micro_batches)
+            return self._stream_head(dataset, size, count)
+        return self.read(dataset, random_micro_batches(len(dataset), size, count))
 
-    def stream_head(self, dataset: Any, size: int, count: int) -> list[Input]:
-        """Starting a stream can be slow, so its first micro-batches are kept."""
-        key = id(dataset), size, count
+    def _stream_head(self, dataset: Any, size: int, count: int) -> list[Input]:
+        """Return a stream's first micro-batches. They are kept, because starting a stream can be slow."""
+        key = (id(dataset), size, count)
         if key not in self._stream_heads:
             with closing(self._replica.feeds[dataset].one_pass(dataset, Pass(size, seed=0))) as stream:
-                self._stream_heads[key] = [item for _, item in zip(range(count), stream, strict=False) if item.size]
+                self._stream_heads[key] = [item for item in itertools.islice(stream, count) if item.size]
         return self._stream_heads[key]
 
     def batch_of(self, item: Input) -> Any:
@@ -168,7 +169,7 @@ class Trial:
     def call(self, function: Callable[..., Any], batch: Any) -> Any:
         """Call a step function on the model. The caller seeds, and chooses the modes."""
         self._beat()
-        with refusing_collectives(allowed=self._wrapper is not None):
+        with _refusing_collectives(allowed=self._wrapper is not None):
             return self._wrapper(function, batch) if self._wrapper else function(self.model, batch)
 
     def forward_and_backward(self, step: StepFunction, item: Input, scale: float | torch.Tensor = 1.0) -> Outcome:
@@ -186,7 +187,7 @@ class Trial:
                 are_finite.append(bool(parameter.grad.to_dense().isfinite().all()))
                 parameter.grad = None
 
-            with _taking_gradients(self.model, take_gradient), refusing_collectives():
+            with _taking_gradients(self.model, take_gradient), _refusing_collectives():
                 if loss.requires_grad:
                     (loss * scale).backward()
         return Outcome(hash(tuple(sorted(checksums))), buffers, all(are_finite))
@@ -225,6 +226,17 @@ class Trial:
         return loss, [metrics.loss]
 
 
+def random_micro_batches(length: int, size: int, count: int, key: int = 0) -> list[MicroBatch]:
+    """Choose `count` micro-batches of a map-style dataset. They are the same in every launch, for the same `key`."""
+    # From all over the dataset, because one that is sorted by class has only one class at its start.
+    generator = np.random.RandomState(seeds.derive("examples", size, key) % 2**32)
+    order = generator.randint(length, size=size * count, dtype=np.int64)
+    return [
+        MicroBatch(number, order, number * size, (number + 1) * size, seeds.derive("trial", number), 0)
+        for number in range(count)
+    ]
+
+
 def _drop_gradient(number: int, parameter: Any) -> None:
     parameter.grad = None
 
@@ -242,8 +254,8 @@ def _taking_gradients(model: nn.Module, take: Callable[[int, Any], None]) -> Ite
 
 
 @contextmanager
-def refusing_collectives(allowed: bool = False) -> Iterator[None]:
-    """The other ranks are not running this trial, so a collective would wait for ever."""
+def _refusing_collectives(allowed: bool = False) -> Iterator[None]:
+    """Raise `CollectiveCalled` in place of a collective, which would wait for ever for the other ranks."""
 
     def refuse(name: str, *arguments: object, **options: object) -> None:
         raise CollectiveCalled(name)

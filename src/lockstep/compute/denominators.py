@@ -8,7 +8,6 @@ A tag is only a proposal. checks/split.py tests on the step's behaviour whether 
 value, and refuses the step if nothing does.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -16,6 +15,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 _TAG = "_lockstep_count"
+_UNCLAMPED = "_lockstep_unclamped"  # on a clamped count: the count from before
 
 Factors = tuple[Any, ...]
 """A count, as numbers and scalar tensors that are yet to be multiplied. Most tags never reach the step's output."""
@@ -28,44 +28,79 @@ number of examples, and the gradient has the bits and the size that a plain mean
 """
 
 
+class _OfOneRow(NamedTuple):
+    """A factor that a tensor of shape (1,) was divided by.
+
+    In a micro-batch of several examples, such a tensor is a scalar. In a micro-batch of one, it is that example's row:
+    `losses.mean(1)` is then a mean within the example, and its count must not weight the example against others.
+    """
+
+    factor: Any
+
+
 class CountedMean(NamedTuple):
     """A step's scalar, with what `metrics.measure` needs to weight it."""
 
     value: Any
-    count: Any  # a number, a float64 scalar tensor, or None if this micro-batch's value has no tag
+    factors: Factors | None  # None if this micro-batch's value has no tag
     unit: float
 
+    @classmethod
+    def of(cls, value: Any, unit: float = 1.0) -> "CountedMean":
+        """Read the tag of a value that was computed inside `Denominators`."""
+        return cls(value, getattr(value, _TAG, None), unit)
+
     def weight(self, size: int, is_loss: bool) -> Any:
-        """Return what the micro-batch counts for, given its number of examples. A usual example counts for 1."""
-        if isinstance(self.count, torch.Tensor):
-            return self.count / self.unit
-        weight = size if self.count is None else self.count / self.unit
-        if is_loss and (self.count is None or (self.count == 1 and size > 1)):
-            # A step may guard against an empty mask itself: it then returns a plain 0, or divides by max(count, 1).
-            return (torch.as_tensor(self.value).detach().reshape(()) != 0).double() * weight
-        return weight
+        """Return what the micro-batch counts for, given its number of examples. A usual example counts for 1.
 
+        The result is a number or a float64 scalar tensor.
+        """
+        # A step may guard against an empty mask itself. It then returns a plain 0, or divides by max(count, 1).
+        if self.factors is None:
+            return self._unless_zero(size)
+        # A value that keeps the shape (1,) in larger micro-batches too has no rows to confuse with.
+        has_one_row = size == 1 and getattr(self.value, "ndim", 0) == 0
+        count = _multiply(self.factors, has_one_row)
+        if isinstance(count, torch.Tensor):
+            return count / self.unit
+        counts_its_one_example = size == 1 and self.unit == 1
+        # Only for a loss, because a score of 0 out of 1 is common.
+        if is_loss and count == 1 and not counts_its_one_example:
+            return self._unless_zero(count / self.unit)
+        return count / self.unit
 
-class _TaggedFloat(float):
-    """What `.item()` gives for a tagged tensor."""
+    def _unless_zero(self, weight: float) -> Any:
+        """Return the weight, or 0 if the value is exactly 0. The host does not wait for a tensor."""
+        if isinstance(self.value, torch.Tensor):
+            return (self.value.detach().reshape(()) != 0).double() * weight
+        return weight if self.value != 0 else 0
 
 
 def count_of(value: Any) -> Any:
     """Return the count that a scalar was divided by, or None if it is not known."""
     factors = getattr(value, _TAG, None)
-    if factors is None:
-        return None
-    number = math.prod([factor for factor in factors if not isinstance(factor, torch.Tensor)])
-    tensors = [factor.detach().reshape(()).double() for factor in factors if isinstance(factor, torch.Tensor)]
-    if not tensors:
+    return None if factors is None else _multiply(factors, has_one_row=False)
+
+
+def _multiply(factors: Factors, has_one_row: bool) -> Any:
+    """Return the product of a tag's factors. It is a tensor if one of them is."""
+    number = 1
+    tensor = None
+    for factor in factors:
+        if isinstance(factor, _OfOneRow):
+            factor = 1 if has_one_row else factor.factor
+        if isinstance(factor, torch.Tensor):
+            factor = factor.detach().reshape(()).double()
+            tensor = factor if tensor is None else tensor * factor
+        else:
+            number *= factor
+    if tensor is None:
         return number
-    product = tensors[0]
-    for tensor in tensors[1:]:
-        product = product * tensor
-    return product if number == 1 else product * number
+    return tensor if number == 1 else tensor * number
 
 
 def is_scalar(value: Any) -> bool:
+    """Return whether this is a float, or a tensor of the shape () or (1,)."""
     return isinstance(value, float) or (isinstance(value, torch.Tensor) and value.dim() <= 1 and value.numel() == 1)
 
 
@@ -79,9 +114,13 @@ def counting(step: Callable[..., Any], units: Units) -> Callable[..., Any]:
             return output  # `measure` says what is wrong with it
         counted = dict(output)
         for name, value in output.items():
-            unit = units.get(name, 1.0)
-            if unit is not None and is_scalar(value) and (name in units or hasattr(value, _TAG)):
-                counted[name] = CountedMean(value, count_of(value), unit)
+            if name in units:
+                unit = units[name]
+                if unit is not None and (is_scalar(value) or isinstance(value, int)):
+                    counted[name] = CountedMean.of(value, unit)
+            # The split check has not seen this one. With a dimension, it may be the row of a single example.
+            elif hasattr(value, _TAG) and getattr(value, "ndim", 0) == 0:
+                counted[name] = CountedMean.of(value)
         return counted
 
     return counting_step
@@ -110,6 +149,25 @@ class Denominators(TorchFunctionMode):
         return result
 
 
+class _TaggedFloat(float):
+    """What `.item()` gives for a tagged tensor. It keeps its tag through a constant factor, as for a percentage."""
+
+    def __mul__(self, other: Any) -> Any:
+        return self._tagging(float(self) * other)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: Any) -> Any:
+        return self._tagging(float(self) / other)
+
+    def _tagging(self, result: Any) -> Any:
+        if type(result) is not float:
+            return result
+        tagged = _TaggedFloat(result)
+        vars(tagged).update(vars(self))
+        return tagged
+
+
 def _is_count(value: Any) -> bool:
     """Return whether this could be a count. A divisor that needs a gradient, as in Dice, is none."""
     return isinstance(value, torch.Tensor) and value.numel() == 1 and not value.requires_grad
@@ -131,7 +189,26 @@ def _tags(result: Any, operands: Any) -> list[Factors]:
     return [getattr(operand, _TAG) for operand in tagged if not (is_spread and is_scalar(operand))]
 
 
+def _most_telling(tags: list[Factors]) -> Factors | None:
+    """Return the tag for a sum of terms. A count that depends on the values says more than one from a shape."""
+    for factors in tags:
+        for factor in factors:
+            if isinstance(factor.factor if isinstance(factor, _OfOneRow) else factor, torch.Tensor):
+                return factors
+    return tags[0] if tags else None
+
+
+def _factor(count: Any, has_dimension: bool) -> Any:
+    """Return the factor for a count, given whether the tensor that it divides has kept a dimension."""
+    return _OfOneRow(count) if has_dimension else count
+
+
+# The rules. Each is given a function's result and arguments, and returns the result's tag.
+
+
 def _first_operand(result: Any, args: Any, kwargs: Any) -> Factors | None:
+    if hasattr(args[0], _UNCLAMPED) and isinstance(result, torch.Tensor):
+        setattr(result, _UNCLAMPED, getattr(args[0], _UNCLAMPED))
     return getattr(args[0], _TAG, None)
 
 
@@ -139,18 +216,11 @@ def _sum_of_terms(result: Any, args: Any, kwargs: Any) -> Factors | None:
     return _most_telling(_tags(result, args))
 
 
-def _most_telling(tags: list[Factors]) -> Factors | None:
-    """Of several terms, a count that depends on the values says more than one that depends on a shape."""
-    for factors in tags:
-        if any(isinstance(factor, torch.Tensor) for factor in factors):
-            return factors
-    return tags[0] if tags else None
-
-
 def _stack(result: Any, args: Any, kwargs: Any) -> Factors | None:
-    """A later mean over the stacked terms must not count them."""
-    factors = _most_telling([getattr(term, _TAG) for term in args[0] if hasattr(term, _TAG)])
-    return None if factors is None else (*factors, 1 / len(args[0]))
+    terms = args[0]
+    factors = _most_telling([getattr(term, _TAG) for term in terms if hasattr(term, _TAG)])
+    # A later mean over the stacked terms must not count them.
+    return None if factors is None else (*factors, 1 / len(terms))
 
 
 def _product(result: Any, args: Any, kwargs: Any) -> Factors | None:
@@ -159,23 +229,31 @@ def _product(result: Any, args: Any, kwargs: Any) -> Factors | None:
 
 
 def _quotient(result: Any, args: Any, kwargs: Any) -> Factors | None:
-    tags = _tags(result, args[:1])
-    divisor = args[1] if len(args) > 1 else None
+    numerator = args[0]
+    divisor: Any = args[1] if len(args) > 1 else None
+    tags = _tags(result, [numerator])
     if _is_count(divisor):
-        return (*(tags[0] if tags else ()), getattr(divisor, "_lockstep_unclamped", divisor))
+        earlier = tags[0] if tags else ()
+        has_dimension = divisor.dim() > 0 and getattr(numerator, "ndim", 0) > 0
+        return (*earlier, _factor(getattr(divisor, _UNCLAMPED, divisor), has_dimension))
     if tags:
-        return tags[0]
-    return (divisor,) if isinstance(divisor, int | float) and result.numel() == 1 else None
+        return tags[0]  # a number that divides a mean is a constant factor
+    if isinstance(divisor, int | float) and result.numel() == 1:
+        return (_factor(divisor, result.dim() > 0),)
+    return None
 
 
 def _reciprocal(result: Any, args: Any, kwargs: Any) -> Factors | None:
-    return (args[0],) if _is_count(args[0]) else None
+    divisor = args[0]
+    if not _is_count(divisor):
+        return None
+    return (_factor(getattr(divisor, _UNCLAMPED, divisor), divisor.dim() > 0),)
 
 
 def _clamp(result: Any, args: Any, kwargs: Any) -> Factors | None:
-    """`mask.sum().clamp(min=1)` only guards the division. A micro-batch with an empty mask still counts nothing."""
+    # `mask.sum().clamp(min=1)` only guards the division. A micro-batch with an empty mask still counts nothing.
     if _is_count(args[0]) and _is_count(result) and result is not args[0]:
-        result._lockstep_unclamped = result * (args[0] != 0)
+        setattr(result, _UNCLAMPED, result * (args[0] != 0))
     return None
 
 
@@ -183,11 +261,13 @@ def _mean(result: Any, args: Any, kwargs: Any) -> Factors | None:
     if result.numel() != 1:
         return None
     earlier = getattr(args[0], _TAG, ())
-    return (*earlier, args[0].numel())
+    return (*earlier, _factor(args[0].numel(), result.dim() > 0))
 
 
 def _nanmean(result: Any, args: Any, kwargs: Any) -> Factors | None:
-    return ((~args[0].isnan()).sum(),) if result.numel() == 1 else None
+    if result.numel() != 1:
+        return None
+    return (_factor((~args[0].isnan()).sum(), result.dim() > 0),)
 
 
 def _elementwise_loss(result: Any, args: Any, kwargs: Any) -> Factors | None:
