@@ -22,7 +22,6 @@ from lockstep.checks.start import Checks
 from lockstep.data.fingerprint.inspector import DatasetInspector
 from lockstep.recipes import digits
 from lockstep.training import loop
-from lockstep.training.session import Session
 from lockstep.training.validation import Validator
 
 Job = dict[str, Any]
@@ -31,8 +30,8 @@ _START_CHECKS = (
     (DatasetInspector, "inspect"),
     (DatasetInspector, "needs_whole_batches"),
     (Checks, "before_training"),
-    (Session, "_check_first_step"),
-    (Validator, "check_metric"),
+    (Checks, "after_first_step"),
+    (Validator, "check_best_metric"),
 )
 _CHECKED_STEPS = 3  # no check of the start runs after these
 _RUN = 1000  # steps

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from lockstep.recipe import Recipe
     from lockstep.run.reader import Run
     from lockstep.trainer import Trainer
-    from lockstep.training.progress import Progress
+    from lockstep.training.loop import Progress
 
 __all__ = [
     "Config",
@@ -38,7 +38,7 @@ _HOMES = {
     "Config": "config",
     "InputError": "errors",
     "Phase": "phase",
-    "Progress": "training.progress",
+    "Progress": "training.loop",
     "Recipe": "recipe",
     "Run": "run.reader",
     "Tensors": "data.tensors",

@@ -1,23 +1,18 @@
 """The Trainer: what a script can ask for. The loop itself is in training/loop.py."""
 
-import copy
-import itertools
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import nn
-from torch.utils.data import IterableDataset
 
-from lockstep import compat
 from lockstep.checks import scoring
 from lockstep.cluster import open_loops, replay_request
-from lockstep.compute import models
-from lockstep.config import Config, is_set, with_defaults
+from lockstep.config import Config
 from lockstep.data.checks import check_dataset
 from lockstep.data.conventions import Conventions
 from lockstep.errors import InputError, check_call, suggest
@@ -30,11 +25,10 @@ from lockstep.job.replica import Replica
 from lockstep.job.runtime import Runtime
 from lockstep.job.stopping import ReadError
 from lockstep.phase import Phase
-from lockstep.replay.inspection import pipeline_for
-from lockstep.run import manifest
-from lockstep.run.reader import WEIGHT_FILES, Run
+from lockstep.replay.inspection import Inspector
+from lockstep.run.reader import WEIGHT_FILES
 from lockstep.training import build, loop
-from lockstep.training.progress import Progress
+from lockstep.training.loop import Progress
 
 Which = Literal["last", "ema", "best"]
 
@@ -75,7 +69,7 @@ class Trainer:
         recipe: The recipe that built this trainer, whose fields the run folder records.
     """
 
-    _hooks = Adapter()  # an adapter sets its own
+    _adapter = Adapter()  # this one does nothing. AdaptedTrainer has another
 
     def __init__(
         self,
@@ -104,30 +98,48 @@ class Trainer:
         replay = None
         if train is not None:
             open_loops.close_half_read(config.run_dir)
-            config = with_defaults(config, defaults.of_run(config))
-            if not config.shuffle and not isinstance(train, IterableDataset):
-                config = with_defaults(config, {"drop_last": False})  # or the same last samples would never be read
-            config, replay = replay_request.for_replay(config)
-        runtime = self._runtime = Runtime(config)
+            config, replay = replay_request.for_replay(defaults.fill_in(config, train))
+        runtime = Runtime(config)
         if train is not None:
-            _warn_of_manual_seed(runtime)
-        given = self._given = Arguments(
-            model=model, step=step, optimizer=optimizer, scheduler=scheduler, phases=phases, batch_loss=batch_loss,
-            train=train, val=val, val_step=val_step, validate=validate, collate=collate, state=dict(state or {}),
-            info=dict(info or {}), recipe=recipe, sampler=sampler, batch_sampler=batch_sampler, adapter=self._hooks,
-        )  # fmt: skip
-        # A run's own config names the weights that it started from, which are not the ones to evaluate.
-        init_from = None if (Path(config.run_dir) / "run.json").exists() else config.init_from
+            defaults.warn_of_manual_seed(runtime.config, runtime.notices)
+        self._runtime = runtime
+        self._arguments = Arguments(
+            model=model,
+            step=step,
+            optimizer=optimizer,
+            scheduler=scheduler,
+            phases=phases,
+            batch_loss=batch_loss,
+            train=train,
+            sampler=sampler,
+            batch_sampler=batch_sampler,
+            val=val,
+            val_step=val_step,
+            validate=validate,
+            collate=collate,
+            state=dict(state or {}),
+            info=dict(info or {}),
+            recipe=recipe,
+            adapter=self._adapter,
+        )
+        self._training: build.Training | None = None
         with runtime.watchdog.counting_any_work(), runtime.deterministic():
-            training = self._training = None if train is None else build.build(runtime, given, self._as_owner(), replay)
-            self._replica = training.replica if training else Replica(runtime, given, Conventions(), init_from, False)
+            if train is None:
+                # A run's own config names the weights that it started from, which are not the ones to evaluate.
+                init_from = None if (Path(config.run_dir) / "run.json").exists() else config.init_from
+                self._replica = Replica(runtime, self._arguments, Conventions(), init_from, resuming=False)
+            else:
+                # Only this refers back to the Trainer. Without it, dropping the Trainer frees the GPU's memory at once.
+                more_scores = None if validate is None else partial(validate, self)
+                self._training = build.build(runtime, self._arguments, more_scores, replay)
+                self._replica = self._training.replica
         self._last_loop: Callable[[], open_loops.Steps[Progress] | None] = lambda: None
-        self._may_be_untrained = self._training is None
+        self._may_be_untrained = train is None
 
     def fit(self) -> dict[str, Any]:
         """Train to the end, and return the content of summary.json."""
         training = self._ready_to_train()
-        for _ in loop.train(training, has_body=False, pipeline_for=pipeline_for):
+        for _ in loop.train(training, self._step_function(training), has_body=False):
             pass
         return training.record.summary
 
@@ -138,7 +150,7 @@ class Trainer:
         is saved as it was before the body, unless that has changed a tensor. A resume then runs the body for it again.
         """
         training = self._ready_to_train()
-        start = partial(loop.train, training, has_body=True, pipeline_for=pipeline_for)
+        start = partial(loop.train, training, self._step_function(training), has_body=True)
         steps = open_loops.Steps(start, training.votes.others_are_stepping, training.record.store.path)
         self._last_loop = weakref.ref(steps)
         return steps
@@ -148,11 +160,12 @@ class Trainer:
         self._needs_training().votes.stop_asked = True
 
     def evaluate(self, dataset: Any = None, *, weights: Which | None = None) -> dict[str, float]:
-        """The exact mean of each of the step's values over a dataset (unset, `val`), and its `count`.
+        """Return the exact mean of each of the step's values over a dataset (unset, `val`), and its `count`.
 
         All ranks must call this. `weights` defaults to the moving average if there is one, else the last weights.
         """
-        if not (sets := named_sets(self._given.val if dataset is None else dataset)):
+        sets = named_sets(self._arguments.val if dataset is None else dataset)
+        if not sets:
             raise InputError("There is nothing to evaluate. Pass a dataset, or give the Trainer a val dataset.")
         with self._evaluating(sets.values(), weights) as evaluator:
             replica = self._replica
@@ -162,7 +175,7 @@ class Trainer:
             return evaluator.evaluate(sets, self.step)
 
     def predict(self, dataset: Any, fn: Callable[[Any, Any], Any], *, weights: Which | None = None) -> Any:
-        """`fn(model, batch)` for a whole dataset, joined in dataset order, on the CPU of every rank.
+        """Return `fn(model, batch)` for a whole dataset, joined in dataset order, on the CPU of every rank.
 
         All ranks must call this. `fn` returns a tensor or a list with an entry for each example, or a tuple or dict of
         those. Tensors whose shapes differ between micro-batches come back as a list with one for each example.
@@ -176,20 +189,24 @@ class Trainer:
 
         Until training starts there is no file to write to, so the row is printed, and written once there is one.
         """
-        values, training = {**(values or {}), **more}, self._training
+        row = {**(values or {}), **more}
+        training = self._training
         if training is not None:
-            values = training.reporter.add(self.step, split, values)
-            if self._write_after_run(training) and split == "test":
-                training.record.add_test(values)
+            row = training.reporter.add(self.step, split, row)
+            if _has_ended(training):
+                training.reporter.write_after_run(self.step)
+                if split == "test":
+                    training.record.add_test(row)
         if training is None or not (training.record.in_use or training.record.summary):
-            self.print(f"{split} {describe_values(values)}")
+            self.print(f"{split} {describe_values(row)}")
 
     def log_image(self, name: str, image: Any) -> None:
         """Keep a picture: a PIL image, or a (C, H, W) or (H, W) tensor of bytes or of floats from 0 to 1."""
         training = self._needs_training()
         if self.is_leader:
             training.reporter.add_picture(self.step, name, image)
-            self._write_after_run(training)
+            if _has_ended(training):
+                training.reporter.write_after_run(self.step)
 
     def print(self, *values: object, sep: str = " ", end: str = "\n", flush: bool = True) -> None:
         """Print on the leader only, above the progress bar and into train.log."""
@@ -201,7 +218,7 @@ class Trainer:
 
     @property
     def recipe(self) -> Any:
-        return self._given.recipe
+        return self._arguments.recipe
 
     @property
     def model(self) -> nn.Module:
@@ -210,7 +227,7 @@ class Trainer:
 
     @property
     def optimizer(self) -> Any:
-        """In the shape that it was given in: one optimizer, a list, or a dict by phase."""
+        """The optimizer, in the shape that it was given in: a single one, a list, or a dict by phase."""
         built = {phase.name: phase.as_given for phase in self._needs_training().state.phases}
         return built.get("", built)
 
@@ -237,17 +254,13 @@ class Trainer:
 
     @property
     def steps_per_epoch(self) -> int | None:
-        """None for an iterable dataset, whose epochs end where it does."""
-        return self._needs_training().order.steps_per_epoch
+        """The steps in an epoch. None for an iterable dataset, whose epochs end where it does."""
+        return self._needs_training().plan.order.steps_per_epoch
 
     @property
     def total_steps(self) -> int | None:
-        """None when `time_limit` is the only limit, or when `epochs` counts those of an iterable dataset."""
-        return self._needs_training().total_steps
-
-    def _as_owner(self) -> Callable[[], "Trainer | None"]:
-        """A loop may outlive the script's last reference. Without `validate`, no cycle keeps the GPU's memory."""
-        return (lambda: self) if self._given.validate else lambda: None
+        """The run's length. None if `time_limit` is the only limit, or if `epochs` counts those of a stream."""
+        return self._needs_training().plan.total_steps
 
     def _needs_training(self) -> build.Training:
         if self._training is None:
@@ -255,20 +268,23 @@ class Trainer:
         return self._training
 
     def _ready_to_train(self) -> build.Training:
-        """End an earlier loop that the script has left open."""
+        """End an earlier loop that the script has left open, and return the parts for a new one."""
         steps = self._last_loop()
         if steps is not None and steps.is_paused:
             steps.close()
         open_loops.close_abandoned()  # another trainer's
         return self._needs_training()
 
-    def _write_after_run(self, training: build.Training) -> bool:
-        if has_ended := bool(training.record.summary) and not training.record.in_use:
-            training.reporter.write_after_run(self.step)
-        return has_ended
+    def _step_function(self, training: build.Training) -> loop.TrainStep:
+        """Return what the loop is to do with a batch: train on it, or for `lockstep replay`, examine one of them."""
+        request = replay_request.inspection()
+        if request is None:
+            return loop.train_step
+        return Inspector(request, self._runtime, self._arguments, training.reporter.flush).run_step
 
     @contextmanager
     def _evaluating(self, datasets: Iterable[Any], weights: Which | None) -> Iterator[Evaluator]:
+        """Check the request, and give the model these weights for the length of the block."""
         for dataset in datasets:
             check_dataset(dataset, "evaluation")
         if weights is not None and weights not in WEIGHT_FILES:
@@ -278,69 +294,26 @@ class Trainer:
         with self._runtime.working():
             open_loops.close_abandoned()
             if weights is None and self._may_be_untrained:
-                self._runtime.world.on_leader(self._refuse_unused_weights)
+                self._runtime.world.on_leader(lambda: self._replica.refuse_unused_run(Path(self.config.run_dir)))
                 self._may_be_untrained = False
-            if weights == "best" or (weights is not None and self._training is None):
-                using: Any = self._using_file(weights)
-            else:
-                using = self._training.state.scoring(weights != "last") if self._training else nullcontext()
-            with using:
+            with self._using_weights(weights):
                 try:
                     yield Evaluator(self._runtime, self._replica)
                 except ReadError as failure:
-                    failure.raise_own()
+                    failure.raise_cause()
             self._runtime.announce()
 
-    @contextmanager
-    def _using_file(self, which: Which) -> Iterator[None]:
-        model, run_dir = self.model, self._training.record.store.path if self._training else self.config.run_dir
-        if self._training is not None:
-            self._training.checkpointer.wait()
-        stored = self._replica.from_leader(
-            self._runtime, lambda: models.fitted(model, Run(run_dir).weights(which), run_dir)
-        )
-        live = {key: value for key, value in models.entries(model).items() if key in stored}
-        kept = {key: own.detach().clone() if torch.is_tensor(own) else copy.deepcopy(own) for key, own in live.items()}
-        models.load(model, stored)
-        try:
-            yield
-        finally:
-            models.load(model, kept)
-
-    def _refuse_unused_weights(self) -> None:
-        """The user of a trainer that only evaluates may expect it to have loaded the run in its folder."""
-        run_dir = Path(self.config.run_dir)
-        if not (run_dir / "run.json").exists():
-            return
-        run = Run(run_dir)
-        live = {key: value for key, value in models.entries(self.model).items() if torch.is_tensor(value)}
-        steps = [None, *reversed([manifest.step_of(path) for path in run.checkpoints()])]
-        fits = False
-        for step, which in itertools.product(steps, WEIGHT_FILES):
-            with suppress(InputError):  # the run has no such weights, or they are another model's
-                stored = models.fitted(self.model, run.weights(which, step=step), run_dir)  # type: ignore[arg-type]
-                fits = True
-                if all(_has_values(live[key], stored[key]) for key in live.keys() & stored.keys()):
-                    return
-        if fits:
-            raise InputError(
-                f"{run_dir} holds a trained run, but a Trainer without train= does not load it: this model has the "
-                "weights that its function gave it.\nFor the run's, pass weights='last' or weights='best'. "
-                "To use the model as it is, give the Config another run_dir."
-            )
+    def _using_weights(self, which: Which | None) -> AbstractContextManager[None]:
+        """Return a context in which the model has these weights. A trainer holds the last ones and their average."""
+        training = self._training
+        if training is None:
+            return nullcontext() if which is None else self._replica.using_weights_of(self.config.run_dir, which)
+        if which != "best":
+            return training.state.scoring(averaged=which != "last")
+        training.checkpointer.wait()
+        return self._replica.using_weights_of(training.record.store.path, which)
 
 
-def _has_values(live: torch.Tensor, stored: torch.Tensor) -> bool:
-    rows = stored[compat.rows_of(live)] if compat.is_sharded(live) else stored
-    return torch.equal(compat.local(live).cpu(), rows.to(live.dtype))
-
-
-def _warn_of_manual_seed(runtime: Runtime) -> None:
-    """Two runs that differ only in the script's own torch.manual_seed() would be the same run."""
-    seed = torch.initial_seed()
-    is_the_scripts = seed < 2**32 and seed != models.last_seed  # torch's own first seed is far larger, as are ours
-    if is_the_scripts and seed != runtime.config.seed and not is_set(runtime.config, "seed"):
-        runtime.notices.warn(
-            f"the script has called torch.manual_seed({seed}), but Config's seed decides the weights, the order and "
-            f"every draw, and that is {runtime.config.seed}. Write Config(seed={seed})."
-        )
+def _has_ended(training: build.Training) -> bool:
+    """Return whether a loop has written the summary, and no other is running."""
+    return bool(training.record.summary) and not training.record.in_use

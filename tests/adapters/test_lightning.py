@@ -413,3 +413,21 @@ def test_a_loss_that_depends_on_the_cut_is_refused(tmp_path):
 
     with pytest.raises(lockstep.InputError, match="depends on how the batch is cut"):
         ours(variant(training_step=training_step), tmp_path).fit()
+
+
+@pytest.mark.parametrize("batch_size", [None])
+def test_a_refused_value_has_its_logged_name_and_advice_that_a_module_can_follow(tmp_path, batch_size):
+    def logging_a_sum(**options):
+        def training_step(self, batch):
+            self.log("positives", batch[1].sum().float(), on_step=False, on_epoch=True, **options)
+            return F.cross_entropy(self.net(batch[0]), batch[1])
+
+        return variant(training_step=training_step)
+
+    with pytest.raises(lockstep.InputError, match="'positives' depends on how the batch is cut") as refusal:
+        ours(logging_a_sum(batch_size=batch_size), tmp_path).fit()
+    assert "validate=" not in str(refusal.value) and 'reduce_fx="sum"' in str(refusal.value)
+
+    advised = logging_a_sum(batch_size=batch_size, reduce_fx="sum")
+    ours(advised, tmp_path).fit()
+    assert last_values(tmp_path)["positives"] == float(theirs(advised).callback_metrics["positives"])

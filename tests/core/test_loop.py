@@ -146,9 +146,9 @@ def test_early_stopping_and_the_best_weights_follow_the_chosen_metric(tmp_path):
     data = lockstep.Tensors(torch.ones(6))
     job = {"model": toys.Scalar, "optimizer": toys.plain_sgd, "step": step, "train": data, "val": data}
     for nproc in (2, 1):  # the second launch has nothing left to do
-        summary = toys.fit(tmp_path, nproc, best_metric="score", patience=2, **job)
+        summary = toys.fit(tmp_path, nproc, best_metric="score", best_mode="max", patience=2, **job)
         assert (summary["status"], summary["step"], summary["best"]["step"]) == ("finished", 5, 3)
-    trainer = toys.trainer(tmp_path, best_metric="score", **job)
+    trainer = toys.trainer(tmp_path, best_metric="score", best_mode="max", **job)
     scores = [trainer.evaluate(weights=which)["score"] for which in ("best", "last")]
     assert scores == pytest.approx([0, -2], abs=1e-6)
     assert lockstep.Run(tmp_path).weights("best")["w"].item() == pytest.approx(3)

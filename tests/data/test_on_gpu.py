@@ -50,7 +50,7 @@ def test_rows_that_the_body_changes_through_numpy_go_to_the_gpu_again(null_gpu, 
         feeds = []
         for progress in trainer.steps():
             if progress.step % 4 == 1:
-                feeds.append(trainer._replica.feeds[trainer._given.train])
+                feeds.append(trainer._replica.feeds[trainer._arguments.train])
             labels[7] += progress.step == 8
         return [feed is not feeds[0] for feed in feeds]
 

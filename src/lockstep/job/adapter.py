@@ -1,10 +1,21 @@
-"""The points at which an adapter runs another framework's hooks. A plain Trainer's do nothing."""
+"""The port through which another framework's code, such as a LightningModule, runs in Lockstep's loop.
 
-from collections.abc import Callable
+An adapter gives a Trainer its model, step, optimizer and data through the usual arguments. For all else it subclasses
+`Adapter`, whose methods the Trainer calls, and acts on the run only through its `Handle`. `AdaptedTrainer` joins them.
+"""
+
+from collections.abc import Callable, Generator, Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
+import torch
+
+from lockstep import pytree
+from lockstep.cluster.world import World
+from lockstep.compute.metrics import Sums
+from lockstep.config import Config
 from lockstep.data.conventions import Conventions
+from lockstep.data.inputs import Input
 from lockstep.data.order import Order
 from lockstep.optim.schedule import Schedule
 
@@ -26,44 +37,132 @@ class Wording:
         return "For a sum, or a mean with a count of its own, return one value an example, or Weighted(total, count)."
 
 
+class Changes(NamedTuple):
+    """What the framework's code may have changed before a step. Frozen parameters and new buffers are always found."""
+
+    between_epochs: bool
+    """Whether the step is an epoch's first, so that the dataset and the sampler are to be read anew."""
+    outdate_graphs: bool
+    """Whether the step may read a Python value that has changed. A CUDA graph would still have the old one."""
+
+
+class FinishedStep(NamedTuple):
+    """What all ranks' micro-batches of one step have returned."""
+
+    number: int
+    examples: int
+    sums: Sums
+    """The total and the count of each value. What the adapter leaves in here is logged."""
+    effects: list[tuple[int, Any]]
+    """For each micro-batch whose step has returned something under `metrics.EFFECTS`: its size, and that."""
+
+
+class Handle(Protocol):
+    """All that an adapter may see of a run, and do to it."""
+
+    config: Config
+    device: torch.device
+
+    @property
+    def step(self) -> int:
+        """The number of finished steps."""
+
+    @property
+    def epoch(self) -> tuple[int, bool]:
+        """The epoch that the last step was in, from 1, and whether that step has ended it."""
+
+    @property
+    def is_step_complete(self) -> bool:
+        """Whether all that follows the last step has run, up to and including the schedules."""
+
+    def was_skipped(self, step: int) -> bool:
+        """Return whether a step has made no update. That is known once it has been flushed."""
+
+    def log(self, step: int, values: Iterable[tuple[str, Any]]) -> None:
+        """Log numbers, as one training row, and pictures. The leader's are the ones that are kept."""
+
+    def say(self, text: str) -> None:
+        """Print a note, once."""
+
+    def warn(self, text: str) -> None:
+        """Print a warning, once."""
+
+    def stop(self) -> None:
+        """Stop all ranks after the current step. The adapter's `may_stop` must be true."""
+
+    def flush(self) -> None:
+        """Have `Adapter.take_step` called for every finished step. All ranks must call this. It waits for the GPU."""
+
+    def running_user_code(self) -> AbstractContextManager[None]:
+        """Enter this around code that may take long. While it computes, the watchdog does not take it for a hang."""
+
+    def leave_out_of_checkpoints(self, attributes: Iterable[tuple[str, str]]) -> None:
+        """Name attributes of the model, by module and name, that the adapter saves itself through `state=`."""
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """Enter this on all ranks, around the next three. It sets eval mode, and puts the generators back."""
+
+    def read(
+        self, dataset: Any, collate: Any, batch_size: int, workers: int, shared_out: bool
+    ) -> Generator[Input, None, None]:
+        """Yield a dataset's batches: all of them, or this rank's share. It ends at one that cannot be read."""
+
+    def forward(self, function: Callable[[Any, Any], Any], item: Input) -> Any:
+        """Return `function(model, batch)` for a batch from `read`, under that batch's seed and without autocast."""
+
+    def raise_read_error(self) -> None:
+        """Raise on every rank if `read` has ended early on any. All ranks must call this after each dataset."""
+
+
 class Adapter:
-    """Every rank calls each method, in this order."""
+    """The points at which another framework's code runs. Every rank calls each method. These defaults do nothing.
+
+    To keep its own state in checkpoints, an adapter passes an object to the Trainer's `state=`. To validate in its own
+    way, it passes a function to `validate=`.
+    """
 
     wording = Wording()
 
     may_stop = False
-    """Whether a hook may stop the run, so that the ranks have to vote after it."""
+    """Whether it may call `Handle.stop`, so that the ranks have to vote again after each step."""
+
+    has_own_evaluation = False
+    """Whether `Trainer.evaluate` is to call `evaluate`."""
+
+    # While the Trainer is built, in this order.
 
     def use_conventions(self, conventions: Conventions) -> None:
         """Take the rules that the run has begun under, or those of a new run. Nothing has been built yet."""
 
-    def datasets(self) -> dict[str, Any]:
-        """Return the adapter's validation datasets, so that a resume can compare them."""
-        return {}
+    def use_order(self, order: Order, total_steps: int | None) -> None:
+        """Take the order of the training data, and the run's length. The model is built, but no optimizer yet."""
+
+    def schedules(self, default: Schedule) -> list[Schedule]:
+        """Return the schedules of the optimizer that `default` is for. No checkpoint has been restored yet."""
+        return [default]
 
     def settings(self) -> dict[str, Any]:
         """Return the adapter's own settings, as plain values. A resume must have the same."""
         return {}
 
-    def plan(self, order: Order, total_steps: int | None) -> None:
-        """The model is built, and the optimizers are not yet."""
+    def datasets(self) -> dict[str, Any]:
+        """Return the adapter's own validation datasets, so that a resume can compare them."""
+        return {}
 
-    def schedules(self, default: Schedule) -> list[Schedule]:
-        """Those of one optimizer. No checkpoint has been restored yet."""
-        return [default]
+    def attach(self, handle: Handle) -> None:
+        """Take the handle to the run. The Trainer is built, and any checkpoint has been restored."""
 
-    def around_trial(self) -> AbstractContextManager[None]:
-        """Entered while a check calls the step, at the start of a launch or for a checkpoint."""
-        return nullcontext()
+    # In the loop, in this order.
 
-    def before_step(self, follow_changes: Callable[..., None]) -> None:
-        """`follow_changes` is the pipeline's."""
+    def before_step(self) -> Changes | None:
+        """Run what comes before a batch. Return None if that has changed nothing."""
+        return None
 
     def after_step(self) -> None:
-        """A launch repeats this if the last one was cut short in the validation that followed."""
+        """Run what follows the update. A resume repeats this if the last launch was cut short in the validation."""
 
     def after_validation(self) -> None:
-        """After each step, with or without one, and before the schedules advance."""
+        """Run what comes before the schedules advance. This follows every step, with or without a validation."""
 
     def after_last_checkpoint(self, is_finished: bool) -> bool:
         """Return whether the model's weights, and not the last checkpoint's, are the ones to publish.
@@ -73,4 +172,39 @@ class Adapter:
         return False
 
     def after_run(self) -> None:
-        """The run's files have been written."""
+        """Run what follows the end of training. The run's files have been written."""
+
+    # At other times.
+
+    def take_step(self, step: FinishedStep) -> None:
+        """Take in a step's values and effects, when the logs are next written. One that was not finite is left out."""
+
+    def around_trial(self) -> AbstractContextManager[None]:
+        """Return what to enter while a check calls the step, at the start of a launch or for a checkpoint."""
+        return nullcontext()
+
+    def evaluate(self, dataset: Any) -> dict[str, float]:
+        """Return the scores for `Trainer.evaluate(dataset)`. The model has the weights that were asked for."""
+        raise NotImplementedError
+
+
+def gather_in_order(entries: list[tuple[Any, ...]], world: World, device: torch.device) -> list[tuple[Any, ...]]:
+    """Return all ranks' entries, sorted by their first items. Tensors that were on a GPU arrive on this rank's."""
+
+    def pack(leaf: Any) -> Any:
+        return _FromGpu(leaf.cpu()) if getattr(leaf, "is_cuda", False) else leaf
+
+    def unpack(leaf: Any) -> Any:
+        return leaf.tensor.to(device) if isinstance(leaf, _FromGpu) else leaf
+
+    if world.size > 1:
+        entries_by_rank = world.all_gather(pytree.map_leaves(pack, entries))
+        entries = pytree.map_leaves(unpack, [entry for of_rank in entries_by_rank for entry in of_rank])
+    return sorted(entries, key=lambda entry: entry[0])
+
+
+class _FromGpu:
+    """A tensor on its way to another rank. It is no dataclass, so that `pytree` takes it for a leaf."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor

@@ -23,17 +23,19 @@ _LAUNCH = ("--nproc", "--max-restarts", *_OTHER_NODES)  # config.yaml does not h
 
 
 def command() -> list[str]:
-    """This process's, as the user has typed it, but without its secrets. A script's lacks the interpreter."""
+    """Return this process's command as the user has typed it, without its secrets. A script's lacks the interpreter."""
     program = sys.argv[0] if sys.argv else ""
     arguments = secrets.hide_in_command(sys.argv[1:])
-    is_ours = os.path.basename(program) == "lockstep" or program.endswith(os.path.join("lockstep", "__main__.py"))
-    if not is_ours and (module := getattr(sys.modules.get("__main__"), "__spec__", None)) and module.origin == program:
+    if os.path.basename(program) == "lockstep" or program.endswith(os.path.join("lockstep", "__main__.py")):
+        return ["lockstep", *arguments]
+    module = getattr(sys.modules.get("__main__"), "__spec__", None)
+    if module is not None and module.origin == program:
         return ["-m", module.name, *arguments]
-    return ["lockstep" if is_ours else program, *arguments]
+    return [program, *arguments]
 
 
 def runnable(words: Sequence[str]) -> list[str]:
-    """A command that `command` gave, as a shell needs it even if this environment is not on its PATH."""
+    """Return a result of `command` in a form that a shell can run, even if this environment is not on its PATH."""
     found = shutil.which("python")
     python = "python" if found and Path(found).parent == Path(sys.executable).parent else sys.executable
     if words[0] != "lockstep":
@@ -42,11 +44,13 @@ def runnable(words: Sequence[str]) -> list[str]:
 
 
 def without(words: Sequence[str], flags: Collection[str]) -> list[str]:
-    """A command line without these flags and their values."""
-    kept, rest = [], list(words)
+    """Return a command line without these flags and their values."""
+    kept = []
+    rest = list(words)
     while rest:
         word = rest.pop(0)
-        if (name := word.partition("=")[0].replace("_", "-")) not in flags:
+        name = _flag_in(word)
+        if name not in flags:
             kept.append(word)
         elif name in _VALUES:
             while rest and re.fullmatch(_VALUES[name], rest[0], re.IGNORECASE):
@@ -57,100 +61,129 @@ def without(words: Sequence[str], flags: Collection[str]) -> list[str]:
 
 
 def replay(run_dir: str | Path, step: int, trained_by: Sequence[str]) -> str:
-    """`trained_by` is what `command` gave in the run. A built-in recipe needs none."""
+    """Return the command that replays a step. `trained_by` is what `command` gave in the run."""
     words = runnable(["lockstep", "replay", str(run_dir), "--step", str(step)])
-    if list(trained_by[:2]) == ["lockstep", "train"] and "".join(trained_by[2:3]).isidentifier():
+    is_built_in_recipe = list(trained_by[:2]) == ["lockstep", "train"] and "".join(trained_by[2:3]).isidentifier()
+    if is_built_in_recipe:
         return shlex.join(words)
-    if not trained_by or trained_by[0] in ("", "-", "-c") or "ipykernel" in "".join(trained_by[:2]):
+    has_no_script = not trained_by or trained_by[0] in ("", "-", "-c") or "ipykernel" in "".join(trained_by[:2])
+    if has_no_script:
         return shlex.join([*words, "--", "python", "YOUR_SCRIPT.py"])
     return shlex.join([*words, "--", *runnable(secrets.hide_in_command(without(trained_by, _OTHER_NODES)))])
 
 
 class Advice:
-    """For `lockstep train` it is a whole command line, and for a script the fields to put in its Config."""
+    """Spells out how to go on: for `lockstep train` as a whole command line, and for a script as fields of Config."""
 
     def __init__(self, config: Config, typed: Sequence[str] | None = None) -> None:
-        self._config, self._run_dir, self._typed = (
-            config,
-            Path(config.run_dir),
-            secrets.hide_in_command(typed or command()),
-        )
+        self._config = config
+        self._run_dir = Path(config.run_dir)
+        self._typed = secrets.hide_in_command(typed or command())
         self.holds_other_run = False
-        """`fresh` has yet to move an earlier run out of the folder."""
+        """Whether `fresh` has yet to move an earlier run out of the folder."""
         self.saved: int | None = None
         """The step of this launch's last checkpoint, which may still be on its way to the disk."""
 
     def again(self, **changes: object) -> str:
-        """The same run, with these settings."""
-        return self._spell(({"fresh": False} if self._config.fresh and self._steps() else {}) | changes)
+        """Return how to run the same run again, with these settings."""
+        if self._config.fresh and self._saved_steps():
+            changes = {"fresh": False} | changes
+        return self._spell(changes)
 
     def skipping(self, step: int) -> str:
+        """Return how to resume without this step."""
         return self.again(skip_steps=self.skip_steps(step))
 
     def skip_steps(self, step: int) -> tuple[int, ...]:
+        """Return the run's `skip_steps`, with this one added."""
         return tuple(sorted({*self._config.skip_steps, step}))
 
     def branch(self, before: int | None = None, **changes: object) -> str:
-        """A new run from the newest checkpoint (before this step): the run's, else its parent's, else the start."""
-        for folder, steps in ((self._run_dir, self._steps()), self._parent()):
-            if earlier := [step for step in steps if before is None or step < before]:
+        """Return how to branch from the newest checkpoint (before this step): the run's, or else its parent's.
+
+        If there is none, return how to start a new run.
+        """
+        for folder, steps in ((self._run_dir, self._saved_steps()), self._parent()):
+            earlier = [step for step in steps if before is None or step < before]
+            if earlier:
                 return self.new_run(branch_from=f"{folder}@{earlier[-1]}", **changes)
         return self.new_run(**changes)
 
     def new_run(self, **changes: object) -> str:
-        """In the first free folder beside this one."""
-        unset: dict[str, object] = {"fresh": False, "branch_from": None}
-        unset = {name: value for name, value in unset.items() if getattr(self._config, name)}
-        own = self._run_dir.resolve() if self._run_dir.name in ("", "..") else self._run_dir
-        names = itertools.chain([own], (own.with_name(f"{own.name}-{number}") for number in itertools.count(2)))
-        return self._spell(unset | changes | {"run_dir": str(next(path for path in names if not path.exists()))})
+        """Return how to start a new run with these settings, in the first free folder beside this one."""
+        unset: dict[str, object] = {}
+        if self._config.fresh:
+            unset["fresh"] = False
+        if self._config.branch_from:
+            unset["branch_from"] = None
+        folder = self._run_dir.resolve() if self._run_dir.name in ("", "..") else self._run_dir
+        numbered = (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(2))
+        free = next(path for path in itertools.chain([folder], numbered) if not path.exists())
+        return self._spell(unset | changes | {"run_dir": str(free)})
 
     def as_it_was(self) -> str | None:
-        """The command with the last launch's settings, if `lockstep train` has trained the run with this recipe."""
+        """Return the command with the last launch's settings, if `lockstep train` has run this recipe there."""
         with suppress(InputError):
             recipe = read_header(self._run_dir)["recipe"]
             if recipe and self._typed[0] == "lockstep" and (recipe in self._typed or recipe.isidentifier()):
                 places = ["--config", str(self._run_dir / "config.yaml"), "--run-dir", str(self._run_dir)]
-                launching = [word for name in _LAUNCH for word in _given(self._typed, name)]
+                launching = [word for name in _LAUNCH for word in _last_use(self._typed, name)]
                 return shlex.join(runnable(["lockstep", "train", recipe, *places, *launching]))
         return None
 
     def replay(self, step: int) -> str:
+        """Return the command that replays a step of this run."""
         return replay(self._run_dir, step, self._typed)
 
-    def _steps(self) -> list[int]:
-        """Those of the checkpoints that the folder will have once this launch has ended."""
+    def _saved_steps(self) -> list[int]:
+        """Return the steps of the checkpoints that the folder will have once this launch has ended."""
         found = {} if self.holds_other_run else _checkpoints(self._run_dir)
         if self.saved is None:
             return list(found)
         newest = sorted({*found, self.saved})[-self._config.keep_checkpoints :]
-        return sorted({*newest, *(step for step, path in found.items() if (path / KEEP).exists())})
+        kept_for_good = [step for step, path in found.items() if (path / KEEP).exists()]
+        return sorted({*newest, *kept_for_good})
 
     def _parent(self) -> tuple[str, list[int]]:
-        """The folder that the run branches from, and the steps of its checkpoints up to the fork."""
+        """Return the folder that the run branches from, and the steps of its checkpoints up to the fork."""
         source = str(self._config.branch_from or "")
-        with suppress(InputError, TypeError, KeyError):
-            if not self.holds_other_run:
+        if not self.holds_other_run:
+            with suppress(InputError, TypeError, KeyError):  # there is no run yet, or it is no branch
                 source = "{parent}@{step}".format(**read_header(self._run_dir)["branch"])
+        if not source:
+            return "", []
         folder, fork = manifest.parse_place(source)
-        return str(folder), [step for step in _checkpoints(folder) if source and step <= (fork or step)]
+        return str(folder), [step for step in _checkpoints(folder) if not fork or step <= fork]
 
     def _spell(self, changes: dict[str, object]) -> str:
         if self._typed[0] != "lockstep":
-            return f"Config({', '.join(['...', *(f'{name}={value!r}' for name, value in changes.items())])})"
+            fields = [f"{name}={value!r}" for name, value in changes.items()]
+            return f"Config({', '.join(['...', *fields])})"
         words = self._typed
         for name, value in changes.items():
-            before, words = words, without(words, [flag(name)])
+            shortened = without(words, [flag(name)])
+            was_typed = shortened != words
+            words = shortened
             # To unset a value, leaving its flag out is enough, unless the value came from a config file.
-            if (value is not None and value is not False) or words == before:
-                words += [flag(name), *map(str, value if isinstance(value, tuple) else [value])]
+            is_unset = value is None or value is False
+            if not (is_unset and was_typed):
+                values = value if isinstance(value, tuple) else [value]
+                words += [flag(name), *map(str, values)]
         return shlex.join(runnable(words))
 
 
-def _given(words: Sequence[str], name: str) -> list[str]:
-    """The last use of a flag, with its value."""
-    uses = [at for at, word in enumerate(words) if word.partition("=")[0].replace("_", "-") == name]
-    return [word for at in uses[-1:] for word in words[at : at + (1 if "=" in words[at] else 2)]]
+def _flag_in(word: str) -> str:
+    """Return the flag that a word such as `--run_dir=runs/a` sets, in its usual spelling."""
+    return word.partition("=")[0].replace("_", "-")
+
+
+def _last_use(words: Sequence[str], name: str) -> list[str]:
+    """Return the last use of a flag, with its value."""
+    for position in reversed(range(len(words))):
+        if _flag_in(words[position]) == name:
+            length = 1 if "=" in words[position] else 2
+            return list(words[position : position + length])
+    return []
 
 
 def _checkpoints(run_dir: Path) -> dict[int, Path]:

@@ -16,6 +16,8 @@ from lockstep.phase import Phase
 
 @dataclass(frozen=True, kw_only=True)
 class Arguments:
+    """The Trainer's arguments. Building it refuses those that are missing, or that do not go together."""
+
     model: Callable[[], nn.Module]
     step: Any
     optimizer: Any
@@ -60,6 +62,7 @@ class Arguments:
 
     @property
     def all_phases(self) -> dict[str, Phase]:
+        """The phases by name, also for a run that was given a single step."""
         return dict(self.phases or {"": Phase(self.step, self.optimizer, self.scheduler)})
 
     @property
@@ -101,7 +104,8 @@ class Arguments:
                 "batch_loss does not work with phases. Use one step, with a list of optimizers if need be."
             )
         phases = self.phases
-        if not (isinstance(phases, Mapping) and phases and all(isinstance(own, Phase) for own in phases.values())):
+        is_dict_of_phases = isinstance(phases, Mapping) and all(isinstance(phase, Phase) for phase in phases.values())
+        if not is_dict_of_phases or not phases:
             raise InputError('Give phases as a dict, as in phases={"critic": lockstep.Phase(step=..., optimizer=...)}.')
         _check_names(phases, "phase")
         name, first = next(iter(phases.items()))
@@ -113,6 +117,7 @@ class Arguments:
 
 
 def named_sets(val: Any) -> dict[str, Any]:
+    """Return the validation sets by name. A single one has the empty name."""
     if not isinstance(val, Mapping):
         return {} if val is None else {"": val}
     if not val:
@@ -122,7 +127,7 @@ def named_sets(val: Any) -> dict[str, Any]:
 
 
 def prefix(name: str) -> str:
-    """What stands before the values of a phase or a validation set."""
+    """Return what stands before the names of a phase's or a validation set's values in the logs."""
     return f"{name}/" if name else ""
 
 

@@ -16,10 +16,14 @@ _LINE_SECONDS = 10.0
 
 
 def describe_values(values: Mapping[str, Any]) -> str:
-    return "  ".join(f"{k} {v:.5g}" if isinstance(v, float) else f"{k} {v}" for k, v in values.items())
+    """Return values for one line of the console, as in "loss 0.25  accuracy 0.9"."""
+    parts = [f"{name} {value:.5g}" if isinstance(value, float) else f"{name} {value}" for name, value in values.items()]
+    return "  ".join(parts)
 
 
 class Console:
+    """Prints on the leader. The other ranks may call it too, to no effect."""
+
     def __init__(self, is_leader: bool) -> None:
         self._is_leader = is_leader
         self._store: RunStore | None = None
@@ -28,6 +32,7 @@ class Console:
         self._last_line = -_LINE_SECONDS
 
     def say(self, text: str, end: str = "\n") -> None:
+        """Print a line, and write it to train.log."""
         if not self._is_leader:
             return
         # A closed pipe or terminal must not end the run.
@@ -41,7 +46,8 @@ class Console:
         """Write to train.log alone. Lines wait until the folder is the run's."""
         self._unlogged.append(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {secrets.hide(text)}")
         if self._store is not None and self._store.is_owned:
-            lines, self._unlogged = self._unlogged, []
+            lines = self._unlogged
+            self._unlogged = []
             with suppress(RunError):
                 self._store.append_to_console_log(lines)
 
@@ -51,7 +57,7 @@ class Console:
     def progress(
         self, step: int, total: int | None, share: float, loss: float, rate: float, left: float | None
     ) -> None:
-        """`share` is how much of the run is done, by steps or by time."""
+        """Show where the run stands. `share` is how much of the run is done, by steps or by time."""
         if not self._is_leader:
             return
         place = f"step {step}" if total is None else f"step {step}/{total}"
@@ -64,10 +70,14 @@ class Console:
                 self._bar.update(self._bar.task_ids[0], completed=share, place=place, figures=figures, refresh=True)
         if time.monotonic() - self._last_line >= _LINE_SECONDS:
             self._last_line = time.monotonic()
-            (self.say if self._bar is None else self.log)(f"{place}  {figures}")
+            if self._bar is None:
+                self.say(f"{place}  {figures}")
+            else:
+                self.log(f"{place}  {figures}")
 
     def end_bar(self) -> None:
-        bar, self._bar = self._bar, None
+        bar = self._bar
+        self._bar = None
         if bar is not None:
             with suppress(OSError):
                 bar.stop()

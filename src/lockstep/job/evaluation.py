@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 from signal import Signals
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -42,20 +42,21 @@ class Evaluator:
     def __init__(
         self, runtime: Runtime, replica: Replica, buffers: Buffers | None = None, graphs: Graphs | None = None
     ) -> None:
-        self._runtime, self._replica, self._buffers = runtime, replica, buffers or Buffers(replica.model)
+        """A training loop passes its `buffers` and `graphs`. Without them, everything runs eagerly."""
+        self._runtime = runtime
+        self._replica = replica
+        self._buffers = buffers or Buffers(replica.model)
         graphs = graphs or Graphs(None, runtime.device, runtime.notices)
         self._replayer = Replayer("validation step", graphs, training=False)
-        self._batch_loss = None if replica.val_step else replica.batch_loss
-        self._runners: dict[str, Runner] = {}
-        for name, step in replica.scoring_steps.items():
-            if self._batch_loss:
-                self._runners[name] = RowsRunner(replica.model, step, self._buffers, self._replayer)
+        self._batch_loss = None if replica.scores_by_micro_batch else replica.batch_loss
+        self._runners: dict[str, Runner] = {}  # by phase
+        for phase, step in replica.scoring_steps.items():
+            replayer = Replayer(f"{phase} phase's validation step", graphs, training=False) if phase else self._replayer
+            if self._batch_loss is not None:
+                self._runners[phase] = RowsRunner(replica.model, step, self._buffers, replayer)
             else:
                 kind = LaterPhaseRunner if self._runners else Runner
-                replayer = (
-                    Replayer(f"{name} phase's validation step", graphs, training=False) if name else self._replayer
-                )
-                self._runners[name] = kind(replica.model, step, self._buffers, None, replayer)
+                self._runners[phase] = kind(replica.model, step, self._buffers, None, replayer)
 
     def evaluate(
         self,
@@ -65,20 +66,28 @@ class Evaluator:
         sample: bool = False,
         check_graphs: bool = False,
     ) -> dict[str, float]:
-        """The means and the `count` of each named set. With `sample`, each rank runs only its first micro-batch."""
+        """Return the means and the `count` of each named set.
+
+        Args:
+            step: The number of finished training steps, for a step function that takes `step_number`.
+            caught: If it has a signal on any rank, all raise SignalledError.
+            sample: Each rank runs only its first micro-batch.
+            check_graphs: Compare the CUDA graphs with eager runs, even if that is not due.
+        """
+        for runner in self._runners.values():
+            runner.set_step(step)
+        if self._batch_loss is not None:
+            self._batch_loss.set_step(step)
         scores: dict[str, float] = {}
-        for own in (*self._runners.values(), self._batch_loss):
-            if own is not None:
-                own.set_step(step)
-        for name, dataset in sets.items():
+        for set_name, dataset in sets.items():
             results: list[tuple[str, Metrics]] = []
-            count, signal, error = 0, None, None
-            with self._reading(dataset, grouped=bool(self._batch_loss), sample=sample) as (groups, slot, feed):
-                for group in groups:
-                    signal, error = (
-                        caught.signal if caught else None,
-                        next(filter(None, (item.error for item in group)), None),
-                    )
+            count = 0
+            signal = None
+            error = None
+            with self._reading(dataset, whole_batches=self._batch_loss is not None) as (groups, slot, feed):
+                for group in itertools.islice(groups, 1 if sample else None):
+                    signal = caught.signal if caught else None
+                    error = next((item.error for item in group if item.error is not None), None)
                     if signal or error:
                         break
                     results += self._score([item for item in group if item.size], slot)
@@ -86,71 +95,86 @@ class Evaluator:
                     self._runtime.watchdog.beat(step, self._runtime.clock.busy)
                 for runner in self._runners.values():
                     runner.check_graphs(now=check_graphs)
-            read = zip(results, metrics.read([values for _, values in results]), strict=True)
-            parts = [{prefix(phase) + key: pair for key, pair in sums.items()} for (phase, _), sums in read]
-            gathered = self._gather((parts, count), error, signal, None if sample else feed)
-            means = metrics.means(metrics.add_up(sums for theirs, _ in gathered for sums in theirs))
-            means["count"] = sum(count for _, count in gathered)
-            scores |= {prefix(name) + key: value for key, value in means.items()}
+            by_rank = self._gather((_on_host(results), count), error, signal, None if sample else feed)
+            means = metrics.means(metrics.add_up(sums for parts, _ in by_rank for sums in parts))
+            means["count"] = sum(count for _, count in by_rank)
+            scores |= {prefix(set_name) + name: value for name, value in means.items()}
         return scores
 
     def predict(self, dataset: Any, step: int, function: Callable[[nn.Module, Any], Any]) -> Any:
-        def run(item: Input, raw: Any) -> Any:
-            device = self._runtime.device
+        """Return `function(model, batch)` for the whole dataset, joined in its order, on the CPU of every rank."""
+        device = self._runtime.device
+
+        def run(item: Input, slot: Slot, uploaded: Any) -> Any:
             precision = autocast(self._runtime.config.precision, device)
             with self._buffers.restored():
-                output = forward(item, function, self._replica.model, device, precision, slot.wrapper, raw)
+                output = forward(item, function, self._replica.model, device, precision, slot.wrapper, uploaded)
                 return pytree.map_tensors(lambda tensor: tensor.to("cpu", copy=True), output)
 
-        stretches: dict[int, list[tuple[Any, int]]] = {}  # of micro-batches in a row, by the number of the first
+        # A stretch is a run of consecutive micro-batches. It is kept under the number of its first.
+        stretches: dict[int, list[_Output]] = {}
         error = None
         with self._reading(dataset) as (groups, slot, feed):
-            first = last = -2
+            stretch_start = 0
+            next_number = None
             for (item,) in groups:
-                if error := item.error:
+                error = item.error
+                if error is not None:
                     break
-                first, last = first if item.micro.number == last + 1 else item.micro.number, item.micro.number
+                if item.micro.number != next_number:
+                    stretch_start = item.micro.number
+                next_number = item.micro.number + 1
                 if item.size:
-                    output = self._replayer.run(partial(run, item), item.feed.upload(item.raw), item.micro.seed)
-                    stretches.setdefault(first, []).append((output, item.size))
+                    output = self._replayer.run(partial(run, item, slot), item.feed.upload(item.raw), item.micro.seed)
+                    stretches.setdefault(stretch_start, []).append(_Output(output, item.size))
                 self._runtime.watchdog.beat(step, self._runtime.clock.busy)
-        # Joined before they are sent, as each tensor costs far more to send than each byte does.
-        own = {n: (join(*zip(*some, strict=True)), sum(size for _, size in some)) for n, some in stretches.items()}
-        joined = {n: part for theirs in self._gather(own, error, None, feed) for n, part in theirs.items()}
-        if not (parts := [joined[n] for n in sorted(joined)]):
+
+        # Each is joined before it is sent, as each tensor costs far more to send than each byte does.
+        joined = {start: _join_outputs(outputs) for start, outputs in stretches.items()}
+        of_all_ranks: dict[int, _Output] = {}
+        for of_rank in self._gather(joined, error, None, feed):
+            of_all_ranks |= of_rank
+        if not of_all_ranks:
             raise InputError("collate has left out every sample, so there is nothing to predict.")
-        return join(*zip(*parts, strict=True))
+        return _join_outputs([of_all_ranks[start] for start in sorted(of_all_ranks)]).value
 
     def _score(self, group: list[Input], slot: Slot) -> Iterator[tuple[str, Metrics]]:
+        """Yield each phase's name and values for one micro-batch. With a `batch_loss`, the group is a whole batch."""
         if self._batch_loss is None:
-            for name, runner in self._runners.items():
-                for item in runner.prepare([item.copy() for item in group] if len(self._runners) > 1 else group):
-                    yield name, runner.run(item, slot).metrics
+            for phase, runner in self._runners.items():
+                items = [item.copy() for item in group] if len(self._runners) > 1 else group
+                for item in runner.prepare(items):
+                    yield phase, runner.run(item, slot).metrics
         elif group:
-            check_alike(outputs := [self._runners[""].run(item, slot) for item in group])
-            seeds.reseed(seeds.derive(group[0].micro.seed, "batch_loss"), self._runtime.device)
+            device = self._runtime.device
+            rows = [self._runners[""].run(item, slot) for item in group]
+            check_alike(rows)
+            seeds.reseed(seeds.derive(group[0].micro.seed, "batch_loss"), device)
             with self._buffers.restored():
-                output = self._batch_loss(self._replica.model, join_rows(outputs))
-            yield "", metrics.measure(output, sum(item.size for item in group), self._runtime.device, "batch_loss")[1]
+                output = self._batch_loss(self._replica.model, join_rows(rows))
+            _, values = metrics.measure(output, sum(item.size for item in group), device, "batch_loss")
+            yield "", values
 
-    def _gather(self, own: T, error: Exception | None, signal: Signals | None, feed: Feed | None) -> list[T]:
-        everyone = self._runtime.world.all_gather((own, bool(error), signal, feed and feed.checksum))
-        results, failures, signals, checksums = zip(*everyone, strict=True)
-        if any(failures):
+    def _gather(self, result: T, error: Exception | None, signal: Signals | None, feed: Feed | None) -> list[T]:
+        """Return each rank's result. Raise on all ranks if any has an error or a signal, or has read other samples."""
+        checksum = None if feed is None else feed.checksum
+        by_rank = self._runtime.world.all_gather((result, error is not None, signal, checksum))
+        results, have_failed, signals, checksums = zip(*by_rank, strict=True)
+        if any(have_failed):
             raise ReadError(error, "validation")
-        if signal := next(filter(None, signals), None):
-            raise SignalledError(signal)
+        if any(signals):
+            raise SignalledError(next(filter(None, signals)))
         if len(set(checksums)) > 1:
             cause = "The stream to evaluate gives the ranks different samples."
             raise ReadError(InputError(f"{cause} {REPEATABILITY_ADVICE}"), "validation")
         return list(results)
 
     def _announcing(self, groups: Iterator[list[Input]]) -> Iterator[list[Input]]:
-        """A stream may have no end, and its evaluation must not look like a hang."""
-        last = time.monotonic()
+        """Print a line now and then. A stream may have no end, and its evaluation must not look like a hang."""
+        last_line = time.monotonic()
         for group in groups:
-            if time.monotonic() - last >= _LINE_SECONDS:
-                last = time.monotonic()
+            if time.monotonic() - last_line >= _LINE_SECONDS:
+                last_line = time.monotonic()
                 self._runtime.console.say(
                     f"Evaluation has read {group[0].micro.indices[0]:,} samples of its stream, and ends only where "
                     "that does. Cut an endless one short, as with take() or islice()."
@@ -158,23 +182,26 @@ class Evaluator:
             yield group
 
     @contextmanager
-    def _reading(
-        self, dataset: Any, grouped: bool = False, sample: bool = False
-    ) -> Iterator[tuple[Iterator[list[Input]], Slot, Feed]]:
-        """This rank's micro-batches, one at a time, or if they are `grouped`, a whole batch at a time."""
-        config, world = self._runtime.config, self._runtime.world
-        size, feed, slot = config.micro_batch_size or config.batch_size, self._replica.feeds[dataset], Slot()
-        group = config.batch_size // size if grouped else 1
+    def _reading(self, dataset: Any, whole_batches: bool = False) -> Iterator[tuple[Iterator[list[Input]], Slot, Feed]]:
+        """Put the model in eval mode, and give this rank's micro-batches: in groups of one, or of a whole batch."""
+        config = self._runtime.config
+        world = self._runtime.world
+        size = config.micro_batch_size or config.batch_size
+        group_size = config.batch_size // size if whole_batches else 1
+        feed = self._replica.feeds[dataset]
+        slot = Slot()
         with (
             determinism.kept(),
             seeds.preserved(self._runtime.device),
             models.evaluating(self._replica.model),
             self._replica.engine.inference() as slot.wrapper,
-            closing(feed.one_pass(dataset, Pass(size, config.seed, world.size, world.rank, group))) as stream,
+            closing(feed.one_pass(dataset, Pass(size, config.seed, world.size, world.rank, group_size))) as stream,
         ):
-            groups = itertools.islice(iter(lambda: list(itertools.islice(stream, group)), []), 1 if sample else None)
+            groups = _in_groups(stream, group_size)
+            if isinstance(dataset, IterableDataset):
+                groups = self._announcing(groups)
             try:
-                yield self._announcing(groups) if isinstance(dataset, IterableDataset) else groups, slot, feed
+                yield groups, slot, feed
             except RuntimeError as error:
                 if "does not require grad" in str(error):
                     error.add_note(
@@ -183,13 +210,41 @@ class Evaluator:
                 raise
 
 
-def join(outputs: Sequence[Any], sizes: Sequence[int]) -> Any:
-    """Micro-batches' outputs as one. Tensors are concatenated, or if their shapes differ, listed by example."""
+class _Output(NamedTuple):
+    """What the function of `predict` has returned for so many examples."""
+
+    value: Any
+    size: int
+
+
+def _in_groups(items: Iterator[Input], size: int) -> Iterator[list[Input]]:
+    group = list(itertools.islice(items, size))
+    while group:
+        yield group
+        group = list(itertools.islice(items, size))
+
+
+def _on_host(results: list[tuple[str, Metrics]]) -> list[metrics.Sums]:
+    """Return each result's totals and counts, with its phase's prefix before their names."""
+    all_sums = metrics.read([values for _, values in results])
+    return [
+        {prefix(phase) + name: pair for name, pair in sums.items()}
+        for (phase, _), sums in zip(results, all_sums, strict=True)
+    ]
+
+
+def _join_outputs(outputs: Sequence[_Output]) -> _Output:
+    sizes = [output.size for output in outputs]
+    return _Output(_join([output.value for output in outputs], sizes), sum(sizes))
+
+
+def _join(outputs: Sequence[Any], sizes: Sequence[int]) -> Any:
+    """Return micro-batches' outputs as one. Tensors are concatenated, or if their shapes differ, listed by example."""
     first = outputs[0]
     if hasattr(first, "items"):
-        return {key: join([output[key] for output in outputs], sizes) for key, _ in first.items()}
+        return {key: _join([output[key] for output in outputs], sizes) for key, _ in first.items()}
     if isinstance(first, tuple):
-        items = [join(column, sizes) for column in zip(*outputs, strict=True)]
+        items = [_join(column, sizes) for column in zip(*outputs, strict=True)]
         return type(first)(*items) if hasattr(first, "_fields") else tuple(items)
     for output, size in zip(outputs, sizes, strict=True):
         if getattr(output, "shape", None) == () or not hasattr(output, "__len__") or len(output) != size:

@@ -41,6 +41,7 @@ def describe_device(device: torch.device) -> str:
 
 
 def versions(device: torch.device) -> dict[str, str]:
+    """Return the versions of Python, Lockstep, CUDA, and the well-known libraries that the script has imported."""
     found = {"lockstep": __version__, "python": platform.python_version()}
     found |= {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
     if device.type == "cuda":
@@ -49,42 +50,49 @@ def versions(device: torch.device) -> dict[str, str]:
 
 
 def machine(device: torch.device) -> dict[str, Any]:
-    """What must be equal, besides the settings, for two ranks or two launches to give the same bits."""
-    known, on_gpu = versions(device), device.type == "cuda"
+    """Return what must be equal, besides the settings, for two ranks or two launches to give the same bits."""
+    known_versions = versions(device)
     switches = numerics.read()
     found: dict[str, Any] = {"device": describe_device(device)}
-    found |= {name: known[name] for name in _DECIDE_THE_BITS if name in known}
-    found |= {name: os.environ.get(name) for name in (_GPU_VARIABLES if on_gpu else _CPU_VARIABLES)}
-    if on_gpu:
-        return found | {"tf32": switches.pop("cuda.matmul.fp32_precision") == "tf32"} | _named(switches, "cu")
-    return found | _named(switches, "mkldnn") | {_ROUNDING: _probe_cpu()}
+    found |= {name: known_versions[name] for name in _DECIDE_THE_BITS if name in known_versions}
+    if device.type == "cuda":
+        found |= {name: os.environ.get(name) for name in _GPU_VARIABLES}
+        found["tf32"] = switches.pop("cuda.matmul.fp32_precision") == "tf32"
+        found |= _starting_with("cu", switches)
+    else:
+        found |= {name: os.environ.get(name) for name in _CPU_VARIABLES}
+        found |= _starting_with("mkldnn", switches)
+        found[_ROUNDING] = _probe_cpu()
+    return found
 
 
 def machine_changes(old: dict[str, Any], new: dict[str, Any]) -> list[tuple[str, str, str]]:
-    """Each fact that differs, with its two values. An earlier release recorded fewer."""
+    """Return the name and both values of each fact that two machines have recorded, and that differs."""
     names = [name for name in old if name in new and old[name] != new[name]]
-    causes = [name for name in names if name != _ROUNDING] or names
-    return [(name, show(old[name]), show(new[name])) for name in causes]
+    causes = [name for name in names if name != _ROUNDING]  # other rounding follows from these, if there are any
+    return [(name, show(old[name]), show(new[name])) for name in causes or names]
 
 
-def _named(switches: dict[str, Any], prefix: str) -> dict[str, Any]:
+def _starting_with(prefix: str, switches: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in switches.items() if name.startswith(prefix)}
 
 
 def _probe_cpu() -> str:
-    """CPUs with the same instructions may still get other kernels, as MKL chooses by the maker."""
-    x = torch.arange(2 * 8 * 48 * 48, dtype=torch.float32, device="cpu").view(2, 8, 48, 48) % 23 / 7
-    results = x.view(192, 192) @ x.view(192, 192), torch.conv2d(x, x.flatten()[:576].view(8, 8, 3, 3))
-    return f"{zlib.crc32(b''.join(result.numpy().tobytes() for result in results)):08x}"
+    """Return a checksum of a product and a convolution. MKL chooses its kernels by the CPU's maker too."""
+    images = torch.arange(2 * 8 * 48 * 48, dtype=torch.float32, device="cpu").view(2, 8, 48, 48) % 23 / 7
+    product = images.view(192, 192) @ images.view(192, 192)
+    convolved = torch.conv2d(images, images.flatten()[:576].view(8, 8, 3, 3))
+    return f"{zlib.crc32(product.numpy().tobytes() + convolved.numpy().tobytes()):08x}"
 
 
 def code_hashes(objects: Iterable[Any]) -> dict[str, str]:
-    """The SHA-256 of each file that defines one of the objects, apart from torch's."""
+    """Return the SHA-256 of each file that defines one of the objects, apart from torch's."""
     hashes: dict[str, str] = {}
     for thing in objects:
         thing = getattr(thing, "func", thing)  # a functools.partial
-        with suppress(TypeError, OSError):
-            path = Path(inspect.getfile(thing if inspect.isroutine(thing) or inspect.isclass(thing) else type(thing)))
+        definition = thing if inspect.isroutine(thing) or inspect.isclass(thing) else type(thing)
+        with suppress(TypeError, OSError):  # it is built in, or its file is gone
+            path = Path(inspect.getfile(definition))
             if not path.is_relative_to(Path(torch.__file__).parent) and type(thing) is not Tensors:
                 digest = files.sha256(path)
                 clashes = hashes.get(path.name, digest) != digest
@@ -118,7 +126,7 @@ def git_state(recipe: Any) -> dict[str, Any] | None:
 
 
 def _folder_of_the_code(recipe: Any) -> Path | None:
-    """That of the user's recipe, or else of the script or notebook. A built-in recipe is part of a release."""
+    """Return the folder of the user's recipe, script or notebook. A built-in recipe is part of a release."""
     file = name_of(recipe).rpartition(":")[0] if recipe else ""
     if not file and advice.command()[0] != "lockstep":
         file = getattr(sys.modules["__main__"], "__file__", "")
@@ -128,6 +136,7 @@ def _folder_of_the_code(recipe: Any) -> Path | None:
 
 
 def describe(world: World, device: torch.device, step: int) -> dict[str, Any]:
+    """Return the facts about this launch that a row of launches.jsonl begins with."""
     return {
         "time": round(time.time(), 3),
         "step": step,

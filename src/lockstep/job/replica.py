@@ -1,7 +1,9 @@
 """This rank's copy of the model, with all that running it needs, for training and evaluation alike."""
 
 import copy
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,65 +15,130 @@ from lockstep.compute.attributes import Attributes
 from lockstep.compute.step_function import StepFunction
 from lockstep.data.conventions import Conventions
 from lockstep.data.feeds import Feeds
+from lockstep.errors import InputError
 from lockstep.job.arguments import Arguments
 from lockstep.job.differences import check_ranks
 from lockstep.job.runtime import Runtime
 from lockstep.parallel import sharing
-from lockstep.run.reader import read_weights
+from lockstep.run import manifest
+from lockstep.run.reader import WEIGHT_FILES, Run, read_weights
 
 
 class Replica:
+    """Builds the model and puts it on the device. It also holds the step functions, and a feed for each dataset."""
+
     def __init__(
-        self, runtime: Runtime, given: Arguments, conventions: Conventions, init_from: str | Path | None, resuming: bool
+        self,
+        runtime: Runtime,
+        arguments: Arguments,
+        conventions: Conventions,
+        init_from: str | Path | None,
+        resuming: bool,
     ) -> None:
-        config, device = runtime.config, runtime.device
+        """With `resuming`, a checkpoint is about to give the model its weights."""
+        config = runtime.config
+        device = runtime.device
+        world = runtime.world
+        self._runtime = runtime
+        self.wording = arguments.adapter.wording
         self.steps = {
             name: StepFunction(phase.step, config, device, f"The {name} phase's step" if name else "step")
-            for name, phase in given.all_phases.items()
+            for name, phase in arguments.all_phases.items()
             if phase.step is not None
         }
-        self.wording = given.adapter.wording
-        self.val_step = given.val_step and StepFunction(given.val_step, config, device, "val_step")
-        # The same functions again, because in validation their scalars are weighted by what holds in eval mode.
-        self.scoring_steps = (
-            {"": self.val_step} if self.val_step else {name: copy.copy(step) for name, step in self.steps.items()}
-        )
-        self.batch_loss = given.batch_loss and StepFunction(given.batch_loss, config, device, "batch_loss")
-        datasets = [given.train, *given.val_sets.values()]
-        self.feeds = Feeds(datasets, device, config.workers, given.collate, conventions, runtime.watchdog)
-        self.model = models.build(given.model, config.seed, device)
+        self.val_step: Any = None
+        if arguments.val_step is None:
+            # Copies, because in validation their scalars are weighted by what holds in eval mode.
+            self.scoring_steps = {name: copy.copy(step) for name, step in self.steps.items()}
+        else:
+            self.val_step = StepFunction(arguments.val_step, config, device, "val_step")
+            self.scoring_steps = {"": self.val_step}
+        self.batch_loss: Any = None
+        if arguments.batch_loss is not None:
+            self.batch_loss = StepFunction(arguments.batch_loss, config, device, "batch_loss")
+        datasets = [arguments.train, *arguments.val_sets.values()]
+        self.feeds = Feeds(datasets, device, config.workers, arguments.collate, conventions, runtime.watchdog)
+
+        self.model = models.build(arguments.model, config.seed, device)
         self.description = models.describe(self.model)
-        # Without a source, all take the leader's weights, in case the model function has ignored the seed.
-        first = None
-        if not resuming and (runtime.world.size > 1 or init_from is not None):
-            shapes = runtime.world.all_gather({"weights": self.description["weights"]})
-            check_ranks(shapes, runtime.world.hosts, "weights")
-            first = dict[str, torch.Tensor]()
-            runtime.world.on_leader(lambda: first.update(self._first_weights(init_from)))
-        self.engine = runtime.strategy.build_engine(self.model, config, runtime.world, runtime.link, runtime.notices)
-        if first is not None:
-            models.load(self.model, self.from_leader(runtime, lambda: first))
+        # Even without init_from, all ranks take the leader's weights, in case the model function has ignored the seed.
+        takes_leaders_weights = not resuming and (world.size > 1 or init_from is not None)
+        first_weights: dict[str, torch.Tensor] = {}
+        if takes_leaders_weights:
+            check_ranks(world.all_gather({"weights": self.description["weights"]}), world.hosts, "weights")
+            world.on_leader(lambda: first_weights.update(self._first_weights(init_from)))
+        self.engine = runtime.strategy.build_engine(self.model, config, world, runtime.link, runtime.notices)
+        if takes_leaders_weights:
+            models.load(self.model, self._from_leader(lambda: first_weights))
         self.attributes = Attributes(self.model)
 
     @property
     def all_steps(self) -> list[StepFunction]:
-        return [*self.steps.values(), *self.scoring_steps.values(), *filter(None, [self.batch_loss])]
+        steps = [*self.steps.values(), *self.scoring_steps.values()]
+        return steps if self.batch_loss is None else [*steps, self.batch_loss]
 
     @property
     def scores_by_micro_batch(self) -> bool:
         """False if validation goes through `batch_loss`, which sees whole batches."""
         return self.val_step is not None or self.batch_loss is None
 
-    def from_leader(self, runtime: Runtime, load: Callable[[], Mapping[str, Any]]) -> dict[str, Any]:
-        """The weights that `load` gives on the leader. Of a sharded one, each rank keeps only its rows."""
-        sharded = {key: own for key, own in models.entries(self.model).items() if compat.is_sharded(own)}
+    @contextmanager
+    def using_weights_of(self, run_dir: str | Path, which: Any) -> Iterator[None]:
+        """Give the model a run's last, best or averaged weights for the length of the block. All ranks must do this."""
+        stored = self._from_leader(lambda: models.fitted(self.model, Run(run_dir).weights(which), run_dir))
+        replaced = {key: _copy_of(value) for key, value in models.entries(self.model).items() if key in stored}
+        models.load(self.model, stored)
+        try:
+            yield
+        finally:
+            models.load(self.model, replaced)
 
-        def keep(key: str, whole: torch.Tensor) -> torch.Tensor:
-            return compat.sharded_like(sharded[key], whole[compat.rows_of(sharded[key])]) if key in sharded else whole
+    def refuse_unused_run(self, run_dir: Path) -> None:
+        """Raise if the folder has weights for this model, and the model has none of them.
 
-        return sharing.from_leader(runtime.world, load, keep, runtime.link if sharded else None)
+        The user of a trainer that only evaluates may expect it to have loaded the run in its folder.
+        """
+        if not (run_dir / "run.json").exists():
+            return
+        run = Run(run_dir)
+        live = {key: value for key, value in models.entries(self.model).items() if torch.is_tensor(value)}
+        saved_steps = [manifest.step_of(path) for path in run.checkpoints()]
+        fits = False
+        for step, which in itertools.product([None, *reversed(saved_steps)], WEIGHT_FILES):
+            with suppress(InputError):  # the run has no such weights, or they are another model's
+                stored = models.fitted(self.model, run.weights(which, step=step), run_dir)  # type: ignore[arg-type]
+                fits = True
+                if all(_has_values(live[key], stored[key]) for key in live.keys() & stored.keys()):
+                    return
+        if fits:
+            raise InputError(
+                f"{run_dir} holds a trained run, but a Trainer without train= does not load it: this model has the "
+                "weights that its function gave it.\nFor the run's, pass weights='last' or weights='best'. "
+                "To use the model as it is, give the Config another run_dir."
+            )
 
-    def _first_weights(self, source: str | Path | None) -> dict[str, torch.Tensor]:
-        if source is None:
-            return {key: own.detach() for key, own in models.entries(self.model).items() if torch.is_tensor(own)}
-        return models.fitted(self.model, read_weights(Path(source)), source)
+    def _from_leader(self, load: Callable[[], Mapping[str, Any]]) -> dict[str, Any]:
+        """Return the weights that `load` gives on the leader. Of a sharded one, each rank keeps only its rows."""
+        sharded = {key: value for key, value in models.entries(self.model).items() if compat.is_sharded(value)}
+
+        def part_to_keep(key: str, whole: torch.Tensor) -> torch.Tensor:
+            if key not in sharded:
+                return whole
+            return compat.sharded_like(sharded[key], whole[compat.rows_of(sharded[key])])
+
+        return sharing.from_leader(self._runtime.world, load, part_to_keep, self._runtime.link if sharded else None)
+
+    def _first_weights(self, init_from: str | Path | None) -> dict[str, torch.Tensor]:
+        if init_from is not None:
+            return models.fitted(self.model, read_weights(Path(init_from)), init_from)
+        return {key: value.detach() for key, value in models.entries(self.model).items() if torch.is_tensor(value)}
+
+
+def _copy_of(value: Any) -> Any:
+    """Copy an entry of a state dict. That may also be a module's extra state, which is no tensor."""
+    return value.detach().clone() if torch.is_tensor(value) else copy.deepcopy(value)
+
+
+def _has_values(live: torch.Tensor, stored: torch.Tensor) -> bool:
+    rows = stored[compat.rows_of(live)] if compat.is_sharded(live) else stored
+    return torch.equal(compat.local(live).cpu(), rows.to(live.dtype))

@@ -21,12 +21,17 @@ from lockstep.run.reader import Run
 
 
 class Runtime:
+    """What every part of a job needs: the settings, the other ranks, the device, and a way to tell the user."""
+
     def __init__(self, config: Config) -> None:
         processes.allow_open_files()
-        self.config, self.world = config, world.current()
+        self.config = config
+        self.world = world.current()
         self.strategy = STRATEGIES[config.strategy]
         self.advice = Advice(config)
-        self.clock, self.console, self.notices = Clock(), Console(self.world.is_leader), Notices(self.world)
+        self.clock = Clock()
+        self.console = Console(self.world.is_leader)
+        self.notices = Notices(self.world)
         timeout = None if config.hang_timeout is None else to_seconds(config.hang_timeout)
         self.watchdog = Watchdog(self.world.monitor, timeout, self.console.say)
         shared = {name: value for name, value in config.to_dict().items() if name not in PER_RANK}
@@ -42,10 +47,10 @@ class Runtime:
 
     def agree_on_numerics(self) -> None:
         """From now on, work with the leader's TF32 and its relatives. All ranks must call this."""
-        own = numerics.read()
+        current = numerics.read()
         with numerics.using(numerics.for_tf32(self.config.tf32)):
             wanted = self.world.broadcast(numerics.read())
-        self._numerics = {} if wanted == own else wanted
+        self._numerics = {} if wanted == current else wanted
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -55,6 +60,7 @@ class Runtime:
 
     @contextmanager
     def deterministic(self) -> Iterator[None]:
+        """Hold torch to the settings that give equal bits."""
         layers = compat.plain_sync_batchnorm() if self.config.sync_batchnorm else nullcontext()
         with numerics.using(self._numerics), determinism.enforced(self.config.threads, self.device), layers:
             yield

@@ -1,7 +1,7 @@
-"""Exactly what a checkpoint holds. The place in the data and all random streams follow from `step`."""
+"""What training changes, and so what a checkpoint saves. The samples and seeds of later steps follow from `step`."""
 
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import astuple, dataclass, field
 from typing import Any
 
@@ -34,12 +34,17 @@ class PhaseState:
     schedules: list[Schedule]
 
     def key(self, what: str, number: int = 0) -> str:
-        """Where a checkpoint has that part of this phase."""
+        """Return the key under which a checkpoint has that part of this phase, such as its second optimizer."""
         return prefix(self.name) + (f"{what}/{number}" if number else what)
 
     def state_dict(self) -> dict[str, Any]:
-        saved = {self.key("loss_scale"): self.update.loss_scale(), self.key("closure"): self.update.closure.needed}
-        return saved | {self.key("optimizer", n): own.state_dict() for n, own in enumerate(self.optimizers)}
+        saved: dict[str, Any] = {
+            self.key("loss_scale"): self.update.loss_scale(),
+            self.key("closure"): self.update.closure.needed,
+        }
+        for number, optimizer in enumerate(self.optimizers):
+            saved[self.key("optimizer", number)] = optimizer.state_dict()
+        return saved
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for number, optimizer in enumerate(self.optimizers):
@@ -51,6 +56,8 @@ class PhaseState:
 
 @dataclass
 class TrainState:
+    """The model, the optimizers, the schedules and the counters. They are the same on every rank, apart from shards."""
+
     model: nn.Module
     names: dict[nn.Parameter, str]  # the parameters as they were built
     attributes: Attributes
@@ -63,8 +70,8 @@ class TrainState:
     step: int = 0
     stats: Stats | torch.Tensor = Stats(0, 0, 0, 1)  # of the last step's first phase  # noqa: RUF009
     skipped: list[int] = field(default_factory=list)
-    validation_pending: bool = False  # the step is done, but not yet what follows it
-    random: Any = None  # then, after a resume, the generators as that step left them
+    validation_pending: bool = False  # the update is done, but not yet the validation, schedules and body that follow
+    random: Any = None  # after a resume from such a point, the generators' state as that step left it
     validation: tuple[int, dict[str, float]] | None = None  # the last one, with its step
     best: Best = field(default_factory=Best)  # of the scheduled validations: an extension repeats no closing one
     window: Sums = field(default_factory=dict)  # the step's values since the last training row
@@ -80,6 +87,18 @@ class TrainState:
         return self.validation is not None and self.validation[0] == self.step
 
     @property
+    def scores(self) -> dict[str, float] | None:
+        """The scores of the current step's validation, if it has had one."""
+        if self.validation is None:
+            return None
+        step, scores = self.validation
+        return scores if step == self.step else None
+
+    @property
+    def device(self) -> torch.device:
+        return self.phases[0].update.backward_scale.device
+
+    @property
     def owned(self) -> dict[str, Collection[str]]:
         """For each sharded optimizer, by its place in a checkpoint: the parameters whose state this rank holds."""
         return {
@@ -90,25 +109,31 @@ class TrainState:
         }
 
     def advance_schedules(self, epoch: int, ends_epoch: bool, scores: dict[str, float] | None) -> None:
+        """Tell each scheduler that a step has finished. One that counts steps counts only those of its phase."""
         for phase in self.phases:
             for schedule in phase.schedules:
+                if schedule.scheduler is None:
+                    continue
                 if schedule.by_epoch or schedule.watches or self.step % phase.every == 0:
                     schedule.advance(self.step // phase.every, epoch, ends_epoch, scores)
 
     @contextmanager
     def scoring(self, averaged: bool = True) -> Iterator[None]:
         """Give the model the weights that validation sees, or without `averaged`, the last ones as published."""
-        with ExitStack() as stack:
-            stack.enter_context(self.modes.using(training=False))
-            stack.enter_context(self.average.in_model(averaged))
+        with self.modes.using(training=False), self.average.in_model(averaged):
             yield
 
     def state_dict(self) -> dict[str, Any]:
-        """All but the model's weights."""
+        """Return all that a checkpoint saves of this, apart from the model's weights."""
         saved: dict[str, Any] = {}
         for phase in self.phases:
             saved |= phase.state_dict()
-            saved |= {phase.key("scheduler", n): schedule.state_dict() for n, schedule in enumerate(phase.schedules)}
+            for number, schedule in enumerate(phase.schedules):
+                saved[phase.key("scheduler", number)] = schedule.state_dict()
+        # Between whole steps no generator matters, as the next step seeds them all.
+        random = None
+        if self.validation_pending:
+            random = self.random or seeds.state(self.device)
         return saved | {
             "average": self.average.state_dict(),
             "average_began": self.average.began,
@@ -120,7 +145,7 @@ class TrainState:
             "loss": list(Stats.of(self.stats)[:2]),
             "skipped": self.skipped,
             "unfinished": self.validation_pending,
-            "random": self.random or seeds.state(self.device) if self.validation_pending else None,
+            "random": random,
             "validation": self.validation,
             "best": astuple(self.best),
             "logbook": {"window": self.window, "last": self.last_logged},
@@ -135,13 +160,15 @@ class TrainState:
         self.load_scores(saved)
 
     def load_scores(self, saved: dict[str, Any]) -> None:
+        """Load the values that wait to be logged, the validations' results, and the time spent."""
         self.window = saved["logbook"]["window"]
         self.last_logged = saved["logbook"]["last"]
-        self.best, self.validation = Best(*saved["best"]), saved["validation"]
+        self.best = Best(*saved["best"])
+        self.validation = saved["validation"]
         self.clock.resume(saved["seconds"])
 
     def load_training(self, saved: dict[str, Any], step: int) -> None:
-        """The part that a branch takes over, whatever it has changed."""
+        """Load the part that a branch takes over, whatever it has changed."""
         if saved["modes"] is not None:
             models.set_modes(self.model, saved["modes"])
         self.attributes.load_state_dict(saved["attributes"])
@@ -155,9 +182,9 @@ class TrainState:
         for name, holder in self.user.items():
             if name in saved["user"]:
                 holder.load_state_dict(saved["user"][name])
-        self.step, self.stats, self.skipped = step, Stats._make([*saved["loss"], 0, 1]), saved["skipped"]
-        self.validation_pending, self.random = saved["unfinished"], saved["random"]
-
-    @property
-    def device(self) -> torch.device:
-        return self.phases[0].update.backward_scale.device
+        total, count = saved["loss"]
+        self.step = step
+        self.stats = Stats(total, count, probe=0, gradient_norm=1)
+        self.skipped = saved["skipped"]
+        self.validation_pending = saved["unfinished"]
+        self.random = saved["random"]

@@ -21,13 +21,15 @@ _REPORT_SECONDS = 0.5
 
 
 class Ballot(NamedTuple):
+    """What one rank knows. It travels as one byte a field, and the ranks' ballots are merged by taking the highest."""
+
     signal: Signals | None = None
     stop: bool = False  # stop() or a break
     write_failed: bool = False
     read_failed: bool = False
     audit: bool = False
     out_of_time: bool = False
-    job_ending: bool = False
+    job_ending: bool = False  # Slurm's time limit is near
     save: bool = False
     report: bool = False
     stepping: bool = False  # the rank is back from the loop's body
@@ -37,11 +39,14 @@ class Ballot(NamedTuple):
         return bytes((self.signal or 0, *self[1:]))
 
     @classmethod
-    def decode(cls, votes: bytes) -> "Ballot":
-        return cls(Signals(votes[0]) if votes[0] else None, *map(bool, votes[1:]))
+    def decode(cls, encoded: bytes) -> "Ballot":
+        signal = Signals(encoded[0]) if encoded[0] else None
+        return cls(signal, *map(bool, encoded[1:]))
 
 
 class Ending(NamedTuple):
+    """Why a loop ends, as summary.json gives it."""
+
     status: str
     reason: str
     signal: Signals | None = None  # if set, the run ends with no validation, and the process exits
@@ -53,7 +58,7 @@ class Ending(NamedTuple):
 
 
 class SignalledError(Exception):
-    """A rank has caught a signal during a validation, so all have abandoned it."""
+    """A rank has caught a signal during a validation or a long read, so all have abandoned that."""
 
     def __init__(self, signal: Signals) -> None:
         self.signal = signal
@@ -62,20 +67,23 @@ class SignalledError(Exception):
 class ReadError(Exception):
     """A rank could not read its data, so all have abandoned the step or the validation. The state is still whole."""
 
-    def __init__(self, own: Exception | None, activity: str) -> None:
-        self.own, self.activity = own, activity
+    def __init__(self, cause: Exception | None, activity: str) -> None:
+        self.cause = cause
+        """The dataset's error, or None on the ranks that have had none."""
+        self.activity = activity
+        """What was being read: "step", "order" or "validation"."""
 
-    def raise_own(self) -> NoReturn:
-        """Raise the fault itself, on the rank that has it."""
-        if self.own is None:
+    def raise_cause(self) -> NoReturn:
+        """Raise the dataset's error itself, on the rank that has it."""
+        if self.cause is None:
             raise OtherRankFailedError("Another rank could not read its data.") from None
-        if isinstance(self.own, BadSampleError):
-            raise InputError("\n".join([str(self.own), *getattr(self.own, "__notes__", ())])) from None
-        raise self.own from self.own.__cause__
+        if isinstance(self.cause, BadSampleError):
+            raise InputError("\n".join([str(self.cause), *getattr(self.cause, "__notes__", ())])) from None
+        raise self.cause from self.cause.__cause__
 
 
 def ending(vote: Ballot, step: int, total_steps: int | None, out_of_patience: bool) -> Ending | None:
-    """Why the run ends after this step, if it does."""
+    """Return why the run ends after this step, or None if it goes on."""
     if total_steps is not None and step >= total_steps:
         return Ending("finished", "all steps done")
     if out_of_patience:
@@ -92,81 +100,106 @@ def ending(vote: Ballot, step: int, total_steps: int | None, out_of_patience: bo
 
 
 class Timers:
-    """The part of the leader's ballot that depends on the time."""
+    """Fills in the part of the leader's ballot that depends on the time."""
 
     def __init__(self, config: Config, job_end: float | None, now: Callable[[], float] = time.time) -> None:
         every = config.checkpoint_every
         self._save_seconds = to_seconds(every) if isinstance(every, str) else None
-        self._limit = None if config.time_limit is None else to_seconds(config.time_limit)
+        self._time_limit = None if config.time_limit is None else to_seconds(config.time_limit)
         self._now = now
-        self._saved = self._reported = now()
+        self._last_save = now()
+        self._last_report = self._last_save
         # Two minutes leave room for a large save, but must not swallow a short job.
-        self._leave = None if job_end is None else job_end - min(120.0, 0.2 * (job_end - now()))
+        self._time_to_leave = None if job_end is None else job_end - min(120.0, 0.2 * (job_end - now()))
 
     def saved(self) -> None:
-        self._saved = self._now()
+        """Start the time until the next checkpoint again."""
+        self._last_save = self._now()
 
-    def ballot(self, used: float, own: Ballot = Ballot()) -> Ballot:  # noqa: B008
+    def ballot(self, seconds_used: float, known: Ballot = Ballot()) -> Ballot:  # noqa: B008
+        """Return what the rank has `known`, with what is due now."""
         now = self._now()
-        report = now - self._reported >= _REPORT_SECONDS
+        report = now - self._last_report >= _REPORT_SECONDS
         if report:
-            self._reported = now
-        out_of_time = self._limit is not None and used >= self._limit
-        job_ending = self._leave is not None and now >= self._leave
-        save = self._save_seconds is not None and now - self._saved >= self._save_seconds
-        return Ballot(*own[:5], out_of_time, job_ending, save, report)
+            self._last_report = now
+        out_of_time = self._time_limit is not None and seconds_used >= self._time_limit
+        job_ending = self._time_to_leave is not None and now >= self._time_to_leave
+        save = self._save_seconds is not None and now - self._last_save >= self._save_seconds
+        return Ballot(*known[:5], out_of_time, job_ending, save, report)
 
 
 class Votes:
+    """Collects what this rank has to put on its ballot, and merges the ballots of all ranks."""
+
     def __init__(self, runtime: Runtime) -> None:
-        self._runtime, self._world = runtime, runtime.world
-        self.caught, self.timers = signals.Caught(), Timers(runtime.config, None)
-        self.stop_asked = self.write_failed = self.wants_audit = False
+        self._runtime = runtime
+        self._world = runtime.world
+        self.caught = signals.Caught()
+        self.timers = Timers(runtime.config, None)
+        self.stop_asked = False
+        self.write_failed = False
+        self.wants_audit = False
         self.read_error: Exception | None = None
         self._cast: bytes | None = None  # the merged ballots of this step, until they are counted
 
     @contextmanager
     def open(self) -> Iterator[None]:
-        """For the length of a loop."""
+        """Catch signals and run the timers, for the length of a loop."""
         self.timers = Timers(self._runtime.config, slurm.job_end() if self._world.is_leader else None)
         try:
             with signals.catching() as self.caught:
                 yield
         finally:
-            self.stop_asked, self._cast, self.read_error = False, None, None
+            self.stop_asked = False
+            self.read_error = None
+            self._cast = None
 
-    def cast(self, more: bytes) -> bytes:
-        """Merge the ballots, and in the same message some more flags, which are returned."""
+    def cast(self, flags: bytes) -> bytes:
+        """Merge the ballots during a step. Other flags can travel in the same message, and are returned merged.
+
+        If any rank could not read its data, this raises ReadError on all.
+        """
         if self._world.size > 1:
-            own = self._ballot().encode()
-            merged = self._world.highest(own + more)
-            self._cast, more = bytes(map(max, self._cast or own, merged)), merged[len(own) :]
+            ballot = self._ballot().encode()
+            merged = self._world.highest(ballot + flags)
+            self._cast = _merge(self._cast, merged[: len(ballot)])
+            flags = merged[len(ballot) :]
         if self.read_error or (self._cast and Ballot.decode(self._cast).read_failed):
             raise ReadError(self.read_error, "step")
-        return more
+        return flags
 
     def count(self, again: bool = True) -> Ballot:
-        """What has been cast in this step, and with `again`, what the ranks have learnt since."""
+        """Return what has been cast in this step. With `again`, add what the ranks have learnt since."""
         if self._world.size == 1:
             return self._ballot()
-        votes, self._cast = self._cast, None
+        votes = self._cast
+        self._cast = None
         while again or votes is None:
             merged = self._world.highest(self._ballot()._replace(stepping=True).encode())
             again = self._is_split(merged)  # the others now close their loops, and vote to stop
-            votes = bytes(map(max, votes or merged, merged))
+            votes = _merge(votes, merged)
         return Ballot.decode(votes)
 
     def others_are_stepping(self) -> bool:
-        """For a rank whose loop is paused. A `break` does not close a generator that something else still holds."""
+        """Return whether other ranks have gone on with the loop that this one has paused.
+
+        A `break` does not close a generator that something else still holds, so the loop itself cannot tell.
+        """
         return self._is_split(self._world.highest(Ballot(elsewhere=True).encode()))
 
     def _ballot(self) -> Ballot:
-        own = Ballot(self.caught.signal, self.stop_asked, self.write_failed, bool(self.read_error), self.wants_audit)
-        return self.timers.ballot(self._runtime.clock.used, own) if self._world.is_leader else own
+        known = Ballot(self.caught.signal, self.stop_asked, self.write_failed, bool(self.read_error), self.wants_audit)
+        return self.timers.ballot(self._runtime.clock.used, known) if self._world.is_leader else known
 
     def _is_split(self, votes: bytes) -> bool:
+        """Return whether some ranks are in the loop and others have left it, and if so, say that."""
         vote = Ballot.decode(votes)
-        if vote.stepping and vote.elsewhere:
+        is_split = vote.stepping and vote.elsewhere
+        if is_split:
             line = "A rank has left the loop, or has called evaluate or predict without the others, so all stop."
             self._runtime.console.say(line)
-        return vote.stepping and vote.elsewhere
+        return is_split
+
+
+def _merge(earlier: bytes | None, later: bytes) -> bytes:
+    return later if earlier is None else bytes(map(max, earlier, later))

@@ -2,114 +2,136 @@
 
 import json
 import pdb
-import sys
 import time
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.data import IterableDataset
 
-from lockstep.cluster import replay_request
-from lockstep.data.inputs import Input
+from lockstep.cluster.replay_request import Inspection
+from lockstep.data.inputs import Feed, Input
 from lockstep.data.order import Batch
 from lockstep.data.sampling.mix import Sources
 from lockstep.errors import InputError
 from lockstep.job import launch_record
+from lockstep.job.arguments import Arguments
+from lockstep.job.runtime import Runtime
+from lockstep.job.state import TrainState
 from lockstep.job.stopping import ReadError
-from lockstep.replay.ranking import ranking_of
+from lockstep.replay.ranking import Ranking, SampleScore, lowering_loss_scale
 from lockstep.replay.sample_files import file_of
 from lockstep.run import files
-from lockstep.training.batch_source import Repeatable
-from lockstep.training.build import Training
-from lockstep.training.phases import ActivePhase, Pipeline
+from lockstep.training.batch_source import BatchSource
+from lockstep.training.gradient_pass import GradientPass
+from lockstep.training.loop import train_step
+from lockstep.training.phases import Phases
+from lockstep.training.session import Session
 
 _PATIENCE = 60.0  # seconds, for the command to take what was found
 
 
-def pipeline_for(training: Training, has_body: bool) -> Pipeline:
-    wanted = replay_request.inspection()
-    return Pipeline(training, has_body) if wanted is None else _InspectingPipeline(training, has_body, wanted)
+class Inspector:
+    """Examines the step that `lockstep replay` has asked for. Its `run_step` takes the place of `train_step`."""
 
+    def __init__(
+        self, request: Inspection, runtime: Runtime, arguments: Arguments, flush_logs: Callable[[], None]
+    ) -> None:
+        if request.pdb and runtime.world.size > 1:
+            raise InputError(
+                f"--pdb needs one process, but the command starts {runtime.world.size}. Give it without its launcher."
+            )
+        self._request = request
+        self._runtime = runtime
+        self._arguments = arguments
+        self._flush_logs = flush_logs
 
-class _InspectingPipeline(Pipeline):
-    """Examines each phase just before it would run, so that a later one has the updates of the earlier ones."""
+    def run_step(self, state: TrainState, source: BatchSource, phases: Phases, session: Session) -> None:
+        """Train on a batch as usual. If it is the one that was asked for, examine it instead, and exit.
 
-    def __init__(self, training: Training, has_body: bool, wanted: replay_request.Inspection) -> None:
-        super().__init__(training, has_body)
-        self._wanted, self._inputs = wanted, Repeatable(())
-        if wanted.pdb and (size := training.runtime.world.size) > 1:
-            raise InputError(f"--pdb needs one process, but the command starts {size}. Give it without its launcher.")
-
-    def read(self, step: int) -> tuple[Batch, Iterable[Input]]:
-        if step + 1 != self._wanted.step:
-            return super().read(step)
-        self._training.reporter.flush()
-        self._runtime.console.end_bar()
-        self._graphs.drop()
-        for replayer in self._graphs.replayers:
-            replayer.active = False  # a graph would run no Python
-        batch, inputs = super().read(step)
-        self._inputs = Repeatable(inputs)
-        for error in [item.error for item in self._inputs if item.error]:
-            ReadError(error, "step").raise_own()
-        return batch, self._inputs
-
-    def phases_due(self, batch: Batch) -> Iterator[ActivePhase]:
-        if batch.step + 1 != self._wanted.step:
-            yield from super().phases_due(batch)
+        Each phase is examined just before it would run, so that a later one has the updates of the earlier ones.
+        """
+        if state.step + 1 != self._request.step:
+            train_step(state, source, phases, session)
             return
-        due = [phase for phase in self._phases if self._wanted.step % phase.state.every == 0]
-        for phase in due:
-            if not self._examine(phase, batch) or phase is due[-1]:
-                self._leave()
-            yield phase
+        session.begin_step()
+        self._flush_logs()
+        self._runtime.console.end_bar()
+        phases.turn_graphs_off()  # a graph would run no Python
+        batch = source.batch(state.step)
+        report = phases.begin_step(batch)
+        inputs = source.inputs(batch, repeatable=True)
+        for item in inputs:
+            if item.error is not None:
+                ReadError(item.error, "step").raise_cause()
 
-    def _examine(self, phase: ActivePhase, batch: Batch) -> bool:
-        """False if the phase is not finite, so that no later one would have run."""
-        wanted, runtime = self._wanted, self._runtime
+        due = phases.scheduled(self._request.step)
+        for gradient_pass in due:
+            is_finite = self._examine(state.model, gradient_pass, batch, inputs, source.feed)
+            if not is_finite or gradient_pass is due[-1]:
+                break
+            total = gradient_pass.run(batch, inputs)
+            session.before_state_changes()
+            phases.update(gradient_pass, batch, inputs, total, report)
+        session.exit_without_saving()  # the rest of the script might write outside the scratch folder
+
+    def _examine(
+        self, model: nn.Module, gradient_pass: GradientPass, batch: Batch, inputs: Iterable[Input], feed: Feed
+    ) -> bool:
+        """Rank one phase's samples, and hand that to the command. Return whether its loss and gradient are finite."""
+        request = self._request
+        runtime = self._runtime
+
+        def measure() -> Ranking:
+            return Ranking(runtime, self._arguments, model, gradient_pass, batch, inputs, feed)
+
         try:
-            with ranking_of(self._training, phase, batch, self._inputs, self._data.feed) as ranking:
-                samples = ranking.samples(wanted.top, wanted.seconds)
+            with lowering_loss_scale(measure, gradient_pass.phase.update, runtime.config.batch_size) as ranking:
+                samples = ranking.samples(request.top, request.seconds)
         except Exception as error:
-            if wanted.pdb:
+            if request.pdb:
                 traceback.print_exception(error)
                 pdb.post_mortem(error.__traceback__)
             raise
-        machine = {"machine": self._training.identity.machine, "outside_promise": runtime.notices.outside_promise}
-        found = {
-            "phase": phase.state.name,
-            "epoch": batch.epoch,
-            "numbering": _numbering(self._training.given.train),
-            "loss": ranking.loss,
-            "micro_batches": [micro._asdict() for micro in ranking.micro_batches],
-            "samples": [own._asdict() | {"file": file_of(self._training.given.train, own.index)} for own in samples],
-            "launch": launch_record.describe(runtime.world, runtime.device, batch.step) | machine,
-        }
-        runtime.world.on_leader(lambda: _hand_over(Path(wanted.file), found))
-        if wanted.pdb and ranking.micro_batches:
+        findings = self._findings(gradient_pass.phase.name, batch, ranking, samples)
+        runtime.world.on_leader(lambda: _hand_over(Path(request.file), findings))
+        if request.pdb and ranking.micro_batches:
             number = samples[0].micro_batch if samples else ranking.micro_batches[0].number
             print(f"\nStopping in micro-batch {number}, which has the samples {ranking.indices(number)}.", flush=True)
             with torch.compiler.set_stance("force_eager"):
                 ranking.debug(number, pdb.Pdb(skip=["torch.*"], nosigint=True))
         return ranking.is_finite
 
-    def _leave(self) -> NoReturn:
-        self._training.record.in_use = False
-        sys.exit(0)  # the rest of the script might write outside the scratch folder
+    def _findings(self, phase: str, batch: Batch, ranking: Ranking, samples: list[SampleScore]) -> dict[str, Any]:
+        runtime = self._runtime
+        train = self._arguments.train
+        launch = launch_record.describe(runtime.world, runtime.device, batch.step)
+        launch["machine"] = launch_record.machine(runtime.device)
+        launch["outside_promise"] = runtime.notices.outside_promise
+        return {
+            "phase": phase,
+            "epoch": batch.epoch,
+            "numbering": _numbering(train),
+            "loss": ranking.loss,
+            "micro_batches": [score._asdict() for score in ranking.micro_batches],
+            "samples": [score._asdict() | {"file": file_of(train, score.index)} for score in samples],
+            "launch": launch,
+        }
 
 
 def _numbering(train: Any) -> str:
+    """Return how the samples of this dataset are numbered, in the words that the command prints."""
     if isinstance(train, Sources):
         return "as in the Mix's sources, laid end to end"
     return "by their place in the stream" if isinstance(train, IterableDataset) else "as in the train dataset"
 
 
-def _hand_over(file: Path, found: dict[str, Any]) -> None:
-    """The command removes the file once it has printed it. Until then, a debugger's prompt would be in the way."""
-    files.write_text(file, json.dumps(found))
+def _hand_over(file: Path, findings: dict[str, Any]) -> None:
+    """Write the file, and wait until the command has printed and removed it, before a debugger shows its prompt."""
+    files.write_text(file, json.dumps(findings))
     deadline = time.monotonic() + _PATIENCE
     while file.exists() and time.monotonic() < deadline:
         time.sleep(0.02)

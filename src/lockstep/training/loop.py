@@ -1,83 +1,190 @@
 """The training loop. `train_step` is what happens to a batch, and `train` is what happens between two of them."""
 
-from collections.abc import Callable, Generator, Iterable
-from functools import partial
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
 
-from lockstep.checkpoint.restore_point import NOTHING_TO_UNDO
-from lockstep.compute.metrics import Total
-from lockstep.data.inputs import Input
-from lockstep.data.order import Batch
-from lockstep.job.state import TrainState
+from lockstep.checkpoint.rescue import Rescue
+from lockstep.data.order import Batch, MicroBatch
+from lockstep.data.sampling.samplers import SamplerOrder
+from lockstep.job.evaluation import Evaluator
+from lockstep.job.state import PhaseState, TrainState
 from lockstep.job.stopping import Ending, SignalledError
+from lockstep.optim.update import Stats
+from lockstep.training.batch_source import BatchSource
 from lockstep.training.build import Training
-from lockstep.training.phases import ActivePhase, Pipeline
-from lockstep.training.progress import Progress
-from lockstep.training.session import Session
+from lockstep.training.phases import Phases
+from lockstep.training.session import Launch, Pause, Saves, Session
 from lockstep.training.validation import Validator
 
+TrainStep = Callable[[TrainState, BatchSource, Phases, Session], None]
 
-def train_step(state: TrainState, pipeline: Pipeline, session: Session) -> None:
-    session.rescue.point = NOTHING_TO_UNDO  # if the step fails, the steps before it can be saved
-    batch, inputs = pipeline.read(state.step)  # all the step's micro-batches, and the data of this rank's
-    for phase in pipeline.phases_due(batch):  # a plain run has one, and a skipped step none
-        total = sum_gradients(phase, batch, inputs, session)
-        session.rescue.point = None  # an update cannot be taken back
-        again = partial(sum_gradients, phase, batch, inputs, session, record=False)  # for an optimizer's closure
-        pipeline.update(phase, batch, total, again)  # divide by the count, clip, step, average
-    session.rescue.point = None
+
+@dataclass(frozen=True)
+class Progress:
+    """The state of the run after one step. It is the same on every rank."""
+
+    step: int
+    """The number of finished steps, from 1."""
+    epoch: int
+    """The epoch that this step was in, from 1."""
+    epoch_end: bool
+    """Whether this step was the last of its epoch."""
+    val: dict[str, float] | None
+    """The validation that followed this step, if one did."""
+    _loss: Any = field(repr=False, compare=False)
+
+    @property
+    def loss(self) -> float:
+        """The whole batch's loss, or NaN for a skipped step. On a GPU, reading it waits for the step to finish."""
+        stats = Stats.of(self._loss)
+        return stats.total / stats.count if stats.count else 0.0
+
+
+def train_step(state: TrainState, source: BatchSource, phases: Phases, session: Session) -> None:
+    """Train on one batch. Every rank runs this, on its own share of the micro-batches."""
+    session.begin_step()
+    batch = source.batch(state.step)  # the indices and the seed of each micro-batch, of all ranks
+    report = phases.begin_step(batch)
+    inputs = source.inputs(batch, repeatable=phases.repeat_inputs)  # the data of this rank's
+    for gradient_pass in phases.due(batch, report):  # a plain run has one phase, and a skipped step none
+        total = gradient_pass.run(batch, inputs)  # forward, backward, and the sum over all ranks
+        session.before_state_changes()
+        phases.update(gradient_pass, batch, inputs, total, report)  # divide by the count, clip, step, average
+    session.before_state_changes()
     state.step += 1
     state.validation_pending = True
-    session.end_step(batch, pipeline.report)
+    session.end_step(batch, report)
 
 
-def sum_gradients(
-    phase: ActivePhase, batch: Batch, inputs: Iterable[Input], session: Session, record: bool = True
-) -> Total:
-    runner, reducer = phase.runner, phase.reducer
-    reducer.begin(batch)
-    for item in runner.prepare(inputs, batch):  # with a batch_loss, this makes a first pass
-        slot = reducer.slot(item.micro)  # the micro-batch's place in the fixed sum
-        metrics, used = runner.run(item, slot)  # seed, transform, forward, backward, add to the slot
-        reducer.add(used)
-        session.record(phase, item, runner.reported(item, metrics) if record else None)
-    reducer.exchange()  # the sum over all ranks
-    used = session.vote(reducer.used)  # one small message between the hosts
-    return runner.complete(reducer.finish(used))
+def train(training: Training, run_step: TrainStep, has_body: bool) -> Generator[Progress, None, None]:
+    """Train until the run ends or is stopped.
 
-
-def train(
-    training: Training, has_body: bool, pipeline_for: Callable[[Training, bool], Pipeline]
-) -> Generator[Progress, None, None]:
-    """`has_body` says that the caller runs its own code between the steps, as under `steps()`."""
-    state, hooks = training.state, training.given.adapter  # only an adapter has hooks that do anything
-    session = Session(training, has_body)
-    with session.running(), pipeline_for(training, has_body) as pipeline, session.saving_after_failure(pipeline):
-        validator = Validator(training, pipeline.evaluator, has_body)
+    `run_step` is `train_step`, except under `lockstep replay`. With `has_body`, this yields after each step, so that
+    the caller can run the body of its `for` loop over `Trainer.steps()`.
+    """
+    state = training.state
+    order = training.plan.order
+    adapter = training.arguments.adapter if training.arguments.has_adapter else None
+    with _running(training, has_body) as (source, phases, validator, session, pause):
         try:
-            ending = session.ending_at_start(pipeline)
+            ending = session.ending_at_start()
             while ending is None:
-                if not state.validation_pending:  # else the last launch was cut short at this point
-                    hooks.before_step(pipeline.follow_changes)
-                    train_step(state, pipeline, session)
-                session.check_and_open(validator)
-                hooks.after_step()
-                epoch, ends_epoch = training.order.epoch_after(state.step)
-                if validator.is_due(ends_epoch) and not state.is_validated:
-                    session.rescue.before_validation()
+                # Train on a batch, unless the last launch was cut short between that and the rest of this loop.
+                if not state.validation_pending:
+                    changes = None if adapter is None else adapter.before_step()
+                    if changes is not None:
+                        phases.follow_changes(changes.between_epochs, drop_graphs=changes.outdate_graphs)
+                        if changes.between_epochs:
+                            _reload_data(source, phases)
+                    run_step(state, source, phases, session)
+                session.check_step(validator)
+                if adapter is not None:
+                    adapter.after_step()
+
+                # Validate, if that is due.
+                epoch, ends_epoch = order.epoch_after(state.step)
+                if validator is not None and validator.is_due(ends_epoch):
+                    session.before_validation()
                     state.best, state.validation = validator.run()
-                scores = state.validation[1] if state.validation and state.is_validated else None
-                session.rescue.before_schedules(ends_epoch, state.is_validated)
-                hooks.after_validation()
+                scores = state.scores
+
+                # Advance the learning-rate schedules.
+                session.before_schedules(ends_epoch, was_validated=scores is not None)
+                if adapter is not None:
+                    adapter.after_validation()
                 state.advance_schedules(epoch, ends_epoch, scores)
                 state.validation_pending = False
+
+                # Let the caller's code run, and take in what it has changed.
                 if has_body:
-                    with session.paused:
+                    with pause:
                         yield Progress(state.step, epoch, ends_epoch, scores, state.stats)
-                    pipeline.follow_changes(ends_epoch)
-                elif ends_epoch and pipeline.data_may_change:
-                    pipeline.end_epoch()
-                ending = session.decide(pipeline)  # audit, report or save, if that is due
+                    phases.follow_changes(ends_epoch)
+                if ends_epoch and source.may_change:
+                    _reload_data(source, phases)
+
+                # Act on the ranks' vote: audit, write the logs, save, or stop.
+                ending = session.decide()
         except SignalledError as signalled:
             ending = Ending.by_signal(signalled.signal)
-        session.finish(ending, pipeline, validator)
-    hooks.after_run()
+        session.finish(ending, validator, adapter)
+    if adapter is not None:
+        adapter.after_run()
+
+
+def _reload_data(source: BatchSource, phases: Phases) -> None:
+    """Read the next epoch from the dataset and the sampler as the user's code has left them."""
+    has_moved = source.reload()
+    if has_moved:
+        phases.drop_graphs()  # they hold the data's old address
+
+
+@contextmanager
+def _running(
+    training: Training, has_body: bool
+) -> Iterator[tuple[BatchSource, Phases, Validator | None, Session, Pause]]:
+    """Set `train` up: take the run folder, check the job, and build the parts that last for one loop."""
+    runtime = training.runtime
+    arguments = training.arguments
+    replica = training.replica
+    state = training.state
+    plan = training.plan
+    checks = training.checks
+    votes = training.votes
+    reporter = training.reporter
+
+    launch = Launch(runtime, state, training.record, training.checkpointer, reporter, training.validation.goal)
+    pause = Pause(runtime.world, votes)
+    launch.refuse_second_loop()
+    runtime.agree_on_numerics()
+    with (
+        pause.exiting_on_failure(),
+        votes.open(),
+        runtime.working(),
+        launch.closing(has_batch_sampler=arguments.batch_sampler is not None),
+    ):
+        launch.begin(plan, checks.before_training)
+
+        runs_user_code = has_body or arguments.has_adapter or arguments.validate is not None
+        may_save_sampler = bool(state.user) and isinstance(plan.order, SamplerOrder)  # it must not be read ahead either
+        data_may_change = runs_user_code or may_save_sampler
+        source = BatchSource(runtime, plan, replica, arguments.train, votes, checks.audits, data_may_change)
+
+        def find_nonfinite(phase: PhaseState, batch: Batch) -> list[MicroBatch]:
+            return checks.audits.find_nonfinite(phase, source.read_again(batch))
+
+        wants_graphs = not has_body if runtime.config.graphs is None else runtime.config.graphs
+        may_use_graphs = wants_graphs and not checks.is_stateful
+        phases = Phases(runtime, plan, replica, state, reporter.metrics, votes, find_nonfinite, may_use_graphs)
+        saves = Saves(runtime, state, launch, training.checkpointer, checks, phases.check_graphs, has_body)
+        validator = None
+        if arguments.is_validated:
+            validator = Validator(
+                runtime,
+                plan,
+                state,
+                training.validation,
+                Evaluator(runtime, replica, phases.buffers, phases.graphs),
+                reporter,
+                caught=votes.caught,
+                check_scores=checks.before_first_validation,
+                save_weights=saves.save_weights,
+                has_body=has_body,
+            )
+        session = Session(
+            runtime,
+            plan,
+            state,
+            launch,
+            saves,
+            reporter,
+            checks,
+            votes,
+            Rescue(runtime, arguments, state, reporter, has_body),
+            has_user_code=has_body or arguments.has_adapter,
+            may_stop_between_steps=has_body or arguments.adapter.may_stop,
+        )
+        with phases.active(), closing(source), session.saving_after_failure(phases.abandon_step):
+            yield source, phases, validator, session, pause

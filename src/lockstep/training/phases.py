@@ -1,12 +1,13 @@
-"""What one training loop holds between the data and the update: loader workers, sums and CUDA graphs."""
+"""The phases of a step, each a gradient pass and an update. A plain run has one phase, and a GAN has two."""
 
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack
-from typing import Any, NamedTuple
+from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
+from torch import nn
 
 from lockstep.compute import cuda_graphs, determinism, models
 from lockstep.compute.buffers import Buffers
@@ -16,214 +17,260 @@ from lockstep.compute.metrics import Total, is_host
 from lockstep.compute.micro_batch import LaterPhaseRunner, Runner
 from lockstep.compute.snapshot import Snapshot
 from lockstep.data.inputs import Input
-from lockstep.data.order import Batch
-from lockstep.data.sampling.samplers import SamplerOrder
+from lockstep.data.order import Batch, MicroBatch
 from lockstep.data.seeds import derive, reseed
-from lockstep.job.arguments import prefix
-from lockstep.job.evaluation import Evaluator
-from lockstep.job.state import PhaseState
+from lockstep.job.plan import Plan
+from lockstep.job.replica import Replica
+from lockstep.job.runtime import Runtime
+from lockstep.job.state import PhaseState, TrainState
+from lockstep.job.stopping import Votes
 from lockstep.optim import optimizers
 from lockstep.optim.update import Stats
 from lockstep.parallel.batch_loss import BatchLossRunner
-from lockstep.parallel.strategy import Reducer
 from lockstep.parallel.sync_batchnorm.runner import SyncBatchNormRunner
-from lockstep.reporting.metric_buffer import StepReport
+from lockstep.reporting.metric_buffer import MetricBuffer, StepReport
 from lockstep.run import codec
-from lockstep.training.batch_source import Repeatable, TrainingData
-from lockstep.training.build import Training
+from lockstep.training.gradient_pass import GradientPass
 
-_LARGE = 500_000_000  # trained parameters
-
-
-class ActivePhase(NamedTuple):
-    state: PhaseState
-    prefix: str
-    runner: Runner
-    reducer: Reducer
-    updates: Replayer
+_MOST_PARAMETERS_FOR_GRAPHS = 500_000_000  # trained ones, unless the user asks for graphs
 
 
-class Pipeline:
-    def __init__(self, training: Training, has_body: bool) -> None:
-        runtime, state = training.runtime, training.state
-        self._training, self._runtime, self._state, self._clock = training, runtime, state, runtime.clock
+class Phases:
+    """Decides which phases run in a step, and applies their updates.
+
+    It holds what one loop needs for that and never saves: a `GradientPass` for each phase, and the CUDA graphs.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        plan: Plan,
+        replica: Replica,
+        state: TrainState,
+        metrics: MetricBuffer,
+        votes: Votes,
+        find_nonfinite: Callable[[PhaseState, Batch], list[MicroBatch]],
+        may_use_graphs: bool,
+    ) -> None:
+        """`find_nonfinite` returns this rank's micro-batches whose gradient is not finite, for the error message."""
         models.check_parameters(state.model, state.names)
-        config, device = runtime.config, runtime.device
-        wanted = runtime.strategy.supports_graphs and (not has_body if config.graphs is None else config.graphs)
-        recorder = cuda_graphs.recorder_for(device, state.model) if wanted and not training.checks.is_stateful else None
-        if recorder and config.graphs is None and sum(p.numel() for p in state.names if p.requires_grad) > _LARGE:
-            runtime.notices.say("The model is large, so it runs without CUDA graphs, which would mostly cost memory.")
-            recorder = None
-        self._graphs = Graphs(recorder, device, runtime.notices)
-        self._throttle = cuda_graphs.Throttle(device) if device.type == "cuda" else None
-        self._buffers = Buffers(state.model)
-        has_hooks = training.given.validate is not None or training.given.has_adapter
-        # Reading an epoch ahead would also be wrong for a sampler that a checkpoint saves, through the Trainer's state.
-        may_save_sampler = bool(state.user) and isinstance(training.order, SamplerOrder)
-        self.data_may_change = has_body or has_hooks or may_save_sampler
-        self._data = TrainingData(training, self.data_may_change)
-        self._trained = self._trained_now()
-        self._phases = [self._activate(phase) for phase in state.phases]
-        self.evaluator = Evaluator(runtime, training.replica, self._buffers, self._graphs)
-        self.report = StepReport({}, {}, [])
-        self._cleanup = ExitStack()
+        self._runtime = runtime
+        self._config = runtime.config
+        self._device = runtime.device
+        self._clock = runtime.clock
+        self._plan = plan
+        self._replica = replica
+        self._state = state
+        self._metrics = metrics
+        self._votes = votes
+        self._find_nonfinite = find_nonfinite
+        self.graphs = Graphs(self._graph_recorder() if may_use_graphs else None, self._device, runtime.notices)
+        self._throttle = cuda_graphs.Throttle(self._device) if self._device.type == "cuda" else None
+        self.buffers = Buffers(state.model)
+        self.passes: list[GradientPass] = []
+        self._update_replayers: dict[str, Replayer] = {}  # by the phase's name
+        self._trained = self._what_is_trained()
+        self._build_passes()
 
-    def __enter__(self) -> "Pipeline":
-        if self._throttle is None:
-            self._cleanup.enter_context(reusing_memory())
-        self._cleanup.enter_context(self._state.modes.using(training=True))
-        self._clock.lap("setup")
-        return self
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Put the optimizers in training mode for the length of a loop, and free the sums and graphs afterwards."""
+        heap = nullcontext() if self._device.type == "cuda" else reusing_memory()
+        with heap, self._state.modes.using(training=True):
+            self._clock.lap("setup")
+            try:
+                yield
+            finally:
+                self._release()
 
-    def __exit__(self, *error: object) -> None:
-        with self._cleanup:
-            self._data.close()
-            self._release()
+    # One step
 
-    def read(self, step: int) -> tuple[Batch, Iterable[Input]]:
-        """A step's batch, and this rank's part of it."""
-        batch = self._data.batch(step)
-        self.report = StepReport({}, {}, [])
-        for phase in self._phases:
-            phase.runner.set_step(step)
-            phase.state.update.note_rates(self.report.rates, phase.prefix)
-        self._clock.lap("other")
-        if self._data.is_skipped(batch):
-            return batch, ()
-        inputs = self._training.checks.audits.before_step(self._data.read(batch), self._data.feed)
-        return batch, Repeatable(inputs) if self._goes_on_after_an_update() else inputs
+    @property
+    def repeat_inputs(self) -> bool:
+        """Whether a step goes through its inputs again after an update: in a later phase, or in a closure."""
+        return len(self.passes) > 1 or self.passes[0].phase.update.closure.is_possible
 
-    def phases_due(self, batch: Batch) -> Iterable[ActivePhase]:
-        if self._data.is_skipped(batch):
-            reseed(batch.seed, self._runtime.device)  # for the draws of a loop's body
+    def begin_step(self, batch: Batch) -> StepReport:
+        """Give the step functions the step's number. Return a report, which so far has only the learning rates."""
+        report = StepReport({}, {}, [])
+        for gradient_pass in self.passes:
+            gradient_pass.runner.set_step(batch.step)
+            gradient_pass.phase.update.note_rates(report.rates, gradient_pass.prefix)
+        return report
+
+    def due(self, batch: Batch, report: StepReport) -> Iterable[GradientPass]:
+        """Return the gradient passes to run for this batch. Update after each, before taking the next."""
+        step = batch.step + 1
+        if step in self._plan.skip_steps:
+            reseed(batch.seed, self._device)  # for the draws of a loop's body
             return ()
-        due = [phase for phase in self._phases if (batch.step + 1) % phase.state.every == 0]  # the first always is
-        config = self._runtime.config
-        skips = config.on_nonfinite == "skip" and not self._runtime.strategy.shards_weights
-        if skips and (len(due) > 1 or due[0].state.update.closure.is_possible):
-            return self._all_or_none(due, batch)
+        due = self.passes if len(self.passes) == 1 else self.scheduled(step)  # the first phase runs in every step
+        may_skip = self._config.on_nonfinite == "skip" and not self._runtime.strategy.shards_weights
+        if may_skip and (len(due) > 1 or due[0].phase.update.closure.is_possible):
+            return self._all_or_none(due, batch, report)
         return due
 
-    def _all_or_none(self, phases: list[ActivePhase], batch: Batch) -> Iterator[ActivePhase]:
-        """If a later phase or a closure's pass is to be skipped, this undoes what came before it in the step."""
-        undo = self._snapshot()
-        for phase in phases:
-            yield phase
-            if Stats.of(self.report.stats[phase.prefix]).nonfinite:
-                undo()
-                reseed(batch.seed, self._runtime.device)
-                return
+    def scheduled(self, step: int) -> list[GradientPass]:
+        """Return the gradient passes of the phases whose `every` divides this step's number."""
+        return [gradient_pass for gradient_pass in self.passes if step % gradient_pass.phase.every == 0]
 
-    def update(self, phase: ActivePhase, batch: Batch, total: Total, again: Callable[[], Total]) -> None:
-        update, seed, calls = phase.state.update, self._seed(phase, batch), itertools.count()
+    def update(
+        self, gradient_pass: GradientPass, batch: Batch, inputs: Iterable[Input], total: Total, report: StepReport
+    ) -> None:
+        """Step one phase's optimizers with the gradient that its pass has summed, and add the result to the report."""
+        phase = gradient_pass.phase
+        is_first = gradient_pass is self.passes[0]
+        seed = batch.seed if is_first else self._plan.order.update_seed(batch.step, phase.name)
+        closure_calls = itertools.count()
 
         def closure() -> Total:
-            total = again()
-            reseed(derive(seed, next(calls)), self._runtime.device)  # or they would follow this rank's micro-batches
-            return total
+            """Sum the gradient again, for an optimizer such as L-BFGS."""
+            new_total = gradient_pass.run(batch, inputs, log_values=False)
+            reseed(derive(seed, next(closure_calls)), self._device)  # or draws would follow this rank's micro-batches
+            return new_total
 
-        self._clock.lap("communication")
-        self._training.checkpointer.reclaim()
-        update.set_step(batch.step, phase.state.every)
-        probe = total.probe() if is_host(self._runtime.device) and not update.fp16 else None
-        if not math.isfinite(probe or 0) and self._runtime.config.on_nonfinite == "stop":
-            self.report.suspects.extend(
-                self._training.checks.audits.find_nonfinite(phase.state, self._data.read_again(batch))
-            )
-        self.report.stats[phase.prefix] = update(total, probe, seed, phase.updates, closure)
+        phase.update.set_step(batch.step, phase.every)
+        # The probe is finite if the gradient is. Only on a CPU can it be read without waiting.
+        probe = total.probe() if is_host(self._device) and not phase.update.fp16 else None
+        if probe is not None and not math.isfinite(probe) and self._config.on_nonfinite == "stop":
+            report.suspects.extend(self._find_nonfinite(phase, batch))
+        replayer = self._update_replayers[phase.name]
+        report.stats[gradient_pass.prefix] = phase.update(total, probe, seed, replayer, closure)
         self._clock.lap("update")
-        if self._throttle is not None and phase is self._phases[0]:
+
+        if self._throttle is not None and is_first:
             self._throttle.end_step()
-        if self._graphs.recorder is not None:
-            self._graphs.may_record |= phase is self._phases[-1]
-            phase.runner.check_graphs()
+        if self.graphs.recorder is not None:
+            self.graphs.may_record |= gradient_pass is self.passes[-1]
+            gradient_pass.runner.check_graphs()
         if self._throttle is not None:
             self._clock.waited += self._clock.lap("compute")
 
     def abandon_step(self) -> None:
-        """After a micro-batch has failed on this rank: let the other ranks get to the step's vote."""
-        for phase in self._phases:
-            phase.reducer.abandon()
+        """Let the other ranks get to the step's vote, after a micro-batch has failed on this one."""
+        for gradient_pass in self.passes:
+            gradient_pass.reducer.abandon()
 
-    def check_graphs(self) -> None:
-        """Before a save: no checkpoint may hold steps from a graph that has gone out of date."""
-        for phase in self._phases:
-            phase.runner.check_graphs(now=True)
+    # Between steps
 
-    def follow_changes(self, ends_epoch: bool, drop_graphs: bool = False) -> None:
-        """The body of a `steps()` loop may freeze parameters, assign buffers, and change the dataset between epochs."""
-        determinism.use_threads(self._runtime.config.threads)
-        self._buffers.rebind()
+    def follow_changes(self, between_epochs: bool, drop_graphs: bool = False) -> None:
+        """Take in what the user's code may have done to the model, such as freezing parameters or assigning buffers."""
+        determinism.use_threads(self._config.threads)
+        self.buffers.rebind()
         if drop_graphs:
-            self._graphs.drop()
-        if (trained := self._trained_now()) != self._trained:
+            self.graphs.drop()
+        trained = self._what_is_trained()
+        if trained != self._trained:
             self._release()
             self._trained = trained
-            self._phases = [self._activate(phase) for phase in self._state.phases]
-        if ends_epoch:
+            self._build_passes()
+        if between_epochs:
             models.check_parameters(self._state.model, self._state.names)
-            self.end_epoch()
 
-    def end_epoch(self) -> None:
-        """The user's code may have changed the dataset, or the weights of its sampler."""
-        if self._data.end_epoch():
-            self._graphs.drop()
+    def drop_graphs(self) -> None:
+        self.graphs.drop()
 
-    def _trained_now(self) -> list[int]:
+    def turn_graphs_off(self) -> None:
+        """Run everything eagerly from now on."""
+        self.graphs.drop()
+        for replayer in self.graphs.replayers:
+            replayer.active = False
+
+    def check_graphs(self) -> None:
+        """Compare each CUDA graph with an eager run. No checkpoint may hold steps from one that is out of date."""
+        for gradient_pass in self.passes:
+            gradient_pass.runner.check_graphs(now=True)
+
+    # Skipping a step whose gradient is not finite
+
+    def _all_or_none(self, due: list[GradientPass], batch: Batch, report: StepReport) -> Iterator[GradientPass]:
+        """Yield the passes. If a later phase or a closure's pass is not finite, undo the step's earlier updates."""
+        undo = self._prepare_undo()
+        for gradient_pass in due:
+            yield gradient_pass
+            if Stats.of(report.stats[gradient_pass.prefix]).nonfinite:
+                undo()
+                reseed(batch.seed, self._device)
+                return
+
+    def _prepare_undo(self) -> Callable[[], None]:
+        """Return a function that puts the weights and the optimizers back as they are now."""
+        state = self._state
+        weights = Snapshot([*state.names, *self.buffers.tensors(), *state.average.tensors.values()])
+        optimizer_tensors: dict[str, torch.Tensor] = {}
+        encoded = codec.encode([phase.state_dict() for phase in state.phases], optimizer_tensors)
+        optimizer_copies = {key: tensor.detach().clone() for key, tensor in optimizer_tensors.items()}
+
+        def undo() -> None:
+            self.graphs.drop()  # the optimizers get new tensors
+            weights.restore()
+            saved_phases = codec.decode(encoded, lambda entry: optimizer_copies[entry["key"]])
+            for phase, saved in zip(state.phases, saved_phases, strict=True):
+                phase.load_state_dict(saved)
+
+        return undo
+
+    # Building
+
+    def _graph_recorder(self) -> Any:
+        """Return what records CUDA graphs, or None if this job runs without them."""
+        if not self._runtime.strategy.supports_graphs:
+            return None
+        recorder = cuda_graphs.recorder_for(self._device, self._state.model)
+        if recorder is None or self._config.graphs:
+            return recorder
+        trained = sum(parameter.numel() for parameter in self._state.names if parameter.requires_grad)
+        if trained <= _MOST_PARAMETERS_FOR_GRAPHS:
+            return recorder
+        self._runtime.notices.say("The model is large, so it runs without CUDA graphs, which would mostly cost memory.")
+        return None
+
+    def _what_is_trained(self) -> list[int]:
+        """Return a list that changes when a parameter is frozen or unfrozen, or a phase gets a parameter group."""
         marks: list[int] = [parameter.requires_grad for parameter in self._state.names]
         for phase in self._state.phases:
             if phase.name:  # it trains only what its own optimizers hold
                 marks += [len(optimizer.param_groups) for optimizer in phase.update.optimizers]
         return marks
 
-    def _activate(self, phase: PhaseState) -> ActivePhase:
-        replica, model, scale = self._training.replica, self._state.model, phase.update.backward_scale
-        step, label = replica.steps[phase.name], f"{phase.name} phase's " if phase.name else ""
-        parameters = optimizers.trained_by(phase.update.optimizers if phase.name else None, self._state.names)
-        config, shared = self._runtime.config, (self._graphs, self._runtime.world, self._runtime.link)
+    def _build_passes(self) -> None:
+        passes = []
+        for phase in self._state.phases:
+            label = f"{phase.name} phase's " if phase.name else ""
+            parameters = optimizers.trained_by(phase.update.optimizers if phase.name else None, self._state.names)
+            runner = self._runner_for(phase, parameters, label)
+            self._state.model.zero_grad()
+            reducer = self._replica.engine.reducer(parameters, self.buffers)
+            passes.append(GradientPass(self._runtime, phase, runner, reducer, self._metrics, self._votes))
+            self._update_replayers[phase.name] = Replayer(f"{label}update", self.graphs, repeatable=False)
+        self.passes = passes
 
-        def wrap(runner: Runner) -> Runner:
-            if config.sync_batchnorm and self._runtime.strategy.uses_sync_batchnorm_runner:
-                return SyncBatchNormRunner(runner, model, parameters, self._buffers, *shared)
+    def _runner_for(self, phase: PhaseState, parameters: list[nn.Parameter], label: str) -> Runner:
+        """Return the kind of `Runner` that this phase's step needs."""
+        model = self._state.model
+        step = self._replica.steps[phase.name]
+        batch_loss = self._replica.batch_loss
+        scale = phase.update.backward_scale
+        world = self._runtime.world
+        link = self._runtime.link
+
+        def with_sync_batchnorm(runner: Runner) -> Runner:
+            if self._config.sync_batchnorm and self._runtime.strategy.uses_sync_batchnorm_runner:
+                return SyncBatchNormRunner(runner, model, parameters, self.buffers, self.graphs, world, link)
             return runner
 
-        runner: Runner
-        if replica.batch_loss is not None:
-            runner = BatchLossRunner(model, step, replica.batch_loss, self._buffers, scale, *shared, wrap)
-        else:
-            kind = Runner if phase is self._state.phases[0] else LaterPhaseRunner
-            replayer, only = Replayer(f"{label}step", self._graphs), parameters if phase.name else None
-            runner = kind(model, step, self._buffers, scale, replayer, only)
-        model.zero_grad()
-        reducer = replica.engine.reducer(parameters, self._buffers)
-        updates = Replayer(f"{label}update", self._graphs, repeatable=False)
-        return ActivePhase(phase, prefix(phase.name), wrap(runner), reducer, updates)
+        if batch_loss is not None:
+            return with_sync_batchnorm(
+                BatchLossRunner(
+                    model, step, batch_loss, self.buffers, scale, self.graphs, world, link, with_sync_batchnorm
+                )
+            )
+        kind = Runner if phase is self._state.phases[0] else LaterPhaseRunner
+        replayer = Replayer(f"{label}step", self.graphs)
+        return with_sync_batchnorm(kind(model, step, self.buffers, scale, replayer, parameters if phase.name else None))
 
     def _release(self) -> None:
-        self._graphs.drop()  # before the process group goes
-        for phase in self._phases:
-            phase.reducer.close()
+        self.graphs.drop()  # before the process group goes
+        for gradient_pass in self.passes:
+            gradient_pass.reducer.close()
         self._state.model.zero_grad()
-
-    def _goes_on_after_an_update(self) -> bool:
-        return len(self._phases) > 1 or self._phases[0].state.update.closure.is_possible
-
-    def _seed(self, phase: ActivePhase, batch: Batch) -> int:
-        is_first = phase is self._phases[0]
-        return batch.seed if is_first else self._training.order.update_seed(batch.step, phase.state.name)
-
-    def _snapshot(self) -> Callable[[], None]:
-        """A function that puts the weights and the optimizers back as they are now."""
-        state, tensors = self._state, dict[str, torch.Tensor]()
-        live: list[Any] = [*state.names, *self._buffers.tensors(), *state.average.tensors.values()]
-        snapshot = Snapshot(live)
-        saved = codec.encode([phase.state_dict() for phase in state.phases], tensors)
-        tensors = {key: tensor.detach().clone() for key, tensor in tensors.items()}
-
-        def undo() -> None:
-            self._graphs.drop()  # the optimizers get new tensors
-            snapshot.restore()
-            for phase, own in zip(state.phases, codec.decode(saved, lambda entry: tensors[entry["key"]]), strict=True):
-                phase.load_state_dict(own)
-
-        return undo

@@ -1,41 +1,577 @@
-"""The effects of one training loop: recording, voting, saving and finishing."""
+"""The effects of one training loop: taking the run folder, logging, saving, stopping and finishing.
 
-from collections.abc import Iterator
+`Session` decides what is due. `Launch` and `Saves` do the writing. `Pause` is where the caller's own code runs.
+"""
+
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
 
+from lockstep.checkpoint.checkpointer import Checkpointer
 from lockstep.checkpoint.rescue import Rescue, is_worth_saving_after
 from lockstep.checkpoint.restore_point import NOTHING_TO_UNDO
+from lockstep.checkpoint.run_record import RunRecord
 from lockstep.checks.repeatability import FaultyDeviceError
+from lockstep.checks.start import Checks
 from lockstep.cluster import failures, open_loops, signals, slurm
 from lockstep.cluster.world import World
 from lockstep.compute import models
-from lockstep.compute.metrics import Metrics
 from lockstep.compute.step_function import resolve_precision
 from lockstep.data import seeds
-from lockstep.data.inputs import Input
 from lockstep.data.order import Batch, OtherOrderError
 from lockstep.errors import InputError, Interrupted, RunError
 from lockstep.job import launch_record, stopping
+from lockstep.job.adapter import Adapter
 from lockstep.job.arguments import prefix
+from lockstep.job.plan import Plan
+from lockstep.job.runtime import Runtime
+from lockstep.job.state import TrainState
 from lockstep.job.stopping import Ballot, Ending, ReadError, SignalledError, Votes
 from lockstep.optim import optimizers
+from lockstep.optim.best import Best, Goal
 from lockstep.optim.update import SKIPPED, Stats
 from lockstep.reporting.explanations import add_advice
 from lockstep.reporting.metric_buffer import StepReport
 from lockstep.reporting.profiling import Profile
+from lockstep.reporting.reporter import Reporter
 from lockstep.run import codec, files
 from lockstep.text import counted
-from lockstep.training.build import Training
-from lockstep.training.phases import ActivePhase, Pipeline
-from lockstep.training.validation import Validator
+from lockstep.training.validation import Scores, Validator
 
 
-class _Pause:
-    """Entered around the caller's code between two steps. A `break` there arrives as GeneratorExit."""
+class Session:
+    """Decides, after each step, whether to audit, write the logs, save or stop. Every rank calls every method."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        plan: Plan,
+        state: TrainState,
+        launch: "Launch",
+        saves: "Saves",
+        reporter: Reporter,
+        checks: Checks,
+        votes: Votes,
+        rescue: Rescue,
+        *,
+        has_user_code: bool,
+        may_stop_between_steps: bool,
+    ) -> None:
+        """With `has_user_code`, a loop's body or an adapter runs between the steps. That may also ask to stop."""
+        self._runtime = runtime
+        self._config = runtime.config
+        self._plan = plan
+        self._state = state
+        self._launch = launch
+        self._saves = saves
+        self._reporter = reporter
+        self._checks = checks
+        self._votes = votes
+        self._rescue = rescue
+        has_schedulers = any(schedule.scheduler is not None for schedule in state.schedules)
+        self._user_code_follows_step = has_user_code or has_schedulers
+        self._may_stop_between_steps = may_stop_between_steps
+        self._save_intervals = [
+            every for every in (self._config.checkpoint_every, self._config.keep_every) if isinstance(every, int)
+        ]
+        self._last_report = StepReport({}, {}, [])
+        self._has_checked_first_step = False
+        self._has_saved_last_step = False
+
+    def ending_at_start(self) -> Ending | None:
+        """Return why a resumed run has nothing left to do, or None if it has."""
+        state = self._state
+        if self._saves.newest_step != state.step:
+            self._launch.open()  # a new branch saves at once, and from then on does not need its parent
+            self._save()
+            self._saves.wait()
+        if state.validation_pending or state.step == 0:
+            return None
+        return self._ending(self._votes.count()._replace(job_ending=False))
+
+    # The next four keep a way back to a whole state, in case the user's code fails. See `saving_after_failure`.
+
+    def begin_step(self) -> None:
+        self._rescue.point = NOTHING_TO_UNDO  # if a forward pass fails, the steps before it can be saved
+
+    def before_state_changes(self) -> None:
+        """Prepare for an update or a new step number. Neither can be taken back, and no save may still be reading."""
+        self._rescue.point = None
+        if self._saves.may_be_writing:
+            self._saves.reclaim()
+
+    def before_validation(self) -> None:
+        self._rescue.before_validation()
+
+    def before_schedules(self, ends_epoch: bool, was_validated: bool) -> None:
+        if self._user_code_follows_step:
+            self._rescue.before_schedules(ends_epoch, was_validated)
+        else:
+            self._rescue.point = None
+
+    def end_step(self, batch: Batch, report: StepReport) -> None:
+        """Queue the step's values for the logs. They stay on the device until the next report."""
+        state = self._state
+        state.stats = next(iter(report.stats.values()), SKIPPED)
+        self._last_report = report
+        self._runtime.watchdog.reached(state.step)
+        self._reporter.end_step(batch, report)
+        if self._config.profile:
+            self._launch.profile.after_step(state.step)
+
+    def check_step(self, validator: Validator | None) -> None:
+        """Raise if the step was not finite. After a launch's first step, also check the job and open the run folder."""
+        if not self._has_checked_first_step:
+            self._has_checked_first_step = True
+            if self._state.step == 1:
+                _check_gradients_arrive(self._state, self._last_report)
+            self._checks.after_first_step()
+            codec.encode([phase.state_dict() for phase in self._state.phases], {})  # raises if that cannot be saved
+            if validator is not None:
+                validator.check_best_metric(self._reporter.metrics.returned())
+            self._launch.open()
+            self._saves.prepare()
+            if self._state.validation_pending and self._state.step == self._launch.first_step:
+                self._restore_generators()
+        # A GPU is not waited for, so there the next report notices.
+        for stats in self._last_report.stats.values():
+            if isinstance(stats, Stats) and stats.nonfinite:
+                self._reporter.flush()
+
+    def decide(self) -> Ending | None:
+        """Audit, write the logs or save, if that is due. Return why the run ends here, or None if it goes on."""
+        votes = self._votes
+        audits = self._checks.audits
+        votes.write_failed = self._saves.may_be_writing and self._saves.has_failed()
+        votes.wants_audit = audits.are_on and audits.is_wanted
+        # The vote that was cast during the step stands, unless much may have happened since.
+        vote = votes.count(again=self._may_stop_between_steps or self._state.is_validated)
+        self._rescue.point = None
+        if vote.write_failed:
+            self._saves.wait()  # raises the writer's error on every rank
+        if audits.are_on:
+            try:
+                audits.run_if_due(vote.audit)
+            except FaultyDeviceError:
+                self._saves.distrust_after(audits.passed)
+                raise
+        ending = self._ending(vote)
+        if ending is None and (vote.save or self._is_step_to_save(self._state.step)):
+            self._save()
+        elif vote.report or self._reporter.full:
+            self._launch.report()
+        return ending
+
+    def finish(self, ending: Ending, validator: Validator | None, adapter: Adapter | None) -> None:
+        """Save, validate unless a signal is waiting, and write the weight files and the summary."""
+        state = self._state
+        is_replay = bool(self._plan.replay_steps)
+        self._rescue.point = None
+        self._launch.open()
+        self._save()
+        self._rescue.point = NOTHING_TO_UNDO
+        self._has_saved_last_step = True
+
+        best = state.best
+        validation = state.validation
+        if ending.signal is None:
+            self._reporter.end_window()
+            if validator is not None and not is_replay and not state.is_validated:
+                try:
+                    # This one stays out of the state, so that a run which is extended equals an unbroken one.
+                    best, validation = validator.run()
+                except SignalledError as signalled:
+                    ending = Ending.by_signal(signalled.signal)
+
+        if self._config.ema:
+            self._saves.save_weights("ema.safetensors")
+        checkpoint_sha256 = self._saves.publish_checkpoint()
+        weights_sha256 = checkpoint_sha256
+        if adapter is not None and ending.signal is None and not is_replay:
+            has_changed_weights = adapter.after_last_checkpoint(is_finished=ending.status == "finished")
+            if has_changed_weights:
+                weights_sha256 = self._saves.publish_model()
+
+        scores = None if validation is None else validation[1]
+        self._launch.conclude(ending, scores, best, weights_sha256, checkpoint_sha256, may_requeue=not is_replay)
+        if ending.signal:
+            raise Interrupted(ending.signal)
+        signals.pass_on(self._votes.caught.signal)
+        if is_replay:
+            raise SystemExit(0)  # the rest of the script might write outside the scratch folder
+
+    def exit_without_saving(self) -> NoReturn:
+        """End the process in the middle of a step, with status 0. `lockstep replay` does, once it has seen enough."""
+        self._launch.release()
+        raise SystemExit(0)
+
+    @contextmanager
+    def saving_after_failure(self, abandon_step: Callable[[], None]) -> Iterator[None]:
+        """Save the finished steps if the user's code or data fails on any rank. Then the error goes on as it is."""
+        try:
+            yield
+        except ReadError as failure:
+            self._say_how_to_go_on(failure, is_saved=self._save_finished_steps(abandon_step))
+            failure.raise_cause()
+        except BaseException as error:
+            if is_worth_saving_after(error) and self._save_finished_steps(abandon_step):
+                self._runtime.console.say(f"Step {self._state.step} is saved, so no finished step is lost.")
+            raise
+
+    def _save_finished_steps(self, abandon_step: Callable[[], None]) -> bool:
+        """Return whether the current step is on disk afterwards."""
+        if not self._launch.may_write or self._votes.caught.insistent:
+            return False
+        step = self._state.step
+        say = self._runtime.console.say
+        self._runtime.watchdog.move()
+        try:
+            if not self._rescue.go_back(abandon_step):
+                say(f"Step {step} is not saved, as the ranks cannot all go back to a state from before the failure.")
+                return False
+            if not self._has_saved_last_step:  # what a closing validation logs belongs after that checkpoint
+                self._save()
+            self._saves.wait()
+        except Exception as error:  # it must not take the place of the user's
+            say(f"Step {step} could not be saved: {error}")
+            return False
+        return True
+
+    def _say_how_to_go_on(self, failure: ReadError, is_saved: bool) -> None:
+        if failure.cause is None:
+            return
+        step = self._state.step
+        advice = self._runtime.advice
+        saved = f"Step {step} is saved. " if is_saved else ""
+        if isinstance(failure.cause, OtherOrderError):
+            failure.cause = InputError(f"{failure.cause}\nTo go on with the change: {advice.branch()}")
+        elif failure.activity == "step":
+            fix = f"Repair the data, or go on without that step: {advice.skipping(step + 1)}"
+            failure.cause.add_note(f"That was for step {step + 1}. {saved}{fix}")
+        elif failure.activity == "order":
+            failure.cause.add_note(f"That was for step {step + 1}. {saved}".rstrip())
+        else:
+            failure.cause.add_note(f"That was for the validation after step {step}. {saved}Repair the data to resume.")
+
+    def _restore_generators(self) -> None:
+        """Set the random generators as the checkpoint's step left them, for the code that still has to follow it."""
+        state = self._state
+        seeds.reseed(self._plan.order.update_seed(state.step - 1), self._runtime.device)
+        if state.random is not None:
+            seeds.set_state(state.random, self._runtime.device)
+        state.random = None
+
+    def _is_step_to_save(self, step: int) -> bool:
+        return step in self._plan.replay_steps or any(step % every == 0 for every in self._save_intervals)
+
+    def _save(self) -> None:
+        self._saves.save()
+        self._votes.timers.saved()
+
+    def _ending(self, vote: Ballot) -> Ending | None:
+        patience = self._config.patience
+        out_of_patience = patience is not None and self._state.best.since >= patience
+        return stopping.ending(vote, self._state.step, self._plan.end, out_of_patience)
+
+
+def _check_gradients_arrive(state: TrainState, report: StepReport) -> None:
+    """Refuse a step that has trained nothing, as when it calls another model than the optimizer's."""
+    for phase in state.phases:
+        stats = Stats.of(report.stats.get(prefix(phase.name), SKIPPED))
+        if stats.nonfinite or stats.count == 0:
+            continue
+        held = [parameter for optimizer in phase.update.optimizers for parameter in optimizers.parameters_of(optimizer)]
+        if any(parameter.requires_grad for parameter in held) and all(parameter.grad is None for parameter in held):
+            raise InputError(
+                "The step gave no gradient to any parameter of the optimizer. "
+                "Have it call its `model` argument, not another model of the script."
+            )
+
+
+class Launch:
+    """Holds the run folder for one loop, and records how that began and ended.
+
+    `begin` only locks the folder. Its content changes from `open` on, which comes after the first step has worked, so
+    bad input leaves an existing run as it was.
+    """
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        state: TrainState,
+        record: RunRecord,
+        checkpointer: Checkpointer,
+        reporter: Reporter,
+        goal: Goal,
+    ) -> None:
+        self._runtime = runtime
+        self._world = runtime.world
+        self._state = state
+        self._record = record
+        self._checkpointer = checkpointer
+        self._reporter = reporter
+        self._goal = goal
+        self._is_open = False
+        self.first_step = state.step
+        self.profile = Profile(runtime, record.store)
+        runtime.advice.holds_other_run = record.fresh
+
+    @property
+    def may_write(self) -> bool:
+        """Whether the folder has been opened, and the loop has not ended yet."""
+        return self._is_open and self._record.in_use
+
+    def refuse_second_loop(self) -> None:
+        """Mark the Trainer as training, and raise if it is marked already."""
+        if self._record.in_use:
+            raise InputError(
+                "This Trainer is already training, or has failed in the middle of a step. "
+                "Build a new one, which resumes from the last checkpoint."
+            )
+        self._record.in_use = True
+
+    def release(self) -> None:
+        """Mark the loop as over. An exception that follows is then no failure of the run."""
+        self._record.in_use = False
+
+    @contextmanager
+    def closing(self, has_batch_sampler: bool) -> Iterator[None]:
+        """Record a failure in the summary. In any case, let the writes finish and unlock the folder."""
+        runtime = self._runtime
+        try:
+            yield
+        except BaseException as error:
+            if self._record.in_use:  # else it has finished, and now leaves with its exit status
+                add_advice(error, runtime.config, runtime.advice, has_batch_sampler)
+                self._record_failure(error)
+            raise
+        finally:
+            runtime.watchdog.stop_interrupting()
+            self.profile.close()
+            with runtime.watchdog.patient("saving"):
+                self._checkpointer.close()
+                self._reporter.close()
+            self._record.store.unlock()
+
+    def begin(self, plan: Plan, check_job: Callable[[], None]) -> None:
+        """Lock the folder, say what is about to be trained, and run the checks."""
+        runtime = self._runtime
+        self._world.on_leader(self._record.claim)
+        runtime.watchdog.reached(self._state.step)
+        runtime.console.say(self._first_line(plan))
+        self._record.check_machine()
+        runtime.announce()
+        check_job()
+        runtime.announce()
+        runtime.clock.lap("setup")
+        self._reporter.begin()
+
+    def open(self) -> None:
+        """Record the launch, and cut the folder back to its newest checkpoint. Only the first call does that."""
+        runtime = self._runtime
+        runtime.announce()
+        if self._is_open:
+            return
+        self._is_open = True
+        with runtime.watchdog.patient("saving"):
+            self._world.on_leader(self._open_on_leader)
+        self._record.fresh = False
+        runtime.advice.holds_other_run = False
+        runtime.watchdog.interrupt_hangs()
+
+    def report(self) -> None:
+        """Print the ranks' notices, and write the logs up to the current step. This waits for the device."""
+        self._runtime.announce()
+        self._record.update()
+        self._reporter.flush()
+
+    def conclude(
+        self,
+        ending: Ending,
+        scores: Scores | None,
+        best: Best,
+        weights_sha256: str,
+        checkpoint_sha256: str,
+        may_requeue: bool,
+    ) -> None:
+        """Write the last logs and summary.json. After a signal, ask Slurm to run the job again."""
+        self.report()
+        summary = self._summary(ending, scores, best, weights_sha256)
+        if checkpoint_sha256 != weights_sha256:
+            summary["checkpoint_sha256"] = checkpoint_sha256
+        self._record.summary = self._world.broadcast(summary)
+
+        def conclude_on_leader() -> None:
+            self._record.conclude(ending)
+            if ending.signal:
+                self._reporter.close()
+                if may_requeue and slurm.requeue(None if ending.job_ending else ending.signal):
+                    self._runtime.console.say("Slurm will run this job again.")
+
+        self._world.on_leader(conclude_on_leader)
+        self.release()
+
+    def _first_line(self, plan: Plan) -> str:
+        runtime = self._runtime
+        step = self._state.step
+        folder = self._record.store.shown
+        of_total = "" if plan.total_steps is None else f" of {plan.total_steps}"
+        if step == 0:
+            start = f"Training {folder}"
+        elif self._checkpointer.step != step:  # a new branch
+            start = f"Training {folder} from step {step}{of_total}"
+        else:
+            start = f"Resuming {folder} at step {step}{of_total}"
+        trained = sum(parameter.numel() for parameter in self._state.model.parameters() if parameter.requires_grad)
+        steps_per_epoch = plan.order.steps_per_epoch
+        epoch = "a stream" if steps_per_epoch is None else f"{counted(steps_per_epoch, 'step')} an epoch"
+        return (
+            f"{start}: {counted(trained, 'parameter')}, {epoch}, "
+            f"{counted(self._world.size, 'process')} on {launch_record.describe_device(runtime.device)}, "
+            f"{resolve_precision(runtime.config.precision, runtime.device)}"
+        )
+
+    def _open_on_leader(self) -> None:
+        run_id = self._record.begin(self.first_step, self._state.model)
+        self._checkpointer.open()
+        settings = self._runtime.config.to_dict() | self._record.settings
+        self._reporter.open(self._record.store, run_id, self.first_step, settings)
+
+    def _summary(self, ending: Ending, scores: Scores | None, best: Best, weights_sha256: str) -> dict[str, Any]:
+        state = self._state
+        metrics = {} if scores is None else {"val": files.finite(scores)}
+        earlier = self._record.summary
+        if earlier.get("step") == state.step and "test" in earlier["metrics"]:
+            metrics["test"] = earlier["metrics"]["test"]
+        best_metric = self._goal.metric if scores is None else self._goal.find(scores)
+        summary = {
+            "status": ending.status,
+            "reason": ending.reason,
+            "step": state.step,
+            "world_size": self._world.size,
+            "seconds": round(self._runtime.clock.used, 3),
+            "weights_sha256": weights_sha256,
+            "metrics": metrics,
+            "best": best.step,
+        }
+        if best.step:
+            summary["best"] = files.finite({"step": best.step, "metric": best_metric, "value": best.value})
+        if state.skipped:
+            summary["skipped_steps"] = list(state.skipped)
+        return summary
+
+    def _record_failure(self, error: BaseException) -> None:
+        """Write the error to the summary. Only the leader acts, and with no collective: the others may be gone."""
+        leaves_folder_alone = not self._is_open and (isinstance(error, InputError) or self._record.fresh)
+        if not self._world.is_leader or leaves_folder_alone:
+            return
+        self._runtime.announce(alone=True)
+        if not self._record.store.is_owned:
+            failures.attach(None)
+            return
+        with suppress(OSError, RunError):
+            if not self._is_open:
+                self._open_on_leader()
+            self._record.update()
+        self._record.fail(error, self._state.step)
+
+
+class Saves:
+    """Writes checkpoints and weight files, in the background. Every rank calls every method."""
+
+    def __init__(
+        self,
+        runtime: Runtime,
+        state: TrainState,
+        launch: Launch,
+        checkpointer: Checkpointer,
+        checks: Checks,
+        check_graphs: Callable[[], None],
+        has_body: bool,
+    ) -> None:
+        self._runtime = runtime
+        self._state = state
+        self._launch = launch
+        self._checkpointer = checkpointer
+        self._checks = checks
+        self._check_graphs = check_graphs
+        self._has_body = has_body
+        self.may_be_writing = False
+        """False while this rank has nothing to write. A step then need not call `reclaim` or `has_failed`."""
+
+    @property
+    def newest_step(self) -> int:
+        """The step of the run's newest checkpoint, or 0."""
+        return self._checkpointer.step
+
+    def prepare(self) -> None:
+        """Set aside the memory that the first save will need."""
+        self.may_be_writing = True
+        self._checkpointer.prepare(self._state)
+
+    def save(self) -> None:
+        """Check that the state can be trusted, write the logs up to it, and start to write a checkpoint of it."""
+        state = self._state
+        checks = self._checks
+        self._check_graphs()
+        models.check_parameters(state.model, state.names)
+        checks.of_state.compare_ranks()
+        self._launch.report()
+        self.may_be_writing = True
+        with state.modes.using(training=False):
+            # Before the loop's body has run for this step, the script's values are not those that a resume would set.
+            is_comparable = not (self._has_body and state.validation_pending)
+            fingerprint = checks.fingerprint() if is_comparable else None
+            last_audited_step = checks.audits.passed if checks.audits.are_on else None
+            self._checkpointer.save(state, fingerprint, last_audited_step)
+        self._runtime.advice.saved = state.step
+
+    def save_weights(self, name: str) -> None:
+        """Start to write the weights that validation sees: the moving average, if there is one."""
+        state = self._state
+        self.may_be_writing = True
+        with state.modes.using(training=False):
+            self._checkpointer.save_weights(name, state.average.entries(models.entries(state.model)))
+
+    def reclaim(self) -> None:
+        """Wait until no save is reading the optimizers' tensors any more."""
+        self._checkpointer.reclaim()
+
+    def has_failed(self) -> bool:
+        """Return whether a write of this rank has failed. It does not wait for one that is under way."""
+        is_busy = self._checkpointer.is_busy  # read first, as a write may fail between the two
+        has_failed = self._checkpointer.failed
+        self.may_be_writing = is_busy or has_failed
+        return has_failed
+
+    def wait(self) -> None:
+        """Wait until all is on disk. If a write has failed, raise its error on every rank."""
+        self._checkpointer.wait()
+
+    def distrust_after(self, step: int) -> None:
+        """Take the checkpoints after this step out of use."""
+        # All ranks wait for this, as a launcher may kill the leader once one of them has exited.
+        with self._runtime.watchdog.patient("saving"):
+            self._runtime.world.on_leader(lambda: self._checkpointer.distrust_after(step))
+
+    def publish_checkpoint(self) -> str:
+        """Make the newest checkpoint's weights the run's model.safetensors, and return their hash."""
+        with self._runtime.watchdog.patient("saving"):
+            return self._checkpointer.publish()
+
+    def publish_model(self) -> str:
+        """Make the model's current weights the run's model.safetensors, and return their hash."""
+        with self._runtime.watchdog.patient("saving"), self._state.modes.using(training=False):
+            return self._checkpointer.publish_model(self._state.model)
+
+
+class Pause:
+    """Entered while the body of a `steps()` loop runs. A `break` there arrives as GeneratorExit, and stops the run."""
 
     def __init__(self, world: World, votes: Votes) -> None:
-        self._monitor, self._votes = world.monitor, votes
-        self.left_by_break = False
+        self._monitor = world.monitor
+        self._votes = votes
+        self._was_left_by_break = False
 
     def __enter__(self) -> None:
         self._monitor.outside = True
@@ -44,343 +580,16 @@ class _Pause:
         self._monitor.outside = False
         if kind is not GeneratorExit or open_loops.caller_is_raising():
             return False
-        self.left_by_break = self._votes.stop_asked = True
+        self._was_left_by_break = True
+        self._votes.stop_asked = True
         return True
 
-
-class Session:
-    """Nothing in the folder changes until the first step has worked, so bad input leaves it as it was."""
-
-    def __init__(self, training: Training, has_body: bool) -> None:
-        self._training, self._runtime, self._state = training, training.runtime, training.state
-        self.config, self._world, self._clock = self._runtime.config, self._runtime.world, self._runtime.clock
-        self._record, self._reporter, self._votes = training.record, training.reporter, training.votes
-        self._runtime.advice.holds_other_run = self._record.fresh
-        self._profile = Profile(self._runtime, self._record.store)
-        self._has_body = has_body
-        self._may_stop_between_steps = has_body or training.given.adapter.may_stop
-        self._first_step = self._state.step
-        self.rescue = Rescue(training.runtime, training.given, training.state, training.reporter, has_body)
-        self._opened = False
-        self._checked = False
-        self._is_closing = False
-        self.paused = _Pause(self._world, self._votes)
-        self._report_of_step = StepReport({}, {}, [])
-        self._intervals = [n for n in (self.config.checkpoint_every, self.config.keep_every) if isinstance(n, int)]
-
     @contextmanager
-    def running(self) -> Iterator[None]:
-        """Hold the folder and catch signals. A failure goes into the summary."""
-        if self._record.in_use:
-            raise InputError(
-                "This Trainer is already training, or has failed in the middle of a step. "
-                "Build a new one, which resumes from the last checkpoint."
-            )
-        self._record.in_use = True
-        self._runtime.agree_on_numerics()
+    def exiting_on_failure(self) -> Iterator[None]:
+        """End the process for a failure that follows a `break`, when there is no caller left to raise it to."""
         try:
-            with self._votes.open(), self._runtime.working(), self._closing():
-                self._begin()
-                yield
+            yield
         except BaseException as error:
-            if self.paused.left_by_break:
+            if self._was_left_by_break:
                 open_loops.exit_with(error)
             raise
-
-    def record(self, phase: ActivePhase, item: Input, metrics: Metrics | None) -> None:
-        if item.micro.filler:
-            return
-        if metrics is not None:
-            self._reporter.metrics.add(self._state.step + 1, phase.prefix, item.micro, metrics)
-        self._clock.lap("compute")
-        self._clock.waited += self._world.waits.take()
-        self._runtime.watchdog.beat(self._state.step, self._clock.busy)
-
-    def vote(self, used: bytes) -> bytes:
-        """Which parameters any rank has used. The same message carries the ranks' ballots, for `decide`."""
-        return self._votes.cast(used)
-
-    def end_step(self, batch: Batch, report: StepReport) -> None:
-        state = self._state
-        self._training.checkpointer.reclaim()  # a skipped step has had no update
-        state.stats = next(iter(report.stats.values()), SKIPPED)
-        self._report_of_step = report
-        self._runtime.watchdog.reached(state.step)
-        self._reporter.end_step(batch, report)
-        self._profile.after_step(state.step)
-
-    def check_and_open(self, validator: Validator) -> None:
-        """After a launch's first step, look for slips that would otherwise show late or never. Then take the folder."""
-        state = self._state
-        if not self._checked:
-            self._checked = True
-            self._check_first_step()
-            validator.check_metric(self._reporter.metrics.returned())
-            self._open()
-            self._training.checkpointer.prepare(state)
-            if state.validation_pending and state.step == self._first_step:
-                seeds.reseed(self._training.order.update_seed(state.step - 1), self._runtime.device)
-                if state.random is not None:
-                    seeds.set_state(state.random, self._runtime.device)
-                state.random = None
-        # A GPU is not waited for, so there the next report notices.
-        for stats in self._report_of_step.stats.values():
-            if isinstance(stats, Stats) and stats.nonfinite:
-                self._reporter.flush()
-
-    def ending_at_start(self, pipeline: Pipeline) -> Ending | None:
-        """Why a resumed run has nothing left to do, if so."""
-        if self._training.checkpointer.step != self._state.step:
-            self._open()  # a new branch saves at once, and from then on does not need its parent
-            self._save(pipeline)
-            self._training.checkpointer.wait()
-        if self._state.validation_pending or self._state.step == 0:
-            return None
-        return self._ending(self._votes.count()._replace(job_ending=False))
-
-    def decide(self, pipeline: Pipeline) -> Ending | None:
-        """Audit, report or save if that is due. Returns why the run ends here, if it does."""
-        step = self._state.step
-        checks = self._training.checks
-        self._votes.write_failed, self._votes.wants_audit = self._training.checkpointer.failed, checks.audits.is_wanted
-        # The step's own vote stands, unless much may have happened since.
-        vote = self._votes.count(again=self._may_stop_between_steps or self._state.is_validated)
-        self.rescue.point = None
-        if vote.write_failed:
-            self._training.checkpointer.wait()
-        try:
-            checks.audits.run_if_due(vote.audit)
-        except FaultyDeviceError:
-            # All ranks wait for this, as a launcher may kill the leader once one of them has exited.
-            with self._runtime.watchdog.patient("saving"):
-                self._world.on_leader(lambda: self._training.checkpointer.distrust_after(checks.audits.passed))
-            raise
-        ending = self._ending(vote)
-        if not ending and (vote.save or step in self._training.replay or any(not step % n for n in self._intervals)):
-            self._save(pipeline)
-        elif vote.report or self._reporter.full:
-            self._report()
-        return ending
-
-    @contextmanager
-    def saving_after_failure(self, pipeline: Pipeline) -> Iterator[None]:
-        """If the user's code fails on any rank, save the finished steps. Then the error goes on as it is."""
-        try:
-            yield
-        except ReadError as failure:
-            self._say_how_to_go_on(failure, is_saved=self._save_what_is_done(pipeline))
-            failure.raise_own()
-        except BaseException as error:
-            if is_worth_saving_after(error) and self._save_what_is_done(pipeline):
-                self._runtime.console.say(f"Step {self._state.step} is saved, so no finished step is lost.")
-            raise
-
-    def _save_what_is_done(self, pipeline: Pipeline) -> bool:
-        """Return whether the current step is on disk."""
-        if not (self._opened and self._record.in_use) or self._votes.caught.insistent:
-            return False
-        step = self._state.step
-        checkpointer = self._training.checkpointer
-        self._runtime.watchdog.move()
-        try:
-            if not self.rescue.go_back(pipeline.abandon_step):
-                self._runtime.console.say(
-                    f"Step {step} is not saved, as the ranks cannot all go back to a state from before the failure."
-                )
-                return False
-            if not self._is_closing:  # else it has been saved, and what a closing validation logs comes after that
-                self._save(pipeline)
-            checkpointer.wait()
-        except Exception as error:  # it must not take the place of the user's
-            self._runtime.console.say(f"Step {step} could not be saved: {error}")
-            return False
-        return True
-
-    def _say_how_to_go_on(self, failure: ReadError, is_saved: bool) -> None:
-        step = self._state.step
-        advice = self._runtime.advice
-        saved = f"Step {step} is saved. " if is_saved else ""
-        if failure.own is None:
-            return
-        if isinstance(failure.own, OtherOrderError):
-            failure.own = InputError(f"{failure.own}\nTo go on with the change: {advice.branch()}")
-        elif failure.activity == "step":
-            fix = f"Repair the data, or go on without that step: {advice.skipping(step + 1)}"
-            failure.own.add_note(f"That was for step {step + 1}. {saved}{fix}")
-        elif failure.activity == "order":
-            failure.own.add_note(f"That was for step {step + 1}. {saved}".rstrip())
-        else:
-            failure.own.add_note(f"That was for the validation after step {step}. {saved}Repair the data to resume.")
-
-    def finish(self, ending: Ending, pipeline: Pipeline, validator: Validator) -> None:
-        """Save, validate unless a signal is waiting, and write the run's files."""
-        state, record, replay = self._state, self._record, self._training.replay
-        self.rescue.point = None
-        self._open()
-        self._save(pipeline)
-        self.rescue.point = NOTHING_TO_UNDO
-        self._is_closing = True
-        best, validation = state.best, state.validation
-        if ending.signal is None:
-            self._reporter.end_window()
-            try:
-                # This one stays out of the state, so that a run which is extended equals an unbroken one.
-                if self._training.given.is_validated and not replay and not state.is_validated:
-                    best, validation = validator.run()
-            except SignalledError as signalled:
-                ending = Ending.by_signal(signalled.signal)
-        if self.config.ema:
-            validator.save_weights("ema.safetensors")
-        with self._runtime.watchdog.patient("saving"):
-            weights_sha256 = saved_sha256 = self._training.checkpointer.publish()
-        hooks = self._training.given.adapter
-        if ending.signal is None and not replay and hooks.after_last_checkpoint(ending.status == "finished"):
-            with self._runtime.watchdog.patient("saving"), state.modes.using(training=False):
-                weights_sha256 = self._training.checkpointer.publish_model(state.model)
-        self._report()
-
-        scores = {"val": files.finite(validation[1])} if validation else {}
-        if record.summary.get("step") == state.step and "test" in record.summary["metrics"]:
-            scores["test"] = record.summary["metrics"]["test"]
-        metric = self._training.goal.find(validation[1]) if validation else self.config.best_metric
-        record.summary = self._world.broadcast(
-            {
-                "status": ending.status,
-                "reason": ending.reason,
-                "step": state.step,
-                "world_size": self._world.size,
-                "seconds": round(self._clock.used, 3),
-                "weights_sha256": weights_sha256,
-                "metrics": scores,
-                "best": best.step and files.finite({"step": best.step, "metric": metric, "value": best.value}),
-            }
-            | ({"skipped_steps": list(state.skipped)} if state.skipped else {})
-            | ({"checkpoint_sha256": saved_sha256} if saved_sha256 != weights_sha256 else {})
-        )
-        self._world.on_leader(lambda: self._conclude(ending))
-        record.in_use = False
-        if ending.signal:
-            raise Interrupted(ending.signal)
-        signals.pass_on(self._votes.caught.signal)
-        if replay:
-            raise SystemExit(0)  # the rest of the script might write outside the scratch folder
-
-    def _begin(self) -> None:
-        runtime, state, total = self._runtime, self._state, self._training.total_steps
-        self._world.on_leader(self._record.claim)
-        runtime.watchdog.reached(state.step)
-        length = "" if total is None else f" of {total}"
-        folder = self._record.store.shown
-        start = f"Resuming {folder} at step {state.step}{length}" if state.step else f"Training {folder}"
-        if state.step and self._training.checkpointer.step != state.step:  # a new branch
-            start = f"Training {folder} from step {state.step}{length}"
-        count = sum(parameter.numel() for parameter in state.model.parameters() if parameter.requires_grad)
-        steps = self._training.order.steps_per_epoch
-        epoch = "a stream" if steps is None else f"{counted(steps, 'step')} an epoch"
-        runtime.console.say(
-            f"{start}: {counted(count, 'parameter')}, {epoch}, "
-            f"{counted(self._world.size, 'process')} on {launch_record.describe_device(runtime.device)}, "
-            f"{resolve_precision(self.config.precision, runtime.device)}"
-        )
-        self._record.check_machine()
-        runtime.announce()
-        self._training.checks.before_training()
-        runtime.announce()
-        self._clock.lap("setup")
-        self._reporter.begin()
-
-    @contextmanager
-    def _closing(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException as error:
-            if not self._record.in_use:  # it has finished, and now leaves with its exit status
-                raise
-            add_advice(error, self.config, self._runtime.advice, self._training.given.batch_sampler is not None)
-            self._fail(error)
-            raise
-        finally:
-            self._runtime.watchdog.stop_interrupting()
-            self._profile.close()
-            with self._runtime.watchdog.patient("saving"):
-                self._training.checkpointer.close()
-                self._reporter.close()
-            self._record.store.unlock()
-
-    def _check_first_step(self) -> None:
-        state = self._state
-        for phase in state.phases if state.step == 1 else ():
-            stats = Stats.of(self._report_of_step.stats.get(prefix(phase.name), SKIPPED))
-            held = [parameter for own in phase.update.optimizers for parameter in optimizers.parameters_of(own)]
-            if (
-                not stats.nonfinite
-                and stats.count != 0
-                and any(p.requires_grad for p in held)
-                and all(p.grad is None for p in held)
-            ):
-                raise InputError(
-                    "The step gave no gradient to any parameter of the optimizer. "
-                    "Have it call its `model` argument, not another model of the script."
-                )
-        self._training.checks.after_first_step()
-        codec.encode([phase.state_dict() for phase in state.phases], {})  # a state that cannot be saved
-
-    def _open(self) -> None:
-        self._runtime.announce()
-        if self._opened:
-            return
-        self._opened = True
-        with self._runtime.watchdog.patient("saving"):
-            self._world.on_leader(self._open_folder)
-        self._record.fresh = self._runtime.advice.holds_other_run = False
-        self._runtime.watchdog.interrupt_hangs()
-
-    def _open_folder(self) -> None:
-        run_id = self._record.begin(self._first_step, self._state.model)
-        self._training.checkpointer.open()
-        described = self.config.to_dict() | self._record.settings
-        self._reporter.open(self._record.store, run_id, self._first_step, described)
-
-    def _report(self) -> None:
-        self._runtime.announce()
-        self._record.update()
-        self._reporter.flush()
-
-    def _save(self, pipeline: Pipeline) -> None:
-        pipeline.check_graphs()
-        models.check_parameters(self._state.model, self._state.names)
-        self._training.checks.of_state.compare_ranks()
-        self._report()
-        checks = self._training.checks
-        with self._state.modes.using(training=False):
-            # Before the loop's body has run for this step, the script's values are not those that a resume would set.
-            is_comparable = not (self._has_body and self._state.validation_pending)
-            fingerprint = checks.fingerprint() if is_comparable else None
-            trusted = checks.audits.passed if checks.audits.are_on else None
-            self._training.checkpointer.save(self._state, fingerprint, trusted)
-        self._votes.timers.saved()
-        self._runtime.advice.saved = self._state.step
-
-    def _ending(self, vote: Ballot) -> Ending | None:
-        out_of_patience = self.config.patience is not None and self._state.best.since >= self.config.patience
-        return stopping.ending(vote, self._state.step, self._training.end, out_of_patience)
-
-    def _conclude(self, ending: Ending) -> None:
-        self._record.conclude(ending)
-        if ending.signal:
-            self._reporter.close()
-            if not self._training.replay and slurm.requeue(None if ending.job_ending else ending.signal):
-                self._runtime.console.say("Slurm will run this job again.")
-
-    def _fail(self, error: BaseException) -> None:
-        """Only the leader acts, and with no collective: the other ranks may be gone."""
-        if not self._world.is_leader or (not self._opened and (isinstance(error, InputError) or self._record.fresh)):
-            return
-        self._runtime.announce(alone=True)
-        if not self._record.store.is_owned:
-            return failures.attach(None)
-        with suppress(OSError, RunError):
-            if not self._opened:
-                self._open_folder()
-            self._record.update()
-        self._record.fail(error, self._state.step)

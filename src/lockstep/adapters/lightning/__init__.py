@@ -10,7 +10,7 @@ from lockstep.trainer import Trainer
 def from_lightning(
     make_module: Callable[[], Any], config: Config, train: Any = None, val: Any = None, *, datamodule: Any = None
 ) -> Trainer:
-    """A Trainer for a LightningModule. Build it on every rank. What it cannot honour, it refuses by name.
+    """Return a Trainer for a LightningModule. Call this on every rank. What it cannot honour, it refuses by name.
 
     Example:
         from_lightning(lambda: Classifier(lr=0.01), Config(run_dir="runs/a", epochs=5), datamodule=Digits()).fit()
@@ -21,6 +21,6 @@ def from_lightning(
         val: The same, or a list or a dict of them.
         datamodule: A LightningDataModule, in place of both.
     """
-    from lockstep.adapters.lightning.trainer import LightningTrainer  # it needs torchmetrics, which Lightning brings
+    from lockstep.adapters.lightning.build import build_trainer  # it needs torchmetrics, which Lightning brings
 
-    return LightningTrainer(make_module, config, train, val, datamodule)
+    return build_trainer(make_module, config, train, val, datamodule)

@@ -1,6 +1,8 @@
 """What hooks change in a module's attributes and in its data, found by comparing, and kept in checkpoints.
 
 A resume builds all these objects anew. A checkpoint holds only the values that have changed, each with its path.
+`compute/attributes.py` does that for a model's plain attributes. This also reaches into other objects, such as a
+scheduler that a hook steps, a dataset or a data module, and tells which changes a checkpoint cannot hold.
 """
 
 import inspect
@@ -17,6 +19,7 @@ from torch import nn
 from torch.utils.data import Dataset, Sampler
 
 from lockstep.adapters.lightning import inspection
+from lockstep.compute.attributes import refill
 from lockstep.data import hashing, objects, seeds
 from lockstep.run import codec
 
@@ -25,44 +28,50 @@ Path = tuple[Any, ...]
 
 _DEPTH = 8
 _MOST_HASHED_BYTES = 2**24
+_BOOKKEEPING = {*vars(nn.Module()), "_trainer", "trainer", "log"}
+_COMPARED_AS_A_WHOLE = (torch.Tensor, np.ndarray, ModuleType, type, *objects.GENERATOR_TYPES)
 
 
-class Snapshot(NamedTuple):
+class Look(NamedTuple):
     """An object as it was. It has either parts, or a mark that differs once its content does."""
 
     value: Any
-    parts: dict[Any, "Snapshot"] | None
+    parts: dict[Any, "Look"] | None
     mark: Any = None
 
 
 class Change(NamedTuple):
+    """A place where two looks differ."""
+
     path: Path
     in_place: bool  # else another object has taken its place
 
 
-class Changes:
+class KeptChanges:
+    """The paths at which something has changed. A checkpoint gets the values that they have then."""
+
     def __init__(self, roots: Callable[[], dict[str, Any]]) -> None:
         self._roots = roots
         self.kept: dict[Path, bool] = {}
         """Whether the value at each path has only ever been changed in place."""
 
-    def snapshot(self, is_skipped: Callable[[Any], bool], thorough: bool) -> Snapshot:
+    def look(self, is_skipped: Callable[[Any], bool], thorough: bool) -> Look:
         """Look at everything that is not skipped.
 
         A `thorough` look is slower. It also sees a write through `.data`, or into the middle of a long list.
         """
         depth_seen: dict[int, int] = {}
 
-        def look(value: Any, depth: int) -> Snapshot:
+        def look_at(value: Any, depth: int) -> Look:
             if depth_seen.get(id(value), 0) >= depth or is_skipped(value):
-                return Snapshot(value, None)
+                return Look(value, None)
             depth_seen[id(value)] = depth
             parts = _visible_parts(value, width=1000 if thorough else 64)
             if parts is None:
-                return Snapshot(value, None, _mark(value, thorough))
-            return Snapshot(value, {key: look(part, depth - 1) for key, part in parts.items()})
+                return Look(value, None, _mark(value, thorough))
+            return Look(value, {key: look_at(part, depth - 1) for key, part in parts.items()})
 
-        return Snapshot(None, {name: look(root, _DEPTH) for name, root in self._roots().items()})
+        return Look(None, {name: look_at(root, _DEPTH) for name, root in self._roots().items()})
 
     def keep(self, change: Change) -> None:
         self.kept[change.path] = change.in_place and self.kept.get(change.path, True)
@@ -95,19 +104,23 @@ class Changes:
             except LookupError:
                 continue  # it was part of an object that each validation makes anew
             exists = not isinstance(table, dict) or path[-1] in table
-            if not (in_place and exists and _put_into(table[path[-1]], state)):
-                table[path[-1]] = state
+            restored = _restored(table[path[-1]], state) if in_place and exists else state
+            if not exists or table[path[-1]] is not restored:  # a tuple's items can only be changed in place
+                table[path[-1]] = restored
 
 
-def differences(before: Snapshot, now: Snapshot, path: Path = ()) -> Iterator[Change]:
-    """Yield the smallest parts that have changed between two snapshots."""
+def differences(before: Look, now: Look, path: Path = ()) -> Iterator[Change]:
+    """Yield the smallest parts that have changed between two looks."""
     if before.value is not now.value:
         is_simple = isinstance(now.value, int | float | str | np.generic)
         if not (is_simple and repr(before.value) == repr(now.value)):
             yield Change(path, in_place=False)
     elif before.parts is None or now.parts is None:
-        has_grown = (before.parts is None) != (now.parts is None) and (before.mark or now.mark) is not None
-        if has_grown or (None not in (before.mark, now.mark) and before.mark != now.mark):
+        # A long container has a mark, and a short one has parts. What was skipped has neither.
+        has_a_mark = before.mark is not None or now.mark is not None
+        has_other_length = has_a_mark and (before.parts is not None or now.parts is not None)
+        has_other_mark = before.mark is not None and now.mark is not None and before.mark != now.mark
+        if has_other_length or has_other_mark:
             yield Change(path, in_place=True)
     elif isinstance(now.value, list | dict) and list(before.parts) != list(now.parts):
         yield Change(path, in_place=True)
@@ -120,10 +133,8 @@ def differences(before: Snapshot, now: Snapshot, path: Path = ()) -> Iterator[Ch
 
 
 def describe(path: Path) -> str:
+    """Return a path as it is written in Python, such as `self.rates[0]`."""
     return path[0] + "".join(f".{key}" if isinstance(key, str) else f"[{key!r}]" for key in path[1:])
-
-
-_BOOKKEEPING = {*vars(nn.Module()), "_trainer", "trainer", "log"}
 
 
 def _table(value: Any) -> Any:
@@ -139,14 +150,14 @@ def _table(value: Any) -> Any:
 def _visible_parts(value: Any, width: int) -> dict[Any, Any] | None:
     """Return the parts to look at one by one, or None for an object that is compared as a whole."""
     if isinstance(value, dict | list | tuple):
-        return None if len(value) > width else dict(value if isinstance(value, dict) else enumerate(value))
+        if len(value) > width:
+            return None
+        return dict(value) if isinstance(value, dict) else dict(enumerate(value))
     kind = type(value)
     is_standard = kind.__module__.partition(".")[0] in sys.stdlib_module_names
     if is_standard and kind not in (Namespace, SimpleNamespace):
         return None
-    if isinstance(value, (torch.Tensor, np.ndarray, ModuleType, type, *objects.GENERATOR_TYPES)) or _saves_itself(
-        value
-    ):
+    if isinstance(value, _COMPARED_AS_A_WHOLE) or _saves_itself(value):
         return None
     # A library keeps its caches under private names, and merely reading from it may fill them.
     hides_private = objects.is_installed(kind) and not _holds_data(value)
@@ -159,12 +170,12 @@ def _visible_parts(value: Any, width: int) -> dict[Any, Any] | None:
 
 
 def _holds_data(value: Any) -> bool:
-    """Whether it is a LightningModule, a data module, a dataset or a sampler."""
+    """Return whether it is a LightningModule, a data module, a dataset or a sampler."""
     return inspection.is_a(value, "DataHooks") or isinstance(value, Dataset | Sampler)
 
 
 def _saves_itself(value: Any) -> bool:
-    """Whether it is, say, a scheduler that a hook steps, or a network that the module's state dict lacks."""
+    """Return whether it has a state dict to save, as a scheduler has, or a network that is no layer of the module."""
     if _holds_data(value):
         return False
     if isinstance(value, nn.Module):
@@ -173,6 +184,7 @@ def _saves_itself(value: Any) -> bool:
 
 
 def _mark(value: Any, thorough: bool) -> Any:
+    """Return something that differs once the object's content does, or None if that cannot be told."""
     if isinstance(value, objects.GENERATOR_TYPES):
         return None if type(value).__name__ == "SystemRandom" else codec.plain(seeds.generator_state(value))
     if _saves_itself(value):
@@ -199,6 +211,7 @@ class _Items:
 
 
 def _state_of(value: Any, in_place: bool) -> Any:
+    """Return what a checkpoint is to hold of an object."""
     if in_place and isinstance(value, objects.GENERATOR_TYPES):
         return seeds.generator_state(value)
     if in_place and _saves_itself(value):
@@ -206,21 +219,12 @@ def _state_of(value: Any, in_place: bool) -> Any:
     return value
 
 
-def _put_into(target: Any, state: Any) -> bool:
-    """Restore an object in place, since the script or the dataset may hold it too. Return whether that was possible."""
+def _restored(target: Any, state: Any) -> Any:
+    """Return the object with this state. It is changed in place if it can be, since the script may hold it too."""
     if isinstance(target, objects.GENERATOR_TYPES):
         seeds.set_generator_state(target, state)
-    elif _saves_itself(target):
+        return target
+    if _saves_itself(target):
         target.load_state_dict(codec.merged(target.state_dict(), state))
-    elif isinstance(target, torch.Tensor) and isinstance(state, torch.Tensor) and target.shape == state.shape:
-        target.detach().copy_(state)
-    elif isinstance(target, np.ndarray) and isinstance(state, np.ndarray) and target.shape == state.shape:
-        target[...] = state
-    elif isinstance(target, list):
-        target[:] = state
-    elif isinstance(target, dict | set):
-        target.clear()
-        target.update(state)
-    else:
-        return False
-    return True
+        return target
+    return refill(target, state)

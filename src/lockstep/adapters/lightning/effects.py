@@ -10,20 +10,19 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from lockstep import pytree
 from lockstep.adapters.lightning.logs import Logged
 from lockstep.adapters.lightning.metric_objects import MetricObjects, Update
-from lockstep.cluster.world import World
 
 
 @dataclass
 class Effects:
+    """What one call has done, in a form that can be sent to the other ranks."""
+
     logs: list[Logged] = field(default_factory=list)
     writes: list[tuple[str, Any]] = field(default_factory=list)  # to the logger: a number or a picture, by name
-    updates: dict[str, Update] = field(default_factory=dict)
-    appended: dict[str, list[Any]] = field(default_factory=dict)
+    updates: dict[str, Update] = field(default_factory=dict)  # of torchmetrics objects, by their path
+    appended: dict[str, list[Any]] = field(default_factory=dict)  # to the module's lists, by their name
 
     def __bool__(self) -> bool:
         return any(vars(self).values())
@@ -37,7 +36,7 @@ class Call:
     effects: Effects = field(default_factory=Effects)
     reads: list[str] = field(default_factory=list)  # values of the host that a CUDA graph would freeze
     lists_read: list[str] = field(default_factory=list)  # which it has changed other than by just appending
-    metrics_read: list[str] = field(default_factory=list)
+    metrics_read: list[str] = field(default_factory=list)  # which it has computed or reset
 
 
 current: ContextVar[Call | None] = ContextVar("current", default=None)
@@ -45,7 +44,9 @@ current: ContextVar[Call | None] = ContextVar("current", default=None)
 
 @contextmanager
 def calling(name: str) -> Iterator[Call]:
-    token = current.set(call := Call(name))
+    """Enter this around a method of the module, so that `self.log` knows where it is called from."""
+    call = Call(name)
+    token = current.set(call)
     try:
         yield call
     finally:
@@ -56,46 +57,30 @@ def calling(name: str) -> Iterator[Call]:
 
 @contextmanager
 def recording(name: str, module: Any, metrics: MetricObjects, in_order: bool = False) -> Iterator[Call]:
-    """With `in_order`, this rank runs every batch, so the module's lists and metrics may be read."""
-    table = vars(module)
-    lists = {key: value for key, value in table.items() if type(value) is list}
-    copies = {key: _Watched(value) for key, value in lists.items()}
+    """Enter this around a step. What it does to the module's lists and metrics is recorded, and then undone.
+
+    With `in_order`, this rank runs every batch. So a step may also read a list that it changes, and that change stays.
+    """
+    attributes = vars(module)
+    lists = {key: value for key, value in attributes.items() if type(value) is list}
+    watched = {key: _Watched(value) for key, value in lists.items()}
     with calling(name) as call, metrics.recording(call.effects.updates, call.metrics_read.append):
-        table.update(copies)
+        attributes.update(watched)
         try:
             yield call
         finally:
-            for key, copy in copies.items():
-                uses, items = set(copy.uses), list.copy(copy)
-                if table.get(key) is copy:
-                    table[key] = lists[key]
-                if uses & _CHANGES or (uses and len(items) > len(lists[key])):
+            for key, original in lists.items():
+                uses = set(watched[key].uses)
+                items = list.copy(watched[key])
+                has_grown = len(items) > len(original)
+                if attributes.get(key) is watched[key]:
+                    attributes[key] = original
+                if uses & _CHANGES or (uses and has_grown):
                     call.lists_read.append(key)
                     if in_order:
-                        lists[key][:] = items
-                elif len(items) > len(lists[key]):
-                    call.effects.appended[key] = items[len(lists[key]) :]
-
-
-def apply(effects: Effects, module: Any, metrics: MetricObjects) -> None:
-    for path, update in effects.updates.items():
-        metrics.apply(path, update)
-    for name, items in effects.appended.items():
-        getattr(module, name).extend(items)
-
-
-def gather(own: list[tuple[Any, ...]], world: World, device: torch.device) -> list[tuple[Any, ...]]:
-    """All ranks' entries, sorted by their first items."""
-    if world.size > 1:
-        sent = pytree.map_leaves(lambda leaf: _OnDevice(leaf.cpu()) if getattr(leaf, "is_cuda", False) else leaf, own)
-        received = [entry for theirs in world.all_gather(sent) for entry in theirs]
-        own = pytree.map_leaves(lambda leaf: leaf.tensor.to(device) if isinstance(leaf, _OnDevice) else leaf, received)
-    return sorted(own, key=lambda entry: entry[0])
-
-
-class _OnDevice:
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
+                        original[:] = items
+                elif has_grown:
+                    call.effects.appended[key] = items[len(original) :]
 
 
 class _Watched(list[Any]):
@@ -107,6 +92,8 @@ class _Watched(list[Any]):
 
 
 def _noting(name: str) -> Callable[..., Any]:
+    """Return the list's method of this name, for `_Watched`."""
+
     def method(self: _Watched, *arguments: Any, **options: Any) -> Any:
         self.uses.add(name)
         return getattr(list, name)(self, *arguments, **options)

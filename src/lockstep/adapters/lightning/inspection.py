@@ -39,16 +39,19 @@ _UNSUPPORTED = {
     "validation_epoch_end": "Lightning 2 has none. Append them to a list, and read it in on_validation_epoch_end.",
 }
 _PHASES = "Give a lockstep.Trainer phases=, with a lockstep.Phase for each optimizer whose step returns its loss."
-_DEPTH, _WIDTH = 4, 64
+_MARK_DEPTH = 4
+_MARK_WIDTH = 64  # the items at a container's end that a mark covers
 
 
 def is_a(thing: Any, name: str) -> bool:
-    """By name, as each of Lightning's two packages has its own classes."""
+    """Return whether it is of Lightning's class of this name. Each of Lightning's two packages has its own."""
     return any(kind.__name__ == name and _is_library(kind) for kind in type(thing).__mro__)
 
 
 def overrides(thing: Any, name: str) -> bool:
-    return callable(method := getattr(thing, name, None)) and not _is_library(method)
+    """Return whether it has a method of this name that is the user's, and not Lightning's."""
+    method = getattr(thing, name, None)
+    return callable(method) and not _is_library(method)
 
 
 def _is_library(thing: Any) -> bool:
@@ -70,18 +73,21 @@ def check(module: Any) -> None:
             f"{kind} {cause}, but manual optimization is not supported: Lockstep steps the optimizers itself, once "
             f"all micro-batches have run. {_PHASES}"
         )
-    if unknown := parameters.keys() & {"dataloader_iter", "hiddens"}:
-        raise InputError(f"{kind}.training_step takes {unknown.pop()}. Have it take (batch, batch_idx).")
+    for name in ("dataloader_iter", "hiddens"):
+        if name in parameters:
+            raise InputError(f"{kind}.training_step takes {name}. Have it take (batch, batch_idx).")
     for name, fix in _UNSUPPORTED.items():
         if overrides(module, name):
             raise InputError(f"{kind} overrides {name}, which Lockstep cannot call. {fix}")
 
 
-def with_its_arguments(method: Callable[..., Any], *arguments: Any) -> Any:
-    """Call it with as many as it takes. A step may leave out batch_idx, and a hook dataloader_idx."""
+def call_with_as_many(method: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a method with as many arguments as it takes. A step may leave out batch_idx, and a hook dataloader_idx."""
     kinds = [parameter.kind for parameter in inspect.signature(method).parameters.values()]
+    if inspect.Parameter.VAR_POSITIONAL in kinds:
+        return method(*arguments)
     count = sum(kind <= inspect.Parameter.POSITIONAL_OR_KEYWORD for kind in kinds)
-    return method(*(arguments if inspect.Parameter.VAR_POSITIONAL in kinds else arguments[:count]))
+    return method(*arguments[:count])
 
 
 def attributes_used(
@@ -91,37 +97,55 @@ def attributes_used(
 
     With `keys`, every string in them counts too, as in `self.hparams["decay"]`.
     """
-    found, waiting, seen = set(), list(methods), set()
+    found = set()
+    waiting = list(methods)
+    seen = set()
     while waiting:
-        if (name := waiting.pop()) in seen:
+        name = waiting.pop()
+        if name in seen:
             continue
         seen.add(name)
-        for own in (vars(kind).get(name) for kind in type(module).__mro__ if not _is_library(kind)):
-            for step in _instructions(getattr(own, "fget", own)):
-                is_key = step.opname == "LOAD_CONST" and isinstance(step.argval, str)
-                is_read = step.opname in ("LOAD_ATTR", "LOAD_METHOD")
-                if (reading and is_read) or (writing and step.opname == "STORE_ATTR") or (keys and is_key):
-                    found.add(step.argval)
-                if is_read or step.opname == "STORE_ATTR":  # it may be a method or a property
-                    waiting.append(step.argval)
+        for instruction in _instructions_of_method(module, name):
+            is_key = instruction.opname == "LOAD_CONST" and isinstance(instruction.argval, str)
+            is_read = instruction.opname in ("LOAD_ATTR", "LOAD_METHOD")
+            is_write = instruction.opname == "STORE_ATTR"
+            if (reading and is_read) or (writing and is_write) or (keys and is_key):
+                found.add(instruction.argval)
+            if is_read or is_write:  # it may be a method or a property
+                waiting.append(instruction.argval)
     return found
 
 
 def reads_argument(method: Any, position: int) -> bool:
+    """Return whether a method uses the argument at this position, or a later one."""
     parameters = list(inspect.signature(method).parameters.values())
-    names = {own.name for own in parameters[position:]} | {p.name for p in parameters if p.kind is p.VAR_POSITIONAL}
-    return any(
-        step.opname.startswith("LOAD_") and names & set(step.argval if type(step.argval) is tuple else [step.argval])
-        for step in _instructions(method)
-    )
+    names = {parameter.name for parameter in parameters[position:]}
+    names |= {parameter.name for parameter in parameters if parameter.kind is parameter.VAR_POSITIONAL}
+    for instruction in _instructions(method):
+        # From Python 3.13 on, one instruction may load two variables.
+        loaded = instruction.argval if type(instruction.argval) is tuple else [instruction.argval]
+        if instruction.opname.startswith("LOAD_") and names & set(loaded):
+            return True
+    return False
+
+
+def _instructions_of_method(thing: Any, name: str) -> Iterator[dis.Instruction]:
+    """Yield the instructions of a method or a property, in each of the user's classes that defines it."""
+    for kind in type(thing).__mro__:
+        if not _is_library(kind):
+            member = vars(kind).get(name)
+            yield from _instructions(getattr(member, "fget", member))
 
 
 def _instructions(function: Any) -> Iterator[dis.Instruction]:
+    """Yield the instructions of a function, and of the functions and comprehensions inside it."""
     code = function if isinstance(function, CodeType) else getattr(inspect.unwrap(function), "__code__", None)
-    for step in dis.get_instructions(code) if code else ():
-        yield step
-        if isinstance(step.argval, CodeType):
-            yield from _instructions(step.argval)
+    if code is None:
+        return
+    for instruction in dis.get_instructions(code):
+        yield instruction
+        if isinstance(instruction.argval, CodeType):
+            yield from _instructions(instruction.argval)
 
 
 class _Same:
@@ -134,8 +158,8 @@ class _Same:
         return isinstance(other, _Same) and other.thing is self.thing
 
 
-def mark(value: Any, depth: int = _DEPTH) -> Any:
-    """A value that changes when this one is replaced or changed in place. Of a long container, it sees the end."""
+def mark(value: Any, depth: int = _MARK_DEPTH) -> Any:
+    """Return something that differs once this value is replaced or changed. Of a long container, it sees the end."""
     if value is None or isinstance(value, int | float | str | np.generic):
         return repr(value)
     inside: Any = None
@@ -146,7 +170,7 @@ def mark(value: Any, depth: int = _DEPTH) -> Any:
     elif depth == 0 or isinstance(value, nn.Module | ModuleType | type) or inspect.isroutine(value):
         pass
     elif isinstance(value, list | tuple | deque | dict):
-        last = islice(reversed(value.values() if isinstance(value, dict) else value), _WIDTH)
+        last = islice(reversed(value.values() if isinstance(value, dict) else value), _MARK_WIDTH)
         inside = len(value), [mark(item, depth - 1) for item in last]
     elif isinstance(value, set):
         inside = len(value)
@@ -160,4 +184,5 @@ def marks(table: Mapping[str, Any], names: Iterable[str]) -> dict[str, Any]:
 
 
 def changed(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """Return the names whose marks are new or differ."""
     return sorted(name for name in now if before.get(name) != now[name])

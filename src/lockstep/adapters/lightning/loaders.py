@@ -11,18 +11,30 @@ from torch.utils.data import DataLoader, IterableDataset, Subset
 from lockstep import pytree
 from lockstep.config import Config, is_set
 from lockstep.data import hashing, seeds
+from lockstep.data.checks import check_dataset
 from lockstep.data.sampling.mix import Mix
 from lockstep.data.seeds import KeptGenerators
 from lockstep.errors import InputError
 
 
 class ValidationSet(NamedTuple):
+    """A validation loader, taken apart."""
+
     dataset: Any
     collate: Any
     batch_size: int
     workers: int
     prefix: str = ""  # what a dict of sets puts before its values' names
     suffix: str = ""  # what a list of them puts after, as in Lightning
+
+    @property
+    def name(self) -> str:
+        """What a checkpoint and the messages call it."""
+        return f"val {self.prefix}{self.suffix}".replace("/", "").strip()
+
+    def name_in_row(self, value: str) -> str:
+        """Return the name of one of its values in the validation's row."""
+        return f"{self.prefix}{value}{self.suffix}"
 
 
 @dataclass(frozen=True)
@@ -38,7 +50,7 @@ class WholeBatch:
 
 def for_training(train: Any) -> dict[str, Any]:
     """Return the Trainer's arguments for a dataset or a DataLoader."""
-    loaders = _several(train)
+    loaders = _loaders_in(train)
     if len(loaders) > 1:
         raise InputError(
             f"There are {len(loaders)} training loaders, but a step reads one dataset. Join their datasets with "
@@ -101,14 +113,14 @@ def objections(loader: Any, config: Config) -> Iterator[str]:
 
 
 def objections_to_validation(val: Any) -> Iterator[str]:
-    for loader in _several(val) or [val]:
+    for loader in _loaders_in(val) or [val]:
         if isinstance(loader, DataLoader):
             yield from _objections_to_any(loader)
 
 
 def objections_to_returned(method: str, returned: Any) -> Iterator[str]:
     """Lightning reads batches from whatever the method returns, but Lockstep reads samples from a dataset."""
-    for loader in _several(returned) or [returned]:
+    for loader in _loaders_in(returned) or [returned]:
         if loader is not None and not isinstance(loader, DataLoader):
             yield (
                 f"{method} returned a {type(loader).__name__}, and no DataLoader. If it gives whole batches, return "
@@ -146,15 +158,28 @@ def rows_in(batch: Any, collate: Any) -> int | None:
 
 def for_validation(val: Any, config: Config) -> list[ValidationSet]:
     """Return the sets for a dataset or a DataLoader, for a dict of those, or for a list of loaders."""
+    with seeds.preserved():
+        seeds.reseed(seeds.derive(config.seed, "val sampler"))
+        val_sets = _validation_sets(val, config)
+    for val_set in val_sets:
+        check_dataset(val_set.dataset, "val")
+    return val_sets
+
+
+def _validation_sets(val: Any, config: Config) -> list[ValidationSet]:
+    if val is None:
+        return []
     if isinstance(val, Mapping):
-        return [_one(loader, config)._replace(prefix=f"{name}/") for name, loader in val.items()]
-    loaders = _several(val)
+        return [_validation_set(loader, config)._replace(prefix=f"{name}/") for name, loader in val.items()]
+    loaders = _loaders_in(val)
     if len(loaders) > 1:
-        return [_one(loader, config)._replace(suffix=f"/dataloader_idx_{n}") for n, loader in enumerate(loaders)]
-    return [] if val is None else [_one(loaders[0] if loaders else val, config)]
+        return [
+            _validation_set(loader, config)._replace(suffix=f"/dataloader_idx_{n}") for n, loader in enumerate(loaders)
+        ]
+    return [_validation_set(loaders[0] if loaders else val, config)]
 
 
-def _one(val: Any, config: Config) -> ValidationSet:
+def _validation_set(val: Any, config: Config) -> ValidationSet:
     if not isinstance(val, DataLoader):
         return ValidationSet(val, None, config.micro_batch_size or config.batch_size, config.workers)
     if _has_batch_sampler(val):
@@ -170,20 +195,23 @@ def _one(val: Any, config: Config) -> ValidationSet:
     return ValidationSet(dataset, _collate(val), batch_size, config.workers or val.num_workers)
 
 
-def _several(given: Any) -> list[Any]:
+def _loaders_in(container: Any) -> list[Any]:
     """Return the loaders or datasets in a list or a dict. A list of anything else is itself a dataset."""
-    if type(given).__name__ == "CombinedLoader":
+    if type(container).__name__ == "CombinedLoader":
         raise InputError("A CombinedLoader is not supported. Give one training loader, and a list for validation.")
-    items = list(given.values()) if isinstance(given, Mapping) else given if isinstance(given, list | tuple) else []
+    if not isinstance(container, Mapping | list | tuple):
+        return []
+    items = list(container.values()) if isinstance(container, Mapping) else container
     return list(items) if items and isinstance(items[0], DataLoader | data.Dataset) else []
 
 
 def _has_batch_sampler(loader: DataLoader[Any]) -> bool:
-    """Whether the user has given it one. torch makes one itself for a loader with a batch_size."""
+    """Return whether the user has given it one. torch makes one itself for a loader with a batch_size."""
     return loader.batch_size is None and loader.batch_sampler is not None
 
 
 def _collate(loader: DataLoader[Any]) -> Any:
+    """Return the Trainer's `collate` for a loader, which is None for torch's default."""
     if type(loader).__iter__ is not DataLoader.__iter__:
         raise InputError(
             f"{type(loader).__name__} has its own __iter__, but Lockstep reads the dataset itself. Use a DataLoader, "
@@ -195,14 +223,17 @@ def _collate(loader: DataLoader[Any]) -> Any:
 
 
 def _shuffles(loader: DataLoader[Any]) -> bool | None:
-    """Return None if its sampler does more than to read each sample once."""
+    """Return whether a loader shuffles, or None if its sampler does anything but read each sample once."""
     sampler: Any = loader.sampler
     if isinstance(loader.dataset, IterableDataset):
         return False
     if type(sampler) is data.DistributedSampler:
         return sampler.shuffle
-    is_whole = type(sampler) in (data.RandomSampler, data.SequentialSampler) and len(sampler) == len(loader.dataset)  # type: ignore[arg-type]
-    return type(sampler) is data.RandomSampler if is_whole and not getattr(sampler, "replacement", False) else None
+    if type(sampler) not in (data.RandomSampler, data.SequentialSampler) or getattr(sampler, "replacement", False):
+        return None
+    if len(sampler) != len(loader.dataset):  # type: ignore[arg-type]
+        return None
+    return type(sampler) is data.RandomSampler
 
 
 def _objections_to_any(loader: DataLoader[Any]) -> Iterator[str]:
@@ -220,7 +251,7 @@ def _objections_to_any(loader: DataLoader[Any]) -> Iterator[str]:
 
 
 def _needs_worker_init(loader: DataLoader[Any]) -> bool:
-    """Whether the first sample is another without `worker_init_fn`. Most only seed, which makes no difference."""
+    """Return whether the first sample differs without `worker_init_fn`. Most only seed, which changes nothing."""
 
     def first_sample(worker_init_fn: Any) -> int:
         probe = DataLoader(

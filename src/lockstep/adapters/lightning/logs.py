@@ -19,6 +19,8 @@ _REDUCTIONS: dict[str, Callable[[float, float], float]] = {
 
 
 class Logged(NamedTuple):
+    """One call of `self.log`."""
+
     name: str
     value: Any  # a number, a scalar tensor, or the path of a torchmetrics object
     on_step: bool
@@ -27,10 +29,20 @@ class Logged(NamedTuple):
     batch_size: Any
     by_loader: bool  # whether each validation loader has its own
 
+    @property
+    def is_metric(self) -> bool:
+        return isinstance(self.value, str)
+
 
 def name_for(name: str) -> str:
-    """A row has its own step, epoch and count."""
+    """Return the name that a logged value has in a row. A row has its own step, epoch and count."""
     return f"logged_{name}" if name in RESERVED else name
+
+
+def name_as_logged(name: str) -> str:
+    """Undo `name_for`."""
+    logged = name.removeprefix("logged_")
+    return logged if logged in RESERVED else name
 
 
 def reduction_for(name: str, reduce_fx: Any) -> str:
@@ -41,6 +53,7 @@ def reduction_for(name: str, reduce_fx: Any) -> str:
 
 
 def scalar(name: str, value: Any) -> Any:
+    """Return a logged value as a float or a scalar tensor, without waiting for the device."""
     if isinstance(value, torch.Tensor) and value.numel() == 1:
         return value.detach().reshape(())
     if isinstance(value, numbers.Real):
@@ -62,16 +75,18 @@ class Totals:
         return name in self.numbers or name in self.metrics
 
     def add(self, name: str, logged: Logged, examples: int = 1) -> None:
-        if isinstance(logged.value, str):
-            self.metrics[name], self.to_reset[logged.value] = logged.value, True
+        if logged.is_metric:
+            self.metrics[name] = logged.value
+            self.to_reset[logged.value] = True
         else:
             count = float(logged.batch_size or examples) if logged.reduction == "mean" else 1.0
             self.add_sum(name, float(logged.value) * count, count, logged.reduction)
 
     def add_sum(self, name: str, total: float, count: float, reduction: str = "mean") -> None:
         if name in self.numbers:
-            _, earlier, counted = self.numbers[name]
-            total, count = _REDUCTIONS[reduction](earlier, total), counted + count
+            _, earlier_total, earlier_count = self.numbers[name]
+            total = _REDUCTIONS[reduction](earlier_total, total)
+            count = earlier_count + count
         self.numbers[name] = reduction, total, count
 
     def _values(self, metrics: MetricObjects) -> dict[str, float]:
@@ -82,11 +97,12 @@ class Totals:
         return reduced | {name: float(scalar(name, metrics.value(path))) for name, path in self.metrics.items()}
 
     def close(self, run_hook: Callable[[dict[str, float]], list[Logged]], metrics: MetricObjects) -> dict[str, float]:
-        """The values at an epoch's end, with those of its hook, which is given the others. The metrics are reset."""
-        values, more = self._values(metrics), Totals()
+        """Return the epoch's values, and reset the metrics. The hook is given those so far, and may log more."""
+        values = self._values(metrics)
+        of_hook = Totals()
         for logged in run_hook(values):
-            more.add(logged.name, logged)
-        values |= more._values(metrics)
-        for path in self.to_reset | more.to_reset:
+            of_hook.add(logged.name, logged)
+        values |= of_hook._values(metrics)
+        for path in self.to_reset | of_hook.to_reset:
             metrics.reset(path)
         return values

@@ -13,11 +13,9 @@ from torch import nn
 from torchmetrics import Metric, MetricCollection
 from torchmetrics.utilities import data
 
-from lockstep import compat
 from lockstep.errors import InputError
 
 _EXACT = (data.dim_zero_sum, data.dim_zero_max, data.dim_zero_min, data.dim_zero_cat)
-_FORWARD = Metric.forward  # the checks of a step patch it, to warn of means over micro-batches, which these are not
 
 
 class Update(NamedTuple):
@@ -29,35 +27,37 @@ class Update(NamedTuple):
 
 
 class MetricObjects:
+    """Records, applies and saves the updates of all the torchmetrics objects in a module."""
+
     def __init__(self, module: nn.Module) -> None:
         self._module = module
         self.by_path: dict[str, Metric] = {}
-        """The outermost ones. A wrapper updates its own."""
+        """The outermost metrics. A wrapper updates those inside it."""
         self.find()
 
     def find(self) -> None:
-        """A hook may have made new ones."""
+        """Look for the module's metrics again. A hook may have made new ones."""
         self.by_path = {}
-        for path, own in self._module.named_modules():
-            if isinstance(own, MetricCollection):
-                own._enable_compute_groups = False  # with them, metrics would share their states
-            if isinstance(own, Metric):
-                own.distributed_available_fn = _never  # every rank has all the updates
+        for path, layer in self._module.named_modules():
+            if isinstance(layer, MetricCollection):
+                layer._enable_compute_groups = False  # with them, metrics would share their states
+            if isinstance(layer, Metric):
+                layer.distributed_available_fn = _never  # every rank has all the updates
                 if not path.startswith(tuple(f"{outer}." for outer in self.by_path)):
-                    self.by_path[path] = own
+                    self.by_path[path] = layer
 
     def path_of(self, metric: Metric, name: str) -> str:
-        for path, own in self._module.named_modules():
-            if own is metric:
+        for path, layer in self._module.named_modules():
+            if layer is metric:
                 return path
         raise InputError(f"self.log({name!r}) got a metric that the module does not hold. Make it an attribute.")
 
     def attribute_names(self) -> set[tuple[str, str]]:
-        return {(path, name) for path, own in self._all() for name in vars(own)}
+        return {(path, name) for path, metric in self._all() for name in vars(metric)}
 
     @contextmanager
     def recording(self, updates: dict[str, Update], on_compute: Callable[[str], None]) -> Iterator[None]:
-        """Inside, a metric starts empty at its first use. Afterwards it is as it was, and `updates` has the rest."""
+        """Have each metric start empty at its first use inside. Then put it back, and its update into `updates`."""
         with ExitStack() as stack:
             for path, metric in self.by_path.items():
                 stack.enter_context(_Recording(metric, partial(updates.__setitem__, path), partial(on_compute, path)))
@@ -73,7 +73,7 @@ class MetricObjects:
             metric.update(*arguments, **options)
 
     def value(self, path: str, updates: Iterable[Update] | None = None) -> Any:
-        """On all that it has seen since its last reset, or on just these updates."""
+        """Compute a metric on all that it has seen since its last reset, or on just these updates."""
         metric: Any = self._module.get_submodule(path)
         with ExitStack() as stack:
             if updates is not None:
@@ -86,25 +86,30 @@ class MetricObjects:
         self._module.get_submodule(path).reset()  # type: ignore[operator]
 
     def state_dict(self) -> dict[str, Any]:
-        return {path: own.metric_state | {"_update_count": own._update_count} for path, own in self._all()}
+        return {path: metric.metric_state | {"_update_count": metric._update_count} for path, metric in self._all()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        for path, own in self._all():
-            vars(own).update(saved.get(path, {}), _computed=None)
+        for path, metric in self._all():
+            vars(metric).update(saved.get(path, {}), _computed=None)
 
     def _all(self) -> list[tuple[str, Metric]]:
-        return [(path, own) for path, own in self._module.named_modules() if isinstance(own, Metric)]
+        return [(path, layer) for path, layer in self._module.named_modules() if isinstance(layer, Metric)]
 
 
 class _Recording(ExitStack):
+    """Replaces one metric's methods, to note how a step uses it. At its exit, the metric is as it was."""
+
     def __init__(self, metric: Metric, keep: Callable[[Update], None], on_compute: Callable[[], None]) -> None:
         super().__init__()
-        self._metric, self._keep, self._on_compute = metric, keep, on_compute
+        self._metric = metric
+        self._keep = keep
+        self._on_compute = on_compute
         self._calls: list[tuple[Any, Any]] = []
-        self._is_used = self._is_inside = self._forward = False
+        self._is_used = False
+        self._is_inside = False  # one of the methods, which may call the others
+        self._forward = False
         self.callback(_put_back, metric, dict(vars(metric)))
-        forward = partial(_FORWARD, metric) if type(metric).forward is Metric.forward else metric.forward
-        methods = {"forward": forward, "update": metric.update, "compute": metric.compute, "reset": metric.reset}
+        methods = {name: getattr(metric, name) for name in ("forward", "update", "compute", "reset")}
         vars(metric).update({name: partial(self._call, name, method) for name, method in methods.items()})
 
     def _call(self, name: str, method: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
@@ -132,33 +137,36 @@ class _Recording(ExitStack):
 
 
 def _can_merge(metric: Metric) -> bool:
-    if sum(isinstance(own, Metric) for own in metric.modules()) > 1:
-        return False
-    return all(
-        isinstance(default := metric._defaults[name], list)
-        or (reduction is not None and metric.full_state_update is False)  # as its own forward does
-        or (reduction in _EXACT and not (reduction is data.dim_zero_sum and default.any()))
-        for name, reduction in metric._reductions.items()
-    )
+    """Return whether merging the states of two updates gives what making both updates would."""
+    is_wrapper = sum(isinstance(layer, Metric) for layer in metric.modules()) > 1
+    return not is_wrapper and all(_can_merge_state(metric, name) for name in metric._reductions)
+
+
+def _can_merge_state(metric: Metric, name: str) -> bool:
+    default = metric._defaults[name]
+    reduction = metric._reductions[name]
+    if isinstance(default, list):
+        return True
+    if reduction is not None and metric.full_state_update is False:  # its own forward merges too
+        return True
+    counts_default_twice = reduction is data.dim_zero_sum and bool(default.any())
+    return reduction in _EXACT and not counts_default_twice
 
 
 @contextmanager
 def _emptied(metric: Metric) -> Iterator[None]:
+    """Give a metric, and any inside it, their initial states for the length of the block."""
     with ExitStack() as stack:
-        for own in (own for own in metric.modules() if isinstance(own, Metric)):
-            stack.callback(_put_back, own, dict(vars(own)))
-            vars(own).update(copy.deepcopy(own._defaults), _computed=None, _update_count=0)
+        for layer in metric.modules():
+            if isinstance(layer, Metric):
+                stack.callback(_put_back, layer, dict(vars(layer)))
+                vars(layer).update(copy.deepcopy(layer._defaults), _computed=None, _update_count=0)
         yield
 
 
 def _put_back(metric: Metric, attributes: dict[str, Any]) -> None:
     vars(metric).clear()
     vars(metric).update(attributes)
-
-
-def without_syncing() -> Any:
-    """For a hook that makes a metric of its own. Every rank gives it the same data."""
-    return compat.torchmetrics_without_syncing()
 
 
 def _never() -> bool:

@@ -14,6 +14,8 @@ from lockstep.optim.schedule import Schedule
 
 @dataclass
 class SchedulerConfig:
+    """A scheduler and its settings, under the names that Lightning gives them."""
+
     scheduler: Any
     interval: str
     monitor: str | None
@@ -23,21 +25,28 @@ class SchedulerConfig:
     name: str | None = None
 
 
-def parse(given: Any, interval: str) -> tuple[Optimizer, list[SchedulerConfig]]:
-    """`interval` is for the schedulers that name none."""
-    parts, monitor = _listed(given), None
+def parse(returned: Any, interval: str) -> tuple[Optimizer, list[SchedulerConfig]]:
+    """Return the optimizer and the schedulers in what `configure_optimizers` has returned.
+
+    `interval` is for the schedulers that name none.
+    """
+    parts = _as_list(returned)
+    monitor = None
     if len(parts) == 2 and isinstance(parts[0], list | tuple):
-        optimizers, schedulers = list(parts[0]), _listed(parts[1])
+        optimizers = list(parts[0])
+        schedulers = _as_list(parts[1])
     elif parts and all(isinstance(part, Mapping) for part in parts):
         for part in parts:
             _check_keys(part, ["optimizer", "lr_scheduler", "monitor"], "optimizer")
-        optimizers, monitor = [part["optimizer"] for part in parts], parts[0].get("monitor")
-        schedulers = [own for part in parts for own in _listed(part.get("lr_scheduler"))]
+        optimizers = [part["optimizer"] for part in parts]
+        schedulers = [scheduler for part in parts for scheduler in _as_list(part.get("lr_scheduler"))]
+        monitor = parts[0].get("monitor")
     else:
-        optimizers, schedulers = parts, []
-    if not optimizers or not all(isinstance(own, Optimizer) for own in optimizers):
+        optimizers = parts
+        schedulers = []
+    if not optimizers or not all(isinstance(optimizer, Optimizer) for optimizer in optimizers):
         raise InputError(
-            f"configure_optimizers returned {[type(own).__name__ for own in parts]}. Return an optimizer, "
+            f"configure_optimizers returned {[type(part).__name__ for part in parts]}. Return an optimizer, "
             '([optimizer], [scheduler]), or {"optimizer": optimizer, "lr_scheduler": scheduler}.'
         )
     if len(optimizers) > 1:
@@ -45,25 +54,29 @@ def parse(given: Any, interval: str) -> tuple[Optimizer, list[SchedulerConfig]]:
             f"configure_optimizers returned {len(optimizers)} optimizers, which needs manual optimization. Give a "
             "lockstep.Trainer a list of optimizers for one loss, or phases= for a loss each."
         )
-    return optimizers[0], [_config(own, interval, monitor) for own in schedulers]
+    return optimizers[0], [_config(scheduler, interval, monitor) for scheduler in schedulers]
 
 
-def _listed(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple) else [] if given is None else [given]
+def _as_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, list | tuple) else [value]
 
 
-def _check_keys(given: Mapping[str, Any], known: list[str], needed: str) -> None:
-    for key in given.keys() - known:
-        raise InputError(f"configure_optimizers returned the key {key!r} beside {needed!r}. {suggest(key, known)}")
-    if needed not in given:
+def _check_keys(entries: Mapping[str, Any], known: list[str], needed: str) -> None:
+    for key in entries:
+        if key not in known:
+            raise InputError(f"configure_optimizers returned the key {key!r} beside {needed!r}. {suggest(key, known)}")
+    if needed not in entries:
         raise InputError(f"configure_optimizers returned a dict without {needed!r}. Add that key.")
 
 
-def _config(given: Any, interval: str, monitor: str | None) -> SchedulerConfig:
-    given = given if isinstance(given, Mapping) else {"scheduler": given}
-    _check_keys(given, [field.name for field in fields(SchedulerConfig)], "scheduler")
-    watches = isinstance(given["scheduler"], ReduceLROnPlateau)
-    config = SchedulerConfig(**{"interval": interval, "monitor": monitor, "reduce_on_plateau": watches, **given})
+def _config(scheduler: Any, interval: str, monitor: str | None) -> SchedulerConfig:
+    """Return the settings of a scheduler, or of a dict that holds one."""
+    entries = scheduler if isinstance(scheduler, Mapping) else {"scheduler": scheduler}
+    _check_keys(entries, [field.name for field in fields(SchedulerConfig)], "scheduler")
+    is_plateau = isinstance(entries["scheduler"], ReduceLROnPlateau)
+    config = SchedulerConfig(**{"interval": interval, "monitor": monitor, "reduce_on_plateau": is_plateau, **entries})
     if config.interval not in ("step", "epoch"):
         raise InputError(f'A scheduler\'s interval is {config.interval!r}. Give "step" or "epoch".')
     if config.reduce_on_plateau and config.monitor is None:
@@ -72,10 +85,11 @@ def _config(given: Any, interval: str, monitor: str | None) -> SchedulerConfig:
 
 
 class ModuleSchedule(Schedule):
-    """`step(config, steps, epochs, scores)` advances the scheduler through the module."""
+    """A schedule whose scheduler the module advances, when this calls `step(config, steps, epochs, scores)`."""
 
     def __init__(self, config: SchedulerConfig, optimizer: Optimizer, is_validated: bool, step: Callable[..., None]):
-        self._config, self._step = config, step
+        self._config = config
+        self._step = step
         super().__init__(lambda _: config.scheduler, optimizer, config.interval == "epoch", Goal("", None))
         self.watches = config.monitor if config.reduce_on_plateau and is_validated else None
         self.is_plateau = config.reduce_on_plateau

@@ -37,7 +37,7 @@ _INSTEAD = {
 
 
 class UnsupportedError(InputError, AttributeError):
-    """An AttributeError too, so that a module's own `hasattr` gets its answer."""
+    """Raised for a part of Lightning that Lockstep lacks. As an AttributeError, it gives `hasattr` its answer."""
 
 
 class Refusing:
@@ -53,7 +53,7 @@ class Refusing:
 
 
 class Missing(Refusing):
-    """An argument that no rank has the whole of."""
+    """Stands in for a hook's argument that no rank has the whole of, such as the batch."""
 
     def __bool__(self) -> bool:
         return True
@@ -65,6 +65,8 @@ class Missing(Refusing):
 
 
 class StandIn(Refusing):
+    """What the module finds as `self.trainer`."""
+
     def __init__(self, config: Config, world: World, datamodule: Any, refuse: Callable[[str], None]) -> None:
         fix = "Give the module that value as an argument, or do that work in a loop over trainer.steps()."
         super().__init__("self.trainer", fix)
@@ -88,7 +90,7 @@ class StandIn(Refusing):
         vars(self).update(attributes)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Lightning would obey what a module sets here. Lockstep obeys only `should_stop`."""
+        """Refuse a new value for anything but `should_stop`. Lightning would obey it, and Lockstep would not."""
         is_unchanged = name in vars(self) and vars(self)[name] == value
         if name != "should_stop" and not is_unchanged:
             fix = _INSTEAD.get(name, "Remove that. Keep a value of your own on the module, and set the rest in Config.")
@@ -97,7 +99,8 @@ class StandIn(Refusing):
 
     def __getattr__(self, name: str) -> Any:
         if name in vars(self).get("changing", ()):
-            if call := current.get():
+            call = current.get()
+            if call is not None:
                 call.reads.append(name)
             return self.changing[name]()
         if name in ("estimated_stepping_batches", "num_training_batches", "max_epochs", "max_steps"):
@@ -109,6 +112,8 @@ class StandIn(Refusing):
 
 
 class _Strategy(Refusing):
+    """What the module finds as `self.trainer.strategy`: that of a single device."""
+
     def __init__(self, trainer: StandIn) -> None:
         super().__init__("self.trainer.strategy", "Leave it out: hooks see the whole batch's results on every rank.")
         vars(self)["_trainer"] = trainer
@@ -121,7 +126,7 @@ class _Strategy(Refusing):
         return self._trainer.wrapped_optimizers
 
     def all_gather(self, tensor: torch.Tensor, *arguments: Any, **options: Any) -> torch.Tensor:
-        if self._trainer._is_split and _call("all_gather").name == "training_step":
+        if self._trainer._is_split and _current_call("all_gather").name == "training_step":
             raise InputError(
                 "training_step calls self.all_gather, but it sees one micro-batch at a time. For a loss that compares "
                 "the examples of the whole batch, give a lockstep.Trainer batch_loss=."
@@ -134,17 +139,19 @@ class _Strategy(Refusing):
         pass
 
 
-def _call(what: str) -> Call:
-    if (call := current.get()) is None or (call.name in _CANNOT_LOG and what == "log"):
+def _current_call(what: str) -> Call:
+    """Return the call of a step or a hook in which the module uses `self.<what>`."""
+    call = current.get()
+    if call is None or (call.name in _CANNOT_LOG and what == "log"):
         raise InputError(f"self.{what} was called outside the steps and the epoch hooks. Call it in one of those.")
     return call
 
 
 def _logger(folder: str) -> Refusing:
-    """TensorBoard's, as far as a run folder has a place for it. Each value is kept at the run's own step."""
+    """Return a stand-in for TensorBoard's logger. It keeps numbers and pictures, each at the run's own step."""
 
     def add_scalar(tag: str, scalar_value: Any, *step: Any, **options: Any) -> None:
-        _call("logger").effects.writes.append((logs.name_for(tag), logs.scalar(tag, scalar_value)))
+        _current_call("logger").effects.writes.append((logs.name_for(tag), logs.scalar(tag, scalar_value)))
 
     def log_metrics(metrics: Mapping[str, Any], step: int | None = None) -> None:
         for name, value in metrics.items():
@@ -152,7 +159,7 @@ def _logger(folder: str) -> Refusing:
 
     def add_image(tag: str, img_tensor: Any, *step: Any, dataformats: str = "CHW", **options: Any) -> None:
         image = torch.as_tensor(img_tensor)
-        _call("logger").effects.writes.append((tag, image.movedim(-1, 0) if dataformats == "HWC" else image))
+        _current_call("logger").effects.writes.append((tag, image.movedim(-1, 0) if dataformats == "HWC" else image))
 
     def log_hyperparams(params: Any, metrics: Mapping[str, Any] | None = None) -> None:
         log_metrics(metrics or {})  # the run has recorded the module's hparams already
@@ -164,21 +171,35 @@ def _logger(folder: str) -> Refusing:
 
 
 def log_for(metrics: MetricObjects) -> Callable[..., None]:
-    """`self.log`, with Lightning's parameters. Values are always over all ranks, and always written."""
+    """Return `self.log`, with Lightning's parameters. Values are always over all ranks, and always written."""
 
     def log(
-        name: str, value: Any, prog_bar: bool = False, logger: bool | None = None, on_step: bool | None = None,
-        on_epoch: bool | None = None, reduce_fx: Any = "mean", enable_graph: bool = False, sync_dist: bool = False,
-        sync_dist_group: Any = None, add_dataloader_idx: bool = True, batch_size: int | None = None,
-        metric_attribute: str | None = None, rank_zero_only: bool = False,
-    ) -> None:  # fmt: skip
-        call = _call("log")
-        each_step = call.name == "training_step" or call.name.startswith("on_train_batch")
-        value = metrics.path_of(value, name) if isinstance(value, Metric) else logs.scalar(name, value)
-        when = (each_step if on_step is None else on_step), (not each_step if on_epoch is None else on_epoch)
-        reduction = logs.reduction_for(name, reduce_fx)
-        call.effects.logs.append(
-            logs.Logged(logs.name_for(name), value, *when, reduction, batch_size, add_dataloader_idx)
+        name: str,
+        value: Any,
+        prog_bar: bool = False,
+        logger: bool | None = None,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce_fx: Any = "mean",
+        enable_graph: bool = False,
+        sync_dist: bool = False,
+        sync_dist_group: Any = None,
+        add_dataloader_idx: bool = True,
+        batch_size: int | None = None,
+        metric_attribute: str | None = None,
+        rank_zero_only: bool = False,
+    ) -> None:
+        call = _current_call("log")
+        runs_each_step = call.name == "training_step" or call.name.startswith("on_train_batch")
+        logged = logs.Logged(
+            name=logs.name_for(name),
+            value=metrics.path_of(value, name) if isinstance(value, Metric) else logs.scalar(name, value),
+            on_step=runs_each_step if on_step is None else on_step,
+            on_epoch=not runs_each_step if on_epoch is None else on_epoch,
+            reduction=logs.reduction_for(name, reduce_fx),
+            batch_size=batch_size,
+            by_loader=add_dataloader_idx,
         )
+        call.effects.logs.append(logged)
 
     return log
