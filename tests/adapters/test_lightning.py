@@ -415,19 +415,37 @@ def test_a_loss_that_depends_on_the_cut_is_refused(tmp_path):
         ours(variant(training_step=training_step), tmp_path).fit()
 
 
-@pytest.mark.parametrize("batch_size", [None])
+@pytest.mark.parametrize("batch_size", [lambda labels: None, len])
 def test_a_refused_value_has_its_logged_name_and_advice_that_a_module_can_follow(tmp_path, batch_size):
     def logging_a_sum(**options):
         def training_step(self, batch):
-            self.log("positives", batch[1].sum().float(), on_step=False, on_epoch=True, **options)
+            total = batch[1].sum().float()
+            self.log("positives", total, on_step=False, on_epoch=True, batch_size=batch_size(batch[1]), **options)
             return F.cross_entropy(self.net(batch[0]), batch[1])
 
         return variant(training_step=training_step)
 
     with pytest.raises(lockstep.InputError, match="'positives' depends on how the batch is cut") as refusal:
-        ours(logging_a_sum(batch_size=batch_size), tmp_path).fit()
+        ours(logging_a_sum(), tmp_path).fit()
     assert "validate=" not in str(refusal.value) and 'reduce_fx="sum"' in str(refusal.value)
 
-    advised = logging_a_sum(batch_size=batch_size, reduce_fx="sum")
+    advised = logging_a_sum(reduce_fx="sum")
     ours(advised, tmp_path).fit()
     assert last_values(tmp_path)["positives"] == float(theirs(advised).callback_metrics["positives"])
+
+
+def test_a_mean_that_is_logged_with_a_batch_size_is_lightning_s(tmp_path):
+    def training_step(self, batch):
+        losses = F.cross_entropy(self.net(batch[0]), batch[1], reduction="none")
+        tokens = 1 + 2 * batch[1]
+        per_token = (losses * tokens).sum().item() / tokens.sum().item()
+        self.log("per_token", per_token, on_step=False, on_epoch=True, batch_size=tokens.sum().item())
+        self.log("per_example", losses.mean().item(), on_step=False, on_epoch=True, batch_size=len(losses))
+        return losses.mean()
+
+    module = variant(training_step=training_step)
+    ours(module, tmp_path).fit()
+    found, expected = last_values(tmp_path), theirs(module).callback_metrics
+    for name in ("per_token", "per_example"):
+        assert found[name] == pytest.approx(float(expected[name]), abs=1e-5)
+    assert not any("(" in name for name in found)

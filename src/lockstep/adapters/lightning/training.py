@@ -20,6 +20,7 @@ from lockstep.run import codec
 _ON_EPOCH = " (on_epoch)"
 _WITH_SIZE = " (on_epoch, by batch_size)"
 _SIZE = " (its batch_size)"
+_FOR_CHECKS = " (for the checks)"
 _LOGGED_LOSS = "logged_loss"  # a value that is logged as "loss" need not be the loss that the step returns
 
 
@@ -30,7 +31,9 @@ class LightningWording(Wording):
     way_to_validate = "Give the module a validation_step, and from_lightning val= or a val_dataloader."
 
     def name_of(self, value: str) -> str:
-        name = value.removesuffix(_ON_EPOCH).removesuffix(_WITH_SIZE).removesuffix(_SIZE)
+        name = value
+        for suffix in (_ON_EPOCH, _WITH_SIZE, _SIZE, _FOR_CHECKS):
+            name = name.removesuffix(suffix)
         return "loss" if name == _LOGGED_LOSS else logs.name_as_logged(name)
 
     def way_to_weight(self, value: str) -> str:
@@ -74,6 +77,9 @@ class TrainingStep:
             if logged.batch_size is None:
                 logged = logged._replace(batch_size=rows)
             _add_logged(logged, values, call)
+            if isinstance(values.get(logged.name + _WITH_SIZE), Weighted) and self._counts_examples(logged, batch):
+                # The split check believes a Weighted. As a plain scalar too, a sum that is logged as a mean shows.
+                values[logged.name + _FOR_CHECKS] = logged.value
         if module.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             self._refuse_a_graph(call)
         if call.effects:
@@ -87,6 +93,13 @@ class TrainingStep:
         is_the_loaders_batch = isinstance(collate, loaders.WholeBatch) or not driver.is_split
         is_needed = collate is not None and is_the_loaders_batch and driver.follows_lightning
         return loaders.rows_in(batch, collate) if is_needed else None
+
+    def _counts_examples(self, logged: logs.Logged, batch: Any) -> bool:
+        """Return whether a value is logged with the number of examples as its batch_size, and not, say, of tokens."""
+        config = self._driver.config
+        if not self._driver.is_split or logged.is_metric or not isinstance(logged.batch_size, int):
+            return False
+        return logged.batch_size in (config.batch_size, loaders.rows_in(batch, collate=None))
 
     def _check(self, call: Call, changed_names: list[str]) -> None:
         """Refuse what the step has done to the module, if micro-batches that run side by side cannot share it."""
@@ -200,6 +213,8 @@ class TrainingLog:
 
     def _move_to_epoch(self, sums: Sums, examples: int) -> None:
         """Take the values for the epoch's means out of a step's sums, and weight them as Lightning does."""
+        for key in [key for key in sums if key.endswith(_FOR_CHECKS)]:
+            del sums[key]
         for key in [key for key in sums if key.endswith(_ON_EPOCH)]:
             total, count = sums.pop(key)
             # Lightning weights a step's value by its examples, whatever count that value is a mean over.
