@@ -62,7 +62,7 @@ def _refusal_of_value(step: str, name: str, fault: str, is_scored: bool, wording
     if name == "loss":
         lines.append(
             "For a loss that compares examples, or has terms with different counts, return the model's outputs from "
-            "the step, and compute the loss in batch_loss=."
+            f"the step, and compute the loss in {wording.place_for_batch_loss}."
         )
     else:
         lines.append(f"For a score such as an AUROC, leave it out here, and compute it in {wording.place_for_scores}.")

@@ -25,6 +25,8 @@ class Wording:
 
     place_for_scores = "validate="
     """Where a score of the whole validation set can be computed."""
+    place_for_batch_loss = "batch_loss="
+    """Where a loss can see the whole batch."""
     way_to_validate = "Give the Trainer a val dataset, or validate=."
     """What gives a run a validation."""
 

@@ -28,6 +28,7 @@ class LightningWording(Wording):
     """Names values as the module has logged them, and gives only advice that a LightningModule can follow."""
 
     place_for_scores = "on_validation_epoch_end"
+    place_for_batch_loss = "the batch_loss= of a plain lockstep.Trainer"
     way_to_validate = "Give the module a validation_step, and from_lightning val= or a val_dataloader."
 
     def name_of(self, value: str) -> str:
