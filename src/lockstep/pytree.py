@@ -16,8 +16,9 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """`value` with `function` applied to each leaf, in a fixed order. Each container keeps its class and attributes."""
-    if (parts := children(value)) is None:
+    """Return `value` with `function` applied to each leaf, in a fixed order. Containers keep their class."""
+    parts = children(value)
+    if parts is None:
         return function(value)
     return with_children(value, [map_leaves(function, child) for _, child in parts])
 
@@ -42,14 +43,16 @@ def with_children(value: Any, new: list[Any]) -> Any:
 
 
 def map_tensors(function: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """Return `value` with `function` applied to each tensor. Each tensor keeps its class."""
     return map_leaves(lambda leaf: same_class(function(leaf), leaf) if isinstance(leaf, torch.Tensor) else leaf, value)
 
 
 def rebuilder(value: Any) -> Callable[[Iterator[torch.Tensor]], Any]:
-    """A function that gives `value` with other tensors in it. When used again and again, it is faster than a walk."""
+    """Return a function that gives `value` with other tensors in it. Used often, it is faster than a walk."""
     if not tensors_in(value):
         return lambda tensors: value
-    if (kind := type(value)) in _PLAIN:
+    kind = type(value)
+    if kind in _PLAIN:
         return next
     if kind is tuple or (hasattr(kind, "_fields") and isinstance(value, tuple) and not hasattr(value, "__dict__")):
         parts = [rebuilder(child) for child in value]
@@ -58,7 +61,10 @@ def rebuilder(value: Any) -> Callable[[Iterator[torch.Tensor]], Any]:
 
 
 def same_class(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
-    """Most ops drop a subclass, such as torchvision's BoundingBoxes, or at least its attributes."""
+    """Return `new` with the class and the attributes of `old`.
+
+    Most operators drop a subclass, such as torchvision's BoundingBoxes, or at least its attributes.
+    """
     kind = type(old)
     if new is old or kind in _PLAIN or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return new
@@ -68,41 +74,47 @@ def same_class(new: torch.Tensor, old: torch.Tensor) -> torch.Tensor:
 
 
 def leaves(value: Any, path: tuple[Any, ...] = ()) -> list[tuple[tuple[Any, ...], Any]]:
-    """Each leaf with its path, in the order that `map_leaves` visits them."""
-    if (parts := children(value)) is None:
+    """Return each leaf with its path, in the order in which `map_leaves` visits them."""
+    parts = children(value)
+    if parts is None:
         return [(path, value)]
     return [leaf for key, child in parts for leaf in leaves(child, (*path, key))]
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
+    """Return the leaves that are tensors."""
     if isinstance(value, torch.Tensor):
         return [value]
     return [tensor for _, child in children(value) or () for tensor in tensors_in(child)]
 
 
 def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor's values as flat uint8, in row-major order. It shares memory with a contiguous tensor."""
+    """Return a tensor's values as flat uint8, in row-major order. It shares memory with a contiguous tensor."""
     flat = tensor.detach().resolve_conj().contiguous().view(-1)
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # a lone element may have any stride
 
 
 def same_bits(first: Any, second: Any) -> bool:
-    ours, theirs = leaves(first), leaves(second)
-    if [path for path, _ in ours] != [path for path, _ in theirs]:
+    """Return whether two values have the same structure, and the same bits in every leaf. NaN equals NaN."""
+    first_leaves = leaves(first)
+    second_leaves = leaves(second)
+    if [path for path, _ in first_leaves] != [path for path, _ in second_leaves]:
         return False
     differs = []  # read once at the end, so that the host waits for the device only once
-    for (_, a), (_, b) in zip(ours, theirs, strict=True):
+    for (_, a), (_, b) in zip(first_leaves, second_leaves, strict=True):
         if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
             if (a.shape, a.dtype) != (b.shape, b.dtype):
                 return False
             differs.append((_bits(a) != _bits(b)).any())
         elif type(a) is not type(b) or a != b:
             return False
-    return not (differs and torch.stack([flag.to(differs[0].device) for flag in differs]).any())
+    if not differs:
+        return True
+    return not torch.stack([flag.to(differs[0].device) for flag in differs]).any()
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:
-    """In words where it can be, as the comparison takes a byte for each element."""
+    """Return a tensor's bits, in words where it can, as a comparison takes a byte for each element."""
     return raw_bytes(tensor).view(torch.int32 if tensor.element_size() >= 4 else torch.uint8)
 
 
@@ -116,5 +128,6 @@ def children(value: Any) -> list[tuple[Any, Any]] | None:
         return list(value.items())
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         # A field with init=False may be one that the step fills in.
-        return [(f.name, getattr(value, f.name)) for f in dataclasses.fields(value) if hasattr(value, f.name)]
+        names = [field.name for field in dataclasses.fields(value) if hasattr(value, field.name)]
+        return [(name, getattr(value, name)) for name in names]
     return None

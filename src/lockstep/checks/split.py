@@ -235,7 +235,10 @@ def interacts(shares: list[Share], epsilon: float) -> bool:
 
 def _reading_grows(reading: Reading, rounds: list[list[Run]]) -> bool | None:
     """Return whether a reading's mean or count grows with the batch, or None if more rounds are needed."""
-    whole_means, piece_means, whole_counts, piece_counts = [], [], [], []
+    whole_means = []
+    piece_means = []
+    whole_counts = []
+    piece_counts = []
     for runs in rounds:
         shares = shares_of(reading, runs)
         if shares is None:

@@ -22,10 +22,13 @@ _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 def dotted(name: Name) -> str:
+    """Return an attribute's path, such as `encoder.dropout.p`."""
     return ".".join(part for part in name if part)
 
 
 class Attributes:
+    """Reads, writes and saves the attributes of all of a model's modules."""
+
     def __init__(self, model: nn.Module) -> None:
         self.modules = {bare(f"{name}.")[:-1]: module for name, module in model.named_modules()}
         self._model = model
@@ -46,10 +49,12 @@ class Attributes:
         return found
 
     def write(self, name: Name, value: Any) -> None:
-        compat.table_of(self.modules[name[0]], name[1])[name[1]] = value
+        module, attribute = name
+        compat.table_of(self.modules[module], attribute)[attribute] = value
 
     def remove(self, name: Name) -> None:
-        del compat.table_of(self.modules[name[0]], name[1])[name[1]]
+        module, attribute = name
+        del compat.table_of(self.modules[module], attribute)[attribute]
 
     def buffer_slots(self) -> dict[str, tuple[dict[str, Any], str]]:
         """Return where each buffer that holds state is kept. One that was built as None is only an attribute."""
@@ -82,11 +87,12 @@ class Attributes:
         return saved
 
     def load_state_dict(self, saved: dict[str, dict[str, Any]]) -> None:
+        """Set the saved attributes. One that was changed in place is filled in place again."""
         current = self.read()
         for module in saved.keys() & self.modules.keys():
             in_place = saved[module].pop(_IN_PLACE, ())
             for attribute, value in saved[module].items():
-                name = module, attribute
+                name = (module, attribute)
                 self.write(name, refill(current.get(name), value) if attribute in in_place else value)
 
     def _unsaved_buffers(self, prefix: str) -> dict[str, Any]:
@@ -106,16 +112,21 @@ def refill(old: Any, new: Any) -> Any:
     if isinstance(old, np.ndarray) and isinstance(new, np.ndarray) and old.shape == new.shape:
         old[...] = new
         return old
-    for kind, add in ((list, "extend"), (deque, "extend"), (dict, "update"), (set, "update")):
+    for kind in (list, deque, dict, set):
         if isinstance(old, kind) and isinstance(new, kind):
-            old.clear()
-            getattr(old, add)(new)
+            container: Any = old
+            container.clear()
+            add_all = container.extend if kind in (list, deque) else container.update
+            add_all(new)
             return old
     return new
 
 
 def _mark(value: Any, in_state_dict: set[int]) -> Any:
-    """Return None for what is not plain data, such as a function, and for other names of the state dict's tensors."""
+    """Return something small that changes when the value does.
+
+    Return None for what is not plain data, such as a function, and for other names of the state dict's tensors.
+    """
     if value is None or type(value) in (bool, int, float, str):
         return repr(value)
     tensors: dict[str, torch.Tensor] = {}

@@ -16,6 +16,8 @@ from torch import nn
 from lockstep import compat
 from lockstep.errors import InputError
 
+_NO_CONTEXT = nullcontext()
+
 
 class Role(enum.Enum):
     """A micro-batch's place in its step."""
@@ -26,32 +28,38 @@ class Role(enum.Enum):
 
     @classmethod
     def of(cls, number: int, count: int) -> "Role":
-        return cls.ONLY if count == 1 else cls.LATER if number else cls.FIRST
+        """Return the role of the micro-batch with this number, in a step that has `count` of them."""
+        if count == 1:
+            return cls.ONLY
+        return cls.FIRST if number == 0 else cls.LATER
 
 
 class _Pack:
     """Buffers of one type, with two flat copies of them."""
 
     def __init__(self, live: list[torch.Tensor]) -> None:
-        self.live = live
-        self.start, self.start_views = _flat_copy(live)
-        self.result, self.result_views = _flat_copy(live)
-        self.override: torch.Tensor | None = None
+        self.live = live  # the model's buffers themselves
+        self.start, self.start_views = _flat_copy(live)  # as they were before the micro-batch
+        self.result, self.result_views = _flat_copy(live)  # as a micro-batch, and in the end the step, leaves them
+        self.override: torch.Tensor | None = None  # as a batch_loss has left them
         self.averaged = self.start.is_floating_point()
 
 
 def _flat_copy(tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, list[torch.Tensor]]:
+    """Return a copy of the tensors as one vector, and a view of that for each."""
     flat = torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
     pieces = flat.split([tensor.numel() for tensor in tensors])
     return flat, [piece.view(tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
 
 
 def _finite(start: torch.Tensor) -> torch.Tensor:
-    """What changes are measured from. A running minimum starts at infinity, and inf - inf is NaN."""
+    """Return what changes are measured from. A running minimum starts at infinity, and inf - inf is NaN."""
     return start.nan_to_num(0.0, 0.0, 0.0)
 
 
 class Buffers:
+    """A model's buffers: `restored` around each micro-batch, its `change` at the end, and one `commit` a step."""
+
     def __init__(self, model: nn.Module, slots: Iterable[tuple[dict[str, Any], str]] | None = None) -> None:
         """Unless `slots` are given, these are all the model's buffers that hold state."""
         slots = compat.buffer_slots(model) if slots is None else slots
@@ -65,7 +73,7 @@ class Buffers:
         """The length of a change. Its last number counts the examples."""
 
     def tensors(self) -> list[torch.Tensor]:
-        """All that `commit` changes."""
+        """Return all the tensors that `commit` changes."""
         return [tensor for pack in self._packs for tensor in (*pack.live, pack.result)]
 
     def rebind(self) -> None:
@@ -81,8 +89,8 @@ class Buffers:
                 table[name] = tensor
 
     def restored(self) -> AbstractContextManager[None]:
-        """Around a micro-batch, which must not see what another has done to the buffers."""
-        return self._restoring() if self._packs else nullcontext()
+        """Return a context that puts the buffers back at its end, so that no micro-batch sees another's changes."""
+        return self._restoring() if self._packs else _NO_CONTEXT
 
     @contextmanager
     def _restoring(self) -> Iterator[None]:
@@ -96,7 +104,10 @@ class Buffers:
                 compat.copy_each(pack.live, pack.start_views)
 
     def change(self, role: Role, examples: int) -> torch.Tensor | None:
-        """At a micro-batch's end: how it has changed the float buffers, times its examples."""
+        """Return how the micro-batch that is ending has changed the float buffers, times its examples.
+
+        Return None if nothing is to be averaged. Values that stand as they are are kept for `commit`.
+        """
         self.rebind()
         changes = []
         for pack in self._packs:
@@ -106,7 +117,9 @@ class Buffers:
                 changes.append((change * examples).masked_fill_(pack.result == pack.start, 0))
             elif role is not Role.LATER:
                 compat.copy_each(pack.result_views, pack.live)
-        return torch.cat([*changes, changes[0].new_full((1,), examples)]) if changes else None
+        if not changes:
+            return None
+        return torch.cat([*changes, changes[0].new_full((1,), examples)])
 
     def share(self, group: dist.ProcessGroup, averaging: bool) -> None:
         """Send the values that are not averaged from rank 0, which always runs micro-batch 0."""
@@ -115,24 +128,28 @@ class Buffers:
                 dist.broadcast(pack.result.view(torch.uint8), 0, group=group)
 
     def allow_override(self) -> None:
-        """For a loop in which `override` is called in every step."""
+        """Prepare for a loop in which `override` is called in every step."""
         for pack in self._packs:
             pack.override = pack.start.clone()
 
     def override(self) -> None:
-        """What has been written to the buffers inside this `restored` stands, whatever the micro-batches do."""
+        """Make what has been written to the buffers inside this `restored` stand, whatever the micro-batches do."""
         self.rebind()
         for pack in self._packs:
             torch.cat([tensor.detach().reshape(-1) for tensor in pack.live], out=pack.override)
 
     def commit(self, change: torch.Tensor, averaging: bool, unless: torch.Tensor | None = None) -> None:
-        """Set the step's result, given the sum of all its micro-batches' changes."""
+        """Set the step's result, given the sum of all its micro-batches' changes.
+
+        `unless` is a flag on the device. If it is true, the buffers stay as they were.
+        """
         for pack in self._packs:
             if (pack.averaged and averaging) or unless is not None:
                 compat.copy_each(pack.start_views, pack.live)  # an idle rank has taken no copy
         if averaging and self._averaged:
+            examples = change[-1]
             for pack, part in zip(self._averaged, change[:-1].split(self._sizes), strict=True):
-                pack.result.copy_(torch.where(part == 0, pack.start, _finite(pack.start) + part / change[-1]))
+                pack.result.copy_(torch.where(part == 0, pack.start, _finite(pack.start) + part / examples))
         for pack in self._packs:
             if pack.override is not None:
                 pack.result.copy_(torch.where(pack.override != pack.start, pack.override, pack.result))

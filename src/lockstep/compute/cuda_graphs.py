@@ -18,11 +18,15 @@ STEPS_AHEAD = 3
 
 
 def recorder_for(device: torch.device, model: nn.Module) -> Recorder | None:
+    """Return a recorder for this device, or None if it has no graphs."""
     return CudaRecorder(device, model) if device.type == "cuda" else None
 
 
 def make_workspaces(device: torch.device) -> None:
-    """cuBLAS keeps one for each stream and thread. Made later, it might be cut from a large freed block, and pin it."""
+    """Have cuBLAS make its workspaces now. It keeps one for each stream and thread.
+
+    Made later, one might be cut from a large freed block, which could then never be given back.
+    """
     torch.cuda.empty_cache()
     with torch.enable_grad():
         square = torch.zeros(8, 8, device=device, requires_grad=True)
@@ -30,17 +34,27 @@ def make_workspaces(device: torch.device) -> None:
 
 
 def fits(free: int, need: int, pooled: int, copies: int) -> bool:
-    """A graph keeps all that its function `need`s in a pool, which has `pooled` bytes. Eager runs cannot use those."""
-    return 1.1 * (max(0, need - pooled) + max(need, pooled)) + copies <= free
+    """Return whether `free` bytes hold a graph, an eager run that checks it, and `copies` bytes more.
+
+    A graph keeps all that its function `need`s in a pool, which has `pooled` bytes. Eager runs cannot use those.
+    """
+    growth_of_pool = max(0, need - pooled)
+    eager_run = max(need, pooled)
+    return 1.1 * (growth_of_pool + eager_run) + copies <= free
 
 
 class CudaRecorder:
+    """The `Recorder` for a GPU. It records on a side stream, and all its graphs share one pool of memory."""
+
     def __init__(self, device: torch.device, model: nn.Module) -> None:
-        self._device, self._model = device, model
-        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self._device = device
+        self._model = model
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
         # Even graphs that are not used stay: destroying one frees the cuBLAS workspace that the others read.
         self._kept: list[object] = []
-        self._need = self._pooled = 0
+        self._need = 0  # the most bytes that a rehearsal has taken
+        self._pooled = 0  # the bytes that the graphs' pool holds
         self._holds_memory = False
 
     def rehearse(self, function: Callable[[], Any]) -> Any:
@@ -50,20 +64,22 @@ class CudaRecorder:
             make_workspaces(self._device)
         self._holds_memory = True
         torch.cuda.empty_cache()  # what the allocator then takes from the driver is the function's peak
-        before, reserved = torch.cuda.get_sync_debug_mode(), torch.cuda.memory_reserved(self._device)
+        reserved = torch.cuda.memory_reserved(self._device)
+        sync_mode = torch.cuda.get_sync_debug_mode()
         with self._side_stream(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
             torch.cuda.set_sync_debug_mode("error")
             try:
                 return function()
             finally:
-                torch.cuda.set_sync_debug_mode(before)
+                torch.cuda.set_sync_debug_mode(sync_mode)
                 self._need = max(self._need, torch.cuda.memory_reserved(self._device) - reserved)
                 forget_autograd_history(self._model)
 
     def has_room(self, copies: int) -> bool:
         torch.cuda.empty_cache()
-        return fits(torch.cuda.mem_get_info(self._device)[0], self._need, self._pooled, copies)
+        free, _ = torch.cuda.mem_get_info(self._device)
+        return fits(free, self._need, self._pooled, copies)
 
     def record(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
         # A module may later replace a cache, such as a table of positions, that this graph goes on reading.
@@ -84,14 +100,16 @@ class CudaRecorder:
         self._holds_memory = False
         self._kept.clear()
         compat.free_cublas_workspaces()  # one that was made during a capture would keep its pool
-        self._pool, self._pooled = torch.cuda.graph_pool_handle(), 0
+        self._pool = torch.cuda.graph_pool_handle()
+        self._pooled = 0
         gc.collect()
         make_workspaces(self._device)
         return True
 
     @contextmanager
     def _capturing(self) -> Iterator[torch.cuda.CUDAGraph]:
-        self._kept.append(graph := torch.cuda.CUDAGraph())
+        graph = torch.cuda.CUDAGraph()
+        self._kept.append(graph)
         collecting = gc.isenabled()
         gc.disable()  # freeing some old graph now would spoil this capture
         try:
@@ -113,15 +131,19 @@ class CudaRecorder:
             torch.cuda.synchronize(self._device)
 
     def _recover(self) -> None:
-        """A failed capture leaves the random generator in capture mode. One that succeeds takes it out again."""
+        """Take the random generator out of the capture mode that a failed capture leaves, by one that succeeds."""
         compat.abandon_graph_pool(self._device, self._pool)
-        self._stream, self._pool = torch.cuda.Stream(self._device), torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(self._device)
+        self._pool = torch.cuda.graph_pool_handle()
         with suppress(RuntimeError), self._capturing():
             torch.zeros(1, device=self._device)
 
 
 class Throttle:
-    """The driver would queue dozens of replayed steps, and a signal's save would have to wait for all of them."""
+    """Keeps the host at most `STEPS_AHEAD` steps ahead of the GPU.
+
+    The driver would queue dozens of replayed steps, and a signal's save would have to wait for all of them.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.current_stream(device)

@@ -8,11 +8,19 @@ from typing import Any
 
 import torch
 
+# torch's debug modes for determinism
+_OFF = 0
+_WARN = 1
+_STRICT = 2
+
 
 @contextmanager
 def enforced(threads: int, device: torch.device) -> Iterator[None]:
+    """Use so many threads and only deterministic kernels inside, and put torch's switches back at the end."""
     options: Any = torch.utils.deterministic
-    before = torch.get_num_threads(), torch.backends.cudnn.benchmark, options.fill_uninitialized_memory
+    threads_before = torch.get_num_threads()
+    benchmark_before = torch.backends.cudnn.benchmark
+    fill_before = options.fill_uninitialized_memory
     with kept():
         use_threads(threads)
         if device.type == "cuda":
@@ -25,8 +33,9 @@ def enforced(threads: int, device: torch.device) -> Iterator[None]:
         try:
             yield
         finally:
-            use_threads(before[0])
-            torch.backends.cudnn.benchmark, options.fill_uninitialized_memory = before[1:]
+            use_threads(threads_before)
+            torch.backends.cudnn.benchmark = benchmark_before
+            options.fill_uninitialized_memory = fill_before
 
 
 @contextmanager
@@ -37,7 +46,7 @@ def kept() -> Iterator[None]:
         yield
     finally:
         if torch.get_deterministic_debug_mode() != mode:
-            torch.use_deterministic_algorithms(mode > 0, warn_only=mode == 1)
+            torch.use_deterministic_algorithms(mode != _OFF, warn_only=mode == _WARN)
 
 
 def use_threads(count: int) -> None:
@@ -46,7 +55,8 @@ def use_threads(count: int) -> None:
 
 
 def is_strict() -> bool:
-    return torch.get_deterministic_debug_mode() == 2
+    """Return whether torch now refuses ops that have no deterministic kernel."""
+    return torch.get_deterministic_debug_mode() == _STRICT
 
 
 def relax() -> None:
@@ -57,6 +67,6 @@ def relax() -> None:
 
 
 def refused_op(error: Exception) -> str | None:
-    """The op that this error is about, if torch has refused it for having no deterministic kernel."""
+    """Return the op that this error is about, if torch has refused it for having no deterministic kernel."""
     op, found, _ = str(error).partition(" does not have a deterministic implementation")
     return op.splitlines()[-1] if found and is_strict() else None

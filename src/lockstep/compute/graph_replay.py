@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from types import NoneType
 from typing import Any, Protocol
 
@@ -24,33 +25,40 @@ from lockstep.errors import InputError, RunError
 MAX_GRAPHS = 32
 MAX_SHAPES = 256
 CHECK_SHARE = 0.005  # of the time
-_SPARES = 32
+_SPARES = 32  # copies of a graph's outputs that are allocated at once
+_SMALL_BYTES = 8192
+_ALIGNMENT = 512  # of the allocator's blocks, in bytes
 _FIXED = (NoneType, int, float)  # leaves of a batch whose every value gets its own graph
 _NO_ROOM = "the GPU has no room for both the graph and the eager run that checks it"
 
 State = Callable[[], list[torch.Tensor]]
+"""Lists the tensors that a function changes in place."""
 
 
 class Recorder(Protocol):
+    """Records functions on one device. `cuda_graphs.py` has the real one."""
+
     def rehearse(self, function: Callable[[], Any]) -> Any:
         """Run eagerly, and raise if the function waits for the device."""
 
     def has_room(self, copies: int) -> bool:
-        """Whether a graph of what was rehearsed leaves memory for an eager run, and for so many bytes more."""
+        """Return whether a graph of what was rehearsed leaves memory for an eager run, and so many bytes more."""
 
     def record(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
-        """The function's outputs, and a replay that writes new values into them."""
+        """Return the function's outputs, and a replay that writes new values into them."""
 
     def release(self) -> bool:
-        """Free all graphs' memory. False if there were none."""
+        """Free all graphs' memory. Return False if there were none."""
 
 
 class _UnfitError(Exception):
-    """Why a function cannot be replayed."""
+    """A function cannot be replayed. The message says why."""
 
 
 @dataclass
 class _Graph:
+    """One recording of a function, with the tensors that it reads and writes."""
+
     function: Callable[[Any], Any]
     state: State
     inputs: Any
@@ -63,10 +71,11 @@ class _Graph:
     spares: list[tuple[torch.Tensor, ...]] = field(default_factory=list)  # each has room for one copy of the outputs
 
     def copy_outputs(self) -> Any:
-        """The next replay of any graph may overwrite them. Those of one type take a single kernel."""
+        """Return a copy of the outputs, which the next replay of any graph may overwrite."""
         if not self.spares:
             self.spares = _room_for(self.output_tensors)
-        compat.copy_each(copies := self.spares.pop(), self.output_tensors)
+        copies = self.spares.pop()
+        compat.copy_each(copies, self.output_tensors)
         return self.rebuild(iter(copies))
 
 
@@ -74,12 +83,14 @@ class Graphs:
     """All the graphs of one loop. They share their memory, so they are dropped together."""
 
     def __init__(self, recorder: Recorder | None, device: torch.device, notices: Notices) -> None:
-        self.recorder, self.device, self.notices = recorder, device, notices
+        self.recorder = recorder
+        self.device = device
+        self.notices = notices
         self.replayers: list[Replayer] = []
         self.may_record = False  # not before the optimizer has made its state, which needs the memory more
 
     def drop(self) -> bool:
-        """Free their memory. Each is recorded again when it is next needed. False if they had none."""
+        """Free their memory, and return False if they had none. Each is recorded again when it is next needed."""
         for replayer in self.replayers:
             replayer.graphs.clear()
         return self.recorder is not None and self.recorder.release()
@@ -90,24 +101,40 @@ class Replayer:
 
     def __init__(self, name: str, owner: Graphs, repeatable: bool = True, training: bool = True) -> None:
         """A `repeatable` function that has failed halfway can be called again."""
-        self._name, self._owner, self._repeatable, self._training = name, owner, repeatable, training
+        self._name = name
+        self._owner = owner
+        self._repeatable = repeatable
+        self._training = training
         self.active = owner.recorder is not None
+        """Whether it still tries to use graphs."""
         self.graphs: dict[Hashable, _Graph] = {}
-        self._seen: set[Hashable] = set()
-        self._next_check, self._largest = 0.0, 0
+        self._seen: set[Hashable] = set()  # the keys that have run eagerly
+        self._next_check = 0.0
+        self._largest_inputs = 0  # in bytes
         owner.replayers.append(self)
 
     def run(
-        self, function: Callable[[Any], Any], inputs: Any, seed: int, key: Any = None, state: State = list,
+        self,
+        function: Callable[[Any], Any],
+        inputs: Any,
+        seed: int,
+        key: Any = None,
+        state: State = list,
         eagerly: Callable[[], AbstractContextManager[Any]] = nullcontext,
-    ) -> Any:  # fmt: skip
-        """`key` stands for all that `function` depends on besides `inputs`. `state` lists what it changes in place.
+    ) -> Any:
+        """Seed the generators, and return `function(inputs)`.
 
-        `eagerly` is entered if no graph is replayed, but not for the runs that record or check one.
+        Args:
+            key: It stands for all that `function` depends on besides `inputs`.
+            state: It lists what `function` changes in place.
+            eagerly: It is entered if no graph is replayed, but not for the runs that record or check one.
         """
         if self.active:
             tensors, shapes = _take_apart(inputs)
-            if graph := self.graphs.get((key, shapes)) or self._new_graph(function, inputs, seed, (key, shapes), state):
+            graph = self.graphs.get((key, shapes))
+            if graph is None:
+                graph = self._new_graph(function, inputs, seed, (key, shapes), state)
+            if graph is not None:
                 compat.copy_each(graph.tensors, tensors)
                 graph.checked = False
                 self._replay(graph, seed)
@@ -116,13 +143,15 @@ class Replayer:
             seeds.reseed(seed, self._owner.device)
             try:
                 with eagerly():
-                    # It may change its inputs in place before it fails.
-                    return function(_copy(inputs) if self._repeatable and determinism.is_strict() else inputs)
+                    # It may change its inputs in place before torch refuses one of its ops.
+                    may_run_again = self._repeatable and determinism.is_strict()
+                    return function(_copy(inputs) if may_run_again else inputs)
             except RuntimeError as error:
                 if not (self._repeatable and self._recover_from(error)):
                     raise
 
     def give_up(self, reason: str) -> None:
+        """Run eagerly from now on, and tell the user why."""
         if self.active:
             self._owner.notices.say(f"The {self._name} runs eagerly, not as a CUDA graph: {reason}.")
             self._owner.drop()
@@ -130,12 +159,16 @@ class Replayer:
 
     def check(self, now: bool = False) -> None:
         """Compare the graphs with eager runs again, as often as `CHECK_SHARE` allows."""
-        if not self.graphs or ((began := time.monotonic()) < self._next_check and not now):
+        if not self.graphs:
+            return
+        began = time.monotonic()
+        if began < self._next_check and not now:
             return
         with self._or_giving_up():
             for graph in [graph for graph in self.graphs.values() if not graph.checked]:
                 graph.checked = True
-                if self._replays_as(_trial(graph, lambda: self._eager(graph, 0)), graph, 0):  # noqa: B023
+                expected = _outcome(graph, partial(self._eager, graph, 0))
+                if self._replays_as(expected, graph, 0):
                     continue
                 if torch.is_deterministic_algorithms_warn_only_enabled():
                     raise _UnfitError("it has an op that is not deterministic, so its replays cannot be checked")
@@ -147,7 +180,9 @@ class Replayer:
         self._next_check = time.monotonic() + max(1.0, (time.monotonic() - began) / CHECK_SHARE)
 
     def _recover_from(self, error: RuntimeError) -> bool:
-        if op := determinism.refused_op(error):
+        """Remove the cause of an eager run's error if that can be done, and return whether to run it again."""
+        op = determinism.refused_op(error)
+        if op:
             determinism.relax()
             if self._training:
                 self._owner.notices.leave_promise(f"{op} has no deterministic kernel")
@@ -162,6 +197,7 @@ class Replayer:
 
     @contextmanager
     def _or_giving_up(self) -> Iterator[None]:
+        """Give up on graphs if the code inside finds the function unfit, or runs out of memory."""
         try:
             yield
         except (_UnfitError, torch.OutOfMemoryError) as error:
@@ -169,6 +205,7 @@ class Replayer:
             self.give_up(str(error) if isinstance(error, _UnfitError) else _NO_ROOM)
 
     def _new_graph(self, function: Any, inputs: Any, seed: int, key: Hashable, state: State) -> _Graph | None:
+        """Record a graph if this key has run eagerly before. Return None if this call has to run eagerly."""
         with self._or_giving_up():
             for _, leaf in pytree.leaves(inputs):
                 if not isinstance(leaf, (torch.Tensor, *_FIXED)):
@@ -182,22 +219,26 @@ class Replayer:
                 self.graphs[key] = self._record(function, inputs, seed, state)
             else:
                 self._seen.add(key)
-            if (size := _bytes(inputs)) > self._largest:
+            size = _bytes(inputs)
+            if size > self._largest_inputs:
                 # It needs more memory than was left for it. cuDNN would not fail then, but take another algorithm.
-                if self._largest and key not in self.graphs:
+                if self._largest_inputs and key not in self.graphs:
                     self._owner.drop()
-                self._largest = size
+                self._largest_inputs = size
         return self.graphs.get(key) if self.active else None
 
     def _record(self, function: Callable[[Any], Any], inputs: Any, seed: int, state: State) -> _Graph:
-        recorder, static = self._owner.recorder, _copy(inputs)
-        graph, copies = _Graph(function, state, static, pytree.tensors_in(static)), 3 * _bytes(state())
+        """Record a graph, and check it against an eager run. The state is left as it was."""
+        recorder = self._owner.recorder
+        static = _copy(inputs)
+        graph = _Graph(function, state, static, pytree.tensors_in(static))
+        copies = 3 * _bytes(state())  # a comparison holds so many
         if recorder is None or not recorder.has_room(copies):
             raise _UnfitError(_NO_ROOM)
         try:
             seeds.reseed(seed, self._owner.device)
             untouched = seeds.host_state()
-            expected = _trial(graph, lambda: recorder.rehearse(lambda: self._eager(graph, seed)))
+            expected = _outcome(graph, partial(recorder.rehearse, partial(self._eager, graph, seed)))
             if seeds.host_state() != untouched:
                 raise _UnfitError("it draws random numbers on the host")
             if not recorder.has_room(copies):
@@ -210,12 +251,15 @@ class Replayer:
         except Exception as error:  # a fault of the function's own comes back when it runs eagerly
             traceback.clear_frames(error.__traceback__)
             raise _UnfitError(_first_line(error)) from None
-        graph.output_tensors, graph.rebuild = pytree.tensors_in(graph.outputs), pytree.rebuilder(graph.outputs)
+        graph.output_tensors = pytree.tensors_in(graph.outputs)
+        graph.rebuild = pytree.rebuilder(graph.outputs)
         if not self._replays_as(expected, graph, seed):
             raise _UnfitError("a replay gave other bits than the eager run")
         return graph
 
     def _replays_as(self, expected: Any, graph: _Graph, seed: int) -> bool:
+        """Return whether a replay gives the expected `_outcome`. Raise if replays differ among themselves."""
+
         def gives(result: Any) -> bool:
             with Snapshot(graph.state()):
                 return pytree.same_bits(result, (self._replay(graph, seed), graph.state()))
@@ -223,7 +267,7 @@ class Replayer:
         if gives(expected):
             return True
         # Two replays run no Python, so only a kernel can make them differ. torch cannot flag an extension's.
-        if gives(_trial(graph, lambda: self._replay(graph, seed))):
+        if gives(_outcome(graph, partial(self._replay, graph, seed))):
             return False
         if not torch.is_deterministic_algorithms_warn_only_enabled():  # else it has been said
             self._owner.notices.leave_promise(f"the {self._name} has a kernel that gives other bits each time")
@@ -231,7 +275,10 @@ class Replayer:
 
     def _replay(self, graph: _Graph, seed: int) -> Any:
         # A graph draws only on its device. After the update, a loop's body draws from the host's generators too.
-        (seeds.reseed_device if self._repeatable else seeds.reseed)(seed, self._owner.device)
+        if self._repeatable:
+            seeds.reseed_device(seed, self._owner.device)
+        else:
+            seeds.reseed(seed, self._owner.device)
         graph.replay()
         return graph.outputs
 
@@ -241,8 +288,9 @@ class Replayer:
 
 
 def _take_apart(inputs: Any) -> tuple[list[torch.Tensor], Hashable]:
-    """Their tensors, and all else about them that a graph would freeze."""
-    tensors, parts = [], list[Any]()
+    """Return the inputs' tensors, and all else about the inputs that a graph would freeze."""
+    tensors = []
+    parts: list[Any] = []
     for path, leaf in pytree.leaves(inputs):
         if isinstance(leaf, _FIXED):
             parts.append((path, leaf))
@@ -255,17 +303,27 @@ def _take_apart(inputs: Any) -> tuple[list[torch.Tensor], Hashable]:
 
 
 def _room_for(tensors: list[torch.Tensor]) -> list[tuple[torch.Tensor, ...]]:
-    """Empty tensors like these, once or more. Small rows, such as metrics, are cut from one block, which is quicker."""
-    if not tensors or not all(type(own) is torch.Tensor and own.dim() == 1 and own.nbytes <= 8192 for own in tensors):
+    """Return one or more sets of empty tensors like these.
+
+    Small rows, such as metrics, are cut from one block, which is quicker than allocating each.
+    """
+    are_small = [
+        type(tensor) is torch.Tensor and tensor.dim() == 1 and tensor.nbytes <= _SMALL_BYTES for tensor in tensors
+    ]
+    if not tensors or not all(are_small):
         return [tuple(map(torch.empty_like, tensors))]
-    # Each starts at a multiple of 512 bytes, as the allocator's do. Kernels may sum in another order if not.
-    blocks = [own.new_empty(_SPARES, -(-own.nbytes // 512) * 512 // own.itemsize)[:, : len(own)] for own in tensors]
+    blocks = []
+    for tensor in tensors:
+        # Each row is aligned as the allocator's blocks are. Kernels may sum in another order if it is not.
+        row_bytes = -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
+        blocks.append(tensor.new_empty(_SPARES, row_bytes // tensor.itemsize)[:, : len(tensor)])
     return list(zip(*(block.unbind() for block in blocks), strict=True))
 
 
-def _trial(graph: _Graph, run: Callable[[], Any]) -> Any:
-    """A copy of what `run` returns and of the state that it leaves. The state is then put back."""
-    with Snapshot(state := graph.state()):
+def _outcome(graph: _Graph, run: Callable[[], Any]) -> Any:
+    """Return a copy of what `run` returns and of the state that it leaves. The state is then put back."""
+    state = graph.state()
+    with Snapshot(state):
         return _copy((run(), state))
 
 
@@ -278,6 +336,7 @@ def _bytes(value: Any) -> int:
 
 
 def _first_line(error: Exception) -> str:
+    """Return why a capture has failed, in a few words."""
     text = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
     if "synchronizing" in text:
         return "it waits for the GPU (.item(), a boolean mask, or a copy to or from the host)"

@@ -10,12 +10,15 @@ import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # from malloc.h
+# The options of mallopt, from malloc.h
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
+_MMAP_MAX = -4
 
 
 @contextmanager
 def reusing_memory() -> Iterator[None]:
-    """Does nothing if the user has tuned malloc through glibc's environment variables."""
+    """Make malloc keep freed memory inside, unless the user has tuned it through glibc's environment variables."""
     tuned = any(name.startswith(("MALLOC_MMAP", "MALLOC_TRIM", "GLIBC_TUNABLES")) for name in os.environ)
     if tuned or platform.libc_ver()[0] != "glibc":
         yield
@@ -27,6 +30,7 @@ def reusing_memory() -> Iterator[None]:
         yield
     finally:
         # The old values cannot be read. These are where glibc's own tuning ends up after it has seen large blocks.
-        for option, value in ((_MMAP_MAX, 65536), (_MMAP_THRESHOLD, 32 << 20), (_TRIM_THRESHOLD, 64 << 20)):
-            libc.mallopt(option, value)
+        libc.mallopt(_MMAP_MAX, 65536)
+        libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_TRIM_THRESHOLD, 64 << 20)
         libc.malloc_trim(0)

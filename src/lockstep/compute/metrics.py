@@ -43,18 +43,18 @@ class Metrics(NamedTuple):
 
     @property
     def loss(self) -> torch.Tensor:
-        """Its total and its count."""
+        """The loss's total and its count."""
         return self.row if len(self.names) == 1 else self.row[:2]
 
     @classmethod
     def empty(cls, device: torch.device) -> "Metrics":
-        """Those of a micro-batch with no examples."""
+        """Return the metrics of a micro-batch with no examples."""
         return cls(("loss",), torch.zeros(2, dtype=torch.float64, device=device), None)
 
 
 @cache
 def is_host(device: torch.device) -> bool:
-    """Where reading a value costs nothing, the optimizer is left exactly as the user made it."""
+    """Return whether the device is the CPU, where reading a value makes nothing wait."""
     return device.type == "cpu"
 
 
@@ -72,59 +72,69 @@ class Total(NamedTuple):
     largest: Callable[[], torch.Tensor] | None = None  # their largest magnitude, if each rank has only a part
 
     def probe(self) -> Any:
-        """A number that is finite if the gradients are: a float on the host, and a tensor on a GPU."""
+        """Return a number that is finite if the gradients are: a float on the host, and a tensor on a GPU."""
         on_host = is_host(self.loss.device)
         if self.largest is not None:
             probe = self.largest()
         elif self.vector is None:
             probe = nn.utils.get_total_norm([grad for grad in self.grads if grad is not None])
-        elif on_host and math.isfinite(quick := self.vector.sum().item()):  # far quicker, but it may overflow
-            return quick
         else:
+            if on_host:
+                quick = self.vector.sum().item()  # far quicker than the norm, but it may overflow
+                if math.isfinite(quick):
+                    return quick
             probe = torch.linalg.vector_norm(self.vector, math.inf)
         return probe.item() if on_host else probe.to(self.loss.device)
 
 
 def measure(output: Any, size: int, device: torch.device, source: str = "The step") -> tuple[torch.Tensor, Metrics]:
-    """The sum to back-propagate, and the numbers to report, for a micro-batch of `size` examples."""
+    """Return the sum to back-propagate and the numbers to report, for a step's output on `size` examples."""
     if not isinstance(output, (dict, Mapping)) or not output or ("loss" not in output and source != "val_step"):
         got = f"the keys {list(output)}" if isinstance(output, Mapping) else f"a {type(output).__name__}"
         raise InputError(f'{source} returned {got}. It must return a dict with a "loss", as in {{"loss": losses}}.')
-    names, parts = _names(*output), list[Any]()
+    names = _names(*output)
+    parts: list[Any] = []  # a total and a count for each name
     for name in names:
         parts += _total_and_count(name, output[name], size, device)
     loss = output.get("loss")
-    each = loss.data if isinstance(loss, torch.Tensor) and loss.dim() else None
+    losses = loss.data if isinstance(loss, torch.Tensor) and loss.dim() else None
     if is_host(device):  # there, reading the numbers is several times as fast as stacking them
         row = torch.from_numpy(np.array([size if part is None else part.item() for part in parts], np.float64))
     else:
         examples = _sum("count", size, device)
         row = torch.stack([examples if part is None else part.detach() for part in parts])
-        each = each if each is None else each.double()  # as the row is, so that one kernel copies both out of a graph
-    return parts[0], Metrics(names, row, each, output.get(EFFECTS))
+        if losses is not None:
+            losses = losses.double()  # as the row is, so that one kernel copies both out of a graph
+    return parts[0], Metrics(names, row, losses, output.get(EFFECTS))
 
 
 @lru_cache(maxsize=16)
 def _names(*keys: Any) -> tuple[str, ...]:
+    """Check the names of a step's values, and return them with the loss first."""
     for key in keys:
         if not isinstance(key, str) or key in RESERVED:
             raise InputError(
                 f"The step returned a value named {key!r}. Use a text name other than {', '.join(RESERVED)}."
             )
-    return ("loss", *(key for key in keys if key not in ("loss", EFFECTS))) if "loss" in keys else keys
+    if "loss" not in keys:
+        return keys
+    return ("loss", *(key for key in keys if key not in ("loss", EFFECTS)))
 
 
 def _total_and_count(name: str, value: Any, size: int, device: torch.device) -> tuple[torch.Tensor, Any]:
-    """The count is None if it is that of the examples."""
+    """Return what a value adds to its mean. The count is None if it is the number of examples."""
     if isinstance(value, CountedMean):
         mean = _sum(name, value.value, device)
         weight = value.weight(size, is_loss=name == "loss")
         if isinstance(weight, torch.Tensor):
             weight = weight.to(device)
             return torch.where(weight != 0, mean * weight, 0.0), weight
-        return mean * weight if weight else mean.nan_to_num(0, 0, 0) * 0, _sum(name, weight, device)
+        # A mean over nothing is NaN, and must add nothing.
+        total = mean * weight if weight else mean.nan_to_num(0, 0, 0) * 0
+        return total, _sum(name, weight, device)
     if isinstance(value, Weighted):
-        total, count = _sum(name, value.total, device), _sum(name, value.count, device)
+        total = _sum(name, value.total, device)
+        count = _sum(name, value.count, device)
         return torch.where(count != 0, total, 0.0), count
     total = _sum(name, value, device)
     shape: tuple[int, ...] = getattr(value, "shape", ())
@@ -139,6 +149,7 @@ def _total_and_count(name: str, value: Any, size: int, device: torch.device) -> 
 
 
 def _sum(name: str, value: Any, device: torch.device) -> torch.Tensor:
+    """Return the sum of a tensor, or a number, as a float64 scalar on the device."""
     if isinstance(value, torch.Tensor):
         total = value.sum(dtype=torch.float64)
         return total if total.device == device else total.to(device)
@@ -153,12 +164,12 @@ def read(metrics: Sequence[Metrics]) -> list[Sums]:
     """Bring metrics to the host, in one copy. This waits for the device."""
     if not metrics:
         return []
-    numbers = iter(torch.cat([own.row for own in metrics]).tolist())
-    return [{name: (next(numbers), next(numbers)) for name in own.names} for own in metrics]
+    values = iter(torch.cat([part.row for part in metrics]).tolist())
+    return [{name: (next(values), next(values)) for name in part.names} for part in metrics]
 
 
 def add_up(parts: Iterable[Sums]) -> Sums:
-    """Exactly rounded, so that the order of the parts cannot matter."""
+    """Return the sum of the parts. It is exactly rounded, so that their order cannot matter."""
     columns: dict[str, list[tuple[float, float]]] = {}
     for part in parts:
         for name, pair in part.items():
@@ -181,5 +192,5 @@ def _fsum(values: Iterable[float]) -> float:
 
 
 def means(sums: Sums) -> dict[str, float]:
-    """A value that counted nothing, such as a loss with every token masked, is 0."""
+    """Return each total over its count. A value that counted nothing, as when all tokens are masked, is 0."""
     return {name: total / count if count else 0.0 for name, (total, count) in sums.items()}

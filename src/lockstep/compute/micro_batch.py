@@ -172,7 +172,7 @@ class Runner:
             return Result(metrics, used)
 
     def set_step(self, step: int) -> None:
-        """Tell the step function how many steps are done."""
+        """Set the `step_number` that the step function is given."""
         self.step.set_step(step)
 
     def check_graphs(self, now: bool = False) -> None:

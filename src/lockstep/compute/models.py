@@ -19,41 +19,49 @@ last_seed: int | None = None
 
 
 def build(factory: Callable[[], nn.Module], seed: int, device: torch.device) -> nn.Module:
+    """Seed the generators, call the user's model function, and return the model in train mode."""
     if isinstance(factory, nn.Module):
         raise InputError(
             "model must be a function that builds the model, so that Lockstep can seed it first: "
             "model=MyModel, or model=lambda: MyModel(width=64)."
         )
     check_call(factory, "model", (), "model=lambda: MyModel(width=64)")
-    # The seed itself where it fits, so that the first weights are those of a script that calls torch.manual_seed.
     global last_seed
     last_seed = seed
+    # The seed itself where it fits, so that the first weights are those of a script that calls torch.manual_seed.
     reseed(seed if seed < 2**32 else derive(seed, "model"), device)
     model: Any = factory()
     if not isinstance(model, nn.Module):
         raise InputError(f"The model function returned a {type(model).__name__}. It must return a torch.nn.Module.")
     _refuse_unsupported(model)
     for table, name in compat.buffer_slots(model):
-        if any(stride == 0 and size > 1 for size, stride in zip(table[name].shape, table[name].stride(), strict=True)):
-            table[name] = table[name].contiguous()  # nothing can be copied into what expand() gave
+        if _is_expanded(table[name]):  # nothing can be copied into it
+            table[name] = table[name].contiguous()
     # from_pretrained gives a model in eval mode. One in train mode keeps the parts that its maker set to eval.
     resting = [module for module in model.modules() if model.training and not module.training]
-    model.train()  # a model's own may freeze its BatchNorm layers
+    model.train()  # a model may override this, to freeze its BatchNorm layers
     for module in resting:
         module.training = False
     return model
 
 
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def _refuse_unsupported(model: nn.Module) -> None:
     for name, module in model.named_modules():
-        where, kind = name or "The model", type(module).__name__
+        where = name or "The model"
+        kind = type(module).__name__
         if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
             raise InputError(f"{where} is wrapped in {kind}. Return the bare model: Lockstep does the distributing.")
         if any(map(nn.parameter.is_lazy, [*module.parameters(recurse=False), *module.buffers(recurse=False)])):
             raise InputError(f"{where} is a {kind} with no size yet. Call the model once inside the model function.")
     for name, value in entries(model).items():
         if isinstance(value, torch.Tensor) and (value.layout != torch.strided or value.dtype == torch.complex128):
-            kind, other = ("complex128", "complex64") if value.layout == torch.strided else ("sparse", "dense")
+            is_dense = value.layout == torch.strided
+            kind = "complex128" if is_dense else "sparse"
+            other = "complex64" if is_dense else "dense"
             raise InputError(
                 f"{name} is {kind}, which a safetensors file cannot hold. "
                 f"Make it {other}, or if it is a constant, a buffer with persistent=False."
@@ -62,24 +70,27 @@ def _refuse_unsupported(model: nn.Module) -> None:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put the model in eval mode, and switch gradients off."""
     with in_eval_mode(model), torch.no_grad():
         yield
 
 
 @contextmanager
 def in_eval_mode(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
+    """Put the model in eval mode, and give each module its earlier mode back at the end."""
+    was_training = model.training
+    flags = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
         yield
     finally:
-        model.train(modes[0][1])  # a model's own train() may do more than set the flags
-        for module, training in modes:
+        model.train(was_training)  # a model's train() may do more than set the flags
+        for module, training in flags:
             module.training = training
 
 
 def modes(model: nn.Module) -> dict[str, list[str]]:
-    """What the body of a loop may have frozen, or switched to eval mode."""
+    """Return what the body of a loop may have frozen, or switched to eval mode."""
     return {
         "frozen": [name for parameter, name in names(model).items() if not parameter.requires_grad],
         "eval": [bare(f"{name}.") for name, module in model.named_modules() if not module.training],
@@ -87,7 +98,9 @@ def modes(model: nn.Module) -> dict[str, list[str]]:
 
 
 def set_modes(model: nn.Module, saved: Mapping[str, list[str]]) -> None:
-    frozen, evaluated = set(saved["frozen"]), set(saved["eval"])
+    """Freeze parameters and set the modules' modes, as `modes` has listed them."""
+    frozen = set(saved["frozen"])
+    evaluated = set(saved["eval"])
     for parameter, name in names(model).items():
         parameter.requires_grad_(name not in frozen)
     for name, module in model.named_modules():
@@ -95,20 +108,21 @@ def set_modes(model: nn.Module, saved: Mapping[str, list[str]]) -> None:
 
 
 def bare(key: str) -> str:
-    """A name without the part that torch.compile adds."""
+    """Return a name without the part that torch.compile adds."""
     return key.replace("_orig_mod.", "")
 
 
 def names(model: nn.Module) -> dict[nn.Parameter, str]:
+    """Return each parameter's bare name."""
     return {parameter: bare(name) for name, parameter in model.named_parameters()}
 
 
 def check_parameters(model: nn.Module, built: Mapping[nn.Parameter, str]) -> None:
-    """A resume builds the model anew, and could not give it parameters that came later."""
+    """Refuse parameters that have changed since the model was built, since a resume builds it anew."""
     now = names(model)
-    if changed := [
-        name for ours, theirs in ((now, built), (built, now)) for p, name in ours.items() if theirs.get(p) != name
-    ]:
+    changed = [name for parameter, name in now.items() if built.get(parameter) != name]
+    changed += [name for parameter, name in built.items() if now.get(parameter) != name]
+    if changed:
         raise InputError(
             f"The parameter {changed[0]} has been added, replaced, renamed or removed since the model was built, so "
             "no checkpoint could be resumed. Do that in the model function (for pruning, with prune.identity), "
@@ -117,7 +131,7 @@ def check_parameters(model: nn.Module, built: Mapping[nn.Parameter, str]) -> Non
 
 
 def entries(model: nn.Module) -> dict[str, Any]:
-    """The state dict, with the parameters themselves in it."""
+    """Return the state dict under bare names, with the parameters themselves in it."""
     return {bare(key): value for key, value in model.state_dict(keep_vars=True).items()}
 
 
@@ -129,19 +143,21 @@ def load(model: nn.Module, weights: Mapping[str, Any]) -> None:
         if compat.is_sharded(held) and not compat.is_sharded(value):
             value = compat.sharded_like(held, value[compat.rows_of(held)])
         state[key] = value
-    model.load_state_dict(state, strict=False)  # its own state_dict may leave out frozen parts
+    model.load_state_dict(state, strict=False)  # its state_dict may leave out frozen parts
 
 
 def fitted(model: nn.Module, weights: Mapping[str, Any], source: object) -> dict[str, Any]:
-    """Weights from elsewhere under this model's names, or an error that says why they do not fit."""
+    """Return weights from elsewhere under this model's names, or raise an error that says why they do not fit."""
     wanted = {key: value for key, value in entries(model).items() if isinstance(value, torch.Tensor)}
-    extra = {bare(key): value for key, value in weights.items() if not isinstance(value, torch.Tensor)}
-    given = {bare(key): value for key, value in weights.items() if isinstance(value, torch.Tensor)}
-    if not given.keys() & wanted.keys():
-        given = {key.removeprefix("module."): value for key, value in given.items()}  # saved through DDP
-    covered = {id(wanted[key]) for key in given if key in wanted}  # a file may hold a tied weight only once
-    faults = [f"{key} is missing" for key, value in wanted.items() if id(value) not in covered and not _optional(key)]
-    for key, value in given.items():
+    extra_state = {bare(key): value for key, value in weights.items() if not isinstance(value, torch.Tensor)}
+    tensors = {bare(key): value for key, value in weights.items() if isinstance(value, torch.Tensor)}
+    if not tensors.keys() & wanted.keys():
+        tensors = {key.removeprefix("module."): value for key, value in tensors.items()}  # saved through DDP
+    # By the model's tensor, because a file may hold a tied weight only once.
+    by_tensor = {id(wanted[key]): value for key, value in tensors.items() if key in wanted}
+    missing = [key for key, value in wanted.items() if id(value) not in by_tensor and not _is_optional(key)]
+    faults = [f"{key} is missing" for key in missing]
+    for key, value in tensors.items():
         if key not in wanted:
             faults.append(f"the model has no {key}")
         elif value.shape != wanted[key].shape:
@@ -151,22 +167,21 @@ def fitted(model: nn.Module, weights: Mapping[str, Any], source: object) -> dict
             f"The weights in {source} do not fit the model: {listed(faults, 5, '; ')}. "
             "To use only some of them, load them inside the model function with strict=False."
         )
-    by_tensor = {id(wanted[key]): value for key, value in given.items()}
-    return extra | {key: by_tensor[id(value)] for key, value in wanted.items() if id(value) in by_tensor}
+    return extra_state | {key: by_tensor[id(value)] for key, value in wanted.items() if id(value) in by_tensor}
 
 
-def _optional(key: str) -> bool:
+def _is_optional(key: str) -> bool:
     return key.endswith("num_batches_tracked")  # older files have none
 
 
 def describe(model: nn.Module) -> dict[str, Any]:
-    """What a resume must match: each weight's shape, and a hash of torch's own layers and their settings."""
-    shapes = {
-        key: f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-        + (" frozen" if isinstance(value, nn.Parameter) and not value.requires_grad else "")
-        for key, value in entries(model).items()
-        if isinstance(value, torch.Tensor)
-    }
+    """Return what a resume must match: each weight's shape, and a hash of torch's layers and their settings."""
+    shapes = {}
+    for key, value in entries(model).items():
+        if isinstance(value, torch.Tensor):
+            is_frozen = isinstance(value, nn.Parameter) and not value.requires_grad
+            dtype = str(value.dtype).removeprefix("torch.")
+            shapes[key] = f"{dtype}{list(value.shape)}{' frozen' if is_frozen else ''}"
     layers = [
         f"{bare(name)}:{type(module).__name__}({re.sub('0x[0-9a-f]+', '', module.extra_repr())})"
         for name, module in model.named_modules()

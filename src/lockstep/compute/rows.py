@@ -15,7 +15,7 @@ from lockstep.errors import InputError
 
 
 class RowsRunner(Runner):
-    """Its `run` gives the step's rows."""
+    """A runner whose `run` returns the step's rows, and back-propagates nothing."""
 
     def __init__(self, model: nn.Module, step: StepFunction, buffers: Buffers, replayer: Replayer) -> None:
         super().__init__(model, step, buffers, None, replayer)
@@ -26,6 +26,7 @@ class RowsRunner(Runner):
 
 
 def check_rows(output: Any, size: int) -> None:
+    """Refuse an output unless each part of it is a tensor with `size` rows."""
     for path, leaf in pytree.leaves(output) or [((), output)]:
         if not isinstance(leaf, torch.Tensor) or leaf.shape[:1] != (size,):
             got = f"has the shape {tuple(leaf.shape)}" if torch.is_tensor(leaf) else f"is a {type(leaf).__name__}"
@@ -37,7 +38,8 @@ def check_rows(output: Any, size: int) -> None:
 
 
 def check_alike(outputs: Sequence[Any]) -> None:
-    first, *others = ({path: (rows.shape[1:], rows.dtype) for path, rows in pytree.leaves(own)} for own in outputs)
+    """Refuse micro-batches' outputs that cannot be joined."""
+    first, *others = map(_row_formats, outputs)
     for other in others:
         if list(other.items()) != list(first.items()):
             path = next((path for path in first | other if first.get(path) != other.get(path)), ())
@@ -47,7 +49,12 @@ def check_alike(outputs: Sequence[Any]) -> None:
             )
 
 
+def _row_formats(output: Any) -> dict[tuple[Any, ...], Any]:
+    return {path: (rows.shape[1:], rows.dtype) for path, rows in pytree.leaves(output)}
+
+
 def join_rows(outputs: Sequence[Any]) -> Any:
+    """Return the micro-batches' outputs as one, with each tensor's rows concatenated."""
     columns = zip(*map(pytree.tensors_in, outputs), strict=True)
     return pytree.map_tensors(lambda _: torch.cat(next(columns)), outputs[0])
 

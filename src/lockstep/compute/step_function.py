@@ -17,15 +17,18 @@ from lockstep.errors import InputError
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _COMPILED_SHAPES = 64
+_NO_CONTEXT = nullcontext()
 
 
 def resolve_precision(precision: str, device: torch.device) -> str:
+    """Return the precision that a setting means on this device."""
     if precision != "auto":
         return precision
     return "bf16" if device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0) else "fp32"
 
 
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+    """Return torch's autocast for this precision, or a context that does nothing for fp32."""
     dtype = _DTYPES[resolve_precision(precision, device)]
     # The cache of cast weights cannot live in a CUDA graph, and eager steps must give a graph's bits.
     return torch.autocast(device.type, dtype, cache_enabled=False) if dtype else nullcontext()
@@ -43,14 +46,19 @@ class Caller(nn.Module):
 
 
 class StepFunction:
+    """One of the user's functions that take a model and a batch: a step, a val_step or a batch_loss."""
+
     def __init__(self, step: Callable[..., Any], config: Config, device: torch.device, name: str = "step") -> None:
-        self.name, self.device, self._precision = name, device, resolve_precision(config.precision, device)
-        self._on_gpu = device.type == "cuda"
-        self._number = torch.zeros((), dtype=torch.int64, device=device) if _wants_number(step, name) else None
+        self.name = name
+        self.device = device
         self._step = step
+        self._precision = resolve_precision(config.precision, device)
+        self._on_gpu = device.type == "cuda"
         self._compiles = config.compile
-        self._more = {} if self._number is None else {"step_number": self._number}
-        self.as_given = partial(step, **self._more)
+        # It is a tensor, because a CUDA graph would freeze a number.
+        self._step_number = torch.zeros((), dtype=torch.int64, device=device) if _wants_number(step, name) else None
+        self._keywords = {} if self._step_number is None else {"step_number": self._step_number}
+        self.as_given = partial(step, **self._keywords)
         """`as_given(model, batch)` is the user's step, without compilation, and with its scalars as it returns them."""
         self.units: Units | None = None
         self.is_settled = False
@@ -71,15 +79,18 @@ class StepFunction:
             # Dynamic shapes would make the kernels depend on which shapes a rank happened to see first.
             compat.allow_recompiles(_COMPILED_SHAPES)
             step = torch.compile(step, dynamic=False)
-        return partial(step, **self._more) if self._more else step
+        return partial(step, **self._keywords) if self._keywords else step
 
     def set_step(self, step: int) -> None:
-        if self._number is not None:
-            self._number.fill_(step)
+        """Set the `step_number` that the function is given, if it takes one."""
+        if self._step_number is not None:
+            self._step_number.fill_(step)
 
     def running(self) -> AbstractContextManager[Any]:
-        context = autocast(self._precision, self.device)
-        return avoiding_syncs(context) if self._on_gpu else context
+        """Return the context for one call: autocast, and on a GPU the routes that a CUDA graph can hold."""
+        if self._on_gpu:
+            return avoiding_syncs(autocast(self._precision, self.device))
+        return _NO_CONTEXT if self._precision == "fp32" else autocast(self._precision, self.device)
 
     def __call__(self, model: nn.Module, batch: Any) -> Any:
         with self.running():
@@ -87,6 +98,7 @@ class StepFunction:
 
 
 def _wants_number(step: Callable[..., Any], name: str) -> bool:
+    """Return whether the step takes `step_number`. Refuse one that cannot be called as a step."""
     if not callable(step):
         raise InputError(f"{name} is a {type(step).__name__}. Give a function: step(model, batch) -> dict.")
     signature = inspect.signature(step)

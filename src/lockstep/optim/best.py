@@ -53,6 +53,7 @@ class Goal:
     first_phase: str = ""
 
     def is_higher_better(self) -> bool:
+        """Return whether a higher value is better, or refuse the run if that cannot be told."""
         if self.higher is None:
             raise InputError(
                 f"Lockstep cannot tell whether a higher {self.metric!r} is better. Set best_mode to min or max."
@@ -60,13 +61,17 @@ class Goal:
         return self.higher
 
     def find(self, names: Collection[str], metric: str | None = None) -> str | None:
-        name, first_set, first_phase = metric or self.metric, self.first_set, self.first_phase
-        meanings = [prefix + name for prefix in ("", first_set, first_phase, first_set + first_phase)]
-        meanings.append(name.replace("/", f"/{first_phase}", 1))  # it has a set's prefix only
+        """Return which of a validation's names is meant by the best metric, or by this other one. Else None."""
+        name = metric or self.metric
+        prefixes = ("", self.first_set, self.first_phase, self.first_set + self.first_phase)
+        meanings = [prefix + name for prefix in prefixes]
+        meanings.append(name.replace("/", f"/{self.first_phase}", 1))  # it has a set's prefix only
         return next((meaning for meaning in meanings if meaning in names), None)
 
     def require(self, names: Collection[str], metric: str | None = None) -> str:
-        if (name := self.find(names, metric)) is None:
+        """Do as `find`, but raise an error if there is no such name."""
+        name = self.find(names, metric)
+        if name is None:
             what = f"ReduceLROnPlateau watches {metric!r}" if metric else f"best_metric is {self.metric!r}"
             raise InputError(f"{what}, but validation gives no such value. {suggest(metric or self.metric, names)}")
         return name
@@ -74,10 +79,15 @@ class Goal:
 
 @dataclass(frozen=True)
 class Best:
+    """The best validation so far."""
+
     value: float | None = None
     step: int | None = None
     since: int = 0  # validations in a row that were no better
 
     def after(self, value: float, step: int, higher: bool) -> "Best":
-        better = self.value is None or (value > self.value if higher else value < self.value)
-        return Best(value, step) if better and not math.isnan(value) else replace(self, since=self.since + 1)
+        """Return the best after one more validation, which gave this value at this step."""
+        is_better = self.value is None or (value > self.value if higher else value < self.value)
+        if is_better and not math.isnan(value):
+            return Best(value, step)
+        return replace(self, since=self.since + 1)

@@ -14,142 +14,186 @@ from lockstep.optim.optimizers import hyperparameters, is_torch_own, keeps_own_s
 from lockstep.run import codec
 from lockstep.run.codec import PerParameter
 
+# The keys below are part of the checkpoint's format.
+_WHOLE_STATE_DICT = "own"
+_BY_PARAMETER = "by parameter"
+
 
 class OptimizerState:
-    """Also what `state_dict` leaves out: the optimizers inside a wrapper, and counters and tensors in attributes."""
+    """Saves and loads one optimizer.
+
+    That includes what its `state_dict` leaves out: the optimizers inside a wrapper, and the counters and tensors that
+    it keeps in attributes.
+    """
 
     def __init__(
         self, optimizer: Optimizer, names: dict[nn.Parameter, str], owned: Collection[str] | None = None
     ) -> None:
         """If the optimizer is sharded, `owned` names the parameters whose state this rank holds."""
-        self._optimizer, self._names, self.owned = optimizer, names, owned
+        self.owned = owned
+        self._optimizer = optimizer
+        self._names = names
         self._inner = [OptimizerState(inner, names) for inner in inner_optimizers(optimizer)]
-        self._as_built = {name: value for name, value in self._attributes() if _is_scalar(value)}
+        self._scalars_as_built = self._scalars()
 
     def shared(self) -> Any:
-        """All the state that belongs to no single parameter, as values that can be compared."""
-        scalars = {name: value for name, value in self._attributes() if _is_scalar(value)}
-        tree = codec.encode(
-            self.state_dict() | {"state": codec.storable(scalars)}, tensors := dict[str, torch.Tensor]()
-        )
+        """Return all the state that belongs to no single parameter, as values that can be compared."""
+        tensors: dict[str, torch.Tensor] = {}
+        scalars = codec.storable(self._scalars())
+        tree = codec.encode(self.state_dict() | {"state": scalars}, tensors)
         return tree, [pytree.raw_bytes(compat.local(tensor).cpu()).numpy().tobytes() for tensor in tensors.values()]
 
     def state_dict(self) -> dict[str, Any]:
-        optimizer, names = self._optimizer, self._names
-        # A wrapper may step copies of the weights, as in 32 bits.
-        copies = [parameter for parameter in parameters_of(optimizer) if parameter not in names]
+        """Return the state, by parameter name where the optimizer allows that."""
+        copies = self._copies_of_weights()
         saved: dict[str, Any]
-        if keeps_own_state(optimizer) or copies:
-            saved = {"own": codec.storable(optimizer.state_dict())}
+        if keeps_own_state(self._optimizer) or copies:
+            saved = {_WHOLE_STATE_DICT: codec.storable(self._optimizer.state_dict())}
         else:
-            saved = {
-                "groups": codec.storable(hyperparameters(optimizer)),
-                "members": [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups],
-                "state": {names[p]: self._slots(p) for p in parameters_of(optimizer) if self._has_state(p)},
-                "other": {key: value for key, value in optimizer.state.items() if isinstance(key, str)},
-            }
-        held = {id(tensor) for tensor in pytree.tensors_in(saved)}
-        inner = [part.state_dict() for part in self._inner]
-        for number, state in enumerate(inner):
-            if (tensors := pytree.tensors_in(state)) and held.issuperset(map(id, tensors)):
-                inner[number] = {}  # the wrapper has saved it
-        more = {"inner": inner, "copies": [copy.detach() for copy in copies], "attributes": self._changed(held)}
+            saved = self._state_by_name()
+        saved_ids = {id(tensor) for tensor in pytree.tensors_in(saved)}
+        inner_states = []
+        for inner in self._inner:
+            state = inner.state_dict()
+            tensors = pytree.tensors_in(state)
+            wrapper_has_saved_it = bool(tensors) and saved_ids.issuperset(map(id, tensors))
+            inner_states.append({} if wrapper_has_saved_it else state)
+        more = {"inner": inner_states, "copies": copies, "attributes": self._changed_attributes(saved_ids)}
         return saved | {key: value for key, value in more.items() if value}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
+        """Load what `state_dict` gave, into the optimizer's existing groups and tables."""
         optimizer = self._optimizer
         with _in_place([optimizer, *inner_optimizers(optimizer)]):
-            if "own" in saved:
-                optimizer.load_state_dict(codec.merged(optimizer.state_dict(), saved["own"]))
+            if _WHOLE_STATE_DICT in saved:
+                optimizer.load_state_dict(codec.merged(optimizer.state_dict(), saved[_WHOLE_STATE_DICT]))
             else:
                 self._load_by_name(saved)
-        for part, state in zip(self._inner, saved.get("inner", ()), strict=False):
+        for inner, state in zip(self._inner, saved.get("inner", ()), strict=False):
             if state:
-                part.load_state_dict(state)
-        copies = [parameter.detach() for parameter in parameters_of(optimizer) if parameter not in self._names]
-        compat.copy_each(copies if "copies" in saved else [], saved.get("copies", []))
-        by_name = {name: parameter for parameter, name in self._names.items()}
-        for name, value in saved.get("attributes", {}).items():
-            if isinstance(value, dict) and "by parameter" in value:
-                getattr(optimizer, name).update({by_name[key]: item for key, item in value["by parameter"].items()})
-            else:
-                setattr(optimizer, name, _into(getattr(optimizer, name, None), value))
+                inner.load_state_dict(state)
+        if "copies" in saved:
+            compat.copy_each(self._copies_of_weights(), saved["copies"])
+        self._load_attributes(saved.get("attributes", {}))
         compat.silence_optimizer(optimizer)
 
+    def _copies_of_weights(self) -> list[torch.Tensor]:
+        """Return what the optimizer steps in place of the model's parameters, such as copies of them in 32 bits."""
+        return [parameter.detach() for parameter in parameters_of(self._optimizer) if parameter not in self._names]
+
+    def _state_by_name(self) -> dict[str, Any]:
+        optimizer = self._optimizer
+        names = self._names
+        with_state = filter(self._has_state, parameters_of(optimizer))
+        return {
+            "groups": codec.storable(hyperparameters(optimizer)),
+            "members": [[names[parameter] for parameter in group["params"]] for group in optimizer.param_groups],
+            "state": {names[parameter]: self._slots(parameter) for parameter in with_state},
+            "other": {key: value for key, value in optimizer.state.items() if isinstance(key, str)},
+        }
+
     def _has_state(self, parameter: nn.Parameter) -> bool:
-        return bool(self._optimizer.state.get(parameter)) and (
-            self.owned is None or self._names[parameter] in self.owned
-        )
+        is_held_here = self.owned is None or self._names[parameter] in self.owned
+        return is_held_here and bool(self._optimizer.state.get(parameter))
 
     def _slots(self, parameter: nn.Parameter) -> dict[str, Any]:
+        """Return a parameter's state. Tensors of its shape are marked, so that they can be sharded as it is."""
         return {
             slot: PerParameter(self._names[parameter], value) if _is_like(value, parameter) else value
             for slot, value in self._optimizer.state[parameter].items()
         }
 
-    def _attributes(self) -> list[tuple[str, Any]]:
-        if is_torch_own(self._optimizer):
-            return []
-        return [item for item in vars(self._optimizer).items() if not compat.is_optimizer_machinery(item[0])]
-
-    def _changed(self, held: set[int]) -> dict[str, Any]:
-        changed = {}
-        for name, value in self._attributes():
-            if isinstance(value, dict) and value and all(key in self._names for key in value):
-                value = {"by parameter": {self._names[key]: item for key, item in value.items()}}
-            tensors = pytree.tensors_in(value)
-            is_state = tensors and not any(tensor in self._names or id(tensor) in held for tensor in tensors)
-            if (_is_scalar(value) and value != self._as_built.get(name)) or (is_state and codec.can_encode(value)):
-                changed[name] = value
-        return changed
-
     def _load_by_name(self, saved: dict[str, Any]) -> None:
-        optimizer, names = self._optimizer, self._names
-        by_name = {name: parameter for parameter, name in names.items()}
+        optimizer = self._optimizer
+        by_name = {name: parameter for parameter, name in self._names.items()}
         for members in saved["members"][len(optimizer.param_groups) :]:  # groups that were added during the run
             optimizer.add_param_group({"params": [by_name[name] for name in members]})
-        current, parameters, state = optimizer.state_dict(), parameters_of(optimizer), saved["state"]
+        current = optimizer.state_dict()
         for group, values in zip(current["param_groups"], saved["groups"], strict=True):
             group.update(codec.merged(group, values))
-        numbered = {number: state[names[p]] for number, p in enumerate(parameters) if names[p] in state}
-        optimizer.load_state_dict(current | {"state": numbered | saved["other"]})
+        parameters = parameters_of(optimizer)
+        by_number = {
+            number: saved["state"][self._names[parameter]]
+            for number, parameter in enumerate(parameters)
+            if self._names[parameter] in saved["state"]
+        }
+        optimizer.load_state_dict(current | {"state": by_number | saved["other"]})
+        # load_state_dict casts all but "step" to the parameter's type and device, and keeps the file's layout.
         for parameter in parameters:
-            # load_state_dict casts all but "step" to the parameter's type and device, and keeps the file's layout.
-            for slot, value in state.get(names[parameter], {}).items():
+            for slot, value in saved["state"].get(self._names[parameter], {}).items():
                 if slot != "step" and isinstance(value, torch.Tensor):
                     optimizer.state[parameter][slot] = _placed(value, parameter, optimizer)
 
+    def _attributes(self) -> dict[str, Any]:
+        """Return the attributes in which another library's optimizer may keep state."""
+        if is_torch_own(self._optimizer):
+            return {}
+        return {name: value for name, value in vars(self._optimizer).items() if not compat.is_optimizer_machinery(name)}
+
+    def _scalars(self) -> dict[str, Any]:
+        return {name: value for name, value in self._attributes().items() if _is_scalar(value)}
+
+    def _changed_attributes(self, saved_ids: set[int]) -> dict[str, Any]:
+        """Return the scalars that have changed since it was built, and the tensors that are saved nowhere else."""
+        changed = {}
+        for name, value in self._attributes().items():
+            if isinstance(value, dict) and value and all(key in self._names for key in value):
+                value = {_BY_PARAMETER: {self._names[parameter]: item for parameter, item in value.items()}}
+            tensors = pytree.tensors_in(value)
+            is_saved_elsewhere = any(tensor in self._names or id(tensor) in saved_ids for tensor in tensors)
+            is_new_scalar = _is_scalar(value) and value != self._scalars_as_built.get(name)
+            if is_new_scalar or (tensors and not is_saved_elsewhere and codec.can_encode(value)):
+                changed[name] = value
+        return changed
+
+    def _load_attributes(self, saved: dict[str, Any]) -> None:
+        optimizer = self._optimizer
+        by_name = {name: parameter for parameter, name in self._names.items()}
+        for name, value in saved.items():
+            if isinstance(value, dict) and _BY_PARAMETER in value:
+                getattr(optimizer, name).update({by_name[key]: item for key, item in value[_BY_PARAMETER].items()})
+            else:
+                setattr(optimizer, name, _into(getattr(optimizer, name, None), value))
+
 
 def inner_optimizers(optimizer: Optimizer) -> list[Optimizer]:
-    """Those that a wrapper such as SAM or Lookahead holds."""
-    own = {name: value for name, value in vars(optimizer).items() if name not in ("state", "param_groups")}
-    found = (leaf for _, leaf in pytree.leaves(own) if isinstance(leaf, Optimizer) and leaf is not optimizer)
+    """Return the optimizers that a wrapper such as SAM or Lookahead holds."""
+    attributes = {name: value for name, value in vars(optimizer).items() if name not in ("state", "param_groups")}
+    found = (leaf for _, leaf in pytree.leaves(attributes) if isinstance(leaf, Optimizer) and leaf is not optimizer)
     return list(dict.fromkeys(found))
 
 
 @contextmanager
 def _in_place(optimizers: list[Optimizer]) -> Iterator[None]:
-    """torch loads into new groups and a new table of state, but a scheduler or a wrapper may hold the old ones."""
-    before = [(own, own.param_groups, list(own.param_groups), own.state) for own in optimizers]
+    """Move what is loaded inside into the optimizers' earlier groups and tables of state.
+
+    torch loads into new ones, but a scheduler or a wrapper may hold the old ones.
+    """
+    before = [(each, each.param_groups, list(each.param_groups), each.state) for each in optimizers]
     yield
-    for optimizer, groups, members, state in before:
-        loaded = list(optimizer.param_groups)
-        for old, new in zip(members, loaded, strict=False):
+    for optimizer, group_list, old_groups, state in before:
+        new_groups = list(optimizer.param_groups)
+        for old, new in zip(old_groups, new_groups, strict=False):
             old.update({key: _into(old.get(key), value) for key, value in new.items()})
-        groups[:] = [*members, *loaded[len(members) :]]
+        group_list[:] = [*old_groups, *new_groups[len(old_groups) :]]
         if optimizer.state is not state:
             state.clear()
             state.update(optimizer.state)
-        vars(optimizer).update({k: v for k, v in (("param_groups", groups), ("state", state)) if k in vars(optimizer)})
+        # A wrapper may have these as properties, which lead to its inner optimizer's.
+        attributes = vars(optimizer)
+        if "param_groups" in attributes:
+            attributes["param_groups"] = group_list
+        if "state" in attributes:
+            attributes["state"] = state
 
 
 def _into(old: Any, new: Any) -> Any:
-    """`new`, in the tensors of `old` where they fit. Other objects may hold those."""
-    held = dict(pytree.leaves(old))
+    """Return `new`, with its values copied into the tensors of `old` where they fit. Other objects may hold those."""
+    old_leaves = dict(pytree.leaves(old))
     paths = iter(path for path, _ in pytree.leaves(new))
 
     def place(leaf: Any) -> Any:
-        target = held.get(next(paths))
+        target = old_leaves.get(next(paths))
         if isinstance(target, torch.Tensor) and isinstance(leaf, torch.Tensor) and target.shape == leaf.shape:
             target.detach().copy_(leaf)
             return target
@@ -163,10 +207,12 @@ def _is_scalar(value: Any) -> bool:
 
 
 def _is_like(value: Any, parameter: nn.Parameter) -> bool:
+    """Return whether this is a tensor with a value for each of the parameter's."""
     return isinstance(value, torch.Tensor) and value.dim() > 0 and value.shape == parameter.shape
 
 
 def _placed(value: torch.Tensor, parameter: nn.Parameter, optimizer: Optimizer) -> torch.Tensor:
+    """Return a loaded tensor of state on the device, and in the layout, that the optimizer would give it."""
     if _is_like(value, parameter):
         return torch.empty_like(parameter, dtype=value.dtype, requires_grad=False).copy_(value)
     # NAdam keeps a scalar on the host unless it is capturable.

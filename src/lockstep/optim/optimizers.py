@@ -13,6 +13,7 @@ from lockstep.errors import InputError, check_call
 
 # Keys of a parameter group that are not hyperparameters. A checkpoint leaves them out, so it can change device.
 _MACHINERY = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
+_EXAMPLE = "optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=1e-3)"
 _SHARDS_ITSELF = (
     "The optimizer talks to the other ranks itself, as ZeroRedundancyOptimizer does. Return the plain optimizer, and "
     "set shard_optimizer=True to spread its state over the ranks."
@@ -20,39 +21,46 @@ _SHARDS_ITSELF = (
 
 
 def build(factory: Callable[[nn.Module], Any] | None, model: nn.Module) -> Any:
-    """What the user's function returns: an optimizer, or a list or tuple of them."""
-    example = "optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=1e-3)"
+    """Call the user's optimizer function, and return its checked result: an optimizer, or a list or tuple of them."""
+    built = _call(factory, model)
+    names = {parameter: name for name, parameter in model.named_parameters()}
+    taken: set[nn.Parameter] = set()
+    for optimizer in as_list(built) or [built]:  # an empty list is refused as it is
+        if not isinstance(optimizer, Optimizer):
+            raise InputError(
+                f"The optimizer function returned a {type(optimizer).__name__}. Return an optimizer or a list of "
+                f"them, as in {_EXAMPLE}. For optimizers with losses of their own, use phases=."
+            )
+        _refuse_unsupported(optimizer, model)
+        shared = [names[parameter] for parameter in parameters_of(optimizer) if parameter in taken]
+        if shared:
+            raise InputError(
+                f"The parameter {shared[0]} is in two optimizers, so it would be stepped twice. Leave it out of one."
+            )
+        taken.update(parameters_of(optimizer))
+        compat.silence_optimizer(optimizer)
+    return built
+
+
+def _call(factory: Any, model: nn.Module) -> Any:
+    """Return `factory(model)`, and explain the usual mistakes in such a function."""
     if not callable(factory) or (isinstance(factory, type) and issubclass(factory, Optimizer)):
-        raise InputError(f"optimizer must be a function that takes the model, as in {example}.")
+        raise InputError(f"optimizer must be a function that takes the model, as in {_EXAMPLE}.")
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("The model has no trainable parameters. Leave requires_grad on for at least one.")
-    check_call(factory, "optimizer", ("model",), example)
+    check_call(factory, "optimizer", ("model",), _EXAMPLE)
     try:
-        built: Any = factory(model)  # type: ignore[call-arg]
+        return factory(model)
     except (TypeError, ValueError) as error:
         if "process group has not been initialized" in str(error):
             raise InputError(_SHARDS_ITSELF) from None
         if not re.search(f"'{type(model).__name__}' object is not iterable|can only optimize Tensors", str(error)):
             raise
-        raise InputError(f"The optimizer function is given the model, not its parameters. Write {example}.") from None
-    names, owned = {parameter: name for name, parameter in model.named_parameters()}, set()
-    for optimizer in as_list(built) or [built]:
-        if not isinstance(optimizer, Optimizer):
-            raise InputError(
-                f"The optimizer function returned a {type(optimizer).__name__}. Return an optimizer or a list of "
-                f"them, as in {example}. For optimizers with losses of their own, use phases=."
-            )
-        _refuse_unsupported(optimizer, model)
-        if shared := [names[parameter] for parameter in parameters_of(optimizer) if parameter in owned]:
-            raise InputError(
-                f"The parameter {shared[0]} is in two optimizers, so it would be stepped twice. Leave it out of one."
-            )
-        owned.update(parameters_of(optimizer))
-        compat.silence_optimizer(optimizer)
-    return built
+        raise InputError(f"The optimizer function is given the model, not its parameters. Write {_EXAMPLE}.") from None
 
 
 def as_list(built: Any) -> list[Optimizer]:
+    """Return the optimizers in what `build` gave."""
     return list(built) if isinstance(built, list | tuple) else [built]
 
 
@@ -73,16 +81,20 @@ def _refuse_unsupported(optimizer: Optimizer, model: nn.Module) -> None:
 
 
 def is_torch_own(optimizer: Optimizer) -> bool:
+    """Return whether the optimizer's class is one of torch's, and not a library's or the user's."""
     return type(optimizer).__module__.startswith("torch.optim")
 
 
 def takes_plain_rows(optimizer: Optimizer) -> bool:
-    """Under fsdp. Any other gets DTensors, where a norm or a product is still that of the whole tensor."""
+    """Return whether fsdp can give the optimizer each rank's rows as plain tensors.
+
+    Any other gets DTensors, where a norm or a product is still that of the whole tensor.
+    """
     return is_torch_own(optimizer) and not compat.has_step_hooks(optimizer)
 
 
 def keeps_own_state(optimizer: Optimizer) -> bool:
-    """Wrappers such as Lookahead hold state that only their own `state_dict` knows of."""
+    """Return whether the optimizer overrides `state_dict`, as a wrapper such as Lookahead does for its state."""
     return type(optimizer).state_dict is not Optimizer.state_dict
 
 
@@ -91,44 +103,52 @@ def parameters_of(optimizer: Optimizer) -> list[nn.Parameter]:
 
 
 def trained_by(optimizers: list[Optimizer] | None, parameters: Iterable[nn.Parameter]) -> list[nn.Parameter]:
-    """Those of the parameters that need a gradient. Given optimizers, only theirs."""
-    held = optimizers and {parameter for optimizer in optimizers for parameter in parameters_of(optimizer)}
+    """Return those of the parameters that need a gradient. Given optimizers, return only those that they hold."""
+    held = {parameter for optimizer in optimizers or () for parameter in parameters_of(optimizer)}
     return [parameter for parameter in parameters if parameter.requires_grad and (not held or parameter in held)]
 
 
 def hyperparameters(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """Return each group's settings, without its parameters and its choice of kernels."""
     return [{key: value for key, value in group.items() if key not in _MACHINERY} for group in optimizer.param_groups]
 
 
 def tune(optimizer: Optimizer, on_host: bool) -> bool:
-    """Switch to kernels that keep everything on the GPU. True if the step can then be captured.
+    """Switch to kernels that keep everything on the GPU. Return whether the step can then be captured.
 
     This does not depend on whether graphs are on, so that a graph and an eager run give the same bits.
     """
     groups = [*optimizer.param_groups, optimizer.defaults]  # a group that is added later takes the defaults
-    sharded = any(map(compat.is_sharded, parameters_of(optimizer))) and not takes_plain_rows(optimizer)
-    if sharded and isinstance(optimizer, SGD):  # its fused kernel takes no DTensors
+    gets_dtensors = any(map(compat.is_sharded, parameters_of(optimizer))) and not takes_plain_rows(optimizer)
+    if gets_dtensors and isinstance(optimizer, SGD):  # its fused kernel takes no DTensors
         for group in groups:
             group.update(fused=False, foreach=None)
         return False
     if on_host or not is_torch_own(optimizer):
         return False
-    fusable = type(optimizer) in (SGD, Adam, AdamW) and all(p.is_floating_point() for p in parameters_of(optimizer))
-    if fusable and not any(group.get("dampening") for group in groups):  # see prepare_fused_sgd
+    has_fused_kernel = type(optimizer) in (SGD, Adam, AdamW)
+    is_real = all(parameter.is_floating_point() for parameter in parameters_of(optimizer))
+    has_dampening = any(group.get("dampening") for group in groups)  # see prepare_fused_sgd
+    if has_fused_kernel and is_real and not has_dampening:
         for group in groups:
             group.update(fused=True, foreach=False)
     for group in groups:
         if "capturable" in group:
             group["capturable"] = True
-    return not sharded and all(g.get("capturable") or (type(optimizer) is SGD and g["fused"]) for g in groups)
+    if gets_dtensors:
+        return False
+    return all(group.get("capturable") or (type(optimizer) is SGD and group["fused"]) for group in groups)
 
 
 def prepare_fused_sgd(optimizer: Optimizer) -> None:
-    """Fused SGD fails if only some parameters have momentum yet, and leaves garbage there if its first step is skipped.
+    """Give fused SGD a momentum of zeros for each parameter that has none yet.
 
-    Without dampening, a buffer of zeros gives the same first step.
+    It fails if only some parameters have momentum, and leaves garbage there if its first step is skipped. Without
+    dampening, zeros give the same first step.
     """
-    for group in optimizer.param_groups if type(optimizer) is SGD else ():
+    if type(optimizer) is not SGD:
+        return
+    for group in optimizer.param_groups:
         if group["fused"] and group["momentum"] and not group["dampening"]:
             for parameter in group["params"]:
                 if parameter.grad is not None and optimizer.state[parameter].get("momentum_buffer") is None:

@@ -25,7 +25,7 @@ def ask_for_interval(
         doubt = f"the run's length is given in steps ({steps})"
     elif steps_per_epoch is None and not has_epochs:
         doubt = "the train dataset is a stream, which may never end"
-    elif _says_steps(scheduler) or (epochs and steps and steps > 2 * epochs and _fits_steps(scheduler, steps, epochs)):
+    elif _says_steps(scheduler) or _fits_steps(scheduler, steps or 0, epochs):
         doubt = "it seems to count steps"
     else:
         return
@@ -62,34 +62,45 @@ def check_first_rate(schedule: Schedule, steps: int | None, steps_per_epoch: int
 
 
 def _parts(scheduler: Any) -> Iterator[Any]:
+    """Yield the scheduler, and all the schedulers inside it."""
     yield scheduler
     for child in compat.child_schedulers(scheduler):
         yield from _parts(child)
 
 
 def _values(scheduler: Any, names: tuple[str, ...]) -> list[int]:
-    return [value for part in _parts(scheduler) for name in names if isinstance(value := getattr(part, name, 0), int)]
+    """Return the whole numbers that the scheduler's parts have in these attributes."""
+    values = [getattr(part, name, 0) for part in _parts(scheduler) for name in names]
+    return [value for value in values if isinstance(value, int)]
 
 
 def _rules(scheduler: Any) -> list[Any]:
+    """Return the functions of the scheduler's LambdaLR parts."""
     return [rule for part in _parts(scheduler) for rule in getattr(part, "lr_lambdas", ())]
 
 
 def _says_steps(scheduler: Any) -> bool:
-    """timm's have a switch. transformers' are partial functions of num_warmup_steps and num_training_steps."""
+    """Return whether the scheduler itself says that it counts steps.
+
+    timm's have a switch. transformers' are partial functions of num_warmup_steps and num_training_steps.
+    """
     keywords = [name for rule in _rules(scheduler) for name in getattr(rule, "keywords", ())]
     return not getattr(scheduler, "t_in_epochs", True) or any(name.endswith("_steps") for name in keywords)
 
 
 def _fits_steps(scheduler: Any, steps: int, epochs: int) -> bool:
-    """Whether it ends with the run's last step, or is still warming up after all of the run's epochs."""
-    lengths = [*_values(scheduler, _LENGTHS), sum(_values(scheduler, _LENGTHS))]
-    if any(0.9 * steps <= length <= 1.1 * steps for length in lengths):
+    """Return whether it ends with the run's last step, or is still warming up after all of the run's epochs."""
+    if not epochs or steps <= 2 * epochs:  # the two lengths cannot be told apart
+        return False
+    lengths = _values(scheduler, _LENGTHS)
+    if any(0.9 * steps <= length <= 1.1 * steps for length in (*lengths, sum(lengths))):
         return True
     if any(max(20, 2 * epochs) <= length <= steps for length in _values(scheduler, _WARM_UPS)):
         return True
     for rule in _rules(scheduler):
         reached, middle, end = (float(probe(rule, at) or "nan") for at in (epochs, steps // 2, steps))
-        if reached < 0.5 * max(middle, end) or (end <= 0.01 * reached and middle >= 0.25 * reached > 0):
+        is_still_warming_up = reached < 0.5 * max(middle, end)
+        decays_with_the_steps = end <= 0.01 * reached and middle >= 0.25 * reached > 0
+        if is_still_warming_up or decays_with_the_steps:
             return True
     return False

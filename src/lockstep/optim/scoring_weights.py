@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lockstep import compat
+from lockstep.compute.snapshot import Snapshot
 from lockstep.optim.optimizers import parameters_of
 from lockstep.run.codec import PerParameter
 
@@ -23,7 +24,10 @@ def warmed_up(decay: float, updates: int) -> float:
 
 
 class MovingAverage:
-    """Of the parameters that optimizers hold. One that several phases train moves with the first of them."""
+    """The moving average of the parameters that optimizers hold.
+
+    A parameter that several phases train moves with the first of them.
+    """
 
     def __init__(self, decay: float | None, names: dict[nn.Parameter, str], warms_up: bool) -> None:
         self._decay = decay
@@ -34,13 +38,15 @@ class MovingAverage:
         self.began = 0
         """The step at which the average began. It is later than 0 in a branch whose parent had none."""
         self.tensors: dict[nn.Parameter, torch.Tensor] = {}
-        self._last: list[torch.Tensor] | None = None  # while the model holds the average
+        self._last_weights: Snapshot | None = None  # while the model holds the average
 
     def take_in(self, parameters: Sequence[nn.Parameter]) -> list[nn.Parameter]:
         """Start averaging those that are new, and return them."""
         new = [parameter for parameter in parameters if self._decay and parameter not in self.tensors]
-        for p in new:  # in 16 bits, a thousandth of a difference would round to nothing
-            self.tensors[p] = p.detach().to(torch.promote_types(p.dtype, torch.float32), copy=True)
+        for parameter in new:
+            # In 16 bits, a thousandth of a difference would round to nothing.
+            dtype = torch.promote_types(parameter.dtype, torch.float32)
+            self.tensors[parameter] = parameter.detach().to(dtype, copy=True)
         return new
 
     def set_step(self, step: int, every: int, device: torch.device | None) -> None:
@@ -56,38 +62,48 @@ class MovingAverage:
         self._decay_now = decay
 
     def move(self, parameters: Sequence[nn.Parameter], unless: torch.Tensor | None = None) -> None:
-        if self._decay:
-            targets = [compat.local(self.tensors[p]) for p in parameters]
-            sources = [compat.local(p.detach()).to(self.tensors[p].dtype) for p in parameters]
-            if unless is not None:
-                sources = [torch.where(unless, target, source) for target, source in zip(targets, sources, strict=True)]
-            if self._decay_on_device is None:
-                compat.lerp_each(targets, sources, 1 - self._decay_now)
-            else:
-                compat.decay_each(targets, sources, self._decay_on_device)
+        """Move the average towards these parameters, unless that flag on the device is true."""
+        if not self._decay:
+            return
+        targets = [compat.local(self.tensors[parameter]) for parameter in parameters]
+        sources = [compat.local(parameter.detach()).to(self.tensors[parameter].dtype) for parameter in parameters]
+        if unless is not None:
+            sources = [torch.where(unless, target, source) for target, source in zip(targets, sources, strict=True)]
+        if self._decay_on_device is None:
+            compat.lerp_each(targets, sources, 1 - self._decay_now)
+        else:
+            compat.decay_each(targets, sources, self._decay_on_device)
 
     def entries(self, entries: dict[str, Any]) -> dict[str, Any]:
-        """The model's entries, with the average in place of each trained parameter."""
-        return {k: self.tensors.get(v, v).to(v.dtype) if isinstance(v, nn.Parameter) else v for k, v in entries.items()}
+        """Return the model's entries, with the average in place of each trained parameter."""
+        return {
+            key: self.tensors.get(value, value).to(value.dtype) if isinstance(value, nn.Parameter) else value
+            for key, value in entries.items()
+        }
 
     @contextmanager
     def in_model(self, averaged: bool = True) -> Iterator[None]:
-        """Put the average, or the last weights, into the model. By copying, as graphs hold the addresses."""
-        if averaged == (self._last is not None):
+        """Put the average, or the last weights, into the model. They are copied, as graphs hold the addresses."""
+        last_weights = self._last_weights
+        holds_average = last_weights is not None
+        if averaged == holds_average:
             yield
             return
-        live = [compat.local(parameter.detach()) for parameter in self.tensors]
-        kept, last = [tensor.clone() for tensor in live], self._last
-        compat.copy_each(live, last or [compat.local(average) for average in self.tensors.values()])
-        self._last = kept if averaged else None
-        try:
-            yield
-        finally:
-            compat.copy_each(live, kept)
-            self._last = last
+        with Snapshot(self.tensors.keys()) as before:
+            if last_weights is None:
+                live = [compat.local(parameter.detach()) for parameter in self.tensors]
+                compat.copy_each(live, [compat.local(average) for average in self.tensors.values()])
+            else:
+                last_weights.restore()
+            self._last_weights = before if averaged else None
+            try:
+                yield
+            finally:
+                self._last_weights = last_weights
 
     def state_dict(self) -> dict[str, Any]:
-        return {self._names[p]: PerParameter(self._names[p], value) for p, value in self.tensors.items()}
+        by_name = {self._names[parameter]: average for parameter, average in self.tensors.items()}
+        return {name: PerParameter(name, average) for name, average in by_name.items()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         for parameter, average in self.tensors.items():
@@ -95,11 +111,12 @@ class MovingAverage:
 
 
 def has_modes(optimizer: Optimizer) -> bool:
+    """Return whether the optimizer has train() and eval()."""
     return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
 
 
 class OptimizerModes:
-    """For optimizers with train() and eval(), such as schedule-free ones, which then put other weights in the model.
+    """Switches optimizers with train() and eval(), such as schedule-free ones, which change the model's weights.
 
     They are in train mode only while a loop steps. The way back rounds, so the training weights are kept aside:
     otherwise the bits would depend on how often a run had been validated or saved.
@@ -107,26 +124,32 @@ class OptimizerModes:
 
     def __init__(self, optimizers: Sequence[Optimizer], names: dict[nn.Parameter, str]) -> None:
         self.optimizers: list[Any] = list(filter(has_modes, optimizers))
-        self._names, self._training = names, False
-        self._aside: dict[str, torch.Tensor] = {}
+        self._names = names
+        self._training = False
+        self._training_weights: dict[str, torch.Tensor] = {}  # by name, while the optimizers are in eval mode
 
     def train(self, mode: bool) -> None:
+        """Switch the optimizers to train mode, or with False to eval mode."""
         if mode == self._training:
             return
         self._training = mode
-        live = {self._names[p]: p.detach() for optimizer in self.optimizers for p in parameters_of(optimizer)}
-        if not mode:
-            self._aside = {name: weight.clone() for name, weight in live.items()}
-        for optimizer in self.optimizers:
-            optimizer.train() if mode else optimizer.eval()
+        parameters = [parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer)]
+        live = {self._names[parameter]: parameter.detach() for parameter in parameters}
         if mode:
-            for name, kept in self._aside.items():
+            for optimizer in self.optimizers:
+                optimizer.train()
+            for name, kept in self._training_weights.items():
                 if torch.allclose(live[name], kept, rtol=0.02, atol=1e-4):  # else the script has set other weights
                     live[name].copy_(kept)
-            self._aside = {}
+            self._training_weights = {}
+        else:
+            self._training_weights = {name: weight.clone() for name, weight in live.items()}
+            for optimizer in self.optimizers:
+                optimizer.eval()
 
     @contextmanager
     def using(self, training: bool) -> Iterator[None]:
+        """Switch the optimizers to this mode, and back at the end."""
         before = self._training
         self.train(training)
         try:
@@ -135,7 +158,7 @@ class OptimizerModes:
             self.train(before)
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: PerParameter(name, weight) for name, weight in self._aside.items()}
+        return {name: PerParameter(name, weight) for name, weight in self._training_weights.items()}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._aside = saved
+        self._training_weights = saved

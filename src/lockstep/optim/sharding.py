@@ -10,23 +10,25 @@ from torch.optim import Optimizer
 
 
 class Sharding:
-    """With this plain one, every rank holds it all."""
+    """How the optimizers' state is spread over the ranks. With this plain one, every rank holds it all."""
 
     publishes = False
     """Whether the ranks lack some of the new weights until `publish` has been called."""
 
     def norm(self, grads: list[torch.Tensor]) -> torch.Tensor:
+        """Return the norm of the whole gradient."""
         return nn.utils.get_total_norm(grads)
 
     def stepping(self, optimizer: Optimizer) -> AbstractContextManager[Any]:
-        """Inside this, the optimizer sees only this rank's part."""
+        """Return a context inside which the optimizer sees only this rank's part."""
         return nullcontext()
 
     def publish(self, trained: Sequence[nn.Parameter]) -> None:
+        """Send each new weight from the rank that has stepped it to the others."""
         pass
 
     def owned(self, optimizer: Optimizer) -> Collection[str] | None:
-        """The parameters whose state this rank holds, unless that is all of them."""
+        """Return the names of the parameters whose state this rank holds, or None if that is all of them."""
         return None
 
     def check(self) -> None:

@@ -25,13 +25,14 @@ from lockstep.pytree import tensors_in
 class Stats(NamedTuple):
     """What an update reports. On a GPU these travel as one tensor, which is read later."""
 
-    total: float
+    total: float  # of the loss
     count: float  # type: ignore[assignment]
     probe: float  # see Total.probe. An overflow in fp16 does not count
     gradient_norm: float = math.nan  # where it is computed
 
     @classmethod
     def of(cls, values: "Stats | torch.Tensor") -> "Stats":
+        """Return an update's result as `Stats`. For a tensor, this waits for the GPU."""
         return values if isinstance(values, Stats) else cls(*values.tolist())
 
     @property
@@ -43,34 +44,50 @@ SKIPPED = Stats(math.nan, 1.0, math.nan)
 
 
 class Update:
+    """Turns a phase's summed gradient into a step of its optimizers.
+
+    On a CPU it reads values and decides in Python. On a GPU the same decisions are flags on the device, so that the
+    host never waits and a CUDA graph can replay the update.
+    """
+
     def __init__(
-        self, optimizers: list[Optimizer], average: MovingAverage, config: Config, device: torch.device,
+        self,
+        optimizers: list[Optimizer],
+        average: MovingAverage,
+        config: Config,
+        device: torch.device,
         shard: Callable[[list[Optimizer]], Sharding],
-    ) -> None:  # fmt: skip
-        self.optimizers, self._average, self._config, self._device = optimizers, average, config, device
-        self._on_host, self.fp16 = metrics.is_host(device), resolve_precision(config.precision, device) == "fp16"
-        self._capturable = all([optim.tune(optimizer, self._on_host) for optimizer in optimizers])  # noqa: C419
-        self._copies_gradients = not all(map(optim.is_torch_own, optimizers))  # it may keep one, and we use it again
+    ) -> None:
+        self.optimizers = optimizers
+        self.fp16 = resolve_precision(config.precision, device) == "fp16"
+        self._average = average
+        self._config = config
+        self._device = device
+        self._on_host = metrics.is_host(device)
         self._skips = config.on_nonfinite == "skip"
+        are_capturable = [optim.tune(optimizer, self._on_host) for optimizer in optimizers]
+        self._capturable = all(are_capturable)
+        # Another library's optimizer may keep a gradient, whose memory the next step uses again.
+        self._copies_gradients = not all(map(optim.is_torch_own, optimizers))
         self.sharding = shard(optimizers)  # after tuning, as it tries the kernels that will run
         self.closure = ClosureNeed(optimizers, self.fp16)
-        self._last_pass: Any = None  # of a closure, in this update: a number that is finite if its results are
+        self._closure_probe: Any = None  # a number that is finite if the results of the closure's last pass are
         self._device_rates: dict[int, tuple[list[float], torch.Tensor]] = {}  # by the number of groups
         self._loss_scale = torch.full((), 2.0**16 if self.fp16 else 1.0, dtype=torch.float32, device=device)
-        self._good_steps = torch.zeros((), dtype=torch.int32, device=device)
-        # Sums are back-propagated times this, so that gradients have the size that a mean would give them.
+        self._good_steps = torch.zeros((), dtype=torch.int32, device=device)  # since the loss scale last changed
         self.backward_scale = self._loss_scale.double() / config.batch_size
+        """Sums are back-propagated times this, so that gradients have the size that a mean would give them."""
         self._averaged: list[nn.Parameter] = []
         self._groups: list[dict[str, Any]] = []
         self.follow_groups()
 
     def note_rates(self, rates: dict[str, float], prefix: str) -> None:
-        """Add each parameter group's learning rate, under its name in the logs."""
+        """Add each parameter group's learning rate to `rates`, under its name in the logs."""
         for number, group in enumerate(self.follow_groups()):
             rates[f"{prefix}lr/{number}" if number else f"{prefix}lr"] = float(group.get("lr") or 0)
 
     def follow_groups(self) -> list[dict[str, Any]]:
-        """All the optimizers' parameter groups. A script may add one during the run."""
+        """Return all the optimizers' parameter groups, and take in any that the script has added during the run."""
         groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
         if len(groups) != len(self._groups):
             self._averaged += self._average.take_in([parameter for group in groups for parameter in group["params"]])
@@ -84,48 +101,39 @@ class Update:
     def __call__(
         self, total: Total, probe: float | None, seed: int, replayer: Replayer, again: Callable[[], Total]
     ) -> Stats | torch.Tensor:
-        """`probe` is `total.probe()`, if that is known. `again` runs the whole batch once more, for a closure."""
-        stats = self._run(total, probe, seed, replayer, again)
+        """Make the update, and return its `Stats`.
+
+        Args:
+            probe: `total.probe()`, if the caller knows that already.
+            again: It runs the whole batch once more, for an optimizer that needs a closure.
+        """
+        if replayer.active and self._needs_the_host():
+            names = " or ".join(type(optimizer).__name__ for optimizer in self.optimizers)
+            replayer.give_up(f"{names} needs the host")
+        apply = partial(self._apply, total, probe, again)
+        if self._capturable:
+            stats = self._run_with_rates_on_device(apply, total, seed, replayer)
+        else:
+            stats = replayer.run(apply, (), seed)
         if self.sharding.publishes and stats is not SKIPPED:
-            # No graph may hold a collective, as each rank records and checks its graphs in its own time.
-            self.sharding.publish(total.parameters)
-            skips = isinstance(stats, torch.Tensor) and self._skips and self._skips_on_device()
-            self._average.move(self._averaged, unless=~stats[:3].sum().isfinite() if skips else None)  # type: ignore[union-attr]
+            self._publish(total, stats)
         return stats
 
-    def _run(
-        self, total: Total, probe: float | None, seed: int, replayer: Replayer, again: Callable[[], Total]
-    ) -> Stats | torch.Tensor:
-        if replayer.active and (
-            self.closure.is_possible
-            or not (self._capturable and (self._skips_on_device() or not (self.fp16 or self._skips)))
-        ):
-            replayer.give_up(f"{' or '.join(type(own).__name__ for own in self.optimizers)} needs the host")
-        apply = partial(self._apply, total, probe, again)
-        if not self._capturable:
-            return replayer.run(apply, (), seed)
-        key = self._graph_key(total) if replayer.active else None
-        # A graph would keep a float for ever, so the optimizer sees a device tensor and the scheduler a float.
-        rates = [group["lr"] for group in self._groups]
-        for group, rate in zip(self._groups, self._on_device(list(map(float, rates))).unbind(), strict=True):
-            group["lr"] = rate
-        try:
-            return replayer.run(apply, (), seed, key, partial(self._changed, total))
-        finally:
-            for group, rate in zip(self._groups, rates, strict=True):
-                group["lr"] = rate
-
     def _apply(self, total: Total, probe: Any, again: Callable[[], Total], no_inputs: object) -> Stats | torch.Tensor:
+        """Do all of the update's work on the device. This is what a CUDA graph records."""
         loss, count = total.loss.tolist() if self._on_host else total.loss
         if self.fp16:
-            probe = loss
+            probe = loss  # a gradient that overflows only lowers the loss scale
         elif probe is None and (self._skips or not self._config.clip_grad_norm):  # else the clipping's norm will do
             probe = total.probe()
+
         skip = None  # a flag on the device, where that decides
-        if self._skips and self._skips_on_device():
-            skip = ~(loss + count + probe).isfinite()
-        elif self._skips and not math.isfinite(loss + count + probe):
-            return SKIPPED
+        if self._skips:
+            if self._skips_on_device():
+                skip = ~(loss + count + probe).isfinite()
+            elif not math.isfinite(loss + count + probe):
+                return SKIPPED
+
         total.buffers.commit(total.buffer_change, total.averaging, unless=skip)
         norm = self._set_gradients(total, count)
         if self.fp16:
@@ -134,46 +142,48 @@ class Update:
             self._step(skip, again)
         if not self.sharding.publishes:
             self._average.move(self._averaged, unless=skip)
+
         if norm is not None and not self._on_host:
             norm = norm.to(loss)
-        values = [loss, count, norm if probe is None else probe, *([] if norm is None else [norm])]
-        if self._last_pass is not None:  # only the last, as a line search may step back from one that is not finite
-            values[2], self._last_pass = values[2] + 0 * self._last_pass, None
+        if probe is None:
+            probe = norm
+        if self._closure_probe is not None:
+            # Only the last pass counts, as a line search may step back from one that is not finite.
+            probe = probe + 0 * self._closure_probe
+            self._closure_probe = None
+        values = (loss, count, probe) if norm is None else (loss, count, probe, norm)
         return Stats(*map(float, values)) if self._on_host else torch.stack([value.to(loss) for value in values])
 
-    def _evaluate(self, again: Callable[[], Total]) -> torch.Tensor:
-        """An optimizer's closure: the gradient and the loss at the weights as they are now."""
-        with torch.enable_grad():
-            total = again()
-        self._last_pass = total.loss[0] + total.probe()
-        self._set_gradients(total, total.loss[1].item() if self._on_host else total.loss[1])
-        return torch.where(total.loss[1] != 0, total.loss[0] / total.loss[1], 0.0)
-
     def _set_gradients(self, total: Total, count: Any) -> Any:
-        """Put the clipped gradient of the mean into `.grad`. Returns its norm before clipping, if that is needed."""
+        """Put the clipped gradient of the mean into `.grad`. Return its norm before clipping, if that is needed."""
         grads = []
         for parameter, grad, used in zip(total.parameters, total.grads, total.used, strict=True):
-            if used:
-                copy = self._copies_gradients or grad.dtype != parameter.dtype
-                grads.append(grad.to(parameter.dtype, copy=True) if copy else grad)
-            parameter.grad = grads[-1] if used else None
+            if not used:
+                parameter.grad = None
+                continue
+            if self._copies_gradients or grad.dtype != parameter.dtype:
+                grad = grad.to(parameter.dtype, copy=True)
+            parameter.grad = grad
+            grads.append(grad)
+
+        # The backward pass has divided by batch_size, which is not the count if tokens or masks are counted.
         if self.fp16 or not self._on_host:
             count = total.loss[1]
-            self._scale(grads, (count * self.backward_scale).reciprocal().nan_to_num(0, 0, 0).to(count.dtype))
+            factor = (count * self.backward_scale).reciprocal().nan_to_num(0, 0, 0)
+            _scale(grads, factor.to(count.dtype))
         elif count != self._config.batch_size:
-            self._scale(grads, self._config.batch_size / count if count else 0.0)
+            _scale(grads, self._config.batch_size / count if count else 0.0)
+
         clip = self._config.clip_grad_norm
         if not (clip or self.fp16):
             return None
         norm = self.sharding.norm(grads).to(self._device)
         if clip:
-            self._scale(grads, (clip / (norm + 1e-6)).clamp(max=1.0))
+            _scale(grads, (clip / (norm + 1e-6)).clamp(max=1.0))
         return norm
 
-    def _scale(self, grads: list[torch.Tensor], factor: float | torch.Tensor) -> None:
-        compat.scale_each([compat.local(grad) for grad in grads], factor)
-
     def _step(self, unless: torch.Tensor | None, again: Callable[[], Total]) -> None:
+        """Step the optimizers, unless that flag on the device is true."""
         if unless is not None and not self._skips_on_device():
             if unless.item():
                 return
@@ -192,48 +202,113 @@ class Update:
             else:
                 compat.step_unless(optimizer, unless.float())
 
+    def _evaluate(self, again: Callable[[], Total]) -> torch.Tensor:
+        """Be an optimizer's closure: set the gradient at the weights as they are now, and return the loss."""
+        with torch.enable_grad():
+            total = again()
+        loss, count = total.loss
+        self._closure_probe = loss + total.probe()
+        self._set_gradients(total, count.item() if self._on_host else count)
+        return torch.where(count != 0, loss / count, 0.0)
+
+    def _publish(self, total: Total, stats: Stats | torch.Tensor) -> None:
+        """Send the new weights from the ranks that have stepped them, and only then move the average.
+
+        No graph may hold this collective, as each rank records and checks its graphs in its own time.
+        """
+        self.sharding.publish(total.parameters)
+        skip = None
+        if isinstance(stats, torch.Tensor) and self._skips and self._skips_on_device():
+            skip = ~stats[:3].sum().isfinite()  # as `Stats.nonfinite`
+        self._average.move(self._averaged, unless=skip)
+
+    # The loss scale of fp16.
+
     def _step_unless_overflowed(self, overflowed: torch.Tensor, skip: Any, again: Callable[[], Total]) -> None:
+        """Step and adjust the loss scale as GradScaler does. A step that is to be skipped leaves the scale alone."""
         self._step(overflowed if skip is None else overflowed | skip, again)
-        scale, good_steps = self._loss_scale.clone(), self._good_steps.clone()
+        scale_before = self._loss_scale.clone()
+        good_steps_before = self._good_steps.clone()
         compat.update_loss_scale(self._loss_scale, self._good_steps, overflowed.float())
         if skip is not None:
-            self._loss_scale.copy_(torch.where(skip, scale, self._loss_scale))
-            self._good_steps.copy_(torch.where(skip, good_steps, self._good_steps))
+            self._loss_scale.copy_(torch.where(skip, scale_before, self._loss_scale))
+            self._good_steps.copy_(torch.where(skip, good_steps_before, self._good_steps))
+        self._follow_loss_scale()
+
+    def _follow_loss_scale(self) -> None:
         self.backward_scale.copy_(self._loss_scale.double() / self._config.batch_size)
 
-    def _skips_on_device(self) -> bool:
-        return self._capturable and all(group.get("fused") for group in self._groups)
-
-    def _on_device(self, rates: list[float]) -> torch.Tensor:
-        """Return the groups' rates at a fixed address, at the cost of one call to the GPU however many there are."""
-        held, vector = self._device_rates.get(len(rates), (None, None))
-        if vector is None:
-            vector = torch.empty(len(rates), dtype=torch.float32, device=self._device)
-        if rates != held and len(set(rates)) == 1:
-            vector.fill_(rates[0])
-        elif rates != held:
-            # torch keeps pinned memory until the copy is done, so the host need not wait.
-            on_host = torch.tensor(rates, dtype=torch.float32, device="cpu", pin_memory=vector.is_cuda)
-            vector.copy_(on_host, non_blocking=True)
-        self._device_rates[len(rates)] = rates, vector
-        return vector
-
-    def _graph_key(self, total: Total) -> Hashable:
-        """All that a graph of the update would freeze. So, unlike the step's, it never has to be checked again."""
-        settings = [{**group, "lr": None} for own in self.optimizers for group in optim.hyperparameters(own)]
-        return repr(settings), total.used, total.averaging
-
-    def _changed(self, total: Total) -> list[torch.Tensor]:
-        held = [(p, [own.state.get(p, {}) for own in self.optimizers]) for p in total.parameters]
-        averages = [self._average.tensors[parameter] for parameter in self._averaged]
-        scales = [self._loss_scale, self._good_steps, self.backward_scale]
-        return tensors_in([held, total.grads, total.buffers.tensors(), averages, scales])
-
     def loss_scale(self) -> list[float] | None:
+        """Return what a checkpoint keeps of the loss scale, or None if the precision has none."""
         return [self._loss_scale.item(), self._good_steps.item()] if self.fp16 else None
 
     def load_loss_scale(self, saved: list[float] | None) -> None:
         if self.fp16 and saved:
-            self._loss_scale.fill_(saved[0])
-            self._good_steps.fill_(saved[1])
-            self.backward_scale.copy_(self._loss_scale.double() / self._config.batch_size)
+            scale, good_steps = saved
+            self._loss_scale.fill_(scale)
+            self._good_steps.fill_(good_steps)
+            self._follow_loss_scale()
+
+    # What a CUDA graph of the update needs.
+
+    def _needs_the_host(self) -> bool:
+        """Return whether Python has to decide something in the middle of the update."""
+        if self.closure.is_possible or not self._capturable:
+            return True
+        return (self.fp16 or self._skips) and not self._skips_on_device()
+
+    def _skips_on_device(self) -> bool:
+        """Return whether a flag on the device can tell the optimizers to change nothing. Only fused ones take that."""
+        return self._capturable and all(group.get("fused") for group in self._groups)
+
+    def _run_with_rates_on_device(
+        self, apply: Callable[[object], Any], total: Total, seed: int, replayer: Replayer
+    ) -> Stats | torch.Tensor:
+        """Run the update while the optimizers see their rates as tensors, since a graph would keep a float for ever.
+
+        The scheduler goes on seeing floats.
+        """
+        key = self._graph_key(total) if replayer.active else None
+        rates = [group["lr"] for group in self._groups]
+        device_rates = self._on_device(list(map(float, rates)))
+        for group, rate in zip(self._groups, device_rates.unbind(), strict=True):
+            group["lr"] = rate
+        try:
+            return replayer.run(apply, (), seed, key, partial(self._changed_tensors, total))
+        finally:
+            for group, rate in zip(self._groups, rates, strict=True):
+                group["lr"] = rate
+
+    def _on_device(self, rates: list[float]) -> torch.Tensor:
+        """Return the groups' rates at a fixed address, at the cost of one call to the GPU however many there are."""
+        last_rates, vector = self._device_rates.get(len(rates), (None, None))
+        if vector is None:
+            vector = torch.empty(len(rates), dtype=torch.float32, device=self._device)
+        if rates != last_rates:
+            if len(set(rates)) == 1:
+                vector.fill_(rates[0])
+            else:
+                # torch keeps pinned memory until the copy is done, so the host need not wait.
+                on_host = torch.tensor(rates, dtype=torch.float32, device="cpu", pin_memory=vector.is_cuda)
+                vector.copy_(on_host, non_blocking=True)
+            self._device_rates[len(rates)] = (rates, vector)
+        return vector
+
+    def _graph_key(self, total: Total) -> Hashable:
+        """Return all that a graph of the update would freeze. So, unlike the step's, it is never checked again."""
+        groups = [group for optimizer in self.optimizers for group in optim.hyperparameters(optimizer)]
+        return repr([{**group, "lr": None} for group in groups]), total.used, total.averaging
+
+    def _changed_tensors(self, total: Total) -> list[torch.Tensor]:
+        """Return all the tensors that the update changes in place."""
+        trained = [
+            (parameter, [optimizer.state.get(parameter, {}) for optimizer in self.optimizers])
+            for parameter in total.parameters
+        ]
+        averages = [self._average.tensors[parameter] for parameter in self._averaged]
+        scales = [self._loss_scale, self._good_steps, self.backward_scale]
+        return tensors_in([trained, total.grads, total.buffers.tensors(), averages, scales])
+
+
+def _scale(grads: list[torch.Tensor], factor: float | torch.Tensor) -> None:
+    compat.scale_each([compat.local(grad) for grad in grads], factor)
