@@ -62,7 +62,7 @@ def bracketed(numbers):
 
 @given(counts, rank_counts)
 def test_the_sum_has_the_same_brackets_on_any_number_of_ranks(count, ranks):
-    known = {node: bracketed(list(node)) for own in tree.pieces(count, ranks) for node in own}
+    known = {node: bracketed(list(node)) for own in tree.subtrees_by_rank(count, ranks) for node in own}
     assert tree.fold(range(count), known, lambda a, b: (a, b)) == bracketed(list(range(count)))
 
 
@@ -70,18 +70,18 @@ def test_the_sum_has_the_same_brackets_on_any_number_of_ranks(count, ranks):
 def test_a_stack_that_merges_siblings_gives_each_rank_its_subtrees(count, ranks):
     for rank in range(ranks):
         stack = {}
-        for number, place in zip(share(count, ranks, rank), tree.own_positions(count, ranks, rank), strict=True):
+        for number, place in zip(share(count, ranks, rank), tree.positions_of_rank(count, ranks, rank), strict=True):
             stack[place.level] = (stack[place.level], number) if place.adds else number
             for level in place.merged:
                 stack[level - 1] = (stack[level - 1], stack.pop(level))
-        assert list(stack.values()) == [bracketed(list(node)) for node in tree.pieces(count, ranks)[rank]]
+        assert list(stack.values()) == [bracketed(list(node)) for node in tree.subtrees_by_rank(count, ranks)[rank]]
 
 
 @given(st.integers(1, 5000), rank_counts)
 def test_a_rank_holds_only_logarithmically_many_sums(count, ranks):
-    assert max(map(len, tree.pieces(count, ranks))) <= 2 * count.bit_length()
+    assert max(map(len, tree.subtrees_by_rank(count, ranks))) <= 2 * count.bit_length()
 
 
 @pytest.mark.parametrize(("count", "ranks"), [(2, 2), (7, 2), (3, 3), (12, 4), (64, 8)])
 def test_ranks_that_divide_the_tree_send_one_sum_each(count, ranks):
-    assert [len(own) for own in tree.pieces(count, ranks)] == [1] * ranks
+    assert [len(own) for own in tree.subtrees_by_rank(count, ranks)] == [1] * ranks

@@ -27,7 +27,7 @@ def test_any_ranks_on_any_nodes_end_with_the_brackets_of_the_tree(count, hosts, 
     routes = [route(count, tuple(hosts), rank, length) for rank in range(len(hosts))]
     memories = [
         {(level, at): (at, bracketed(list(subtree))) for level, subtree in enumerate(own) for at in range(length)}
-        for own in tree.pieces(count, len(hosts))
+        for own in tree.subtrees_by_rank(count, len(hosts))
     ]
     for stages in zip(*(own.stages for own in routes), strict=True):
         wires = defaultdict(deque)

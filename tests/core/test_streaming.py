@@ -190,7 +190,7 @@ def hashes(folder, hosts):
 def test_every_kind_of_step_keeps_its_bits_on_three_ranks_and_two_nodes(tmp_path, monkeypatch):
     from_whole_gradients = hashes(tmp_path / "whole", "a")
     make_small(monkeypatch)
-    monkeypatch.setattr(buckets, "_WANTED", 12)
+    monkeypatch.setattr(buckets, "_WANTED_BUCKETS", 12)
     assert hashes(tmp_path / "streamed", "aab") == from_whole_gradients
 
 

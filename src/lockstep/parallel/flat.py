@@ -1,4 +1,7 @@
-"""Laying a step's sums out in one flat vector: buffer changes, then the loss's total and count, then gradients."""
+"""A step's sums, laid out in one flat vector.
+
+The vector starts with its head: the changes to the buffers, and then the loss's total and count. The gradients follow.
+"""
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, pairwise
@@ -9,36 +12,45 @@ from torch import nn
 from lockstep import compat
 from lockstep.errors import InputError
 
-# Kernels may sum in another order on memory that is not aligned.
 ALIGN = 64
+"""Each part starts at a multiple of this, because kernels may sum in another order on memory that is not aligned."""
+SPARSE_GRADIENT = "The step gave a sparse gradient, which is not supported. Set sparse=False."
 
 
 def padded(size: int, multiple: int = ALIGN) -> int:
+    """Round `size` up to a multiple."""
     return -(-size // multiple) * multiple
 
 
 def sum_dtype(parameters: Sequence[torch.Tensor]) -> torch.dtype:
-    return torch.float64 if any(p.dtype in (torch.float64, torch.complex128) for p in parameters) else torch.float32
+    """Return the type in which these parameters' gradients are summed."""
+    has_doubles = any(parameter.dtype in (torch.float64, torch.complex128) for parameter in parameters)
+    return torch.float64 if has_doubles else torch.float32
 
 
 def layout(parameters: Sequence[nn.Parameter], buffer_size: int) -> list[range]:
-    """Where the head is, with the buffers and the loss, and then where each gradient is.
+    """Return where the head lies in the vector, and then where each gradient does.
 
-    A backward pass tends to finish the vector from its end, and the head is known last of all.
+    The head comes first because a backward pass tends to finish the vector from its end, and the head is known last.
     """
-    sizes = [buffer_size + 2, *(p.numel() * (1 + p.is_complex()) for p in parameters)]
-    return [range(*ends) for ends in pairwise(accumulate(map(padded, sizes), initial=0))]
+    sizes = [buffer_size + 2]
+    sizes += [parameter.numel() * (2 if parameter.is_complex() else 1) for parameter in parameters]
+    bounds = accumulate(map(padded, sizes), initial=0)
+    return [range(start, stop) for start, stop in pairwise(bounds)]
 
 
 class Flat:
     """One such vector, with a view for each part. Its length splits evenly between the ranks."""
 
     def __init__(self, parameters: Sequence[nn.Parameter], buffer_size: int, ranks: int, device: torch.device) -> None:
-        head, *spans = whole = layout(parameters, buffer_size)
-        self.data = torch.zeros(padded(whole[-1].stop, ALIGN * ranks), dtype=sum_dtype(parameters), device=device)
+        parts = layout(parameters, buffer_size)
+        head, *spans = parts
+        end = parts[-1].stop
+        self.data = torch.zeros(padded(end, ALIGN * ranks), dtype=sum_dtype(parameters), device=device)
+        self.buffer_change = self.data[:buffer_size]
+        self.loss = self.data[buffer_size : buffer_size + 2]
         self.grads = [self._view(parameter, span.start) for parameter, span in zip(parameters, spans, strict=True)]
-        self.all_grads = self.data[head.stop : whole[-1].stop]
-        self.buffer_change, self.loss = self.data[:buffer_size], self.data[buffer_size : buffer_size + 2]
+        self.all_grads = self.data[head.stop : end]
 
     def _view(self, parameter: nn.Parameter, start: int) -> torch.Tensor:
         # Fused optimizers need a gradient to have its parameter's layout, such as channels-last.
@@ -48,29 +60,40 @@ class Flat:
         return self.data.as_strided(parameter.shape, strides, start)
 
     def put(
-        self, grads: Iterable[tuple[int, torch.Tensor | None]], change: torch.Tensor | None = None,
-        loss: torch.Tensor | None = None, *, add: bool,
-    ) -> None:  # fmt: skip
-        """Write some of a micro-batch here, or add it. Adding gives the bits of writing it elsewhere and adding that.
+        self,
+        grads: Iterable[tuple[int, torch.Tensor | None]],
+        buffer_change: torch.Tensor | None = None,
+        loss: torch.Tensor | None = None,
+        *,
+        add: bool,
+    ) -> None:
+        """Write some of a micro-batch's results into the vector, or `add` them to what it holds.
 
-        Each gradient comes with its parameter's number.
+        Each gradient comes with its parameter's number. Adding gives the same bits as writing the results into another
+        vector and adding that.
         """
-        targets, sources = [], []
+        targets = []
+        sources = []
         if loss is not None and add:
-            targets, sources = [self.loss], [loss.to(self.loss.dtype)]
+            targets.append(self.loss)
+            sources.append(loss.to(self.loss.dtype))
         elif loss is not None:
             self.loss.copy_(loss)
-        if change is not None:
+        if buffer_change is not None:
             targets.append(self.buffer_change)
-            sources.append(change.to(self.loss.dtype))
+            sources.append(buffer_change.to(self.loss.dtype))
         for number, grad in grads:
             view = self.grads[number]
             if grad is not None:
                 if grad.is_sparse:
-                    raise InputError("The step gave a sparse gradient, which is not supported. Set sparse=False.")
+                    raise InputError(SPARSE_GRADIENT)
                 targets.append(view)
                 sources.append(grad)
             elif not add:
-                # x + -0.0 is x for every x, which +0.0 is not: so skipping an unused parameter changes no bit.
-                (torch.view_as_real(view) if view.is_complex() else view).fill_(-0.0)
-        (compat.add_each if add else compat.copy_each)(targets, sources)
+                # x + -0.0 is x for every x, which is not so for +0.0. So skipping an unused parameter changes no bit.
+                real_view = torch.view_as_real(view) if view.is_complex() else view
+                real_view.fill_(-0.0)
+        if add:
+            compat.add_each(targets, sources)
+        else:
+            compat.copy_each(targets, sources)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import NoReturn, TypeVar
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -22,8 +23,12 @@ T = TypeVar("T")
 
 
 def deal(pools: Sequence[Mapping[T, int]], ranks: int) -> dict[T, int]:
-    """An owner for each item, given its size. In each pool the largest goes first, to the rank that has the least."""
-    owners, loads = dict[T, int](), [0] * ranks
+    """Return an owner for each item. Each pool maps items to their sizes.
+
+    Within a pool the largest item goes first, and each goes to the rank that has the least so far.
+    """
+    owners: dict[T, int] = {}
+    loads = [0] * ranks
     for sizes in pools:
         for item in sorted(sizes, key=lambda item: -sizes[item]):
             if item not in owners:
@@ -33,83 +38,109 @@ def deal(pools: Sequence[Mapping[T, int]], ranks: int) -> dict[T, int]:
 
 
 def owners_of(parameters: Collection[nn.Parameter], optimizers: list[Optimizer], ranks: int) -> dict[nn.Parameter, int]:
-    """Also for those that a script may thaw, or add to an optimizer, during the run."""
-    trained = [{p: p.numel() for p in parameters_of(optimizer) if p.requires_grad} for optimizer in optimizers]
+    """Return an owner for every parameter, since a script may unfreeze one or give it to an optimizer later."""
+    trained = [
+        {parameter: parameter.numel() for parameter in parameters_of(optimizer) if parameter.requires_grad}
+        for optimizer in optimizers
+    ]
     owners = deal(trained, ranks)
-    return owners | deal([{p: p.numel() for p in parameters if p not in owners}], ranks)
+    untrained = {parameter: parameter.numel() for parameter in parameters if parameter not in owners}
+    return owners | deal([untrained], ranks)
 
 
 class ByOwner(Sharding):
-    """Every rank has the whole gradient, so clipping is as ever. An optimizer skips parameters that have none."""
+    """Lets each rank step only the parameters that it owns, by hiding the others' gradients from the optimizer.
+
+    Every rank still has the whole gradient, so clipping is unchanged.
+    """
 
     def __init__(
-        self, owners: dict[nn.Parameter, int], names: dict[nn.Parameter, str], world: World, link: Link,
-        notices: Notices, optimizers: list[Optimizer],
-    ) -> None:  # fmt: skip
-        self._owners, self._names, self._world, self._link = owners, names, world, link
-        self._optimizers = []
+        self,
+        owners: dict[nn.Parameter, int],
+        names: dict[nn.Parameter, str],
+        world: World,
+        link: Link,
+        notices: Notices,
+        optimizers: list[Optimizer],
+    ) -> None:
+        self._owners = owners
+        self._names = names
+        self._world = world
+        self._link = link
+        self._sharded: list[Optimizer] = []
         for optimizer in optimizers:
-            if reason := next(filter(None, world.all_gather(self._obstacle(optimizer))), None):
+            obstacles = [reason for reason in world.all_gather(self._obstacle(optimizer)) if reason]
+            if obstacles:
                 notices.warn(
-                    f"shard_optimizer leaves {type(optimizer).__name__} whole on every rank, as {reason}. "
+                    f"shard_optimizer leaves {type(optimizer).__name__} whole on every rank, as {obstacles[0]}. "
                     "That keeps the bits, but saves no memory."
                 )
                 continue
-            self._optimizers.append(optimizer)
-            for parameter in self._others(optimizer):
+            self._sharded.append(optimizer)
+            for parameter in self._owned_by_others(optimizer):
                 optimizer.state.pop(parameter, None)  # Adagrad makes its state when it is built
-        self._unknown = [optimizer for optimizer in self._optimizers if not is_torch_own(optimizer)]
-        self.publishes = bool(self._optimizers)
+        self._third_party = [optimizer for optimizer in self._sharded if not is_torch_own(optimizer)]
+        self.publishes = bool(self._sharded)
 
     def owned(self, optimizer: Optimizer) -> Collection[str] | None:
-        own = {name for parameter, name in self._names.items() if self._owners[parameter] == self._world.rank}
-        return own if optimizer in self._optimizers else None
+        if optimizer not in self._sharded:
+            return None
+        return {name for parameter, name in self._names.items() if self._owners[parameter] == self._world.rank}
 
     @contextmanager
     def stepping(self, optimizer: Optimizer) -> Iterator[None]:
-        hidden = {p: p.grad for p in self._others(optimizer)} if optimizer in self._optimizers else {}
-        untouched = seeds.state(self._link.device) if optimizer in self._unknown else None
-        for parameter in hidden:
+        hidden_grads = {}
+        if optimizer in self._sharded:
+            hidden_grads = {parameter: parameter.grad for parameter in self._owned_by_others(optimizer)}
+        random_state = seeds.state(self._link.device) if optimizer in self._third_party else None
+        for parameter in hidden_grads:
             parameter.grad = None
         try:
             yield
         finally:
-            for parameter, grad in hidden.items():
+            for parameter, grad in hidden_grads.items():
                 parameter.grad = grad
-        if untouched is not None and seeds.state(self._link.device) != untouched:
+        if random_state is not None and seeds.state(self._link.device) != random_state:
             _refuse(optimizer, trials.DRAWS)
 
     def publish(self, trained: Sequence[nn.Parameter]) -> None:
-        held = {parameter for optimizer in self._optimizers for parameter in parameters_of(optimizer)}
-        by_owner: list[list[nn.Parameter]] = [[] for _ in range(self._world.size)]
-        for parameter in filter(held.__contains__, trained):
-            by_owner[self._owners[parameter]].append(parameter)
+        sharded = {parameter for optimizer in self._sharded for parameter in parameters_of(optimizer)}
+        weights_by_owner: list[list[torch.Tensor]] = [[] for _ in range(self._world.size)]
+        for parameter in trained:
+            if parameter in sharded:
+                weights_by_owner[self._owners[parameter]].append(parameter.detach())
         with self._world.waits:
-            for owner, parameters in enumerate(by_owner):
-                compat.broadcast_each([parameter.detach() for parameter in parameters], owner, self._link.group)
+            for owner, weights in enumerate(weights_by_owner):
+                compat.broadcast_each(weights, owner, self._link.group)
 
     def check(self) -> None:
-        """An optimizer may change its ways later in a run, so it is tried again from the state that it has now."""
-        for optimizer in self._unknown:
-            found = None
+        """Try each optimizer that is not torch's again from its present state, as it may act otherwise later on."""
+        for optimizer in self._third_party:
+            obstacle = None
             with suppress(Exception):  # its state need not make sense when it is cut down
-                found = trials.obstacle(optimizer, self._names, self._part, steps=2)
-            everyone = self._world.all_gather((found, OptimizerState(optimizer, self._names).shared()))
-            for reason, shared in everyone:
-                if reason or shared != everyone[0][1]:
+                obstacle = trials.obstacle(optimizer, self._names, self._part, steps=2)
+            findings_by_rank = self._world.all_gather((obstacle, OptimizerState(optimizer, self._names).shared()))
+            _, leaders_state = findings_by_rank[0]
+            for reason, shared_state in findings_by_rank:
+                if reason or shared_state != leaders_state:
                     _refuse(optimizer, reason or "its state differs between the ranks")
 
     def _obstacle(self, optimizer: Optimizer) -> str | None:
-        if reason := trials.first_obstacle(optimizer, self._names, self._part):
+        """Return why this optimizer cannot be sharded without changing its result, if it cannot."""
+        reason = trials.first_obstacle(optimizer, self._names, self._part)
+        if reason:
             return reason
         if keeps_own_state(optimizer) or inner_optimizers(optimizer):
             return "it saves its state in a way of its own"
-        return "its train() and eval() need the state of all parameters" if has_modes(optimizer) else None
+        if has_modes(optimizer):
+            return "its train() and eval() need the state of all parameters"
+        return None
 
     def _part(self, parameter: nn.Parameter, rows: int) -> slice | None:
+        """Return the rows of a parameter that this rank steps: all or none."""
         return slice(None) if self._owners[parameter] == self._world.rank else None
 
-    def _others(self, optimizer: Optimizer) -> list[nn.Parameter]:
+    def _owned_by_others(self, optimizer: Optimizer) -> list[nn.Parameter]:
         return [parameter for parameter in parameters_of(optimizer) if self._owners[parameter] != self._world.rank]
 
 

@@ -164,3 +164,14 @@ class Reducer(Protocol):
 
     def close(self) -> None:
         """Free the reducer's memory, hooks and threads."""
+
+
+def count_rounds(batch: Batch, ranks: int) -> int:
+    """Return how many micro-batches the busiest rank runs."""
+    return -(-len(batch.micro_batches) // ranks)
+
+
+def with_fillers(micro_batches: list[MicroBatch], batch: Batch, ranks: int) -> list[MicroBatch]:
+    """Make a rank's micro-batches as many as the busiest rank's, with fillers whose results are dropped."""
+    filler = batch.micro_batches[0]._replace(filler=True)
+    return micro_batches + [filler] * (count_rounds(batch, ranks) - len(micro_batches))

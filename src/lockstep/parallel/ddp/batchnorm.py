@@ -1,7 +1,7 @@
 """`sync_batchnorm` under `ddp`, on any device. torch's SyncBatchNorm refuses CPU tensors."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,19 +17,30 @@ from lockstep.cluster.health.waits import Waits
 class SyncBatchNorm(TorchFunctionMode):
     """Takes over `F.batch_norm` while it is entered, so the model keeps its classes and its keys."""
 
-    def __init__(self, group: dist.ProcessGroup | None, counts: bool, waits: Waits) -> None:
+    def __init__(self, group: dist.ProcessGroup | None, is_filler: bool, waits: Waits) -> None:
+        """A filler joins every all-reduce, but adds nothing to the statistics."""
         super().__init__()
-        self._group, self._counts, self._waits = group, counts, waits
+        self._group = group
+        self._weight = 0 if is_filler else 1
+        self._waits = waits
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        with self._in_modules() if function is torch.Tensor.backward else nullcontext():
-            return (self._batch_norm if function is F.batch_norm else function)(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        if function is F.batch_norm:
+            return self._batch_norm(*args, **kwargs)
+        if function is torch.Tensor.backward:
+            with self._entered_in_modules():
+                return function(*args, **kwargs)
+        return function(*args, **kwargs)
 
     @contextmanager
-    def _in_modules(self) -> Iterator[None]:
-        """torch turns a mode off for the backward pass, in which activation checkpointing calls modules again."""
+    def _entered_in_modules(self) -> Iterator[None]:
+        """Enter this mode whenever a module is called.
+
+        torch turns a mode off for the backward pass, in which activation checkpointing calls modules again.
+        """
         open_modules: list[nn.Module] = []
 
         def enter(module: nn.Module, inputs: Any) -> None:
@@ -63,22 +74,29 @@ class SyncBatchNorm(TorchFunctionMode):
         if running_mean is not None and running_var is not None:
             with torch.no_grad():
                 running_mean.lerp_(mean.to(running_mean.dtype), momentum)
-                running_var.lerp_((variance * count / (count - 1).clamp(min=1)).to(running_var.dtype), momentum)
+                unbiased = variance * count / (count - 1).clamp(min=1)
+                running_var.lerp_(unbiased.to(running_var.dtype), momentum)
         shape = (1, -1, *[1] * (x.dim() - 2))
         scale = (variance + eps).rsqrt() * (1 if weight is None else weight)
         out = (x - mean.to(x.dtype).view(shape)) * scale.to(x.dtype).view(shape)
-        return (out if bias is None else out + bias.view(shape)).to(input.dtype)
+        if bias is not None:
+            out = out + bias.view(shape)
+        return out.to(input.dtype)
 
     def _statistics(self, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Return each channel's mean, variance and number of values, over all ranks."""
         variance, mean = torch.var_mean(x, dim=[0, *range(2, x.dim())], correction=0)
         mean = mean.double()  # the mean square loses the variance in fewer bits
-        own = torch.stack([mean, variance + mean * mean, torch.ones_like(mean)]) * (x.numel() // x.shape[1])
+        values_per_channel = x.numel() // x.shape[1]
+        local_sums = torch.stack([mean, variance + mean * mean, torch.ones_like(mean)]) * values_per_channel
         with self._waits:
-            total, squares, count = _SumOverRanks.apply(own * self._counts, self._group)
+            total, squares, count = _SumOverRanks.apply(local_sums * self._weight, self._group)
         return total / count, (squares / count - (total / count) ** 2).clamp(min=0), count
 
 
 class _SumOverRanks(torch.autograd.Function):
+    """An all-reduce whose gradient is an all-reduce too."""
+
     @staticmethod
     def forward(context: Any, value: torch.Tensor, group: dist.ProcessGroup | None) -> torch.Tensor:
         context.group = group

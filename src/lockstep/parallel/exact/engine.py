@@ -15,7 +15,7 @@ from lockstep.data.order import Batch, MicroBatch, share
 from lockstep.parallel import tree
 from lockstep.parallel.exact.buckets import Buckets, bucket_length
 from lockstep.parallel.exact.exchange import Exchange
-from lockstep.parallel.exact.streaming import History, Stream
+from lockstep.parallel.exact.streaming import GradientStream, History
 from lockstep.parallel.flat import ALIGN, Flat, layout, padded, sum_dtype
 from lockstep.parallel.strategy import Engine, Reducer
 
@@ -37,60 +37,84 @@ class ExactEngine(Engine):
 
 
 class FixedSum:
-    """Keeps a stack of partial sums, each one flat vector, and merges them along the tree in `tree.py`."""
+    """The `Reducer` of `exact`.
+
+    It keeps a stack of partial sums, each one flat vector, and merges them along the tree in `tree.py`. On several
+    ranks, an `Exchange` then finishes the tree. The total ends up at the bottom of the stack.
+    """
 
     def __init__(
         self, model: nn.Module, parameters: list[nn.Parameter], buffers: Buffers, world: World, link: Link
     ) -> None:
-        self._parameters, self._buffers, self._world, self._link = parameters, buffers, world, link
-        parts, multiple = layout(parameters, buffers.size), ALIGN * world.size
+        self._parameters = parameters
+        self._buffers = buffers
+        self._world = world
+        self._link = link
+
+        parts = layout(parameters, buffers.size)
+        multiple = ALIGN * world.size
         length = padded(parts[-1].stop, multiple)
-        each = bucket_length(length, sum_dtype(parameters).itemsize, link.device.type, multiple, len(set(world.hosts)))
-        self._buckets, self._sorted = Buckets(parts, length, each), False
+        item_size = sum_dtype(parameters).itemsize
+        per_bucket = bucket_length(length, item_size, link.device.type, multiple, nodes=len(set(world.hosts)))
+        self._buckets = Buckets(parts, length, per_bucket)
+        self._buckets_are_sorted = False
         # With one bucket nothing could be sent early, and hooks would cost more time than they save memory.
-        self._history = History(model, parameters, each) if parameters and each < length else None
+        self._history = History(model, parameters, per_bucket) if parameters and per_bucket < length else None
         self._exchange = None if link.group is None else Exchange(world, link, self._buckets)
         self._stack: list[Flat] = []
+
+        # The step that is under way.
+        self.used = b""
+        self._count = 0  # of its micro-batches, on all ranks
         self._positions: list[tree.Position] = []
-        self._merged, self._taken, self._count, self.used = range(0), 0, 0, b""
+        self._slots_taken = 0
+        self._levels_to_merge = range(0)  # once the last slot is filled
         self._is_summing = False  # between this rank's first slot and the exchange
 
     def begin(self, batch: Batch) -> None:
-        self._count, self._taken, self.used = len(batch.micro_batches), 0, bytes(len(self._parameters))
-        self._positions = tree.own_positions(self._count, self._world.size, self._world.rank)
+        self.used = bytes(len(self._parameters))
+        self._count = len(batch.micro_batches)
+        self._positions = tree.positions_of_rank(self._count, self._world.size, self._world.rank)
+        self._slots_taken = 0
 
     def slot(self, micro: MicroBatch) -> Slot:
         self._is_summing = True
-        position, send = self._positions[self._taken], None
-        flat, role = self._level(position.level), Role.of(micro.number, self._count)
-        self._merged, self._taken = position.merged, self._taken + 1
-        if self._exchange is not None and self._taken == len(self._positions):
+        position = self._positions[self._slots_taken]
+        self._slots_taken += 1
+        self._levels_to_merge = position.merged
+        flat = self._level(position.level)
+        role = Role.of(micro.number, self._count)
+        send = None
+        if self._exchange is not None and self._slots_taken == len(self._positions):
+            # The last micro-batch's buckets are merged and sent one by one, while its backward pass still runs.
             self._exchange.prepare(self._stack, self._count)
-            self._merged, send = range(0), self._exchange.start  # it merges bucket by bucket
+            self._levels_to_merge = range(0)
+            send = self._exchange.start
         if self._history is None:
             return _FlatSlot(self._parameters, flat, position.adds, role)
-        stream = Stream(self._history, flat, position.adds, send)
+        stream = GradientStream(self._history, flat, position.adds, send)
         return _StreamingSlot(self._parameters, flat, position.adds, role, stream)
 
     def add(self, used: bytes) -> None:
         self.used = (int.from_bytes(self.used) | int.from_bytes(used)).to_bytes(len(used))
-        for level in self._merged:
+        for level in self._levels_to_merge:
             self._stack[level - 1].data.add_(self._stack[level].data)
 
     def exchange(self) -> None:
         self._is_summing = False
         if self._exchange is None:
             return
-        self._level(0)  # an idle rank has made none
+        self._level(0)  # a rank with no micro-batches has made no vector yet
         self._exchange.prepare(self._stack, self._count)
         self._exchange.complete()
-        if self._history is not None and not self._sorted:
+        if self._history is not None and not self._buckets_are_sorted:
             # A model need not register its parameters in the order that it uses them.
             self._buckets.sort(self._world.highest(self._history.arrivals))
-            self._sorted = True
+            self._buckets_are_sorted = True
 
     def finish(self, used: bytes) -> Total:
-        total, averaging = self._level(0), self._count > 1
+        total = self._level(0)
+        averaging = self._count > 1
         if self._link.group is not None:
             self._buffers.share(self._link.group, averaging)
         return Total(
@@ -106,11 +130,12 @@ class FixedSum:
 
     def abandon(self) -> None:
         """Send whatever the stack holds. The others never use the sum, as this rank does not come to the vote."""
-        if self._is_summing:
-            device = self._link.device
-            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():  # this may be another thread
-                self._level(max(position.level for position in self._positions))
-                self.exchange()
+        if not self._is_summing:
+            return
+        device = self._link.device
+        with torch.cuda.device(device) if device.type == "cuda" else nullcontext():  # this may be another thread
+            self._level(max(position.level for position in self._positions))
+            self.exchange()
 
     def close(self) -> None:
         if self._exchange is not None:
@@ -118,60 +143,69 @@ class FixedSum:
         self._stack.clear()
 
     def _level(self, level: int) -> Flat:
+        """Return the vector at this level of the stack, which grows as far as is needed."""
         while len(self._stack) <= level:
             self._stack.append(Flat(self._parameters, self._buffers.size, self._world.size, self._link.device))
         return self._stack[level]
 
 
 class _FlatSlot(Slot):
+    """Moves a micro-batch's gradients into a flat vector, all at once after the backward pass."""
+
     def __init__(self, parameters: list[nn.Parameter], flat: Flat, adds: bool, role: Role) -> None:
-        self._parameters, self._flat, self._adds, self.role = parameters, flat, adds, role
-        self.key = flat, adds, role
+        self._parameters = parameters
+        self._flat = flat
+        self._adds = adds
+        self.role = role
+        self.key = (flat, adds, role)
 
     def tensors(self) -> list[torch.Tensor]:
         return [self._flat.data]
 
     def collecting(self) -> AbstractContextManager[Any]:
-        self._clear()
+        self._clear_grads()
         return NO_CONTEXT
 
     def add(self, buffer_change: torch.Tensor | None, loss: torch.Tensor) -> bytes:
         grads = [parameter.grad for parameter in self._parameters]
         self._flat.put(enumerate(grads), buffer_change, loss, add=self._adds)
-        self._clear()
+        self._clear_grads()
         return bytes([grad is not None for grad in grads])
 
-    def _clear(self) -> None:
+    def _clear_grads(self) -> None:
         for parameter in self._parameters:
             parameter.grad = None
 
 
 class _StreamingSlot(_FlatSlot):
-    """In an eager run, it takes the gradients during the backward pass."""
+    """Moves the gradients during the backward pass, if the micro-batch runs eagerly."""
 
-    def __init__(self, parameters: list[nn.Parameter], flat: Flat, adds: bool, role: Role, stream: Stream) -> None:
+    def __init__(
+        self, parameters: list[nn.Parameter], flat: Flat, adds: bool, role: Role, stream: GradientStream
+    ) -> None:
         super().__init__(parameters, flat, adds, role)
-        self._stream, self._eager = stream, False
+        self._stream = stream
+        self._is_eager = False
 
     @contextmanager
     def eagerly(self) -> Iterator[None]:
-        self._eager = True
+        self._is_eager = True
         try:
             yield
         finally:
-            self._eager = False
+            self._is_eager = False
 
     def collecting(self) -> AbstractContextManager[Any]:
         self._stream.restart()
         return super().collecting()
 
     def backward(self, loss: torch.Tensor, scale: torch.Tensor, only: list[nn.Parameter] | None) -> None:
-        with self._stream.moving(loss) if self._eager else nullcontext():
+        with self._stream.moving(loss) if self._is_eager else nullcontext():
             super().backward(loss, scale, only)
 
     def add(self, buffer_change: torch.Tensor | None, loss: torch.Tensor) -> bytes:
-        if not self._eager:
+        if not self._is_eager:
             return super().add(buffer_change, loss)
         used = self._stream.finish(buffer_change, loss)
-        self._clear()
+        self._clear_grads()
         return used

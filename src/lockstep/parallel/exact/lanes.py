@@ -13,31 +13,35 @@ Job = Callable[[], None]
 
 
 class Lane:
-    """Runs jobs in order. On a GPU it has a stream of its own. Jobs that block the host get a thread as well.
+    """Runs jobs in order. On a GPU they run on a separate stream. Jobs that block the host also get a thread.
 
     The thread lasts for one step, so that none is alive when the process forks. It is a daemon, which an executor's
     would not be: after a failure it may be waiting for a rank that will never send.
     """
 
     def __init__(self, device: torch.device, blocks: bool, ended: "SimpleQueue[BaseException | None]") -> None:
-        """At the end of a step the lane puts None into `ended`, or at once the error of a job."""
-        self._device, self._blocks, self._ended = device, blocks, ended
+        """The lane puts None into `ended` when a step's jobs are done, or a job's error as soon as it is raised."""
+        self._device = device
+        self._blocks = blocks
+        self._ended = ended
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._jobs: SimpleQueue[Job | None] | None = None
 
     def submit(self, job: Job) -> None:
-        """The job sees all that has been computed so far."""
+        """Queue a job. It sees all that has been computed so far."""
         if self._stream is not None:
-            job = partial(_after, torch.cuda.current_stream(self._device).record_event(), self._stream, job)
+            computed = torch.cuda.current_stream(self._device).record_event()
+            job = partial(_run_after, computed, self._stream, job)
         if not self._blocks:
-            return job()
+            job()
+            return
         if self._jobs is None:
             self._jobs = SimpleQueue()
             threading.Thread(target=self._work, args=(self._jobs,), name="lockstep-exchange", daemon=True).start()
         self._jobs.put(job)
 
     def end(self) -> None:
-        """No more jobs come in this step."""
+        """Say that no more jobs come in this step."""
         if self._jobs is None:
             self._ended.put(None)
         else:
@@ -45,7 +49,7 @@ class Lane:
         self._jobs = None
 
     def hand_back(self) -> None:
-        """Once it has ended: whatever is computed from now on sees the jobs' results."""
+        """Let whatever is computed from now on see the jobs' results. Call this once the lane has ended."""
         if self._stream is not None:
             torch.cuda.current_stream(self._device).wait_stream(self._stream)
 
@@ -60,7 +64,7 @@ class Lane:
             self._ended.put(None)
 
 
-def _after(event: torch.cuda.Event, stream: torch.cuda.Stream, job: Job) -> None:
+def _run_after(event: torch.cuda.Event, stream: torch.cuda.Stream, job: Job) -> None:
     stream.wait_event(event)
     with torch.cuda.stream(stream):
         job()

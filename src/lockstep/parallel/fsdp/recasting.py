@@ -15,18 +15,17 @@ Unpack = Callable[[], torch.Tensor]
 
 
 def recasting(weights: Callable[[], Sequence[torch.Tensor]]) -> AbstractContextManager[Any]:
-    """`weights` gives those of the block that is being called."""
+    """Return a context in which autograd saves no casts of `weights()`, those of the block that is being called."""
 
     def pack(tensor: torch.Tensor) -> Unpack:
         source = compat.cast_from(tensor)
         if source is not None and any(source is weight for weight in weights()):
-            weight, dtype, layout = (
-                source.detach(),
-                tensor.dtype,
-                (tensor.shape, tensor.stride(), tensor.storage_offset()),
-            )
+            weight = source.detach()
+            dtype = tensor.dtype
+            layout = (tensor.shape, tensor.stride(), tensor.storage_offset())
             return lambda: weight.to(dtype, copy=True).as_strided(*layout)
-        kept, version = tensor.detach(), compat.version(tensor)
+        kept = tensor.detach()
+        version = compat.version(tensor)
 
         def unpack() -> torch.Tensor:
             if compat.version(kept) != version:  # torch leaves this check to whoever has hooks

@@ -33,63 +33,78 @@ def can_shard_by_rows(optimizer: Optimizer) -> bool:
 
 
 class ByRows(Sharding):
-    """On one process too, where the rows are whole tensors."""
+    """Lets each rank step its rows of every parameter. One process uses it too, with whole tensors, for the norm."""
 
     def __init__(
         self, names: dict[nn.Parameter, str], link: Link, notices: Notices, optimizers: list[Optimizer]
     ) -> None:
-        self._names, self._link, self._notices = names, link, notices
+        self._names = names
+        self._link = link
+        self._notices = notices
         sharded = optimizers if link.group is not None else []
-        self._elementwise = list(filter(takes_plain_rows, sharded))
-        self._unknown = [own for own in sharded if own not in self._elementwise]
-        for optimizer in list(self._unknown):
+        self._elementwise = [optimizer for optimizer in sharded if takes_plain_rows(optimizer)]
+        self._on_trial = [optimizer for optimizer in sharded if optimizer not in self._elementwise]
+        for optimizer in list(self._on_trial):
             self._judge(optimizer, trials.first_obstacle(optimizer, names, _some_rows))
-        on_threads = link.device.type == "cpu" and torch.get_num_threads() > 1
-        for group in (group for own in sharded for group in own.param_groups if on_threads):
-            if not group.get("fused") and any(p.dtype.itemsize < 4 and p.requires_grad for p in group["params"]):
-                notices.leave_promise("on several threads, fsdp rounds 16-bit weights by their place. Use fused=True")
+        uses_threads = link.device.type == "cpu" and torch.get_num_threads() > 1
+        if uses_threads and any(_steps_16_bits_unfused(optimizer) for optimizer in sharded):
+            notices.leave_promise("on several threads, fsdp rounds 16-bit weights by their place. Use fused=True")
 
     def norm(self, grads: list[torch.Tensor]) -> torch.Tensor:
-        """The squares are rounded to whole multiples of one small unit, and integers add up alike in any order."""
+        """Return the norm of the whole gradient, with the same bits wherever the rows are cut.
+
+        The squares are rounded to whole multiples of one small unit, and integers add up alike in any order.
+        """
+        device = self._link.device
         dtype = reduce(torch.promote_types, (grad.dtype.to_real() for grad in grads), torch.float32)
-        own, device = [_real(compat.local(grad)) for grad in grads], self._link.device
-        unit = largest(own, dtype, self._link).clamp(min=1e-30) / 2**_BITS
-        chunks = _chunks(own or [torch.zeros(1, device=device)], _CHUNKS[device.type])
+        rows = [_real(compat.local(grad)) for grad in grads]
+        unit = largest(rows, dtype, self._link).clamp(min=1e-30) / 2**_BITS
+        chunks = _chunks(rows or [torch.zeros(1, device=device)], _CHUNKS[device.type])
         sums = torch.stack([chunk.to(dtype).div_(unit).square_().round_().long().sum() for chunk in chunks])
-        halves = torch.stack([sums >> 31, sums & 2**31 - 1]).sum(1)
+        # The high and the low bits are added apart, so that the total cannot overflow.
+        halves = torch.stack([sums >> 31, sums & (2**31 - 1)]).sum(1)
         high, low = _over_ranks(halves, dist.ReduceOp.SUM, self._link).double()
         return low.add(high, alpha=2**31).sqrt().to(dtype) * unit
 
     @contextmanager
     def stepping(self, optimizer: Optimizer) -> Iterator[None]:
-        """torch's own optimizers get plain tensors, and so run the kernels that they run under `exact`."""
+        """Give torch's optimizers plain tensors, so that they run the kernels that they run under `exact`."""
         if optimizer not in self._elementwise:
             yield
             return
-        state, members = optimizer.state, [group["params"] for group in optimizer.param_groups]
-        windows = {p: _Window(p, state[p]) for p in parameters_of(optimizer) if p.grad is not None}
+        state = optimizer.state
+        parameters_by_group = [group["params"] for group in optimizer.param_groups]
+        with_grad = [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
+        windows = {parameter: _Window(parameter, state[parameter]) for parameter in with_grad}
         optimizer.state = defaultdict(dict, {window.weight: window.state for window in windows.values()})
         for group in optimizer.param_groups:
-            group["params"] = [windows[p].weight for p in group["params"] if p in windows]
+            group["params"] = [windows[parameter].weight for parameter in group["params"] if parameter in windows]
         try:
             yield
         finally:
             optimizer.state = state
-            for group, own in zip(optimizer.param_groups, members, strict=True):
-                group["params"] = own
+            for group, parameters in zip(optimizer.param_groups, parameters_by_group, strict=True):
+                group["params"] = parameters
         for parameter, window in windows.items():
-            window.close(state[parameter])
+            window.write_back(state[parameter])
 
     def check(self) -> None:
-        """An optimizer may change its ways later in a run."""
-        for optimizer in list(self._unknown):
+        """Try each optimizer that is not known to be elementwise again, as it may act otherwise later in a run."""
+        for optimizer in list(self._on_trial):
             with suppress(Exception):  # its state need not make sense when it is cut down
                 self._judge(optimizer, trials.obstacle(optimizer, self._names, _some_rows, steps=2))
 
-    def _judge(self, optimizer: Optimizer, reason: str | None) -> None:
-        if reason:
-            self._unknown.remove(optimizer)
-            self._notices.leave_promise(f"{type(optimizer).__name__} may step fsdp's rows to other bits, as {reason}")
+    def _judge(self, optimizer: Optimizer, obstacle: str | None) -> None:
+        """If a trial has found an obstacle, tell the user, and try that optimizer no more."""
+        if obstacle:
+            self._on_trial.remove(optimizer)
+            self._notices.leave_promise(f"{type(optimizer).__name__} may step fsdp's rows to other bits, as {obstacle}")
+
+
+def _steps_16_bits_unfused(optimizer: Optimizer) -> bool:
+    unfused = [group for group in optimizer.param_groups if not group.get("fused")]
+    parameters = [parameter for group in unfused for parameter in group["params"]]
+    return any(parameter.requires_grad and parameter.dtype.itemsize < 4 for parameter in parameters)
 
 
 class _Window:
@@ -99,40 +114,53 @@ class _Window:
     """
 
     def __init__(self, parameter: nn.Parameter, state: dict[str, Any]) -> None:
-        self._parameter, self._own, rows = parameter, compat.local(parameter).detach(), compat.rows_of(parameter)
-        start, stop = (row * math.prod(parameter.shape[1:]) for row in (rows.start, rows.stop))
-        padding = start % _VECTOR, min(-stop % _VECTOR, parameter.numel() - stop)
-        self._padding = padding if self._own.is_cpu and start < stop and any(padding) else None
-        self.weight = self._padded(self._own)
+        self._parameter = parameter
+        self._local = compat.local(parameter).detach()
+        rows = compat.rows_of(parameter)
+        row_length = math.prod(parameter.shape[1:])
+        start = rows.start * row_length
+        stop = rows.stop * row_length
+        padding = (start % _VECTOR, min(-stop % _VECTOR, parameter.numel() - stop))
+        self._padding = padding if self._local.is_cpu and start < stop and any(padding) else None
+        self.weight = self._padded(self._local)
         self.weight.grad = self._padded(compat.local(parameter.grad))
-        self.state = {key: self._padded(compat.local(v)) if compat.is_sharded(v) else v for key, v in state.items()}
+        self.state = {
+            key: self._padded(compat.local(value)) if compat.is_sharded(value) else value
+            for key, value in state.items()
+        }
 
-    def close(self, state: dict[str, Any]) -> None:
+    def write_back(self, state: dict[str, Any]) -> None:
+        """After the optimizer's step, copy the results into the sharded parameter and its `state`."""
         if self._padding:
-            self._own.copy_(self._rows(self.weight))
+            self._local.copy_(self._unpadded(self.weight))
         for key in list(self.state):
             value = self.state.pop(key)
-            if not (torch.is_tensor(value) and value.shape == self.weight.shape):
+            is_elementwise = torch.is_tensor(value) and value.shape == self.weight.shape
+            if not is_elementwise:
                 state[key] = value
             elif state.get(key) is None:
-                state[key] = compat.sharded_like(self._parameter, self._rows(value), copy=bool(self._padding))
+                state[key] = compat.sharded_like(self._parameter, self._unpadded(value), copy=bool(self._padding))
             elif value is not compat.local(state[key]):
-                compat.local(state[key]).copy_(self._rows(value))
+                compat.local(state[key]).copy_(self._unpadded(value))
 
     def _padded(self, tensor: torch.Tensor) -> torch.Tensor:
         return F.pad(tensor.flatten(), self._padding) if self._padding else tensor
 
-    def _rows(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.narrow(0, self._padding[0], self._own.numel()).view_as(self._own) if self._padding else tensor
+    def _unpadded(self, tensor: torch.Tensor) -> torch.Tensor:
+        if not self._padding:
+            return tensor
+        return tensor.narrow(0, self._padding[0], self._local.numel()).view_as(self._local)
 
 
 def largest(tensors: Sequence[torch.Tensor], dtype: torch.dtype, link: Link) -> torch.Tensor:
-    """The largest magnitude on any rank. It is infinite if any value is not finite."""
+    """Return the largest magnitude in the tensors of all ranks. It is infinite if any value is not finite."""
     values = [_real(tensor) for tensor in tensors if tensor.numel()] or [torch.zeros(1, device=link.device)]
-    # On a CPU, aminmax is many times quicker than a norm.
-    ends = [end for own in values for end in own.aminmax()] if values[0].is_cpu else compat.norm_each(values, math.inf)
-    own = torch.linalg.vector_norm(torch.stack(ends), math.inf).to(dtype).nan_to_num(math.inf, math.inf)
-    return _over_ranks(own, dist.ReduceOp.MAX, link)
+    if values[0].is_cpu:  # there, aminmax is many times quicker than a norm
+        extremes = [extreme for tensor in values for extreme in tensor.aminmax()]
+    else:
+        extremes = compat.norm_each(values, math.inf)
+    on_this_rank = torch.linalg.vector_norm(torch.stack(extremes), math.inf).to(dtype).nan_to_num(math.inf, math.inf)
+    return _over_ranks(on_this_rank, dist.ReduceOp.MAX, link)
 
 
 def _over_ranks(tensor: torch.Tensor, op: Any, link: Link) -> torch.Tensor:
@@ -146,17 +174,21 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _chunks(tensors: Sequence[torch.Tensor], size: int) -> Iterator[torch.Tensor]:
-    """Copies of all the values, at most `size` at a time."""
-    held, count = list[torch.Tensor](), 0
-    for piece in (piece for tensor in tensors for piece in tensor.flatten().split(size)):
-        if count + len(piece) > size:
-            yield torch.cat(held)
-            held, count = [], 0
-        held.append(piece)
-        count += len(piece)
+    """Yield copies of all the tensors' values, at most `size` at a time."""
+    held: list[torch.Tensor] = []
+    count = 0
+    for tensor in tensors:
+        for piece in tensor.flatten().split(size):
+            if count + len(piece) > size:
+                yield torch.cat(held)
+                held = []
+                count = 0
+            held.append(piece)
+            count += len(piece)
     if held:
         yield torch.cat(held)
 
 
 def _some_rows(parameter: nn.Parameter, rows: int) -> slice:
+    """Return the rows on which a trial steps an optimizer, in place of some rank's."""
     return slice(rows // 3, None)

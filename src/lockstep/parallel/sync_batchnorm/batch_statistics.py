@@ -28,38 +28,45 @@ class Call(NamedTuple):
 
 
 class Gather:
-    """For one pass over a step of `count` micro-batches, of which this rank runs those in `numbers`."""
+    """Gives every rank a row of numbers from each micro-batch, for one pass over a step."""
 
     def __init__(self, count: int, numbers: Sequence[int], world: World, link: Link) -> None:
-        self._shares = [share(count, world.size, rank) for rank in range(world.size)]
-        self._numbers, self._world, self._group, self.device = numbers, world, link.group, link.device
+        """The step has `count` micro-batches, of which this rank runs those in `numbers`."""
+        self.device = link.device
         self.backward_may_run = False
+        """Set once all forward passes have ended. Before that, a backward pass would be one micro-batch's alone."""
+        self._shares = [share(count, world.size, rank) for rank in range(world.size)]
+        self._numbers = numbers
+        self._world = world
+        self._group = link.group
 
     def __call__(self, rows: Sequence[torch.Tensor], width: int) -> torch.Tensor:
-        """A row for each micro-batch of the step. One that has no samples gets zeros."""
-        own = torch.zeros(len(self._shares[0]), width, dtype=torch.float64, device=self.device)
+        """Return a row for each micro-batch of the step, given this rank's. One that has no samples gets zeros."""
+        largest_share = len(self._shares[0])
+        first = self._shares[self._world.rank].start
+        local_rows = torch.zeros(largest_share, width, dtype=torch.float64, device=self.device)
         for number, row in zip(self._numbers, rows, strict=True):
-            own[number - self._shares[self._world.rank].start] = row
-        self._world.monitor.moves += 1
+            local_rows[number - first] = row
+        self._world.monitor.note_progress()
         if self._group is None:
-            return own
-        parts = [torch.empty_like(own) for _ in self._shares]
+            return local_rows
+        parts = [torch.empty_like(local_rows) for _ in self._shares]
         with self._world.waits:
-            dist.all_gather(parts, own, self._group)
+            dist.all_gather(parts, local_rows, self._group)
         return torch.cat([part[: len(numbers)] for part, numbers in zip(parts, self._shares, strict=True)])
 
 
 def normalise(
     calls: Sequence[Call], channels: int, sends_gradient: bool, gather: Gather
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """An empty tensor that stands for the layer in autograd's graph, and each call's output.
+    """Normalise this rank's calls of one layer by the whole batch's statistics, and update the running ones.
 
-    Every rank must call this, even with no calls. If the inputs need a gradient, all must run the backward pass too.
+    Return an empty tensor that stands for the layer in autograd's graph, and each call's output. Every rank must call
+    this, even with no calls. If the inputs need a gradient (`sends_gradient`), all must run the backward pass too.
     """
     with torch.no_grad(), torch.autocast(gather.device.type, enabled=False):
-        sizes, means, variances = gather([_statistics(call.input) for call in calls], 2 * channels + 1).split(
-            [1, channels, channels], 1
-        )
+        statistics = gather([_statistics(call.input) for call in calls], 2 * channels + 1)
+        sizes, means, variances = statistics.split([1, channels, channels], 1)
         count = sizes.sum()
         shares = sizes / count.clamp(min=1)
         mean = (shares * means).sum(0)
@@ -71,12 +78,15 @@ def normalise(
                     running.lerp_(torch.where(count > 0, value.to(running.dtype), running), call.momentum)
     anchor = torch.empty(0, device=gather.device, requires_grad=sends_gradient)
     layer = _Layer(mean, variance, count, calls[0].eps if calls else 1.0, gather, sends_gradient)
+    tensors = [tensor for call in calls for tensor in (call.input, call.weight, call.bias)]
     with torch.enable_grad():  # each call's tensors say whether it wants a gradient
-        token, *outputs = _Normalise.apply(layer, anchor, *(tensor for call in calls for tensor in call[:3]))
+        token, *outputs = _Normalise.apply(layer, anchor, *tensors)
     return token, outputs
 
 
 class _Layer(NamedTuple):
+    """The whole batch's statistics at one layer, and all else that its backward pass needs."""
+
     mean: torch.Tensor
     variance: torch.Tensor
     count: torch.Tensor  # type: ignore[assignment]
@@ -85,13 +95,14 @@ class _Layer(NamedTuple):
     sends_gradient: bool
 
     def apply(self, x: torch.Tensor, weight: Any, bias: Any) -> torch.Tensor:
-        """With torch's kernel for evaluation, which takes its statistics as given."""
-        return torch.ops.aten.batch_norm(x, *self.typed(x, weight, bias), False, 0.0, self.eps, True)
+        """Normalise `x` with torch's kernel for evaluation, which takes its statistics as given."""
+        return torch.ops.aten.batch_norm(x, *self.kernel_arguments(x, weight, bias), False, 0.0, self.eps, True)
 
-    def typed(self, x: torch.Tensor, weight: Any, bias: Any) -> list[torch.Tensor]:
+    def kernel_arguments(self, x: torch.Tensor, weight: Any, bias: Any) -> list[torch.Tensor]:
+        """Return the weight, bias, mean and variance, in the type that torch's kernels want for `x`."""
         weight = torch.ones_like(self.mean) if weight is None else weight
         bias = torch.zeros_like(self.mean) if bias is None else bias
-        return [tensor.to(_wide(x)) for tensor in (weight, bias, self.mean, self.variance)]
+        return [tensor.to(_statistics_dtype(x)) for tensor in (weight, bias, self.mean, self.variance)]
 
 
 class _Normalise(torch.autograd.Function):
@@ -99,11 +110,16 @@ class _Normalise(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, layer: _Layer, anchor: torch.Tensor, *tensors: Any) -> tuple[torch.Tensor, ...]:
+        """`tensors` has the input, the weight and the bias of each micro-batch in turn."""
+        inputs = tensors[0::3]
+        weights = tensors[1::3]
+        biases = tensors[2::3]
         context.layer = layer
         context.set_materialize_grads(False)
-        context.save_for_backward(*tensors[0::3], *tensors[1::3])
-        calls = zip(tensors[0::3], tensors[1::3], tensors[2::3], strict=True)
-        return anchor.clone(), *(layer.apply(*call) for call in calls)
+        context.save_for_backward(*inputs, *weights)
+        token = anchor.clone()
+        outputs = [layer.apply(x, weight, bias) for x, weight, bias in zip(inputs, weights, biases, strict=True)]
+        return token, *outputs
 
     @staticmethod
     def backward(context: Any, token: Any, *grads: Any) -> tuple[Any, ...]:
@@ -113,43 +129,48 @@ class _Normalise(torch.autograd.Function):
                 "The step differentiates through a BatchNorm layer, as a gradient penalty does. That cannot be done "
                 "for one micro-batch when sync_batchnorm ties it to the others. Leave sync_batchnorm out."
             )
-        inputs, weights = context.saved_tensors[: len(grads)], context.saved_tensors[len(grads) :]
+        inputs = context.saved_tensors[: len(grads)]
+        weights = context.saved_tensors[len(grads) :]
         grads = tuple(torch.zeros_like(x) if grad is None else grad for x, grad in zip(inputs, grads, strict=True))
-        inverse = (layer.variance + layer.eps).rsqrt()
-        own = [_affine_gradients(layer, inverse, x, grad) for x, grad in zip(inputs, grads, strict=True)]
+        inverse_std = (layer.variance + layer.eps).rsqrt()
+        affine_grads = [_affine_gradients(layer, inverse_std, x, grad) for x, grad in zip(inputs, grads, strict=True)]
+
         input_grads: list[Any] = [None] * len(grads)
         if layer.sends_gradient:
-            sums = layer.gather([torch.cat(pair) for pair in own], 2 * len(inverse)).sum(0)
+            # An input's gradient also flows through the statistics. That part is an affine function of the normalised
+            # input, whose coefficients are the whole batch's gradients of the weight and of the bias.
+            sums = layer.gather([torch.cat(pair) for pair in affine_grads], 2 * len(inverse_std)).sum(0)
             along_weight, along_bias = (sums / -layer.count.clamp(min=1)).chunk(2)
-            for at, (x, weight, grad) in enumerate(zip(inputs, weights, grads, strict=True)):
-                gain = inverse if weight is None else inverse * weight
+            for index, (x, weight, grad) in enumerate(zip(inputs, weights, grads, strict=True)):
+                gain = inverse_std if weight is None else inverse_std * weight
                 through_statistics = layer.apply(x, gain * along_weight, gain * along_bias)
-                input_grads[at] = through_statistics.addcmul_(grad, gain.to(_wide(x)).view(-1, *[1] * (x.dim() - 2)))
-        found = [grad for input_grad, pair in zip(input_grads, own, strict=True) for grad in (input_grad, *pair)]
-        return (
-            None,
-            None,
-            *(grad if need else None for grad, need in zip(found, context.needs_input_grad[2:], strict=True)),
-        )
+                gain_by_channel = gain.to(_statistics_dtype(x)).view(-1, *[1] * (x.dim() - 2))
+                input_grads[index] = through_statistics.addcmul_(grad, gain_by_channel)
+
+        results = [None, None]  # for the layer and the anchor
+        for input_grad, (weight_grad, bias_grad) in zip(input_grads, affine_grads, strict=True):
+            results += [input_grad, weight_grad, bias_grad]
+        return tuple(grad if needed else None for grad, needed in zip(results, context.needs_input_grad, strict=True))
 
 
 def _statistics(x: torch.Tensor) -> torch.Tensor:
-    """How many values a channel has, then each channel's mean, then its variance."""
-    unused = x.new_zeros(2, x.shape[1], dtype=_wide(x))  # with these, 16-bit inputs get 32-bit statistics
-    mean, variance = torch.batch_norm_update_stats(x, unused[0], unused[1], 0.0) if x.numel() else unused
-    return torch.cat([x.new_full((1,), x.numel() // x.shape[1], dtype=torch.float64), mean, variance])
+    """Return one row: how many values a channel has, then each channel's mean, then each one's variance."""
+    zeros = x.new_zeros(2, x.shape[1], dtype=_statistics_dtype(x))  # with these, 16-bit inputs get 32-bit statistics
+    mean, variance = torch.batch_norm_update_stats(x, zeros[0], zeros[1], 0.0) if x.numel() else zeros
+    values_per_channel = x.new_full((1,), x.numel() // x.shape[1], dtype=torch.float64)
+    return torch.cat([values_per_channel, mean, variance])
 
 
-def _affine_gradients(layer: _Layer, inverse: torch.Tensor, x: torch.Tensor, grad: torch.Tensor) -> Any:
-    """Those of the weight and of the bias."""
-    ones, zeros, mean, variance = layer.typed(x, None, None)
+def _affine_gradients(layer: _Layer, inverse_std: torch.Tensor, x: torch.Tensor, grad: torch.Tensor) -> Any:
+    """Return one micro-batch's gradients of the layer's weight and bias."""
+    ones, zeros, mean, variance = layer.kernel_arguments(x, None, None)
     if not x.numel():
         return zeros, zeros.clone()
-    saved, wanted = (mean, inverse.to(mean.dtype)), [False, True, True]
-    return torch.ops.aten.native_batch_norm_backward(grad, x, ones, mean, variance, *saved, False, layer.eps, wanted)[
-        1:
-    ]
+    _, weight_grad, bias_grad = torch.ops.aten.native_batch_norm_backward(
+        grad, x, ones, mean, variance, mean, inverse_std.to(mean.dtype), False, layer.eps, [False, True, True]
+    )
+    return weight_grad, bias_grad
 
 
-def _wide(x: torch.Tensor) -> torch.dtype:
+def _statistics_dtype(x: torch.Tensor) -> torch.dtype:
     return torch.promote_types(x.dtype, torch.float32)
