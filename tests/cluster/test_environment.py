@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from lockstep import InputError
 from lockstep.cluster import devices, environment, network
-from lockstep.cluster.devices import Seat
+from lockstep.cluster.devices import RankDevice
 from lockstep.cluster.environment import default_nproc, detect, first_host
 from lockstep.cluster.slurm import should_requeue
 
@@ -154,7 +154,7 @@ def test_local_rank_three_takes_the_only_gpu_it_sees_or_the_fourth():
 
 def test_nccl_is_chosen_only_when_each_rank_has_its_own_gpu():
     def choose(*gpus, device="auto", backend="auto"):
-        return devices.choose_backend([Seat("a", gpu) for gpu in gpus], device, backend, has_nccl=True)
+        return devices.choose_backend([RankDevice("a", gpu) for gpu in gpus], device, backend, has_nccl=True)
 
     assert choose("x", "y") == ("nccl", [])
     assert choose("x", "y", backend="gloo") == choose(None, None) == ("gloo", [])

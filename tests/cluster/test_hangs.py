@@ -266,3 +266,7 @@ def test_usr1_to_one_rank_in_backward_and_then_to_all_saves_once_each_and_resume
     assert saved() == ["step-00000003", "step-00000007"]
     assert start(fit(2)).wait() == start(fit(1, run_dir="unbroken")).wait() == 0
     assert summary_of(tmp_path / "run")["weights_sha256"] == summary_of(tmp_path / "unbroken")["weights_sha256"]
+
+
+def test_a_rank_inside_one_of_the_world_s_collectives_counts_as_waiting():
+    assert any(part in world.__file__ for part in stacks._COLLECTIVES)

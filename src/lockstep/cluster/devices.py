@@ -1,6 +1,5 @@
 """Which device each rank takes, and what carries tensors between them. This module does not import torch."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,7 +8,7 @@ from lockstep.text import counted
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankDevice:
     """What one rank would compute on."""
 
     host: str
@@ -19,42 +18,47 @@ class Seat:
     """Why torch cannot use a GPU that the host has."""
 
 
-def unusable(seats: Sequence[Seat]) -> str | None:
-    for seat in seats:
-        if seat.fault:
+def describe_unusable_gpu(devices: Sequence[RankDevice]) -> str | None:
+    """Return a message for the user if any rank's host has a GPU that torch cannot use."""
+    for device in devices:
+        if device.fault:
             return (
-                f"{seat.host} has a GPU that torch cannot use: {seat.fault}. Update the driver (torch's CUDA 13 builds "
-                "need 580 or later), or install a torch that was built for it. To go on without the GPU, use "
+                f"{device.host} has a GPU that torch cannot use: {device.fault}. Update the driver (torch's CUDA 13 "
+                "builds need 580 or later), or install a torch that was built for it. To go on without the GPU, use "
                 'device="cpu" (--device cpu).'
             )
     return None
 
 
 def gpu_index(local_rank: int, visible: int) -> int:
-    """Slurm may show each task only its own GPU, which is then number 0 whatever the local rank."""
+    """Return the GPU for a rank. Slurm may show each task only one, which is then number 0 whatever the local rank."""
     return local_rank % visible
 
 
-def choose_backend(seats: Sequence[Seat], device: str, backend: str, has_nccl: bool) -> tuple[str, list[str]]:
-    """The backend for these ranks, and lines to tell the user."""
-    without = [rank for rank, seat in enumerate(seats) if seat.gpu is None]
-    if without and (device == "cuda" or len(without) < len(seats)):
-        who = f"Rank {without[0]} on {seats[without[0]].host}" if len(seats) > 1 else "This process"
+def choose_backend(devices: Sequence[RankDevice], device: str, backend: str, has_nccl: bool) -> tuple[str, list[str]]:
+    """Return the backend for these ranks, and lines to tell the user. `device` and `backend` are those of `Config`."""
+    ranks_on_cpu = [rank for rank, found in enumerate(devices) if found.gpu is None]
+    if ranks_on_cpu and (device == "cuda" or len(ranks_on_cpu) < len(devices)):
+        rank = ranks_on_cpu[0]
+        who = f"Rank {rank} on {devices[rank].host}" if len(devices) > 1 else "This process"
         why = "device is cuda" if device == "cuda" else "other ranks do"
         raise InputError(
-            unusable(seats)
+            describe_unusable_gpu(devices)
             or f"{who} sees no GPU, but {why}. Check the driver and CUDA_VISIBLE_DEVICES, or use --device cpu."
         )
-    gpus = len(Counter(seats))
-    shared = not without and gpus < len(seats)
-    sharing = f"{len(seats)} processes share {counted(gpus, 'GPU')}"
+    on_gpus = not ranks_on_cpu
+    gpus = len(set(devices))
+    share_gpus = on_gpus and gpus < len(devices)
+    sharing = f"{len(devices)} processes share {counted(gpus, 'GPU')}"
     if backend == "nccl":
-        if without:
+        if not on_gpus:
             raise InputError("The nccl backend needs GPUs, and this run is on the CPU. Use --backend gloo.")
-        if shared:
+        if share_gpus:
             raise InputError(f"{sharing}, and NCCL needs one for each. Use --backend gloo, or fewer processes.")
         if not has_nccl:
             raise InputError("This build of torch has no NCCL. Use --backend gloo.")
-    if shared:
+    if share_gpus:
         return "gloo", [f"{sharing}, so gradients go over gloo. One process for each GPU is faster."]
-    return "nccl" if not without and has_nccl and backend != "gloo" else "gloo", []
+    if on_gpus and has_nccl and backend != "gloo":
+        return "nccl", []
+    return "gloo", []

@@ -51,8 +51,13 @@ class Placement:
 
     @property
     def restarted(self) -> bool:
-        """This is an elastic restart or a Slurm requeue."""
+        """Whether this is an elastic restart or a Slurm requeue."""
         return bool(self.restarted_by)
+
+    @property
+    def serves_store(self) -> bool:
+        """Whether this rank runs the store, so that the others lose it when this one exits."""
+        return self.rank == 0 and not self.launcher_serves
 
     @property
     def launched(self) -> bool:
@@ -61,7 +66,7 @@ class Placement:
 
 
 def here() -> Placement:
-    """The placement of this very process."""
+    """Return the placement of this very process."""
     env = os.environ
     if env.get(OWNER, str(os.getpid())) != str(os.getpid()):
         return Placement()
@@ -83,11 +88,12 @@ def detect(env: Mapping[str, str]) -> Placement:
             "Ranks count from 0 and stay below the size. Correct the variables, or unset them to run alone."
         )
     restarts = _restarts(env)
-    return replace(placement, keepers=tuple(restarts), restarted_by=tuple(filter(restarts.get, restarts)))
+    restarted_by = tuple(name for name, count in restarts.items() if count)
+    return replace(placement, keepers=tuple(restarts), restarted_by=restarted_by)
 
 
 def default_nproc(placement: Placement) -> int | None:
-    """The number of ranks that a launcher or a batch allocation asks for. None leaves the choice to the caller."""
+    """Return the number of ranks that a launcher or a batch allocation asks for, or None if neither does."""
     if placement.launched:
         return placement.size
     if placement.batch_nodes > 1:
@@ -96,7 +102,7 @@ def default_nproc(placement: Placement) -> int | None:
 
 
 def unused_allocation(placement: Placement) -> str:
-    """What to tell someone whose batch script runs on fewer nodes or tasks than it holds."""
+    """Return what to tell someone whose batch script runs on fewer nodes or tasks than it holds."""
     holds = f"{placement.batch_nodes} nodes" if placement.batch_nodes > 1 else f"{placement.batch_tasks} tasks"
     return (
         f"This Slurm job has {holds}, but the batch script ran the command once, on its first node. "
@@ -105,15 +111,17 @@ def unused_allocation(placement: Placement) -> str:
 
 
 def first_host(node_list: str) -> str:
-    """The first name in a Slurm node list: `gpu-a[007-009],b` gives `gpu-a007`."""
+    """Return the first name in a Slurm node list: `gpu-a[007-009],b` gives `gpu-a007`."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", node_list).split(",")[0].strip()
 
 
 def _restarts(env: Mapping[str, str]) -> dict[str, int]:
+    """Return a name for each thing that could restart this process, and how often it has."""
     counts = {}
     if "SLURM_JOB_ID" in env:
         counts[f"slurm {env['SLURM_JOB_ID']}"] = _number(env, "SLURM_RESTART_COUNT") or 0
-    if (count := _number(env, "TORCHELASTIC_RESTART_COUNT")) is not None:
+    count = _number(env, "TORCHELASTIC_RESTART_COUNT")
+    if count is not None:
         agent = env.get(AGENT) or env.get("TORCHELASTIC_RUN_ID", "none")
         if agent == "none":  # torchrun's default, so go by the log folder that it makes once
             agent = os.path.basename(env.get("TORCHELASTIC_ERROR_FILE", "").partition("/attempt_")[0])
@@ -123,24 +131,27 @@ def _restarts(env: Mapping[str, str]) -> dict[str, int]:
 
 def _torchrun(env: Mapping[str, str]) -> Placement | None:
     # Job templates often export WORLD_SIZE alone, for the benefit of other programs.
-    rank, size = _number(env, "RANK"), _number(env, "WORLD_SIZE")
+    rank = _number(env, "RANK")
+    size = _number(env, "WORLD_SIZE")
     if rank is None or size is None:
         return None
-    local_rank, local_size = _number(env, "LOCAL_RANK"), _number(env, "LOCAL_WORLD_SIZE")
+    local_rank = _number(env, "LOCAL_RANK")
+    local_size = _number(env, "LOCAL_WORLD_SIZE")
     serves = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     launcher = "spawn" if env.get("LOCKSTEP_LAUNCHER") == "spawn" else "torchrun"
     placement = Placement(launcher, rank, size, local_rank, local_size, launcher_serves=serves)
     if size == 1:
         return replace(placement, local_rank=0, local_size=1)
-    if (step := _srun(env)) and step.size > 1:
-        return _meet(placement, env, step.address, _slurm_serial(env))
+    slurm_step = _srun(env)
+    if slurm_step is not None and slurm_step.size > 1:
+        return _with_address(placement, env, slurm_step.address, _slurm_serial(env))
     missing = [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in env]
     if missing:
         raise InputError(
             f"RANK={rank} and WORLD_SIZE={size} are set, but not {' or '.join(missing)}. "
             "Give every rank the address of rank 0 and a free port, or unset RANK to run alone."
         )
-    return _meet(placement, env, LOOPBACK, 0)
+    return _with_address(placement, env, LOOPBACK, 0)
 
 
 def _mpi(env: Mapping[str, str]) -> Placement | None:
@@ -156,10 +167,11 @@ def _mpi(env: Mapping[str, str]) -> Placement | None:
     job = env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid") or env.get("SLURM_JOB_ID", "")
     address = LOOPBACK if size in (1, local_size) else _mpi_address(env)
     placement = Placement("mpi", rank, size, local_rank, local_size, job=f"mpi {job}")
-    return _meet(placement, env, address, zlib.crc32(job.encode()))
+    return _with_address(placement, env, address, zlib.crc32(job.encode()))
 
 
 def _mpi_address(env: Mapping[str, str]) -> str:
+    """Return the address of rank 0, for an MPI job on several hosts."""
     if "MASTER_ADDR" in env:
         return env["MASTER_ADDR"]
     if "SLURM_JOB_NODELIST" in env:
@@ -169,8 +181,9 @@ def _mpi_address(env: Mapping[str, str]) -> str:
         if not ipaddress.ip_address(address).is_loopback:
             return address
     # Open MPI 5 no longer does, but it names the job after that host and mpirun's process id.
-    if named := re.fullmatch(r"prterun-(.+)-\d+@\d+", env.get("PMIX_NAMESPACE", "")):
-        return named[1]
+    job_name = re.fullmatch(r"prterun-(.+)-\d+@\d+", env.get("PMIX_NAMESPACE", ""))
+    if job_name:
+        return job_name[1]
     option = "-x MASTER_ADDR=HOST" if "OMPI_COMM_WORLD_RANK" in env else "-genv MASTER_ADDR HOST"
     raise InputError(f"mpirun started ranks on several hosts, and does not say where rank 0 is. Add {option}.")
 
@@ -178,17 +191,18 @@ def _mpi_address(env: Mapping[str, str]) -> str:
 def _srun(env: Mapping[str, str]) -> Placement | None:
     # A batch script has PROCID and NTASKS too. Only a step's number shows that srun started the process.
     step = _number(env, "SLURM_STEP_ID", "SLURM_STEPID")
-    rank, size = _number(env, "SLURM_PROCID"), _number(env, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
+    rank = _number(env, "SLURM_PROCID")
+    size = _number(env, "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
     if step is None or not 0 <= step <= _LAST_REAL_STEP or rank is None or size is None:
         return None
     if rank == 0 and "SLURM_PTY_PORT" in env:
         return None  # someone's shell: the other tasks do not run what is typed here
-    neighbours = len(env["SLURM_GTIDS"].split(",")) if "SLURM_GTIDS" in env else None
+    local_size = len(env["SLURM_GTIDS"].split(",")) if "SLURM_GTIDS" in env else None
     nodes = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST")
-    address = first_host(nodes) if nodes and size not in (1, neighbours) else LOOPBACK
+    address = first_host(nodes) if nodes and size not in (1, local_size) else LOOPBACK
     job = f"slurm {env.get('SLURM_JOB_ID')}.{step}"
-    placement = Placement("slurm", rank, size, _number(env, "SLURM_LOCALID"), neighbours, job=job)
-    return _meet(placement, env, address, _slurm_serial(env))
+    placement = Placement("slurm", rank, size, _number(env, "SLURM_LOCALID"), local_size, job=job)
+    return _with_address(placement, env, address, _slurm_serial(env))
 
 
 def _batch_script(env: Mapping[str, str]) -> Placement:
@@ -200,11 +214,13 @@ def _batch_script(env: Mapping[str, str]) -> Placement:
 
 
 def _slurm_serial(env: Mapping[str, str]) -> int:
+    """Return a number that all tasks of a step share, and that other steps are unlikely to have."""
     # Each array task has its own job id. 101 shares no factor with the number of ports.
     return (_number(env, "SLURM_JOB_ID") or 0) * 101 + (_number(env, "SLURM_STEP_ID", "SLURM_STEPID") or 0)
 
 
-def _meet(placement: Placement, env: Mapping[str, str], address: str, serial: int) -> Placement:
+def _with_address(placement: Placement, env: Mapping[str, str], address: str, serial: int) -> Placement:
+    """Fill in where the ranks meet: MASTER_ADDR and MASTER_PORT, or else `address` and ports made from `serial`."""
     port = _number(env, "MASTER_PORT")
     if port is not None and not 0 < port < 65536:
         raise InputError(f"MASTER_PORT is {port}. Give a port from 1 to 65535.")
@@ -213,6 +229,7 @@ def _meet(placement: Placement, env: Mapping[str, str], address: str, serial: in
 
 
 def _number(env: Mapping[str, str], *names: str) -> int | None:
+    """Return the value of the first of these variables that is set."""
     for name in names:
         if name in env:
             try:
@@ -223,6 +240,7 @@ def _number(env: Mapping[str, str], *names: str) -> int | None:
 
 
 def _is_batch_script(env: Mapping[str, str]) -> bool:
+    """Return whether Slurm started this task as a job's batch script, by the title of the task's parent."""
     try:
         parent = processes.stat_fields(env["SLURM_TASK_PID"])[1]
         title = Path(f"/proc/{parent}/cmdline").read_bytes()

@@ -31,15 +31,18 @@ _PACKAGE = str(Path(__file__).parent)
 run_dir: str | None = None
 """The folder of the run that this process leads."""
 mailbox: Path | None = None
-"""Where a rank leaves word for Lockstep's own launcher, which then does the printing."""
+"""If Lockstep started this rank, the folder where it leaves files for the launcher, which then does the printing."""
 
 
 @dataclass(frozen=True)
 class Failure:
+    """An exception, a hang or a death of one rank, in a form that can be sent to the others."""
+
     rank: int
     host: str
     message: str
     traceback: str = ""
+    """Empty where the message says it all."""
     status: int = 1
     secondary: bool = False
     """The rank only lost contact with another. The cause lies there."""
@@ -49,6 +52,7 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException, rank: int) -> "Failure":
+        """Describe an exception, without secrets and without the launcher's frames."""
         host = socket.gethostname()
         if isinstance(error, ExplainedError):
             return cls(
@@ -73,10 +77,13 @@ class Failure:
         return json.dumps(dataclasses.asdict(self))
 
     def show(self, size: int) -> None:
+        """Print this to stderr. `size` is the job's number of ranks."""
         if not self.traceback or self.secondary:
             text = f"error: {self.message}\n"
+        elif size > 1:
+            text = f"Rank {self.rank} on {self.host} failed:\n{self.traceback}"
         else:
-            text = f"Rank {self.rank} on {self.host} failed:\n{self.traceback}" if size > 1 else self.traceback
+            text = self.traceback
         with contextlib.suppress(OSError, ValueError):  # the terminal may be what went away
             sys.stdout.flush()
         with contextlib.suppress(OSError, ValueError):
@@ -102,7 +109,7 @@ def attach(folder: str | os.PathLike[str] | None) -> None:
 
 
 def post(name: str, content: bytes) -> bool:
-    """Leave a file for the launcher, whole or not at all. False if there is no launcher of ours, or no room."""
+    """Leave a file for the launcher, whole or not at all. Return False if there is no mailbox, or no room."""
     if mailbox is None:
         return False
     try:
@@ -134,7 +141,7 @@ def on_uncaught(fail: Callable[[BaseException], int]) -> None:
 
 
 def follow_launcher(placement: Placement) -> None:
-    """torchrun and mpirun leave their workers running when they are killed."""
+    """Make this rank die with its launcher. torchrun and mpirun leave their workers running when they are killed."""
     if placement.launcher == "mpi":
         signals.die_with_parent(os.getppid())
     elif placement.launcher == "torchrun" and "TORCHELASTIC_RUN_ID" in os.environ and mailbox is None:
@@ -143,8 +150,9 @@ def follow_launcher(placement: Placement) -> None:
 
 
 def has_lost_peer(error: BaseException) -> bool:
+    """Return whether an exception only says that the connection to another rank has broken."""
     # A clean-up that meets a dead peer must not hide the error that it was cleaning up after.
-    if error.__context__ is not None and isinstance(error.__context__, Exception) and not error.__suppress_context__:
+    if isinstance(error.__context__, Exception) and not error.__suppress_context__:
         return has_lost_peer(error.__context__)
     is_network = type(error).__name__ in ("DistNetworkError", "DistStoreError")
     return is_network or (isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error))))

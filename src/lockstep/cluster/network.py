@@ -18,41 +18,46 @@ def is_loopback(address: str) -> bool:
 
 def route_to(host: str) -> Route:
     """Ask the kernel how it would reach a host. Nothing is sent."""
-    family, kind, _, _, target = min(socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM), key=lambda found: found[0])
+    addresses = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
+    family, kind, _, _, target = min(addresses, key=lambda address: address[0])  # IPv4, if it has both
     with socket.socket(family, kind) as probe:
         probe.connect(target)
         return probe.getsockname()[0], str(target[0])
 
 
-def gloo_interface(own: Route, routes: Sequence[Route]) -> str | None:
-    """The interface that gloo must be told to use, or None where its own choice is right.
+def gloo_interface(route: Route, routes: Sequence[Route]) -> str | None:
+    """Return the interface that gloo must be told to use, or None where its default is right.
 
     Gloo listens on the address of the host's name. Debian maps that name to 127.0.1.1, which no other host can reach.
+    `route` is this rank's, and `routes` are those of all ranks.
     """
-    remote = [leader for source, leader in routes if not is_loopback(source)]
-    if not remote:
+    leader_addresses = [leader for source, leader in routes if not is_loopback(source)]
+    if not leader_addresses:
         return "lo" if sys.platform == "linux" else "lo0"
     if not _name_is_loopback():
         return None
-    return _interface_with(remote[0] if is_loopback(own[0]) else own[0])
+    source, _ = route
+    # On the leader's host the route may be over loopback. The other hosts know the address that reaches it.
+    return _interface_with(leader_addresses[0] if is_loopback(source) else source)
 
 
 def listen(port: int, *, local: bool) -> socket.socket:
-    """A listening socket, on loopback alone for a job on one host. Port 0 takes a free one."""
+    """Return a listening socket, on loopback alone for a job on one host. Port 0 takes a free one."""
     if local:
         return socket.create_server(("127.0.0.1", port), backlog=socket.SOMAXCONN)
-    both = socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both else socket.AF_INET
-    return socket.create_server(("", port), family=family, dualstack_ipv6=both, backlog=socket.SOMAXCONN)
+    has_ipv6 = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if has_ipv6 else socket.AF_INET
+    return socket.create_server(("", port), family=family, dualstack_ipv6=has_ipv6, backlog=socket.SOMAXCONN)
 
 
-def is_own(host: str) -> bool:
-    """Whether a name or address is this host's."""
+def is_this_host(host: str) -> bool:
+    """Return whether a name or address is this host's."""
     source, target = route_to(host)
     return source == target or is_loopback(target)
 
 
 def answers(host: str, port: int) -> bool:
+    """Return whether something accepts a connection there."""
     try:
         socket.create_connection((host, port), timeout=2).close()
     except OSError:
@@ -61,7 +66,7 @@ def answers(host: str, port: int) -> bool:
 
 
 def refuses(host: str, port: int) -> bool:
-    """Whether it is certain that nothing listens there. A slow or lost answer is not."""
+    """Return whether it is certain that nothing listens there. A slow or lost answer is not."""
     try:
         socket.create_connection((host, port), timeout=2).close()
     except OSError as error:

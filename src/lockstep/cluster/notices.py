@@ -6,28 +6,35 @@ _OUTSIDE = "Outside the promise of equal bits: "
 
 
 class Notices:
+    """Lines for the user. Saying one involves no other rank, and saying it again does nothing."""
+
     def __init__(self, world: World) -> None:
         self._world = world
-        self._lines: dict[str, bool] = {}  # whether each has been collected
+        self._is_collected: dict[str, bool] = {}  # for each line
         self.outside_promise: list[str] = []
-        """The reasons that have been collected, from all ranks."""
+        """The reasons given to `leave_promise` that have been collected, from all ranks."""
 
     def say(self, line: str) -> None:
-        self._lines.setdefault(line, False)
+        self._is_collected.setdefault(line, False)
 
     def warn(self, text: str) -> None:
         self.say(f"Warning: {text}")
 
     def leave_promise(self, reason: str) -> None:
+        """Say that this run may not have equal bits on other numbers of processes, and why."""
         self.say(f"{_OUTSIDE}{reason}.")
 
     def collect(self, alone: bool = False) -> list[str]:
-        """The lines that are new. All ranks must call this, unless it is `alone`, as after a failure."""
-        own, new = [line for line, collected in list(self._lines.items()) if not collected], []
-        for rank, lines in enumerate([own] if alone else self._world.all_gather(own)):
+        """Return all ranks' new lines. All ranks must call this, unless it is `alone`, as after a failure."""
+        pending = [line for line, is_collected in list(self._is_collected.items()) if not is_collected]
+        pending_by_rank = [pending] if alone else self._world.all_gather(pending)
+        new_lines = []
+        for rank, lines in enumerate(pending_by_rank):
             for line in lines:
-                if not self._lines.get(line):
-                    self._lines[line] = True
-                    new.append(f"{line.removesuffix('.')} (on rank {rank})." if rank else line)
-        self.outside_promise += [line.removeprefix(_OUTSIDE)[:-1] for line in new if line.startswith(_OUTSIDE)]
-        return new
+                if not self._is_collected.get(line):
+                    self._is_collected[line] = True
+                    new_lines.append(f"{line.removesuffix('.')} (on rank {rank})." if rank else line)
+        for line in new_lines:
+            if line.startswith(_OUTSIDE):
+                self.outside_promise.append(line.removeprefix(_OUTSIDE).removesuffix("."))
+        return new_lines

@@ -41,7 +41,7 @@ class Steps(Generator[T, None, None]):
         atexit.register(_at_exit)  # again, so that it runs before the ranks part
 
     def __iter__(self) -> Generator[T, None, None]:
-        """Python closes this inner generator at a `break`, because only the `for` statement holds it."""
+        """Yield the steps from an inner generator, which Python closes at a `break`, as only the `for` holds it."""
         self._is_in_a_for = True
         try:
             while True:
@@ -69,6 +69,7 @@ class Steps(Generator[T, None, None]):
 
     @property
     def is_paused(self) -> bool:
+        """Whether the loop has begun and waits at a step. A forked child's copy of it does not count."""
         return self._pid == os.getpid() and inspect.getgeneratorstate(self._loop) == inspect.GEN_SUSPENDED
 
     @property
@@ -78,18 +79,20 @@ class Steps(Generator[T, None, None]):
 
 
 def caller_is_raising() -> bool:
-    """Whether an exception is on its way up through the code that just dropped the running generator.
+    """Return whether an exception is on its way up through the code that just dropped the running generator.
 
     Python hides that exception while it closes the generator, but has already made its traceback entry, which
     points at the frame's current instruction. Generator frames are skipped, as closing them leaves such entries too.
     """
+    if _script_crashed:
+        return True
     frames = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if not frame.f_code.co_flags & inspect.CO_GENERATOR:
             frames.append(frame)
         frame = frame.f_back
-    return _script_crashed or any(
+    return any(
         isinstance(entry, TracebackType) and entry.tb_lasti == entry.tb_frame.f_lasti and entry.tb_frame in frames
         for entry in gc.get_referrers(*frames)
     )
@@ -107,7 +110,7 @@ def close_loops(after_a_crash: bool = False) -> None:
 
 
 def close_abandoned() -> None:
-    """Before anything that needs all ranks: if the others have gone on with a loop that this one has left, end it."""
+    """End a loop that this rank has left and the others have gone on with. Call this before any collective."""
     paused = _paused()
     if len(paused) == 1 and paused[0].others_are_stepping():  # of several, the others might be in any
         paused[0].close()
@@ -133,7 +136,8 @@ def exit_with(error: BaseException) -> None:
     if processes.is_interactive():
         return
     if isinstance(error, SystemExit):
-        world.current().leave(status := exit_status(error))
+        status = exit_status(error)
+        world.current().leave(status)
         failures.exit_now(status)
     if isinstance(error, ExplainedError):
         print(f"error: {error}", file=sys.stderr)

@@ -15,12 +15,12 @@ from lockstep.errors import InputError
 
 
 def allowed_cores() -> int:
-    """How many cores this process may run on."""
+    """Return how many cores this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def allow_open_files(least: int = 64) -> None:
-    """Ranks, stores and loader workers need descriptors. Too few show as retries and hangs, not as errors."""
+    """Raise a low limit on open files. Too few for the ranks, stores and workers show as hangs, not as errors."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= hard < least:
         raise InputError(f"This process may open only {hard} files. Raise the limit, as with `ulimit -n 4096`.")
@@ -29,17 +29,17 @@ def allow_open_files(least: int = 64) -> None:
 
 
 def is_interactive() -> bool:
-    """A prompt or a notebook, where ending the process would lose more than the run."""
+    """Return whether this is a prompt or a notebook, where ending the process would lose more than the run."""
     return hasattr(sys, "ps1") or "ipykernel" in sys.modules
 
 
 def stat_fields(pid: int | str) -> list[str]:
-    """What /proc says of a process after its name: its state, its parent and so on. Raises OSError."""
+    """Return what /proc says of a process after its name: its state, its parent and so on. Raises OSError."""
     return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
 
 
 def identity(pid: int) -> str:
-    """A name for a process that no other has, on any machine or later. Empty where there is no /proc."""
+    """Return a name for a process that no other has, on any machine or later. It is empty with no /proc."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         started = stat_fields(pid)[19]
@@ -49,7 +49,7 @@ def identity(pid: int) -> str:
 
 
 def activity(pid: int) -> object:
-    """A value that changes whenever the process runs, however briefly."""
+    """Return a value that changes whenever the process runs, however briefly."""
     try:
         return Path(f"/proc/{pid}/schedstat").read_bytes()
     except OSError:
@@ -57,19 +57,23 @@ def activity(pid: int) -> object:
 
 
 def work_done() -> tuple[float, float]:
-    """This process's CPU time in units of 50 ms, and what it has read and written in units of 64 KiB.
+    """Return this process's CPU time in units of 50 ms, and what it has read and written in units of 64 KiB.
 
     The watch for hangs uses less than one unit of each between two looks, and a download or a computation uses more.
     """
     transferred = 0
     with contextlib.suppress(OSError):
-        transferred = sum(int(line.split()[1]) for line in Path("/proc/self/io").read_text().splitlines()[:2])
+        read_and_written = Path("/proc/self/io").read_text().splitlines()[:2]
+        transferred = sum(int(line.split()[1]) for line in read_and_written)
     return time.process_time() / 0.05, transferred / 2**16
 
 
 def kill(process: str) -> bool:
-    """Kill the process with this identity, if it runs on this machine."""
-    if not process or identity(pid := int(process.split()[0])) != process:
+    """Kill the process with this `identity`, and return True, if it runs on this machine."""
+    if not process:
+        return False
+    pid = int(process.split()[0])
+    if identity(pid) != process:
         return False
     with contextlib.suppress(OSError):
         os.kill(pid, signal.SIGKILL)
@@ -77,7 +81,7 @@ def kill(process: str) -> bool:
 
 
 def is_stopped(pid: int) -> bool:
-    """Whether SIGSTOP holds this process."""
+    """Return whether SIGSTOP holds this process."""
     try:
         return stat_fields(pid)[0] == "T"
     except OSError:
@@ -91,7 +95,8 @@ class Reviver:
     """
 
     def __init__(self) -> None:
-        self._timer, self._library = ctypes.c_void_p(), None
+        self._timer = ctypes.c_void_p()
+        self._library = None
         if sys.platform == "linux":
             with contextlib.suppress(OSError):
                 library = ctypes.CDLL("librt.so.1")
@@ -100,6 +105,6 @@ class Reviver:
                     self._library = library
 
     def put_off(self, seconds: float) -> None:
-        """0 turns it off."""
+        """Set the timer to so many seconds from now. 0 turns it off."""
         if self._library is not None:
             self._library.timer_settime(self._timer, 0, struct.pack("llll", 0, 0, int(seconds), 0), None)

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -27,17 +28,19 @@ PATIENCE = timedelta(hours=24)
 
 @dataclass(frozen=True)
 class Meeting:
+    """What a rank knows once all have come together."""
+
     store: dist.Store
     """Holds no key of an earlier generation of ranks."""
     hosts: list[str]
     interface: str | None
-    """What gloo should listen on, where its own choice would be wrong."""
+    """What gloo should listen on, where its default would be wrong."""
     server: tuple[str, int] | None
     """The store's host and port."""
 
 
 def join_timeout() -> float:
-    """Seconds to wait for ranks that have not come."""
+    """Return the seconds to wait for ranks that have not come."""
     return to_seconds(os.environ.get("LOCKSTEP_JOIN_TIMEOUT") or "10m", "LOCKSTEP_JOIN_TIMEOUT")
 
 
@@ -51,28 +54,32 @@ def serve(listener: socket.socket) -> dist.Store:
 
 def meet(placement: Placement, store: dist.Store | None = None) -> Meeting:
     """Wait for all ranks, at the given store or at the placement's address."""
-    clock = _Clock(placement)
+    waiter = _Waiter(placement)
     route = _route(placement)
-    own = _open(placement) if store is None and placement.rank == 0 and not placement.launcher_serves else None
-    store = store or own or _find(placement, clock)
-    inner: Any = getattr(store, "_underlying_non_prefix_store", store)
-    server = (inner.host, inner.port) if isinstance(inner, dist.TCPStore) else None
+    served_store = None
+    if store is None and placement.serves_store:
+        served_store = _open(placement)
+        store = served_store
+    elif store is None:
+        store = _find(placement, waiter)
+    unprefixed: Any = getattr(store, "_underlying_non_prefix_store", store)
+    server = (unprefixed.host, unprefixed.port) if isinstance(unprefixed, dist.TCPStore) else None
+
     store = dist.PrefixStore("lockstep", store)
     entry = json.dumps([socket.gethostname(), route])
-    generation = (
-        _greet(store, placement.size, entry, clock)
-        if placement.rank == 0
-        else _enter(store, placement.rank, entry, clock)
-    )
-    if own is not None:
-        own.delete_key(f"job {placement.job}")  # a later program of the same step must not join this one
-    clock.wait(lambda: generation.check(["all"]), lambda: "the other ranks")
+    if placement.rank == 0:
+        generation = _admit_ranks(store, placement.size, entry, waiter)
+    else:
+        generation = _ask_to_join(store, placement.rank, entry, waiter)
+    if served_store is not None:
+        served_store.delete_key(f"job {placement.job}")  # a later program of the same step must not join this one
+    waiter.wait(lambda: generation.check(["all"]), lambda: "the other ranks")
     hosts, routes = zip(*json.loads(generation.get("all")), strict=True)
     return Meeting(generation, list(hosts), network.gloo_interface(route, routes), server)
 
 
 def within(seconds: float, call: Callable[[], T]) -> T | None:
-    """The result of a store call, or None if it fails or takes too long. A frozen server never times out."""
+    """Return the result of a store call, or None if it fails or takes too long. A frozen server never times out."""
     results: list[T] = []
 
     def attempt() -> None:
@@ -87,35 +94,38 @@ def within(seconds: float, call: Callable[[], T]) -> T | None:
     return results[0] if results else None
 
 
-class _Clock:
-    """Bounds the whole meeting, and says what a long wait is for."""
+class _Waiter:
+    """Bounds the time of the whole meeting, and says what a long wait is for."""
 
     def __init__(self, placement: Placement) -> None:
-        self.placement = placement
-        self.limit = join_timeout()
-        self.start = time.monotonic()
-        self.next_note = 30.0
+        self._placement = placement
+        self._limit = join_timeout()
+        self._start = time.monotonic()
+        self._next_note = 30.0
 
     def wait(self, attempt: Callable[[], T | None], what: Callable[[], str]) -> T:
+        """Call `attempt` until it has a result, and return that. `what` names the thing that is waited for."""
         pause = 0.002
-        while not (result := attempt()):
-            waited = time.monotonic() - self.start
-            if waited > self.limit:
+        while True:
+            result = attempt()
+            if result:
+                return result
+            waited = time.monotonic() - self._start
+            if waited > self._limit:
                 raise RunError(
-                    f"{self._waited(waited, what())} Check that every rank was started and can reach that address, "
+                    f"{self._describe(waited, what())} Check that every rank was started and can reach that address, "
                     "or set MASTER_ADDR and MASTER_PORT. LOCKSTEP_JOIN_TIMEOUT allows more time."
                 )
-            if waited > self.next_note and not self.placement.local_rank:
-                print(self._waited(waited, what()), file=sys.stderr, flush=True)
-                self.next_note *= 4
+            if waited > self._next_note and not self._placement.local_rank:
+                print(self._describe(waited, what()), file=sys.stderr, flush=True)
+                self._next_note *= 4
             time.sleep(pause)
             pause = min(pause * 1.5, 0.2)
-        return result
 
-    def _waited(self, seconds: float, what: str) -> str:
-        place = self.placement
-        where = f" at {place.address}:{place.ports[0]}" if place.ports else ""
-        return f"Rank {place.rank} of {place.size} has waited {seconds:.0f} s for {what}{where}."
+    def _describe(self, seconds: float, what: str) -> str:
+        placement = self._placement
+        where = f" at {placement.address}:{placement.ports[0]}" if placement.ports else ""
+        return f"Rank {placement.rank} of {placement.size} has waited {seconds:.0f} s for {what}{where}."
 
 
 def _route(placement: Placement) -> network.Route:
@@ -136,6 +146,7 @@ def _address(placement: Placement) -> str:
 
 
 def _open(placement: Placement) -> dist.Store:
+    """Start the job's store on the first of its ports that is free."""
     for port in placement.ports:
         try:
             listener = network.listen(port, local=_address(placement) == LOOPBACK)
@@ -151,7 +162,8 @@ def _open(placement: Placement) -> dist.Store:
     )
 
 
-def _find(placement: Placement, clock: _Clock) -> dist.Store:
+def _find(placement: Placement, waiter: _Waiter) -> dist.Store:
+    """Wait until the job's store is there, and connect to it."""
     address = _address(placement)
 
     def connect(port: int) -> dist.Store | None:
@@ -162,20 +174,22 @@ def _find(placement: Placement, clock: _Clock) -> dist.Store:
     def attempt() -> dist.Store | None:
         # Another program may hold the first port. It must neither be joined nor be waited for.
         for port in placement.ports:
-            if network.answers(address, port) and (store := within(12, lambda: connect(port))):  # noqa: B023
+            store = within(12, partial(connect, port)) if network.answers(address, port) else None
+            if store is not None:
                 return store
         if placement.launcher_serves and network.refuses(address, placement.ports[0]):
             raise RunError(f"Rank {placement.rank} has lost its launcher, which was at {address}:{placement.ports[0]}.")
         return None
 
-    return clock.wait(attempt, lambda: "its launcher" if placement.launcher_serves else "rank 0")
+    return waiter.wait(attempt, lambda: "its launcher" if placement.launcher_serves else "rank 0")
 
 
 # torchrun keeps its store across restarts, with the dead ranks' addresses in it, and its restart count differs
 # between nodes. So each rank posts a random word, and the leader answers that word with a prefix never used before.
 
 
-def _greet(store: dist.Store, size: int, entry: str, clock: _Clock) -> dist.Store:
+def _admit_ranks(store: dist.Store, size: int, entry: str, waiter: _Waiter) -> dist.Store:
+    """On the leader, start a generation, wait for all ranks to join it, and return its store."""
     prefix = secrets.token_hex(8)
     generation = dist.PrefixStore(prefix, store)
     generation.set("here 0", entry)
@@ -186,19 +200,21 @@ def _greet(store: dist.Store, size: int, entry: str, clock: _Clock) -> dist.Stor
             if generation.check([f"here {rank}"]):
                 missing.remove(rank)
             elif store.check([f"hello {rank}"]):
-                store.set(f"answer {store.get(f'hello {rank}').decode()}", prefix)
+                word = store.get(f"hello {rank}").decode()
+                store.set(f"answer {word}", prefix)
         return not missing
 
-    clock.wait(attempt, lambda: f"{'ranks' if len(missing) > 1 else 'rank'} {listed(sorted(missing), 16)}")
+    waiter.wait(attempt, lambda: f"{'ranks' if len(missing) > 1 else 'rank'} {listed(sorted(missing), 16)}")
     entries = generation.multi_get([f"here {rank}" for rank in range(size)])
     generation.set("all", json.dumps([json.loads(entry) for entry in entries]))
     return generation
 
 
-def _enter(store: dist.Store, rank: int, entry: str, clock: _Clock) -> dist.Store:
+def _ask_to_join(store: dist.Store, rank: int, entry: str, waiter: _Waiter) -> dist.Store:
+    """On any other rank, join the leader's generation, and return its store."""
     word = secrets.token_hex(8)
     store.set(f"hello {rank}", word)
-    clock.wait(lambda: store.check([f"answer {word}"]), lambda: "rank 0")
+    waiter.wait(lambda: store.check([f"answer {word}"]), lambda: "rank 0")
     generation = dist.PrefixStore(store.get(f"answer {word}").decode(), store)
     generation.set(f"here {rank}", entry)
     return generation

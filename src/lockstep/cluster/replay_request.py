@@ -13,7 +13,9 @@ _NEVER = "36500d"
 
 
 class Replay(NamedTuple):
-    save_at: list[int]
+    """The steps of a run that this process is to repeat."""
+
+    save_at: list[int]  # the steps after which to save; the last one ends the replay
     launch: dict[str, Any] | None  # the row of launches.jsonl that first ran these steps
 
 
@@ -28,12 +30,13 @@ class Inspection(NamedTuple):
 
 
 def inspection() -> Inspection | None:
+    """Return what `lockstep replay` asks for, if that command has started this process."""
     wanted = json.loads(os.environ.get(VARIABLE) or "{}").get("inspection")
-    return wanted and Inspection(*wanted)
+    return Inspection(*wanted) if wanted else None
 
 
 def for_replay(config: Config) -> tuple[Config, Replay | None]:
-    """The config to train with, and what to replay, if this is a replay."""
+    """Return the config to train with, and what to replay, if this is a replay."""
     if not os.environ.get(VARIABLE):
         return config, None
     request = json.loads(os.environ[VARIABLE])
@@ -42,7 +45,7 @@ def for_replay(config: Config) -> tuple[Config, Replay | None]:
         config,
         run_dir=request["run_dir"],
         fresh=False,
-        time_limit=config.time_limit and _NEVER,  # it may be the only limit, and a run must have one
+        time_limit=_NEVER if config.time_limit else None,  # it may be the only limit, and a run must have one
         patience=None,
         trackers=(),
         profile=False,
@@ -53,11 +56,12 @@ def for_replay(config: Config) -> tuple[Config, Replay | None]:
     )
     if inspection():  # it runs single samples, which needs the bare, whole model
         config = dataclasses.replace(config, strategy="exact", grad_compression="none")
-    return dataclasses.replace(config, **request.get("settings", {})), Replay(save_at, request.get("launch"))
+    config = dataclasses.replace(config, **request.get("settings", {}))
+    return config, Replay(save_at, request.get("launch"))
 
 
 def unless_replayed(result: Any) -> Any:
-    """For the process that started the ranks: once they have replayed, the rest of its script must not run either."""
+    """Return the ranks' result to the process that started them. After a replay, end its script instead."""
     request = os.environ.get(VARIABLE)
     if request and Path(json.loads(request)["run_dir"], "summary.json").exists():
         raise SystemExit(0)

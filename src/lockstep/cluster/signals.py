@@ -13,7 +13,7 @@ from types import FrameType
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
-_held: list[Signals] = []
+_held: list[Signals] = []  # signals that came between two runs, for the next one
 
 
 class Caught:
@@ -24,15 +24,17 @@ class Caught:
         self._presses: list[float] = []
 
     def note(self, number: int) -> None:
+        """Record a signal. This is all that a handler does."""
         # Slurm sends TERM twice at the time limit, so a second signal must not cut the save short.
         self.signal = self.signal or Signals(number)
         # One Ctrl-C arrives twice: from the terminal and from the launcher.
-        if number == signal.SIGINT and (not self._presses or time.monotonic() - self._presses[-1] > 0.5):
+        is_echo = bool(self._presses) and time.monotonic() - self._presses[-1] <= 0.5
+        if number == signal.SIGINT and not is_echo:
             self._presses.append(time.monotonic())
 
     @property
     def insistent(self) -> bool:
-        """Ctrl-C was pressed three times: the user wants out, saved or not."""
+        """Whether Ctrl-C was pressed three times, so that the user wants out, saved or not."""
         return len(self._presses) >= 3
 
 
@@ -73,13 +75,13 @@ def catching() -> Iterator[Caught]:
 
 
 def pass_on(caught: Signals | None) -> None:
-    """A signal that came as a run was ending anyway is kept for the script's next run. Ctrl-C can be pressed again."""
+    """Keep a signal that came as a run was ending anyway for the script's next run. Ctrl-C can be pressed again."""
     if caught is not None and caught != signal.SIGINT:
         _held.append(caught)
 
 
 def take_held() -> Signals | None:
-    """The signal that was passed on, for a launcher to hand to its ranks."""
+    """Remove and return the signal that was passed on, for a launcher to hand to its ranks."""
     held = _held[0] if _held else None
     _held.clear()
     return held

@@ -13,7 +13,7 @@ _requeued = False
 
 @functools.cache
 def job_end() -> float | None:
-    """When the job's time runs out, in Unix time. None outside Slurm, or with no limit."""
+    """Return when the job's time runs out, in Unix time, or None outside Slurm or with no limit."""
     if "SLURM_JOB_ID" not in os.environ:
         return None
     end = _describe().get("EndTime") or os.environ.get("SLURM_JOB_END_TIME", "")
@@ -42,18 +42,21 @@ def requeue(cause: signal.Signals | None) -> bool:
 
 def end_step() -> None:
     """Kill every task of this step. By default srun waits for its last task, even a frozen one."""
-    job, step = os.environ.get("SLURM_JOB_ID"), os.environ.get("SLURM_STEP_ID")
+    job = os.environ.get("SLURM_JOB_ID")
+    step = os.environ.get("SLURM_STEP_ID")
     if job and step:
         _ask("scancel", "--signal=KILL", f"{job}.{step}")
 
 
 def _job_name() -> str:
     # The last task of an array has the array's own id, and that id alone means every task.
-    array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+    array = os.environ.get("SLURM_ARRAY_JOB_ID")
+    task = os.environ.get("SLURM_ARRAY_TASK_ID")
     return f"{array}_{task}" if array and task else os.environ["SLURM_JOB_ID"]
 
 
 def _describe() -> dict[str, str]:
+    """Return the fields that `scontrol show job` prints for this job."""
     lines = (_ask("scontrol", "show", "job", _job_name()) or "").splitlines()
     fields: dict[str, str] = {}
     for line in lines[1:]:  # the first line ends with the job's name, which may look like anything
@@ -63,6 +66,7 @@ def _describe() -> dict[str, str]:
 
 
 def _ask(*command: str) -> str | None:
+    """Run one of Slurm's commands, and return its output. If it fails, print a warning and return None."""
     env = os.environ | {"SLURM_TIME_FORMAT": "%s"}
     try:
         done = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace", timeout=20)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import torch
@@ -30,44 +31,54 @@ class Link:
 
     device: torch.device
     group: dist.ProcessGroup | None
+    """None on one process."""
     backend: str
     notes: list[str]
+    """Lines to tell the user."""
     unusable_gpu: str | None
     """A message, if the ranks are on the CPU only because torch cannot use a GPU that is there."""
 
 
 class World:
-    """All ranks must call each method, in the same order.
+    """This process's view of the job's ranks. All ranks must call each method, in the same order.
 
     A rank that waits in one of them raises OtherRankFailedError once another has called `regroup`.
     """
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
-        self.rank, self.size, self.is_leader = placement.rank, placement.size, placement.rank == 0
-        self.launcher, self.restarted = placement.launcher, placement.restarted
+        self.rank = placement.rank
+        self.size = placement.size
+        self.is_leader = placement.rank == 0
+        self.local_rank = 0
+        self.local_size = 1
+        self.launcher = placement.launcher
+        self.restarted = placement.restarted
         self.host = socket.gethostname()
         self.hosts = [self.host]
+        """Each rank's host."""
         self.control: dist.ProcessGroup | None = None
+        """The gloo group for all that is no gradient, such as the vote. None on one process."""
         self.monitor = Monitor(placement)
         self.waits = self.monitor.waits
         self._links: dict[tuple[str, str], Link] = {}
-        self.local_rank, self.local_size = 0, 1
 
     def join(self) -> None:
         """Meet the other ranks. A default group that the user's script has made already is left as it is."""
-        given = dist.distributed_c10d._get_default_store() if dist.is_initialized() else None
-        meeting = rendezvous.meet(self.placement, given)
+        scripts_store = dist.distributed_c10d._get_default_store() if dist.is_initialized() else None
+        meeting = rendezvous.meet(self.placement, scripts_store)
         self.hosts = meeting.hosts
-        local_rank, local_size = self.placement.local_rank, self.placement.local_size
-        self.local_rank = self.hosts[: self.rank].count(self.host) if local_rank is None else local_rank
-        self.local_size = local_size or self.hosts.count(self.host)
+        if self.placement.local_rank is None:
+            self.local_rank = self.hosts[: self.rank].count(self.host)
+        else:
+            self.local_rank = self.placement.local_rank
+        self.local_size = self.placement.local_size or self.hosts.count(self.host)
         if meeting.interface:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", meeting.interface)
         if self.local_size == self.size:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         self.monitor.connect(Heartbeats(meeting, self.rank))
-        if given is None:
+        if scripts_store is None:
             hook = sys.excepthook  # torch wraps it, to put the rank before every line of a traceback
             dist.init_process_group(
                 "gloo", store=meeting.store, rank=self.rank, world_size=self.size, timeout=rendezvous.PATIENCE
@@ -76,23 +87,23 @@ class World:
         self.control = self._new_group("gloo")
 
     def all_gather(self, value: T) -> list[T]:
-        """Each rank's value, in rank order."""
+        """Return each rank's value, in rank order."""
         values = [value] * self.size
         if self.control is not None:
-            self.barrier()  # the next wait could not be broken off
+            self.barrier()  # unlike the next call, this one can be broken off by `regroup`
             dist.all_gather_object(values, value, group=self.control)
         return values
 
     def broadcast(self, value: Any, source: int = 0) -> Any:
-        """The source rank's value."""
+        """Return the source rank's value."""
         box = [value]
         if self.control is not None:
-            self.barrier()  # the next wait could not be broken off
+            self.barrier()  # unlike the next call, this one can be broken off by `regroup`
             dist.broadcast_object_list(box, src=source, group=self.control)
         return box[0]
 
     def highest(self, flags: bytes) -> bytes:
-        """The highest of each byte over all ranks. This runs on the host, so it never waits for a GPU."""
+        """Return the highest of each byte over all ranks. This runs on the host, so it never waits for a GPU."""
         if self.control is None:
             return flags
         merged = bytearray(flags)
@@ -104,16 +115,17 @@ class World:
         self.highest(b"\0")
 
     def regroup(self) -> bool:
-        """After a failure on any rank, call all ranks together, wherever they wait. Returns whether all have come."""
+        """After a failure on any rank, call all ranks together, wherever they wait. Return whether all have come."""
         assert self.monitor.heartbeats is not None
-        if not self.monitor.heartbeats.call_together(self.monitor.note_progress):
+        if not self.monitor.heartbeats.meet(self.monitor.note_progress):
             return False
         self.control = self._new_group("gloo")  # the old one is stuck in the collectives that were broken off
         return True
 
     def _wait_for(self, work: Any) -> None:
+        """Wait for a collective, unless another rank calls `regroup` meanwhile."""
         while not work.is_completed():
-            if self.monitor.heartbeats is not None and self.monitor.heartbeats.is_called:
+            if self.monitor.heartbeats is not None and self.monitor.heartbeats.is_meeting_called:
                 raise OtherRankFailedError
             with suppress(RuntimeError):  # a timeout leaves the collective running, and the last wait raises any error
                 work.wait(_BETWEEN_LOOKS)
@@ -122,9 +134,9 @@ class World:
     def on_leader(self, call: Callable[[], T]) -> T:
         """Run `call` on the leader. Every rank gets its result, or raises its InputError or RunError."""
         if not self.is_leader:
-            result, kind, message = self.broadcast(None)
-            if kind is not None:
-                raise kind(message)
+            result, error_type, message = self.broadcast(None)
+            if error_type is not None:
+                raise error_type(message)
             return result
         try:
             result = call()
@@ -143,25 +155,23 @@ class World:
             torch.cuda.set_device(link.device)
         return link
 
-    def _link(self, kind: str, wanted: str) -> Link:
-        device, uuid, fault = torch.device("cpu"), None, None
-        available = kind != "cpu" and torch.cuda.device_count() > 0
-        try:
-            if available:
-                torch.cuda.init()
-        except RuntimeError as error:
-            available, fault = False, str(error).partition(". ")[0]
-        if available:
-            index = devices.gpu_index(self.local_rank, torch.cuda.device_count())
-            device = torch.device("cuda", index if self.size > 1 else torch.cuda.current_device())
-            torch.cuda.set_device(device)
-            uuid = str(torch.cuda.get_device_properties(device).uuid)
+    def _link(self, wanted_device: str, wanted_backend: str) -> Link:
+        device = torch.device("cpu")
+        uuid = None
+        fault = None
+        if wanted_device != "cpu" and torch.cuda.device_count() > 0:
+            fault = _start_cuda()
+            if fault is None:
+                index = devices.gpu_index(self.local_rank, torch.cuda.device_count())
+                device = torch.device("cuda", index if self.size > 1 else torch.cuda.current_device())
+                torch.cuda.set_device(device)
+                uuid = str(torch.cuda.get_device_properties(device).uuid)
         # NCCL takes ranks with different NCCL_HOSTID for ranks on different hosts.
-        seats = self.all_gather(devices.Seat(os.environ.get("NCCL_HOSTID", self.host), uuid, fault))
-        backend, notes = devices.choose_backend(seats, kind, wanted, dist.is_nccl_available())
-        return Link(
-            device, self._new_group(backend) if self.size > 1 else None, backend, notes, devices.unusable(seats)
-        )
+        host = os.environ.get("NCCL_HOSTID", self.host)
+        all_devices = self.all_gather(devices.RankDevice(host, uuid, fault))
+        backend, notes = devices.choose_backend(all_devices, wanted_device, wanted_backend, dist.is_nccl_available())
+        group = self._new_group(backend) if self.size > 1 else None
+        return Link(device, group, backend, notes, devices.describe_unusable_gpu(all_devices))
 
     def _new_group(self, backend: str) -> dist.ProcessGroup:
         return cast(dist.ProcessGroup, dist.new_group(backend=backend, timeout=rendezvous.PATIENCE))
@@ -174,11 +184,20 @@ class World:
             for link in self._links.values():
                 if link.backend == "nccl":
                     # It blocks while a CUDA graph that holds a collective lives.
-                    rendezvous.within(10, lambda: dist.destroy_process_group(link.group))  # noqa: B023
+                    rendezvous.within(10, partial(dist.destroy_process_group, link.group))
+
+
+def _start_cuda() -> str | None:
+    """Initialise CUDA. Return why that has failed, or None if it has worked."""
+    try:
+        torch.cuda.init()
+    except RuntimeError as error:
+        return str(error).partition(". ")[0]
+    return None
 
 
 def current() -> World:
-    """This process's world. The first call joins the other ranks, if a launcher started any."""
+    """Return this process's world. The first call joins the other ranks, if a launcher started any."""
     global _current
     if _current is None:
         placement = environment.here()
@@ -191,7 +210,8 @@ def current() -> World:
 def enter(placement: Placement) -> World:
     """Become a rank of a job, for the rest of this process's life."""
     global _current
-    world = _current = World(placement)
+    world = World(placement)
+    _current = world
     os.environ[environment.OWNER] = str(os.getpid())
     failures.follow_launcher(placement)
     if placement.size > 1:
@@ -202,7 +222,7 @@ def enter(placement: Placement) -> World:
 
 
 def _at_exit(world: World, pid: int) -> None:
-    if os.getpid() != pid:
+    if os.getpid() != pid:  # a forked child
         return
     world.leave(0)
     if world.monitor.status:

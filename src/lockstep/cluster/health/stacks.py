@@ -11,11 +11,13 @@ from importlib import resources
 from typing import NamedTuple
 
 _LOCKSTEP = f"{resources.files('lockstep')}{os.sep}"
+_AS_USER_CODE = (_LOCKSTEP + "recipes", _LOCKSTEP + "datasets")
 _STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen")
 _COLLECTIVES = ("/torch/distributed/", "/torch/nn/parallel/", "/lockstep/cluster/world.py")
+"""A thread whose innermost frame is in one of these is waiting for other ranks."""
 IN_A_DEBUGGER = "in a debugger"
 FOR_A_LOADER = ", waiting for a loader worker"
-_EXCUSES = {
+_SLOW_ACTIVITIES = {
     "/torch/_dynamo/convert_frame.py": "compiling",
     "/torch/_inductor/compile_fx.py": "compiling",
     "/torch/_inductor/runtime/benchmarking.py": "compiling",
@@ -23,6 +25,8 @@ _EXCUSES = {
     "/triton/compiler/compiler.py": "compiling",
     "/bdb.py": IN_A_DEBUGGER,
 }
+_THREAD = re.compile(r"^(?:Current t|T)hread 0x(\w+).*\n((?:  .*\n)*)", re.MULTILINE)
+_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
 class _Frame(NamedTuple):
@@ -32,43 +36,62 @@ class _Frame(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Whereabouts:
+class Location:
+    """Where a thread is, and what that says about it."""
+
     place: str = ""
-    """The file, line and function, of the user's own code if it is running."""
+    """The file, line and function of the innermost frame that is not a library's."""
     source: str = ""
+    """That line's text."""
     waiting: bool = False
-    """In a collective, so held up by some other rank."""
+    """Whether it is in a collective, and so held up by some other rank."""
     in_user_code: bool = False
-    excuse: str = ""
-    """What it is doing, if that may rightly take long."""
+    slow_activity: str = ""
+    """What it is doing, such as "compiling", if that may rightly take long."""
 
 
-def look(thread: int, marked_as_waiting: bool = False) -> Whereabouts:
-    """Where a thread of this process is now."""
+def look(thread: int, marked_as_waiting: bool = False) -> Location:
+    """Return where a thread of this process is now."""
     stacks = _stacks()
-    if not (stack := stacks.get(thread)):
-        return Whereabouts()
-    # On a GPU, autograd's own thread compiles the backward pass.
-    files = {frame.file for frames in stacks.values() for frame in frames}
-    excuse = next((why for end, why in _EXCUSES.items() if any(file.endswith(end) for file in files)), "")
-    called = [frame.file for frame in itertools.takewhile(lambda frame: not _is_ours(frame), stack)]
-    if not excuse and "<frozen importlib._bootstrap>" in called:
-        excuse = "importing"  # as torch does for its compiler, which takes minutes on some network disks
-    top, frame = stack[0], next((frame for frame in stack if not _is_library(frame)), stack[0])
-    source = linecache.getline(frame.file, frame.line).strip()
+    stack = stacks.get(thread)
+    if not stack:
+        return Location()
+    innermost = stack[0]
+    frame = next((frame for frame in stack if not _is_library(frame)), innermost)
+    # These are the files that Lockstep's innermost frame has called into.
+    called_files = [frame.file for frame in itertools.takewhile(lambda frame: not _is_lockstep(frame), stack)]
+
     place = f"{frame.file}:{frame.line} in {frame.function}"
-    if top.file.endswith(("selectors.py", "threading.py")) and any("/torch/utils/data/" in file for file in called):
+    is_blocked = innermost.file.endswith(("selectors.py", "threading.py"))
+    if is_blocked and any("/torch/utils/data/" in file for file in called_files):
         place += FOR_A_LOADER
-    # A marked wait, such as DDP's backward pass, may run the user's hooks.
-    waiting = (marked_as_waiting and _is_ours(frame)) or any(part in top.file for part in _COLLECTIVES)
-    return Whereabouts(place, source[:200], waiting, not _is_ours(frame), excuse)
+    is_in_collective = any(part in innermost.file for part in _COLLECTIVES)
+    return Location(
+        place=place,
+        source=linecache.getline(frame.file, frame.line).strip()[:200],
+        # A marked wait, such as DDP's backward pass, may run the user's hooks.
+        waiting=is_in_collective or (marked_as_waiting and _is_lockstep(frame)),
+        in_user_code=not _is_lockstep(frame),
+        slow_activity=_slow_activity(stacks, called_files),
+    )
+
+
+def _slow_activity(stacks: dict[int, list[_Frame]], called_files: list[str]) -> str:
+    # All threads count, because on a GPU it is autograd's thread that compiles the backward pass.
+    files = {frame.file for stack in stacks.values() for frame in stack}
+    for ending, activity in _SLOW_ACTIVITIES.items():
+        if any(file.endswith(ending) for file in files):
+            return activity
+    if "<frozen importlib._bootstrap>" in called_files:
+        return "importing"  # as torch does for its compiler, which takes minutes on some network disks
+    return ""
 
 
 def _stacks() -> dict[int, list[_Frame]]:
-    """Each thread's frames, innermost first.
+    """Return each thread's frames, innermost first.
 
-    Not from sys._current_frames: Python 3.11 can crash while it makes another thread's frame objects, and holding them
-    would run that thread's finalizers here. faulthandler makes no object, and never lets the other threads run.
+    sys._current_frames would not do: Python 3.11 can crash while it makes another thread's frame objects, and holding
+    them would run that thread's finalizers here. faulthandler makes no object, and never lets the other threads run.
     """
     try:
         reader, writer = os.pipe()
@@ -82,19 +105,15 @@ def _stacks() -> dict[int, list[_Frame]]:
             os.close(writer)
         os.set_blocking(reader, False)  # a process forked meanwhile would hold the pipe open
         text = (received.read() or b"").decode("unicode_escape", errors="replace")
-    blocks = re.findall(r"^(?:Current t|T)hread 0x(\w+).*\n((?:  .*\n)*)", text, re.MULTILINE)
-    frame = re.compile(r'File "(.*)", line (\d+) in (.*)')
-    return {
-        int(thread, 16): [_Frame(file, int(line), function) for file, line, function in frame.findall(lines)]
-        for thread, lines in blocks
-    }
+    stacks = {}
+    for thread, lines in _THREAD.findall(text):
+        stacks[int(thread, 16)] = [_Frame(file, int(line), function) for file, line, function in _FRAME.findall(lines)]
+    return stacks
 
 
-def _is_ours(frame: _Frame) -> bool:
-    """Recipes and data sets count as the user's code."""
-    return frame.file.startswith(_LOCKSTEP) and not frame.file.startswith(
-        (_LOCKSTEP + "recipes", _LOCKSTEP + "datasets")
-    )
+def _is_lockstep(frame: _Frame) -> bool:
+    """Return whether a frame is Lockstep's. Those of recipes and datasets count as the user's code."""
+    return frame.file.startswith(_LOCKSTEP) and not frame.file.startswith(_AS_USER_CODE)
 
 
 def _is_library(frame: _Frame) -> bool:

@@ -6,7 +6,6 @@ import re
 import secrets
 import signal
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -22,6 +21,7 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRende
 from lockstep.cluster import network, rendezvous, signals
 from lockstep.cluster.environment import AGENT, LOOPBACK
 from lockstep.cluster.failures import Failure
+from lockstep.cluster.health.watchdog import to_stderr
 from lockstep.cluster.launch import start_method
 from lockstep.cluster.launch.local_group import GroupResult, LocalGroup
 from lockstep.cluster.launch.spawn import conclude
@@ -29,7 +29,7 @@ from lockstep.errors import InputError, RunError
 
 _DEFAULT_PORT = 29400  # torchrun's
 _SECONDS_TO_SAVE = 30
-_FREE_RESTARTS = 5
+_FREE_RESTARTS = 5  # after another node has left; these do not count towards max_restarts
 _QUIET_SECONDS = 30
 
 
@@ -51,7 +51,7 @@ def launch_elastic(
         host, port = parse_endpoint(rdzv_endpoint, most)
         method = start_method.prepare()
         # With a shared store, a node that comes back waits for ever for an address that is not published again.
-        with _variable("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1"):
+        with _environment_variable("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1"):
             handler = _handler(host, port, least, most, run_id)
             spec = WorkerSpec(
                 "rank", nproc, handler, entrypoint="lockstep", max_restarts=max_restarts, monitor_interval=0.1
@@ -59,12 +59,13 @@ def launch_elastic(
             agent = _Agent(spec, main, method, flexible=least < most)
             outcome = agent.supervise()
     except (InputError, RunError) as error:
-        return conclude(GroupResult((failure := Failure.of(error, 0)).status, failure), 1)
+        failure = Failure.of(error, 0)
+        return conclude(GroupResult(failure.status, failure), 1)
     return conclude(outcome, agent.size)
 
 
 def parse_nodes(nnodes: str) -> tuple[int, int]:
-    """The least and the most nodes in `2` or `1:4`."""
+    """Return the least and the most nodes in `2` or `1:4`."""
     found = re.fullmatch(r"(\d+)(?::(\d+))?", str(nnodes).strip())
     if not found or not 0 < int(found[1]) <= int(found[2] or found[1]):
         raise InputError(f"--nnodes is {nnodes!r}. Give a number of nodes such as 2, or a range such as 1:4.")
@@ -72,7 +73,7 @@ def parse_nodes(nnodes: str) -> tuple[int, int]:
 
 
 def parse_endpoint(endpoint: str | None, most: int) -> tuple[str, int]:
-    """The host and port at which nodes meet. One node alone takes any free port on loopback."""
+    """Return the host and port at which nodes meet. One node alone takes any free port on loopback."""
     if endpoint is None:
         if most > 1:
             raise InputError("Several nodes need a place to meet. Add --rdzv-endpoint HOST:PORT, naming one of them.")
@@ -89,22 +90,26 @@ class _Agent(SimpleElasticAgent):
     def __init__(self, spec: WorkerSpec, main: Callable[[], Any], method: str, *, flexible: bool) -> None:
         super().__init__(spec, exit_barrier_timeout=_SECONDS_TO_SAVE)
         self.size = spec.local_world_size
-        self._main, self._method, self._flexible = main, method, flexible
+        self._main = main
+        self._method = method
+        self._flexible = flexible  # whether the job may go on with fewer nodes
         self._caught = signals.Caught()
         self._group: LocalGroup | None = None
         self._outcome = GroupResult(0)
-        self._generation, self._free_restarts = 0, _FREE_RESTARTS
+        self._generation = 0
+        self._free_restarts = _FREE_RESTARTS
         self._name = secrets.token_hex(8)
 
     def supervise(self) -> GroupResult:
+        """Run the agent until the job ends, and return how its last ranks have ended."""
         handler = self.get_worker_group().spec.rdzv_handler
         try:
-            with signals.handling(self._forward):
+            with signals.handling(self._forward_signal):
                 self.run()
             if not self._outcome.status:
                 handler.shutdown()  # a node that is waiting to join must not start the run again
         except RendezvousClosedError:
-            _say("The other nodes have finished the run.")
+            to_stderr("The other nodes have finished the run.")
             return GroupResult(0)
         except (RendezvousError, dist.DistError) as error:
             raise RunError(
@@ -115,7 +120,7 @@ class _Agent(SimpleElasticAgent):
             handler._stop_heartbeats()  # type: ignore[attr-defined]
         return self._outcome
 
-    def _forward(self, number: int) -> None:
+    def _forward_signal(self, number: int) -> None:
         self._caught.note(number)
         if self._group is None:
             raise SystemExit(128 + number)  # between two sets of ranks there is nothing to save
@@ -126,7 +131,7 @@ class _Agent(SimpleElasticAgent):
             f"{socket.gethostname()} has waited {_QUIET_SECONDS} s for its place among the nodes. "
             "Each needs the same --nnodes and --rdzv-endpoint, and a run folder of the same name."
         )
-        timer = threading.Timer(_QUIET_SECONDS, _say, [note])
+        timer = threading.Timer(_QUIET_SECONDS, to_stderr, [note])
         timer.start()
         try:
             super()._rendezvous(worker_group)
@@ -135,9 +140,11 @@ class _Agent(SimpleElasticAgent):
             timer.join()
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
-        ranks, size = [worker.global_rank for worker in worker_group.workers], worker_group.workers[0].world_size
+        ranks = [worker.global_rank for worker in worker_group.workers]
+        size = worker_group.workers[0].world_size
         if size != self.size:
-            self.size, self._free_restarts = size, _FREE_RESTARTS
+            self.size = size
+            self._free_restarts = _FREE_RESTARTS
         alone = worker_group.group_world_size == 1
         listener = network.listen(0, local=alone) if worker_group.group_rank == 0 else None
         assert worker_group.store is not None and worker_group.master_addr is not None
@@ -161,22 +168,30 @@ class _Agent(SimpleElasticAgent):
         # After a signal the other nodes may go at any moment, so the agent must not ask after them.
         if not self._group.wait(float("inf") if self._caught.signal else 0.1):
             return RunResult(WorkerState.HEALTHY)
-        outcome = self._outcome = self._group.result(self._caught.signal)
+        outcome = self._group.result(self._caught.signal)
+        self._outcome = outcome
         if not outcome.status:
             return RunResult(WorkerState.SUCCEEDED)
         # With USR1's status, the ranks have seen Slurm's warning or the end of the job's time.
-        chosen = outcome.failure is None and (outcome.status < 128 or outcome.status == 128 + signal.SIGUSR1)
-        if self._caught.signal or outcome.status == 2 or chosen:
+        ranks_chose_to_end = outcome.failure is None and (
+            outcome.status < 128 or outcome.status == 128 + signal.SIGUSR1
+        )
+        is_bad_input = outcome.status == 2
+        if self._caught.signal or is_bad_input or ranks_chose_to_end:
             self._remaining_restarts = 0  # asked to stop, or bound to end the same way again
         elif self._flexible and self._free_restarts and self._lost_a_node(outcome, self._group):
             self._free_restarts -= 1
             self._remaining_restarts += 1
-            _say("Another node has left or failed. Going on from the last checkpoint with the nodes that are there.")
+            to_stderr(
+                "Another node has left or failed. Going on from the last checkpoint with the nodes that are there."
+            )
         elif self._remaining_restarts:
             if outcome.failure is not None:
                 outcome.failure.show(self.size)
             left = self._remaining_restarts - 1
-            _say(f"Restarting from the last checkpoint. {left} of {worker_group.spec.max_restarts} restarts are left.")
+            to_stderr(
+                f"Restarting from the last checkpoint. {left} of {worker_group.spec.max_restarts} restarts are left."
+            )
         return RunResult(WorkerState.FAILED)
 
     def _lost_a_node(self, outcome: GroupResult, group: LocalGroup) -> bool:
@@ -184,11 +199,12 @@ class _Agent(SimpleElasticAgent):
 
     def _stop_workers(self, worker_group: WorkerGroup, *unused: Any, **also_unused: Any) -> None:
         if self._group is not None and not self._group.wait(0):
-            _say("A node is joining, or starting again. Going on with it from the newest checkpoint.")
+            to_stderr("A node is joining, or starting again. Going on with it from the newest checkpoint.")
         self._shutdown()
 
     def _shutdown(self, *unused: Any, **also_unused: Any) -> None:
-        if (group := self._group) is None:
+        group = self._group
+        if group is None:
             return
         # Under Slurm, ranks take TERM for a preemption and requeue the job.
         group.send(signal.SIGINT if "SLURM_JOB_ID" in os.environ else signal.SIGTERM)
@@ -199,7 +215,7 @@ class _Agent(SimpleElasticAgent):
             raise SystemExit(128 + self._caught.signal)
 
     def _record_worker_events(self, result: RunResult) -> None:
-        """torch would look up this host's full name for each rank, for a log that nobody reads."""
+        """Do nothing. torch would look up this host's full name for each rank, for a log that nobody reads."""
 
     @contextlib.contextmanager
     def record_duration(self, state: str) -> Iterator[None]:
@@ -207,13 +223,14 @@ class _Agent(SimpleElasticAgent):
 
 
 def _handler(host: str, port: int, least: int, most: int, run_id: str) -> RendezvousHandler:
+    """Return torch's rendezvous for this job, on a store that this node serves or connects to."""
     try:
-        own_address, _ = network.route_to(host)
+        local_address, _ = network.route_to(host)
     except OSError as error:
         raise InputError(f"Cannot find the host {host!r} of --rdzv-endpoint ({error.strerror}).") from None
     store = _serve(host, port, local=most == 1 or host in (LOOPBACK, "localhost"))
     # torch ranks nodes by this text. The serving node must stay anyway, so let it lead and keep the run folder.
-    label = f"1 {own_address}" if store is None else f"0 {host}"
+    label = f"1 {local_address}" if store is None else f"0 {host}"
     store = store or _connect(host, port)
     timeout = RendezvousTimeout(join=timedelta(seconds=rendezvous.join_timeout()), last_call=timedelta(seconds=3))
     backend = C10dRendezvousBackend(store, run_id)
@@ -227,7 +244,8 @@ def _handler(host: str, port: int, least: int, most: int, run_id: str) -> Rendez
 
 
 def _serve(host: str, port: int, *, local: bool) -> dist.Store | None:
-    if not network.is_own(host):
+    """Start the nodes' store, if the endpoint names this host and the port is free."""
+    if not network.is_this_host(host):
         return None
     try:
         store = rendezvous.serve(network.listen(port, local=local))
@@ -238,29 +256,29 @@ def _serve(host: str, port: int, *, local: bool) -> dist.Store | None:
 
 
 def _connect(host: str, port: int) -> dist.Store:
+    """Wait until another node serves the store, and connect to it."""
     deadline = time.monotonic() + rendezvous.join_timeout()
     if not network.answers(host, port):
-        _say(f"{socket.gethostname()} is waiting for the node at {host}:{port}.")
+        to_stderr(f"{socket.gethostname()} is waiting for the node at {host}:{port}.")
     while not network.answers(host, port):
         if time.monotonic() > deadline:
             raise RunError(f"Nothing answers at {host}:{port}. Start the same command on that node too.")
         time.sleep(0.5)
-    if not (store := rendezvous.within(30, lambda: dist.TCPStore(host, port, timeout=timedelta(seconds=20)))):
+    store = rendezvous.within(30, lambda: dist.TCPStore(host, port, timeout=timedelta(seconds=20)))
+    if store is None:
         raise InputError(f"Another program holds {host}:{port}. Give --rdzv-endpoint a free port.")
     store.set_timeout(timedelta(seconds=60))
     return store
 
 
 @contextlib.contextmanager
-def _variable(name: str, value: str) -> Iterator[None]:
+def _environment_variable(name: str, value: str) -> Iterator[None]:
     before = os.environ.get(name)
     os.environ[name] = value
     try:
         yield
     finally:
-        del os.environ[name]
-        os.environ.update({} if before is None else {name: before})
-
-
-def _say(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+        if before is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = before

@@ -30,12 +30,12 @@ def launch(main: Callable[[], Any], nproc: int | None = None, *, max_restarts: i
             lockstep.launch(main, nproc=4)
     """
     try:
-        _check(main, nproc, max_restarts)
+        _check_arguments(main, nproc, max_restarts)
         placement = environment.here()
         processes.allow_open_files()
         failures.follow_launcher(placement)  # before the slow import of torch
         if not placement.launched and inspection() is None:  # `lockstep replay` needs one process
-            count = _count(placement, nproc)
+            count = _count_processes(placement, nproc)
             if max_restarts:
                 from lockstep.cluster.launch.elastic import launch_elastic
 
@@ -55,15 +55,21 @@ def launch(main: Callable[[], Any], nproc: int | None = None, *, max_restarts: i
         return _run_here(main, placement)
 
 
-def _check(main: Any, nproc: Any, max_restarts: Any) -> None:
+def _check_arguments(main: Any, nproc: Any, max_restarts: Any) -> None:
     if not callable(main):
         raise InputError(f"launch() needs a function, and got {type(main).__name__}. Pass main, not main().")
-    for name, value, least in (("nproc", 1 if nproc is None else nproc, 1), ("max_restarts", max_restarts, 0)):
-        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-            raise InputError(f"{name} is {value!r}. Give a whole number of {least} or more.")
+    if nproc is not None:
+        _check_whole_number("nproc", nproc, least=1)
+    _check_whole_number("max_restarts", max_restarts, least=0)
 
 
-def _count(placement: Placement, nproc: int | None) -> int:
+def _check_whole_number(name: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise InputError(f"{name} is {value!r}. Give a whole number of {least} or more.")
+
+
+def _count_processes(placement: Placement, nproc: int | None) -> int:
+    """Return how many ranks to start, where no other launcher has settled that."""
     if nproc is None:
         return environment.default_nproc(placement) or 1
     if placement.batch_nodes > 1:
@@ -80,6 +86,7 @@ def _say_what_is_unused(placement: Placement, nproc: int | None, max_restarts: i
 
 
 def _run_here(main: Callable[[], Any], placement: Placement) -> Any:
+    """Run `main` in this process, as the only rank or as one that another launcher has started."""
     from lockstep.cluster import open_loops, world
 
     try:

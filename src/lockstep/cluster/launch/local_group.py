@@ -1,6 +1,7 @@
 """One set of ranks on this machine: start them, signal them, and tell how they ended."""
 
 import contextlib
+import math
 import multiprocessing.connection
 import os
 import pickle
@@ -25,17 +26,23 @@ from lockstep.cluster.launch import start_method, worker
 
 @dataclass(frozen=True)
 class GroupResult:
+    """How the ranks have ended. `result` is what the leader's function has returned."""
+
     status: int
     failure: Failure | None = None
     result: Any = None
 
 
 class LocalGroup:
+    """The processes of some `ranks` of a job of `size`. They report how they end in files, in a private folder."""
+
     def __init__(self, ranks: Sequence[int], size: int) -> None:
-        self.ranks, self.size = ranks, size
+        self.ranks = ranks
+        self.size = size
         self._running: dict[int, BaseProcess] = {}
-        self._abrupt: Failure | None = None
-        self._deadline = self._last_active = float("inf")
+        self._unreported: Failure | None = None  # the first rank that died or froze without a word
+        self._deadline = math.inf  # for the others to end, once a rank has failed
+        self._last_active = math.inf
         self._store: object = None
         self._mailbox = Path(tempfile.mkdtemp(prefix="lockstep-"))
 
@@ -44,30 +51,31 @@ class LocalGroup:
     ) -> None:
         """Start the ranks. Given a socket, also run their store, which then outlasts any of them."""
         context: Any = torch.multiprocessing.get_context(method)
-        shared = {**env, "WORLD_SIZE": str(self.size), "LOCAL_WORLD_SIZE": str(len(self.ranks))}
+        common_env = {**env, "WORLD_SIZE": str(self.size), "LOCAL_WORLD_SIZE": str(len(self.ranks))}
         held = signals.take_held()
         # A signal must wait until the child has replaced the handlers that it inherits.
-        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
+        earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
         try:
             for local_rank, rank in enumerate(self.ranks):
-                own = shared | {"RANK": str(rank), "LOCAL_RANK": str(local_rank), "LOCKSTEP_LAUNCHER": "spawn"}
-                arguments = (start_method.Portable(main), self._mailbox, os.getpid(), own, held)
+                rank_env = common_env | {"RANK": str(rank), "LOCAL_RANK": str(local_rank), "LOCKSTEP_LAUNCHER": "spawn"}
+                arguments = (start_method.Portable(main), self._mailbox, os.getpid(), rank_env, held)
                 process = context.Process(target=worker.run, args=arguments, name=f"rank {rank}")
                 with forking.garbage_frozen():
                     process.start()
                 self._running[rank] = process
         finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+            signal.pthread_sigmask(signal.SIG_SETMASK, earlier_mask)
         if listener is not None:
             self._store = rendezvous.serve(listener)  # its thread must start after the forks
 
     def send(self, number: int) -> None:
+        """Send a signal to every rank that is still running."""
         for pid in [process.pid for process in self._running.values() if process.pid]:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
 
-    def wait(self, seconds: float = float("inf")) -> bool:
-        """True once the ranks have ended, or have had their time to after a failure."""
+    def wait(self, seconds: float = math.inf) -> bool:
+        """Wait until the ranks have ended, or have had their time to after a failure. Return whether they have."""
         end = time.monotonic() + seconds
         while not self._is_over():
             if time.monotonic() >= end:
@@ -77,21 +85,26 @@ class LocalGroup:
         return True
 
     def result(self, caught: signal.Signals | None) -> GroupResult:
-        """End what is left, and record a failure in the run folder. `caught` is what the launcher received."""
+        """End what is left, record any failure in the run folder, and return the outcome.
+
+        `caught` is the stop signal that the launcher has received, if any.
+        """
         self._kill()
         failure = self._first_failure()
-        if caught and failure and (failure is self._abrupt or failure.secondary):
+        if caught and failure and (failure is self._unreported or failure.secondary):
             return GroupResult(128 + caught)  # stopped as asked, at a moment with nothing to save
         if failure is not None:
             failure.record(os.fsdecode(self._read("run_dir")) or None)
             return GroupResult(failure.status, failure)
-        statuses = [int(self._read(f"left-{rank}") or 0) for rank in self.ranks]
-        if not any(statuses) and (held := max(int(self._read(f"held-{rank}") or 0) for rank in self.ranks)):
+        status = next((status for status in self._read_numbers("left") if status), 0)
+        held = max(self._read_numbers("held"))
+        if status == 0 and held:
             signals.pass_on(signal.Signals(held))
         result = self._read("result")  # only this user can write to the mailbox
-        return GroupResult(next(filter(None, statuses), 0), result=pickle.loads(result) if result else None)
+        return GroupResult(status, result=pickle.loads(result) if result else None)
 
     def close(self) -> None:
+        """Kill the ranks, end their store, and remove the mailbox."""
         self._kill()
         self._store = None
         shutil.rmtree(self._mailbox, ignore_errors=True)
@@ -99,20 +112,23 @@ class LocalGroup:
     def _is_over(self) -> bool:
         now = time.monotonic()
         for rank, process in list(self._running.items()):
-            if (code := process.exitcode) is not None:
+            code = process.exitcode
+            if code is not None:
                 del self._running[rank]
                 self._last_active = now
                 self._note_exit(rank, code)
-        if self._deadline < float("inf"):
+        if self._deadline < math.inf:
             failure = self._first_failure()
-            return now > self._deadline or self._running.keys() <= set(failure.frozen if failure else ())
+            frozen = set(failure.frozen if failure else ())
+            return now > self._deadline or self._running.keys() <= frozen
         if self._running and len(self._running) < len(self.ranks):
             # No rank is left that would notice a frozen one.
             if not all(processes.is_stopped(process.pid or 0) for process in self._running.values()):
                 self._last_active = now
             elif now - self._last_active > GRACE:
-                rank, host = min(self._running), socket.gethostname()
-                self._abrupt = Failure(rank, host, f"Rank {rank} on {host} is frozen, and the others have ended.")
+                rank = min(self._running)
+                host = socket.gethostname()
+                self._unreported = Failure(rank, host, f"Rank {rank} on {host} is frozen, and the others have ended.")
                 return True
         return not self._running
 
@@ -121,25 +137,34 @@ class LocalGroup:
         if not reported and (code == 0 or (self._mailbox / f"left-{rank}").exists()):
             return  # the others may still have work of their own
         self._deadline = min(self._deadline, time.monotonic() + GRACE)
-        if not reported and self._abrupt is None:
-            self._abrupt = _sudden_death(rank, code)
+        if not reported and self._unreported is None:
+            self._unreported = _sudden_death(rank, code)
 
     def _first_failure(self) -> Failure | None:
+        """Return the earliest failure, leaving aside lost connections if their cause is known."""
         reported = [Failure.loads(path.read_bytes()) for path in self._mailbox.glob("failure-*")]
         first = min(reported, key=lambda failure: (failure.secondary, failure.time), default=None)
-        return first if first and not (first.secondary and self._abrupt) else self._abrupt
+        if first is None or (first.secondary and self._unreported):
+            return self._unreported
+        return first
 
     def _read(self, name: str) -> bytes:
         path = self._mailbox / name
         return path.read_bytes() if path.exists() else b""
 
+    def _read_numbers(self, kind: str) -> list[int]:
+        """Return the number that each rank has posted under this name, or 0 for a rank that has not."""
+        return [int(self._read(f"{kind}-{rank}") or 0) for rank in self.ranks]
+
     def _kill(self) -> None:
         self.send(signal.SIGKILL)
         while self._running:
-            self._running.popitem()[1].join(30)  # a process stuck in a driver never goes
+            _, process = self._running.popitem()
+            process.join(30)  # a process stuck in a driver never goes
 
 
 def _sudden_death(rank: int, code: int) -> Failure:
+    """Describe a rank that has ended without a word. A negative exit code is the signal that killed it."""
     host = socket.gethostname()
     if code >= 0:
         return Failure(rank, host, f"Rank {rank} on {host} exited abruptly, with status {code}.", status=code)

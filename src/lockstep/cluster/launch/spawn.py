@@ -22,9 +22,8 @@ def spawn(main: Callable[[], Any], nproc: int) -> Any:
 
     with contextlib.closing(LocalGroup(range(nproc), nproc)) as group, signals.handling(forward):
         with network.listen(0, local=True) as listener:
-            group.start(
-                main, method, {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(listener.getsockname()[1])}, listener
-            )
+            port = listener.getsockname()[1]
+            group.start(main, method, {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port)}, listener)
         if caught.signal:
             group.send(caught.signal)  # it came before the last rank was there
         group.wait()

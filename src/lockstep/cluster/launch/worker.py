@@ -16,14 +16,17 @@ from lockstep.errors import RunError, exit_status
 def run(main: Callable[[], Any], mailbox: Path, parent: int, env: dict[str, str], held: signal.Signals | None) -> None:
     """Join the job, run `main`, and leave the outcome in the mailbox. `held` is a signal for the first run."""
     signals.pass_on(held)
-    if status := _run(main, mailbox, parent, env):
+    status = _run(main, mailbox, parent, env)
+    if status:
         failures.exit_now(status)  # threads that wait for a dead peer would keep the process
 
 
 def _run(main: Callable[[], Any], mailbox: Path, parent: int, env: dict[str, str]) -> int:
+    """Do all of `run` but the exit, and return the exit status."""
     compat.mend_thread_pool()
     os.environ.update(env)
-    failures.mailbox, failures.run_dir = mailbox, None
+    failures.mailbox = mailbox
+    failures.run_dir = None
     placement = replace(environment.detect(os.environ), launcher_serves=True)
     try:
         forking.set_up_child(parent, forking.OnStopSignal.EXIT)

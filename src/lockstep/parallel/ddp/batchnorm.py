@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 
-from lockstep.cluster.health.waits import Waits
+from lockstep.cluster.health.watchdog import Waits
 
 
 class SyncBatchNorm(TorchFunctionMode):

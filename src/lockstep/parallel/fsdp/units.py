@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
 from lockstep import compat
-from lockstep.cluster.health.waits import Waits
+from lockstep.cluster.health.watchdog import Waits
 
 
 class Call(NamedTuple):
