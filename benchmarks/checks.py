@@ -57,7 +57,7 @@ _AUDITED = ("tiny model", "digits", "19 M parameters")
 
 @contextmanager
 def _timing(functions: tuple[tuple[Any, str], ...]) -> Iterator[list[float]]:
-    """Gives a list that gets the seconds of each call. None of the functions may call another."""
+    """Time these functions, and give a list that gets the seconds of each call. None of them may call another."""
     calls: list[float] = []
 
     def timed(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -93,7 +93,7 @@ def _step_times(name: str, before_step: Callable[[lockstep.Trainer], None], step
 
 
 def _start(name: str) -> tuple[float, float]:
-    """Seconds in the checks, and in a later step."""
+    """Return seconds in the checks, and in a later step."""
     checked = []
     with _timing(_START_CHECKS) as calls:
         steps = _step_times(name, lambda trainer: checked.append(len(calls)), _JOBS[name][3])
@@ -113,7 +113,7 @@ def start_checks(repeats: int) -> list[Figure]:
 
 
 def _audits(name: str, count: int) -> list[tuple[float, float]]:
-    """For each audit, the seconds that it has added, and the seconds since the one before or the first step."""
+    """Return the seconds that each audit has added, and the seconds since the one before or the first step."""
     audited = [0]
 
     def follow(trainer: lockstep.Trainer) -> None:
@@ -133,7 +133,10 @@ def _audits(name: str, count: int) -> list[tuple[float, float]]:
 
 
 def audit(repeats: int) -> list[Figure]:
-    """The default spaces audits by their own time, so a round lasts about 200 times as long as one."""
+    """Measure the audit's share of a run.
+
+    The default spaces audits by their own time, so a round lasts about 200 times as long as one.
+    """
     figures = []
     for name in _AUDITED:
         rounds = isolated(partial(lockstep.launch, partial(_audits, name, repeats), 2))

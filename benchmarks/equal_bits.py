@@ -44,7 +44,7 @@ def train(name: str, data: Path | None, scratch: Path, nproc: int, **settings: A
 
 
 def verdict(first: dict[str, Any], second: dict[str, Any], dry_run: bool) -> tuple[bool, str]:
-    """Whether the two runs pass, and what to say of them."""
+    """Return whether the two runs pass, and what to say of them."""
     if first["fallbacks"]:
         return False, f"FAILED, as not all was captured. {first['fallbacks'][0]}"
     if dry_run:

@@ -27,7 +27,7 @@ _WIDTH = 1000  # 19 M parameters
 
 
 def _sides(micro: int, warm_up: int, steps: int) -> dict[str, Callable[[], float]]:
-    """For each side, what two ranks run, with one micro-batch each. It gives a step's seconds."""
+    """Return what two ranks run for each side, with one micro-batch each. Each function gives a step's seconds."""
     job = flow_job(_WIDTH)
 
     def stock() -> float:
@@ -42,7 +42,7 @@ def _sides(micro: int, warm_up: int, steps: int) -> dict[str, Callable[[], float
 
 
 def _plain_loop(job: dict[str, Any], model: nn.Module, micro: int, watch: Stopwatch) -> tuple[float, float]:
-    """The seconds of a step, and of its backward pass."""
+    """Return the seconds of a step, and of its backward pass."""
     optimizer = job["optimizer"](model)
     rows = job["train"].tensors[0]
     backward = []
@@ -70,21 +70,20 @@ def _against_ddp(title: str, seconds: dict[str, list[float]]) -> list[Figure]:
 
 
 def two_ranks(repeats: int) -> list[Figure]:
-    """The micro-batch is small, so that communication is much of the step."""
+    """Compare the step times on two ranks. The micro-batch is small, so that communication is much of the step."""
     sides = {name: partial(lockstep.launch, side, 2) for name, side in _sides(64, 4, 20).items()}
     return _against_ddp("2 ranks, 19 M parameters", alternate(sides, repeats))
 
 
 def _bytes_sent() -> int:
-    """By this process, as the kernel counts them on its TCP sockets."""
+    """Return the bytes that this process has sent, as the kernel counts them on its TCP sockets."""
     total = 0
     for number in os.listdir("/proc/self/fd"):
         with suppress(OSError, struct.error):
             if os.readlink(f"/proc/self/fd/{number}").startswith("socket:"):
-                with socket.socket(fileno=os.dup(int(number))) as own:
-                    total += struct.unpack_from(
-                        "Q", own.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256), _BYTES_ACKED
-                    )[0]
+                with socket.socket(fileno=os.dup(int(number))) as connection:
+                    info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 256)
+                    total += struct.unpack_from("Q", info, _BYTES_ACKED)[0]
     return total
 
 
@@ -111,7 +110,10 @@ def traffic(repeats: int) -> list[Figure]:
 
 
 def _on_two_hosts(function: Callable[[], Any], each: int = 1, megabits: int | None = None) -> Any:
-    """Needs root and iproute2. The hosts are network namespaces, and a token bucket slows the cable between them."""
+    """Run a function on the ranks of two hosts, which needs root and iproute2.
+
+    The hosts are network namespaces, and a token bucket slows the cable between them.
+    """
     from support.two_hosts import two_hosts
 
     results = get_context("fork").SimpleQueue()
@@ -122,8 +124,9 @@ def _on_two_hosts(function: Callable[[], Any], each: int = 1, megabits: int | No
         results.put(lockstep.launch(function))
 
     with tempfile.TemporaryDirectory() as folder, two_hosts(Path(folder)) as hosts:
-        for host in hosts if megabits else ():
-            host.run(*f"tc qdisc add dev cable root tbf rate {megabits}mbit burst 256kb latency 100ms".split())
+        if megabits:
+            for host in hosts:
+                host.run(*f"tc qdisc add dev cable root tbf rate {megabits}mbit burst 256kb latency 100ms".split())
         ranks = [
             get_context("fork").Process(target=hosts[number // each].function(partial(rank, number), folder))
             for number in range(2 * each)
@@ -161,7 +164,10 @@ def node_traffic(repeats: int) -> list[Figure]:
 
 
 def slow_link(repeats: int) -> list[Figure]:
-    """With a small micro-batch the wire is most of a step. With a large one, the backward pass can hide much of it."""
+    """Compare the step times over a slow link.
+
+    With a small micro-batch the wire is most of a step. With a large one, the backward pass can hide much of it.
+    """
     job = flow_job(_WIDTH)
     large = 512
     title = f"{_LINK_MBIT} Mbit/s link, 19 M parameters"
@@ -171,7 +177,7 @@ def slow_link(repeats: int) -> list[Figure]:
         return alternate({name: partial(_on_two_hosts, side, 1, _LINK_MBIT) for name, side in sides.items()}, repeats)
 
     def alone() -> tuple[float, float]:
-        """The slower of two ranks that send nothing, but share the machine as the others do."""
+        """Time the slower of two ranks that send nothing, but share the machine as the others do."""
         return max(from_all_ranks(_plain_loop(job, job["model"](), large, Stopwatch(2, 4))))
 
     figures = _against_ddp(title, on_the_link(_sides(64, 3, 6)))

@@ -70,7 +70,8 @@ class Check:
             finally:
                 _end(process)
             output.seek(0)
-            log.write(printed := output.read())
+            printed = output.read()
+            log.write(printed)
         return Result(status, printed.decode(errors="replace"))
 
     @property
@@ -79,7 +80,10 @@ class Check:
 
 
 def _end(process: subprocess.Popen) -> None:
-    """TERM lets a training run save. Whatever is left after that would hold the GPU during the next part."""
+    """End a part's processes.
+
+    TERM lets a training run save. Whatever is left after that would hold the GPU during the next part.
+    """
     with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
         os.killpg(process.pid, signal.SIGTERM)
         process.wait(_SECONDS_TO_SAVE)
@@ -110,13 +114,15 @@ def benchmark(job: str, check: Check) -> Result:
 
 
 def published(name: str, check: Check) -> Result:
-    """One turn of a long run, which goes on where the last turn saved."""
+    """Run one turn of a long run, which goes on where the last turn saved."""
     metric, goal, images = _PUBLISHED[name]
     flags = ["--epochs", 3] if check.dry_run else []
     if check.dry_run:
         data = recipe_for(name, check.data, check.out, large=False).data
-    elif (data := real_data(name, check.data)) is None or _count_images(name, data) != images:
-        return Result("skipped", f"It needs the whole official set of {images:,} images, in a folder under --data.")
+    else:
+        data = real_data(name, check.data)
+        if data is None or _count_images(name, data) != images:
+            return Result("skipped", f"It needs the whole official set of {images:,} images, in a folder under --data.")
     folder = check.out / f"published-{name}-{zlib.crc32(check.machine.encode()):08x}"
     command = ["train", name, "--data", data, "--run-dir", folder, "--device", "cuda", "--nproc", 1, *flags]
     result = check.python(f"published-{name}", "-m", "lockstep", *command)
@@ -151,11 +157,13 @@ def run(parts: dict[str, Callable[[Check], Result]], check: Check, turns: int) -
     check.out.mkdir(parents=True, exist_ok=True)
     kept = check.out / "report.json"
     results = {}
-    if kept.exists() and (earlier := json.loads(kept.read_text()))["machine"] == check.machine:
+    earlier = json.loads(kept.read_text()) if kept.exists() else None
+    if earlier and earlier["machine"] == check.machine:
         results = {name: Result(**row) for name, row in earlier["parts"].items()}
     for name, part in parts.items():
         for _ in range(turns):
-            results[name] = result = _run_part(part, check)
+            result = _run_part(part, check)
+            results[name] = result
             print(f"{name}: {result.status} ({result.minutes:.1f} min)", flush=True)
             rows = {name: asdict(result) for name, result in results.items()}
             kept.write_text(json.dumps({"machine": check.machine, "dry_run": check.dry_run, "parts": rows}, indent=1))

@@ -43,7 +43,7 @@ def measure(options: argparse.Namespace, scratch: Path) -> list[Figure]:
 
 
 def _by_turns(job: Callable[[list[Path], bool], dict], servers: list[null_cuda.Server]) -> list[dict]:
-    """Both sides at once, taking turns by the epoch. So they meet the same drift in a shared core's speed."""
+    """Run both sides at once, taking turns by the epoch. So they meet the same drift in a shared core's speed."""
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         pipes = [Path(folder, name) for name in ("to-first", "to-second")]
         for pipe in pipes:
@@ -54,7 +54,7 @@ def _by_turns(job: Callable[[list[Path], bool], dict], servers: list[null_cuda.S
 
 @contextlib.contextmanager
 def _taking_turns(pipes: list[Path], is_first: bool) -> Iterator[Callable[[], None]]:
-    """Gives a function that lets the other side run, until that calls its own or ends."""
+    """Give a function that lets the other side run, until that side calls its function or ends."""
     modes = ("rb", "wb") if is_first else ("wb", "rb")
     with pipes[0].open(modes[0], buffering=0) as one, pipes[1].open(modes[1], buffering=0) as other:
         inbox, outbox = (one, other) if is_first else (other, one)
@@ -79,7 +79,7 @@ def _unpack(commit: str, folder: Path) -> Path:
 
 
 def _train(name: str, data: Path | None, scratch: Path, pipes: list[Path], is_first: bool) -> dict[str, float]:
-    """Runs under either commit's Lockstep, so it may use only what both have."""
+    """Train and time one side. This runs under either commit's Lockstep, so it may use only what both have."""
     with _taking_turns(pipes, is_first) as give_way, tempfile.TemporaryDirectory() as folder:
         recipe = recipe_for(name, data, scratch, large=False)
         trainer: lockstep.Trainer = recipe.build(config_for(recipe, run_dir=folder, epochs=_EPOCHS, graphs=True))

@@ -56,7 +56,7 @@ def open_folder(root: Path) -> dict[str, float]:
 
 
 def worker_memory(root: Path) -> dict[str, float]:
-    """The anonymous memory that a forked worker dirties by reading every picture and label."""
+    """Return the anonymous memory that a forked worker dirties by reading every picture and label."""
     from lockstep.datasets import image_folder
 
     def dirty() -> float:

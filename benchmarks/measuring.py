@@ -40,7 +40,7 @@ def _run_quietly() -> Any:
 
 
 def gpu_computes() -> bool:
-    """False on a runtime whose kernels do nothing."""
+    """Return False on a runtime whose kernels do nothing."""
     return isolated(lambda: torch.ones(3, device="cuda").sum().item() == 3)
 
 
@@ -49,7 +49,7 @@ def cores() -> int:
 
 
 def in_turns(names: list[str], rounds: int, deadline: float = math.inf) -> Iterator[str]:
-    """Each name once a round. The order turns each round, so that drift and a warm cache favour nobody.
+    """Yield each name once a round. The order turns each round, so that drift and a warm cache favour nobody.
 
     A round is left out if it would end after the deadline, going by how long the last one took.
     """
@@ -62,7 +62,7 @@ def in_turns(names: list[str], rounds: int, deadline: float = math.inf) -> Itera
 
 
 def alternate(sides: dict[str, Callable[[], Any]], repeats: int, deadline: float = math.inf) -> dict[str, list[Any]]:
-    """Each side's result in each round."""
+    """Return each side's result in each round."""
     results = {name: [] for name in sides}
     for name in in_turns(list(sides), repeats, deadline):
         results[name].append(isolated(sides[name]))
@@ -70,7 +70,9 @@ def alternate(sides: dict[str, Callable[[], Any]], repeats: int, deadline: float
 
 
 def take_turns(sides: dict[str, Side], repeats: int, deadline: float = math.inf) -> dict[str, list[Any]]:
-    """As `alternate`, but a round starts all sides. One runs at a time, until it calls the function that it was given.
+    """Do as `alternate` does, but start all sides in each round.
+
+    One runs at a time, until it calls the function that it was given.
 
     A shared core's speed drifts by more than most differences between two loops. Short turns give both that drift.
     """
@@ -116,7 +118,7 @@ def _serve(side: Side, pipe: Connection) -> None:
 
 
 def interleave(sides: dict[str, Loop], repeats: int, turns: int, steps: int) -> dict[str, list[float]]:
-    """Each loop's mean seconds a step, in each round: so many turns of so many steps, after two, on one core."""
+    """Return each loop's mean seconds a step, in each round: so many turns of so many steps, after two, on one core."""
 
     def timed(loop: Loop, give_way: Callable[[], None]) -> float:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:1])
@@ -195,7 +197,7 @@ class Figure:
 
     @property
     def is_level(self) -> bool:
-        """The rounds disagree on which side is faster."""
+        """Return whether the rounds disagree on which side is faster."""
         return self.unit == "x" and min(self.values) < 1 < max(self.values)
 
     @property

@@ -71,7 +71,8 @@ def tiny(repeats: int) -> list[Figure]:
     job = tiny_job()
 
     def bare() -> Iterator[None]:
-        optimizer = job["optimizer"](model := job["model"]())
+        model = job["model"]()
+        optimizer = job["optimizer"](model)
         loader = DataLoader(job["train"], 32, shuffle=True)
         for x, y in itertools.chain.from_iterable(itertools.repeat(loader)):
             optimizer.zero_grad()
@@ -149,14 +150,18 @@ def startup(repeats: int) -> list[Figure]:
 
 
 def weight_copies(plain: bool = False) -> float:
-    """The peak memory of a whole run with Adam and 8 micro-batches, saves included. Call it in a fresh process."""
+    """Return the peak memory of a whole run with Adam and 8 micro-batches, saves included.
+
+    Call it in a fresh process.
+    """
 
     def train(job: dict[str, Any]) -> None:
         if not plain:
             with scratch_trainer(job, steps=3, batch_size=16, micro_batch_size=2, checkpoint_every=2) as trainer:
                 trainer.fit()
             return
-        optimizer = job["optimizer"](model := job["model"]())
+        model = job["model"]()
+        optimizer = job["optimizer"](model)
         for rows in job["train"].tensors[0][:48].split(16):
             optimizer.zero_grad()
             for micro in rows.split(2):

@@ -46,7 +46,7 @@ def peak_megabytes() -> float:
 
 
 def first_step(length: int, run_dir: str, steps: int) -> tuple[float, float]:
-    """The seconds from building the Trainer to the end of its first step, and the peak memory of the whole launch."""
+    """Return the seconds from building the Trainer to the end of its first step, and the launch's peak memory."""
     began = time.perf_counter()
     trainer = lockstep.Trainer(
         lockstep.Config(run_dir=run_dir, steps=steps, batch_size=BATCH, device="cpu", trackers=()),
@@ -68,7 +68,7 @@ def large_order(repeats: int) -> list[Figure]:
     results = alternate({"small": partial(launches, 10**4), "large": partial(launches, 10**9)}, repeats)
     figures = []
     for at, (launch, unit) in enumerate(itertools.product(("start", "resume in mid-epoch"), (" s", " MB"))):
-        small, large = ([own[at] for own in results[name]] for name in results)
+        small, large = ([measures[at] for measures in results[name]] for name in results)
         added = [after - before for before, after in zip(small, large, strict=True)]
         detail = f"{statistics.median(small):.2f} to {statistics.median(large):.2f}{unit}"
         name = f"{'time' if unit == ' s' else 'memory'} added from 10^4 to 10^9 samples, to {launch}"
@@ -77,7 +77,7 @@ def large_order(repeats: int) -> list[Figure]:
 
 
 def as_the_trainer_reads(dataset: Any, collate: Any = None) -> Iterator[Any]:
-    """Its shuffled order, its seeding and its collating, with no workers."""
+    """Yield batches with the Trainer's shuffled order, seeding and collating, and no workers."""
     watchdog = Watchdog(world.current().monitor, None, print)
     feed = Feeds([], torch.device("cpu"), 0, collate, Conventions(), watchdog)[dataset]
     order = Order(len(dataset), BATCH, BATCH)
@@ -85,7 +85,7 @@ def as_the_trainer_reads(dataset: Any, collate: Any = None) -> Iterator[Any]:
 
 
 def memmap_loop(path: Path) -> Iterator[torch.Tensor]:
-    """nanoGPT's way, but with the file mapped only once, and one slice for the inputs and the targets."""
+    """Yield batches as nanoGPT does, but map the file only once, and take one slice for inputs and targets."""
     tokens = np.memmap(path, np.uint16, "r")
     while True:
         starts = torch.randint(len(tokens) - CONTEXT, (BATCH,)).tolist()
@@ -93,7 +93,10 @@ def memmap_loop(path: Path) -> Iterator[torch.Tensor]:
 
 
 def samples_a_second(batches: Callable[[], Iterable[Any]], count: int) -> float:
-    """By CPU time, as the files are in the page cache. The first batch is not timed."""
+    """Return the samples read in a second of CPU time, as the files are in the page cache.
+
+    The first batch is not timed.
+    """
     reading = iter(batches())
     next(reading)
     began = time.process_time()
@@ -101,14 +104,15 @@ def samples_a_second(batches: Callable[[], Iterable[Any]], count: int) -> float:
 
 
 def race(name: str, sides: dict[str, Callable[[], Iterable[Any]]], batches: int, repeats: int) -> Figure:
-    results = alternate({side: partial(samples_a_second, own, batches) for side, own in sides.items()}, repeats)
+    results = alternate({side: partial(samples_a_second, read, batches) for side, read in sides.items()}, repeats)
     detail = ", ".join(f"{side} {statistics.median(values):,.0f} samples/s" for side, values in results.items())
     return Figure(name, ratios(*results.values()), at_least=1, detail=detail)
 
 
 def tokens(repeats: int) -> list[Figure]:
     with tempfile.TemporaryDirectory() as folder:
-        np.random.default_rng(0).integers(50_257, size=10**8, dtype=np.uint16).tofile(path := Path(folder, "a.bin"))
+        path = Path(folder, "a.bin")
+        np.random.default_rng(0).integers(50_257, size=10**8, dtype=np.uint16).tofile(path)
         sides = {
             "Tokens": lambda: as_the_trainer_reads(Tokens(path, CONTEXT, "uint16")),
             "by hand": partial(memmap_loop, path),
@@ -124,7 +128,7 @@ def write_shards(folder: str, count: int, size: int) -> str:
 
 
 def opening(pattern: str) -> tuple[float, float]:
-    """The seconds to open the shards, and the memory that opening them and reading every sample adds."""
+    """Return the seconds to open the shards, and the memory that opening them and reading every sample adds."""
     before = peak_megabytes()
     began = time.perf_counter()
     dataset = Shards(pattern)
@@ -146,13 +150,13 @@ def shards(repeats: int) -> list[Figure]:
             first, _ = isolated(partial(opening, pattern))
             seconds, memory = zip(*(isolated(partial(opening, pattern)) for _ in range(repeats)), strict=True)
             sides = {
-                "Shards": lambda own=pattern: as_the_trainer_reads(Shards(own), list),
+                "Shards": lambda pattern=pattern: as_the_trainer_reads(Shards(pattern), list),
                 "webdataset": partial(streamed, pattern),
             }
             figures += [
                 race(f"Shards against webdataset, {label}", sides, count * PER_SHARD // BATCH - 1, repeats),
                 Figure(
-                    f"opening {label}", [1e3 * own for own in seconds], unit=" ms", detail=f"{first:.1f} s to index"
+                    f"opening {label}", [1e3 * value for value in seconds], unit=" ms", detail=f"{first:.1f} s to index"
                 ),
                 Figure(f"memory added by reading {label}", list(memory), unit=" MB"),
             ]

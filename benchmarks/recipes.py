@@ -49,13 +49,19 @@ class MaskedText(lockstep.Recipe):
 
 
 def real_data(name: str, data: Path | None) -> Path | None:
-    """The folder in `data` for nice or cifar10. Of several, the shortest name wins: cifar10 over cifar10_subset."""
+    """Return the folder in `data` for nice or cifar10.
+
+    Of several, the shortest name wins: cifar10 over cifar10_subset.
+    """
     found = data.glob("mnist*" if name == "nice" else "cifar*") if data else ()
     return min(found, key=lambda path: len(path.name), default=None)
 
 
 def recipe_for(name: str, data: Path | None, scratch: Path, large: bool) -> lockstep.Recipe:
-    """Nothing is downloaded. `large` generates enough for a GPU's steady state, and otherwise for a few steps."""
+    """Return the recipe of this name, with its data.
+
+    Nothing is downloaded. `large` generates enough for a GPU's steady state, and otherwise for a few steps.
+    """
     if name == "nice":
         # The original job, whose batch the speed targets are set for, and which earlier commits can run too.
         return Nice(data=real_data(name, data) or _once(scratch / "mnist", _random_mnist), optimizer="adam")
@@ -77,7 +83,7 @@ def recipe_for(name: str, data: Path | None, scratch: Path, large: bool) -> lock
 
 
 def config_for(recipe: lockstep.Recipe, **settings: Any) -> lockstep.Config:
-    """The recipe's own settings, but for its length."""
+    """Return the recipe's own settings, but for its length."""
     endless = {"epochs": None, "steps": None, "time_limit": None}
     return lockstep.Config(**{**recipe.config_defaults(), **endless, **settings})
 
@@ -97,7 +103,7 @@ def _random_mnist(folder: Path) -> None:
 
 
 def _photographs(folder: Path, count: int) -> None:
-    """JPEGs of ImageNet's usual size, in 20 classes that differ in colour."""
+    """Write JPEGs of ImageNet's usual size, in 20 classes that differ in colour."""
     chance = np.random.default_rng(0)
     tints = chance.uniform(40, 215, (20, 3))
     for number in range(count):
@@ -107,7 +113,7 @@ def _photographs(folder: Path, count: int) -> None:
 
 
 def _clips(root: Path, count: int) -> None:
-    """A few clips over and over, as each takes half a second to generate. Two more are for validation."""
+    """Write a few clips over and over, as each takes half a second to generate. Two more are for validation."""
     folder = motion_data.write_contact_set(root, clips=_DISTINCT_CLIPS, frames=120) / "contact_motion"
     header, *rows = (folder / "anno.csv").read_text().splitlines(keepends=True)
     for number in range(len(rows), count + 2):

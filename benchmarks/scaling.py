@@ -12,13 +12,16 @@ _USUAL_MICRO_BATCH = {"nice": 1024, "cifar10": 64, "classify": 16}
 
 
 def efficiency(flops: float, size: float, gpus: int, teraflops: float, gigabits: float) -> float:
-    """A model, not a measurement: one micro-batch a GPU, then a ring's bytes on each GPU's link, with no overlap."""
+    """Return a modelled efficiency, which is not a measurement.
+
+    Each GPU computes one micro-batch, and then sends a ring's bytes over its link, with no overlap.
+    """
     compute = flops / (teraflops * 1e12)
     return compute / (compute + 2 * size * (gpus - 1) / gpus * 8 / (gigabits * 1e9))
 
 
 def modelled(work: Workload) -> dict[str, Any]:
-    """Counts the job's operations and gradient bytes, and gives the model's efficiencies for them."""
+    """Count the job's operations and gradient bytes, and return the model's efficiencies for them."""
     model = work.given.model()
     # The counter knows only the plain attention kernel on a CPU.
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH), FlopCounterMode(display=False) as counter:

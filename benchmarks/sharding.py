@@ -18,7 +18,10 @@ _TOKENS = 64
 
 
 def against_stock_fsdp(repeats: int, width: int = 512, steps: int = 6) -> list[Figure]:
-    """The micro-batch is small, so that communication and the update are much of the step."""
+    """Compare the step time with stock FSDP's.
+
+    The micro-batch is small, so that communication and the update are much of the step.
+    """
     data = torch.randn(256, _TOKENS, width)
     job = {
         "model": lambda: nn.Sequential(

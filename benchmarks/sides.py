@@ -22,7 +22,7 @@ from benchmarks.workloads import Workload
 
 
 def with_lockstep(work: Workload, watch: Stopwatch, compiled: bool = False) -> None:
-    """The default strategy, with metrics, TensorBoard and checkpoints on."""
+    """Train with the default strategy, and with metrics, TensorBoard and checkpoints on."""
     given = work.given
     with tempfile.TemporaryDirectory() as folder:
         config = dataclasses.replace(work.config, run_dir=folder, steps=watch.total, graphs=True, compile=compiled)
@@ -34,9 +34,12 @@ def with_lockstep(work: Workload, watch: Stopwatch, compiled: bool = False) -> N
 
 
 def hand_written(work: Workload, watch: Stopwatch) -> None:
-    """fp32, stock DDP and DistributedSampler, per-image transforms, the default optimizer, `.item()` each step."""
+    """Train in a usual hand-written loop.
+
+    It has fp32, stock DDP and DistributedSampler, per-image transforms, the default optimizer and `.item()` each step.
+    """
     device = work.config.device
-    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
     dist.init_process_group("nccl" if device == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
     # DDP reads sizes back from the GPU as it starts and as it orders its buckets. In a dry run they would be zeros.
     spared = {"init_sync": False, "find_unused_parameters": True} if work.dry_run else {}
@@ -100,7 +103,7 @@ def with_lightning(work: Workload, watch: Stopwatch, compiled: bool = False) -> 
 
 
 def with_accelerate(work: Workload, watch: Stopwatch, compiled: bool = False, resident: bool = False) -> None:
-    """With `resident`, it is fed batches that are already on the device."""
+    """Train with Accelerate. With `resident`, it is fed batches that are already on the device."""
     on_gpu = work.config.device == "cuda"
     accelerator = accelerate.Accelerator(
         cpu=not on_gpu,
@@ -123,7 +126,10 @@ def with_accelerate(work: Workload, watch: Stopwatch, compiled: bool = False, re
 
 
 def bare_graph(work: Workload, watch: Stopwatch) -> None:
-    """The ceiling: data on the GPU and the whole step in one CUDA graph, with no metrics, checks or checkpoints."""
+    """Train as fast as can be.
+
+    The data is on the GPU and the whole step in one CUDA graph, with no metrics, checks or checkpoints.
+    """
     model = _model(work).cuda()
     data = work.given.train
     examples = torch.as_tensor(data.indices if isinstance(data, Subset) else range(len(data)), device="cuda")
@@ -151,7 +157,8 @@ def bare_graph(work: Workload, watch: Stopwatch) -> None:
         for _ in range(3):
             watch.tick(step().item)
     torch.cuda.synchronize()
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
         loss = step()
     for _ in range(watch.total - 3):
         graph.replay()
@@ -170,7 +177,10 @@ def _loss(work: Workload, model: nn.Module, batch: Any) -> torch.Tensor:
 
 
 def _tuned_loader(work: Workload, watch: Stopwatch) -> DataLoader:
-    """One long epoch, so that workers start once. On a CPU, workers would take the cores from the step."""
+    """Return a loader of one long epoch, so that workers start once.
+
+    On a CPU, workers would take the cores from the step.
+    """
     on_gpu = work.config.device == "cuda"
     workers = max(1, min(16, cores() - 2)) if on_gpu else 0
     sampler = RandomSampler(work.per_sample, num_samples=watch.total * work.config.batch_size)

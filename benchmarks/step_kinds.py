@@ -31,8 +31,8 @@ def embed(model: Towers, batch: Any) -> dict[str, torch.Tensor]:
 
 def contrast(model: Towers, rows: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     logits = 10 * rows["image"] @ rows["text"].T
-    own = torch.arange(len(rows["text"]))
-    return {"loss": (F.cross_entropy(logits, own) + F.cross_entropy(logits.T, own)) / 2}
+    targets = torch.arange(len(rows["text"]))
+    return {"loss": (F.cross_entropy(logits, targets) + F.cross_entropy(logits.T, targets)) / 2}
 
 
 def _compare(

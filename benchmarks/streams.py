@@ -24,7 +24,7 @@ _JOBS = ("nice", "cifar10")
 
 
 def measure(options: argparse.Namespace, scratch: Path) -> tuple[list[Figure], list[str]]:
-    """The figures, and lines in place of those that a dry run cannot give."""
+    """Return the figures, and lines in place of those that a dry run cannot give."""
     figures = []
     notes = []
     for name in _JOBS:
@@ -62,7 +62,8 @@ def _train(load: Callable[[], Workload], side_by_side: bool) -> dict[str, Any]:
             for _ in range(3):
                 step()
         torch.cuda.synchronize()
-        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
             step()
         for _ in range(watch.total):
             graph.replay()
@@ -85,7 +86,9 @@ def _step_function(work: Workload, model: nn.Module, side_by_side: bool) -> Call
     # Each micro-batch has its own buffers and its own `.grad`, or those that run at once would write the same memory.
     lanes = [
         (
-            copy.deepcopy(model, {id(own): nn.Parameter(own.data, own.requires_grad) for own in model.parameters()}),
+            copy.deepcopy(
+                model, {id(weight): nn.Parameter(weight.data, weight.requires_grad) for weight in model.parameters()}
+            ),
             torch.cuda.Stream() if side_by_side else shared,
         )
         for _ in range(work.accumulate)
@@ -104,7 +107,7 @@ def _step_function(work: Workload, model: nn.Module, side_by_side: bool) -> Call
                 (loss / work.accumulate).backward()
         for _, stream in lanes:
             main.wait_stream(stream)
-        total, *others = ([own.grad for own in replica.parameters()] for replica, _ in lanes)
+        total, *others = ([parameter.grad for parameter in replica.parameters()] for replica, _ in lanes)
         for grads in others:
             torch._foreach_add_(total, grads)
         for parameter, grad in zip(model.parameters(), total, strict=True):

@@ -33,14 +33,15 @@ def step(model, batch):
 
 
 def batch_loss(model, outputs):
-    image, text = outputs["image"], outputs["text"]
-    own = torch.arange(len(image), device=image.device)
+    image = outputs["image"]
+    text = outputs["text"]
+    targets = torch.arange(len(image), device=image.device)  # picture i belongs to caption i
     logits = model.log_scale.exp() * image @ torch.cat([text, model.queue]).T
     in_batch = logits[:, : len(text)]
     if model.training:
         model.queue = torch.cat([text.detach(), model.queue])[: len(model.queue)]
-    loss = F.cross_entropy(logits, own) + F.cross_entropy(in_batch.T, own)
-    return {"loss": loss / 2, "accuracy": in_batch.argmax(1) == own}
+    loss = F.cross_entropy(logits, targets) + F.cross_entropy(in_batch.T, targets)
+    return {"loss": loss / 2, "accuracy": in_batch.argmax(1) == targets}
 
 
 def make_pairs(digits, labels, count):
@@ -50,9 +51,11 @@ def make_pairs(digits, labels, count):
 
 def train(args):
     digits, labels = load_digits(return_X_y=True)
-    settings = {"batch_size": 96, "micro_batch_size": 32, "best_metric": "accuracy"}
+    config = lockstep.Config(
+        run_dir=args.run_dir, epochs=args.epochs, batch_size=96, micro_batch_size=32, best_metric="accuracy"
+    )
     return lockstep.Trainer(
-        lockstep.Config(run_dir=args.run_dir, epochs=args.epochs, **settings),
+        config,
         model=Clip,
         optimizer=lambda model: torch.optim.AdamW(model.parameters(), lr=5e-3),
         step=step,

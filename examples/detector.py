@@ -17,18 +17,30 @@ from torchvision.ops import batched_nms, distance_box_iou_loss
 
 import lockstep
 
-SIDE, STRIDE, CLASSES = 32, 4, 2
+SIDE = 32
+STRIDE = 4
+CLASSES = 2
 
 
 def make_scene(seed):
-    """A picture, and a varying number of objects, each in a quarter of its own."""
+    """Return a picture with one to three objects, each in another quarter, and their boxes and labels."""
     draw = random.Random(seed)
-    picture, boxes, labels = 0.1 * torch.randn(1, SIDE, SIDE, generator=torch.Generator().manual_seed(seed)), [], []
+    picture = 0.1 * torch.randn(1, SIDE, SIDE, generator=torch.Generator().manual_seed(seed))
+    boxes = []
+    labels = []
     for left, top in draw.sample([(0, 0), (0, 16), (16, 0), (16, 16)], draw.randint(1, 3)):
-        width, height, label = draw.randint(7, 13), draw.randint(7, 13), draw.randrange(CLASSES)
-        x, y = left + draw.randrange(16 - width), top + draw.randrange(16 - height)
+        width = draw.randint(7, 13)
+        height = draw.randint(7, 13)
+        label = draw.randrange(CLASSES)
+        x = left + draw.randrange(16 - width)
+        y = top + draw.randrange(16 - height)
         shape = picture[0, y : y + height, x : x + width]
-        shape[[height // 2] if label else [0, -1]] = shape[:, [width // 2] if label else [0, -1]] = 1
+        if label == 1:  # a cross
+            shape[height // 2] = 1
+            shape[:, width // 2] = 1
+        else:  # a box
+            shape[[0, -1]] = 1
+            shape[:, [0, -1]] = 1
         boxes.append([x, y, x + width, y + height])
         labels.append(label)
     return picture, {"boxes": torch.tensor(boxes, dtype=torch.float32), "labels": torch.tensor(labels)}
@@ -60,8 +72,10 @@ def step(model, batch):
     pictures, targets = batch
     total = 0
     for logits, boxes, target in zip(*model(pictures), targets, strict=True):
-        column, row = ((target["boxes"][:, :2] + target["boxes"][:, 2:]) // (2 * STRIDE)).long().T
-        cells, wanted = row * (SIDE // STRIDE) + column, torch.zeros_like(logits)
+        centres = (target["boxes"][:, :2] + target["boxes"][:, 2:]) / 2
+        column, row = (centres // STRIDE).long().T
+        cells = row * (SIDE // STRIDE) + column
+        wanted = torch.zeros_like(logits)
         wanted[cells, target["labels"]] = 1
         total += F.binary_cross_entropy_with_logits(logits, wanted, reduction="sum")
         total += 2 * distance_box_iou_loss(boxes[cells], target["boxes"], reduction="sum")

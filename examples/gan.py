@@ -40,11 +40,14 @@ def generator_step(gan, batch):
 
 
 def validate(trainer):
-    """The energy distance, which is 0 if the samples and the data have one distribution."""
+    """Return the energy distance, which is 0 if the samples and the data have one distribution."""
     drawn = trainer.predict(lockstep.Tensors(IMAGES[:512]), lambda gan, batch: gan.draw(batch[0]))
     trainer.log_image("samples", make_grid(drawn[:64]))
-    fake, real = drawn.flatten(1), IMAGES[:512].flatten(1)
-    across, among_fake, among_real = (torch.cdist(*pair).mean() for pair in ((fake, real), (fake, fake), (real, real)))
+    fake = drawn.flatten(1)
+    real = IMAGES[:512].flatten(1)
+    across = torch.cdist(fake, real).mean()
+    among_fake = torch.cdist(fake, fake).mean()
+    among_real = torch.cdist(real, real).mean()
     return {"distance": 2 * across - among_fake - among_real}
 
 
@@ -53,9 +56,16 @@ def adam(part):
 
 
 def train(args):
-    settings = {"batch_size": 96, "micro_batch_size": 32, "eval_every": 200, "best_metric": "distance"}
+    config = lockstep.Config(
+        run_dir=args.run_dir,
+        steps=args.steps,
+        batch_size=96,
+        micro_batch_size=32,
+        eval_every=200,
+        best_metric="distance",
+    )
     return lockstep.Trainer(
-        lockstep.Config(run_dir=args.run_dir, steps=args.steps, **settings),
+        config,
         model=Gan,
         phases={
             "critic": lockstep.Phase(step=critic_step, optimizer=lambda gan: adam(gan.critic)),

@@ -8,6 +8,7 @@ With no --source, the tokens are the bytes of Python's own manual and of its sta
 
 import argparse
 import sysconfig
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -26,9 +27,12 @@ HELD_OUT = 64  # samples at the end of each source
 class Block(nn.Module):
     def __init__(self, width, heads):
         super().__init__()
-        self.heads, self.norm = heads, nn.RMSNorm(width, elementwise_affine=False)
-        self.qkv, self.out = nn.Linear(width, 3 * width, bias=False), nn.Linear(width, width, bias=False)
-        self.up, self.down = nn.Linear(width, 4 * width, bias=False), nn.Linear(4 * width, width, bias=False)
+        self.heads = heads
+        self.norm = nn.RMSNorm(width, elementwise_affine=False)
+        self.qkv = nn.Linear(width, 3 * width, bias=False)
+        self.out = nn.Linear(width, width, bias=False)
+        self.up = nn.Linear(width, 4 * width, bias=False)
+        self.down = nn.Linear(4 * width, width, bias=False)
 
     def forward(self, x):  # (batch, length, width)
         q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
@@ -39,7 +43,8 @@ class Block(nn.Module):
 class GPT(nn.Module):
     def __init__(self, vocabulary, length, width=64, depth=2):
         super().__init__()
-        self.embedding, self.position = nn.Embedding(vocabulary, width), nn.Parameter(torch.zeros(length, width))
+        self.embedding = nn.Embedding(vocabulary, width)
+        self.position = nn.Parameter(torch.zeros(length, width))
         self.blocks = nn.Sequential(*(Block(width, heads=4) for _ in range(depth)))
         self.head = nn.Sequential(nn.RMSNorm(width), nn.Linear(width, vocabulary))
 
@@ -57,15 +62,17 @@ def sample_sources():
     library = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     texts = {"manual": "".join(topics.values()).encode(), "code": b"".join(map(Path.read_bytes, library[:40]))}
     for (name, text), weight in zip(texts.items(), (0.75, 0.25), strict=True):
-        tokens = np.frombuffer(text, np.uint8)
-        yield name, weight, once(cache_dir() / f"example-{name}.npy", lambda path, own=tokens: np.save(path, own))
+        save = partial(np.save, arr=np.frombuffer(text, np.uint8))
+        yield name, weight, once(cache_dir() / f"example-{name}.npy", save)
 
 
 def train(args):
-    names, mixed, val = [], [], {}
+    names = []
+    mixed = []
+    val = {}
     for number, (name, weight, files) in enumerate(args.source or sample_sources()):
         # Each sample carries the number of its source.
-        samples = Tokens(files, args.length, args.dtype, transform=lambda tokens, own=number: (tokens, own))
+        samples = Tokens(files, args.length, args.dtype, transform=lambda tokens, source=number: (tokens, source))
         names.append(name)
         mixed.append((Subset(samples, range(len(samples) - HELD_OUT)), float(weight)))
         val[name] = Subset(samples, range(len(samples) - HELD_OUT, len(samples)))
@@ -78,8 +85,8 @@ def train(args):
     def step(model, batch):
         values = val_step(model, batch)
         for number, name in enumerate(names):
-            own = batch[1] == number
-            values[f"{name}_loss"] = lockstep.Weighted((values["loss"] * own).sum(), own.sum())
+            is_from_source = batch[1] == number
+            values[f"{name}_loss"] = lockstep.Weighted((values["loss"] * is_from_source).sum(), is_from_source.sum())
         return values
 
     def schedule(optimizer):

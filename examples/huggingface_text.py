@@ -2,8 +2,8 @@
 
     python huggingface_text.py --text my_lines.txt --nproc 2
 
-Each micro-batch is padded to its own longest line, and has its own number of masked tokens. `Weighted` makes every
-token count once, however the batch is cut. A mean of the micro-batches' means would favour tokens in short lines.
+Each micro-batch is padded to its own longest line, and has its own number of masked tokens. Lockstep weights the
+model's loss by that number, so every token counts once, however the batch is cut. `Weighted` does that for accuracy.
 """
 
 import argparse
@@ -11,7 +11,6 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-import torch.nn.functional as F
 from transformers import AutoModelForMaskedLM, AutoTokenizer, DataCollatorForLanguageModeling
 
 import lockstep
@@ -20,12 +19,11 @@ NOT_MASKED = -100
 
 
 def step(model, batch):
-    logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
     labels = batch["labels"]
-    total = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), ignore_index=NOT_MASKED, reduction="sum")
-    tokens = (labels != NOT_MASKED).sum()
-    correct = (logits.argmax(-1) == labels).sum()
-    return {"loss": lockstep.Weighted(total, tokens), "accuracy": lockstep.Weighted(correct, tokens)}
+    output = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"], labels=labels)
+    masked = (labels != NOT_MASKED).sum()
+    correct = (output.logits.argmax(-1) == labels).sum()
+    return {"loss": output.loss, "accuracy": lockstep.Weighted(correct, masked)}
 
 
 def read_lines(path):

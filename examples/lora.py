@@ -21,8 +21,8 @@ LENGTH = 32
 
 
 def step(model, batch):
-    # Every row has the same number of tokens, so the model's own mean will do. Otherwise, use lockstep.Weighted.
-    return {"loss": model(input_ids=batch[0], labels=batch[0], use_cache=False).loss}
+    (tokens,) = batch
+    return {"loss": model(input_ids=tokens, labels=tokens, use_cache=False).loss}
 
 
 def train(args):
@@ -32,9 +32,17 @@ def train(args):
     rows = tokens.unfold(0, LENGTH, LENGTH)
     held_out = torch.arange(len(rows)) % 20 == 0
     adapter = LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=32, target_modules=["c_attn"], fan_in_fan_out=True)
-    settings = {"batch_size": 6, "micro_batch_size": 2, "scheduler_interval": "step", "clip_grad_norm": 1.0}
+    config = lockstep.Config(
+        run_dir=args.run_dir,
+        steps=args.steps,
+        batch_size=6,
+        micro_batch_size=2,
+        scheduler_interval="step",
+        clip_grad_norm=1.0,
+        checkpoint_every=args.save_every,
+    )
     return lockstep.Trainer(
-        lockstep.Config(run_dir=args.run_dir, steps=args.steps, checkpoint_every=args.save_every, **settings),
+        config,
         model=lambda: get_peft_model(AutoModelForCausalLM.from_pretrained(args.model).train(), adapter),
         optimizer=lambda model: torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=3e-3),
         scheduler=lambda optimizer: get_linear_schedule_with_warmup(optimizer, args.steps // 10, args.steps),

@@ -16,7 +16,8 @@ import lockstep
 
 def make_data():
     images, labels = load_digits(return_X_y=True)
-    x, y = torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels)
+    x = torch.tensor(images / 16, dtype=torch.float32)
+    y = torch.tensor(labels)
     is_val = torch.arange(len(y)) % 5 == 0
     return TensorDataset(x[~is_val], y[~is_val]), TensorDataset(x[is_val], y[is_val])
 

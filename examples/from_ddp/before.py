@@ -13,12 +13,15 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
-EPOCHS, BATCH_SIZE, CHECKPOINT = 10, 96, "checkpoint.pt"
+EPOCHS = 10
+BATCH_SIZE = 96
+CHECKPOINT = "checkpoint.pt"
 
 
 def make_data():
     images, labels = load_digits(return_X_y=True)
-    x, y = torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels)
+    x = torch.tensor(images / 16, dtype=torch.float32)
+    y = torch.tensor(labels)
     is_val = torch.arange(len(y)) % 5 == 0
     return TensorDataset(x[~is_val], y[~is_val]), TensorDataset(x[is_val], y[is_val])
 
@@ -29,7 +32,8 @@ def make_model():
 
 def main():
     dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")
-    rank, world_size = dist.get_rank(), dist.get_world_size()
+    rank = dist.get_rank()
+    world_size = dist.get_world_size()
     device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))

@@ -23,7 +23,8 @@ def step(model, batch):
 
 def train(settings):
     images, labels = load_digits(return_X_y=True)
-    x, y = torch.tensor(images / 16, dtype=torch.float32), torch.tensor(labels)
+    x = torch.tensor(images / 16, dtype=torch.float32)
+    y = torch.tensor(labels)
     is_val = torch.arange(len(y)) % 5 == 0
     return lockstep.Trainer(
         lockstep.Config(**OmegaConf.to_container(settings.trainer, resolve=True)),

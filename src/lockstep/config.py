@@ -153,7 +153,7 @@ class Config:
         _check_together(self)
 
     def to_dict(self) -> dict[str, Any]:
-        """The fields as plain values, as config.yaml holds them. `fresh` is an action, so it is left out."""
+        """Return the fields as plain values, as config.yaml holds them. `fresh` is an action, so it is left out."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "fresh"}
         values |= {name: str(value) for name, value in values.items() if isinstance(value, Path)}
         values |= {name: list(value) for name, value in values.items() if isinstance(value, tuple)}
@@ -173,7 +173,7 @@ def with_defaults(config: Config, defaults: Mapping[str, Any]) -> Config:
 
 
 def flag(name: str) -> str:
-    """The command-line spelling of a field."""
+    """Return the command-line spelling of a field."""
     return "--" + name.replace("_", "-")
 
 
@@ -186,7 +186,8 @@ def _whole(name: str, value: Any, least: int) -> int:
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
     if not is_number or value != int(value) or value < least:
         raise InputError(f"{name} is {value!r}. Give a whole number of {least} or more.")
-    if value > (most := _MOST.get(name, math.inf if name == "seed" else 2**62)):
+    most = _MOST.get(name, math.inf if name == "seed" else 2**62)
+    if value > most:
         raise InputError(f"{name} is {value}. Give at most {most}.")
     return int(value)
 

@@ -18,14 +18,15 @@ _CLOCK = re.compile(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)")
 
 
 def to_seconds(value: float | str, name: str = "duration") -> float:
-    """Seconds in `90`, `"90s"`, `"10m"`, `"1h30m"`, `"01:30:00"` or `"2-00:00:00"`."""
+    """Return the seconds in a duration such as `90`, `"90s"`, `"10m"`, `"1h30m"`, `"01:30:00"` or `"2-00:00:00"`."""
     text = str(value).strip().lower()
+    clock = _CLOCK.fullmatch(text)
     seconds = math.nan
     if isinstance(value, int | float) and not isinstance(value, bool):
         seconds = float(value)
     elif re.fullmatch(_NUMBER, text):
         seconds = float(text)
-    elif clock := _CLOCK.fullmatch(text):
+    elif clock:
         seconds = sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
     elif not _PART.sub("", text):
         seconds = sum(float(number) * _UNITS.get(unit, math.nan) for number, unit in _PART.findall(text))
@@ -35,7 +36,7 @@ def to_seconds(value: float | str, name: str = "duration") -> float:
 
 
 def describe(seconds: float) -> str:
-    """`42s`, `3m05s` or `2h07m`."""
+    """Return a duration as text, such as `42s`, `3m05s` or `2h07m`."""
     if seconds < 10:
         return f"{seconds:.1f}s"
     minutes, rest = divmod(round(seconds), 60)

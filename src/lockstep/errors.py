@@ -51,7 +51,7 @@ class Interrupted(SystemExit):
 
 
 def exit_status(error: BaseException) -> int:
-    """The status that a process ends with, if this is left uncaught."""
+    """Return the status that a process ends with, if this is left uncaught."""
     if isinstance(error, SystemExit):
         return error.code % 256 if isinstance(error.code, int) else int(error.code is not None)
     if isinstance(error, KeyboardInterrupt):
@@ -60,7 +60,7 @@ def exit_status(error: BaseException) -> int:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence that names the nearest choice, or all of them when none is near."""
+    """Return a sentence that names the nearest choice, or all of them when none is near."""
     choices = list(choices)
     nearest = difflib.get_close_matches("cuda" if word.lower() == "gpu" and "cuda" in choices else word, choices, n=1)
     return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(choices)}."

@@ -40,7 +40,7 @@ class Recipe:
     """Fields that may differ on a resume. `data` always may, as its content is checked instead."""
 
     def config_defaults(self) -> Mapping[str, Any]:
-        """`defaults`. Override this where they depend on the recipe's own fields."""
+        """Return `defaults`. Override this where they depend on the recipe's own fields."""
         return self.defaults
 
     def build(self, config: Config) -> "Trainer":

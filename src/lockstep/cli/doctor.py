@@ -55,7 +55,7 @@ def doctor(
 
 
 def describe(placement: Placement) -> str:
-    """What was read from the environment."""
+    """Return what was read from the environment."""
     unknown = "unknown until the ranks meet"
     rows = {
         "host": socket.gethostname(),

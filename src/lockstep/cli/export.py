@@ -51,7 +51,7 @@ def _export(
 
 
 def destination(run_dir: Path, out: str | None, format: str | None) -> tuple[Path, str]:
-    """The file to write, and its format."""
+    """Return the file to write, and its format."""
     if format == "hf":
         return _folder(Path(os.path.expanduser(out or f"{run_dir.resolve().name}-hf"))), format
     path = Path(os.path.expanduser(out or "."))

@@ -86,7 +86,7 @@ def _row(entry: Entry, settings: dict[str, Any], now: float) -> list[str]:
 
 
 def _brief(value: Any) -> str:
-    """The end of a long value is kept, as that is where paths differ."""
+    """Shorten a long value. Its end is kept, as that is where paths differ."""
     text = ",".join(map(shown, value)) if isinstance(value, list) else shown(value)
     text = text if len(text) <= _LONGEST_VALUE else f"...{text[3 - _LONGEST_VALUE :]}"
     return shlex.quote(text) if " " in text else text

@@ -52,7 +52,10 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _complain(message: str) -> None:
-    """A message may quote a run folder or a config file, whose text must not steer the terminal."""
+    """Print an error message, without control characters.
+
+    A message may quote a run folder or a config file, whose text must not steer the terminal.
+    """
     from lockstep.tools.provenance import printable
 
     print("error:", "\n".join(map(printable, message.expandtabs().split("\n"))), file=sys.stderr)

@@ -8,14 +8,20 @@ from lockstep.config import Config
 
 
 def default_nproc(config: Config, gpus: int, cores: int) -> int:
-    """The GPUs, else the cores divided by the threads, up to the number of micro-batches."""
+    """Return the number of processes to start.
+
+    That is one for each GPU, or else the cores divided by the threads, but no more than there are micro-batches.
+    """
     micro_batches = config.batch_size // (config.micro_batch_size or config.batch_size)
     places = gpus if gpus and config.device != "cpu" else cores // config.threads
     return max(1, min(places, micro_batches))
 
 
 def idle_gpus(config: Config, gpus: int, nproc: int | None, nodes: int = 1) -> str | None:
-    """A warning if the job leaves GPUs idle. `gpus` and `nproc` are for one node, and None is one for each GPU."""
+    """Return a warning if the job leaves GPUs idle.
+
+    `gpus` and `nproc` are for one node, and None is one for each GPU.
+    """
     total = gpus * nodes
     batch = config.batch_size
     micro = config.micro_batch_size or config.batch_size
@@ -35,7 +41,7 @@ def idle_gpus(config: Config, gpus: int, nproc: int | None, nodes: int = 1) -> s
 
 
 def _flags_for_micro_batches(count: int, batch: int, micro: int) -> list[str]:
-    """Ways to have `count` micro-batches: smaller ones in about the same batch, or a larger batch."""
+    """Return ways to have `count` micro-batches: smaller ones in about the same batch, or a larger batch."""
     larger_batch = f"--batch-size {micro * count} --micro-batch-size {micro}"
     smaller = batch // count
     if smaller == 0:
@@ -54,7 +60,7 @@ def gpu_count(config: Config) -> int:
 
 
 def usable_cores(quota_file: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
-    """The cores that this process may run on, within a container's quota."""
+    """Return the cores that this process may run on, within a container's quota."""
     cores = allowed_cores()
     try:
         quota, period = map(int, quota_file.read_text().split())

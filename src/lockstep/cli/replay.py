@@ -95,25 +95,29 @@ def main(argv: list[str]) -> int:
 
 
 def _recorded_command(run: Run) -> list[str]:
-    return [str(word) for launch in run.launches()[-1:] for word in launch.get("command") or ()]
+    """Return the command of the run's last launch, or no words if that is not on record."""
+    launches = run.launches()
+    command = launches[-1].get("command") if launches else None
+    return [str(word) for word in command or ()]
 
 
 def _describe(found: dict[str, Any], top: int) -> str:
     micros = found["micro_batches"]
     samples = found["samples"]
     parts = [printable(f"The {found['phase']} phase, whose loss is {found['loss']:.6g}:")] if found["phase"] else []
-    rows = [[str(own["number"]), str(own["size"]), *cells] for own, cells in _ranked(micros, top)]
+    rows = [[str(micro["number"]), str(micro["size"]), *cells] for micro, cells in _ranked(micros, top)]
     parts.append(table([["micro-batch", "samples", "loss", "gradient norm", "its rank"], *rows], right=range(5)))
     rows = [
-        [str(own["index"]), str(own["micro_batch"]), *cells, own["file"] or ""] for own, cells in _ranked(samples, top)
+        [str(sample["index"]), str(sample["micro_batch"]), *cells, sample["file"] or ""]
+        for sample, cells in _ranked(samples, top)
     ]
     if rows:
         heading = ["sample", "micro-batch", "loss", "gradient norm", "its rank", "file"]
         parts.append(table([heading, *rows], right=range(5)))
-    count = sum(own["size"] for own in micros)
-    measured = sum(own["norm"] is not None for own in samples)
+    count = sum(micro["size"] for micro in micros)
+    measured = sum(sample["norm"] is not None for sample in samples)
     notes = [f"The step has {counted(count, 'sample')} of epoch {found['epoch']}, numbered {found['numbering']}."]
-    if any(own["alone"] for own in samples):
+    if any(sample["alone"] for sample in samples):
         notes.append("Where their micro-batch cannot tell them apart, they ran alone: without dropout, and with")
         notes.append("BatchNorm's running statistics.")
     if not samples:
@@ -124,18 +128,16 @@ def _describe(found: dict[str, Any], top: int) -> str:
 
 
 def _ranked(scores: list[dict[str, Any]], top: int) -> list[tuple[dict[str, Any], list[str]]]:
-    """The scores to list, in their own order, each with its loss, its norm and that norm's rank as text."""
-    norms = {at: own["norm"] for at, own in enumerate(scores) if own["norm"] is not None}
+    """Return the scores to list, in their own order, each with its loss, its norm and that norm's rank as text."""
+    norms = {at: score["norm"] for at, score in enumerate(scores) if score["norm"] is not None}
     order = sorted(norms, key=lambda at: -norms[at] if math.isfinite(norms[at]) else -math.inf)
     ranks = {at: rank for rank, at in enumerate(order, 1)}
-    return [
-        (
-            own,
-            [
-                *("" if own[name] is None else f"{own[name]:#.4g}".rstrip(".") for name in ("loss", "norm")),
-                str(ranks.get(at, "")),
-            ],
-        )
-        for at, own in enumerate(scores)
-        if at < top or ranks.get(at, math.inf) <= top
-    ]
+    listed = []
+    for at, score in enumerate(scores):
+        if at < top or ranks.get(at, math.inf) <= top:
+            listed.append((score, [_cell(score["loss"]), _cell(score["norm"]), str(ranks.get(at, ""))]))
+    return listed
+
+
+def _cell(value: float | None) -> str:
+    return "" if value is None else f"{value:#.4g}".rstrip(".")

@@ -80,8 +80,8 @@ class Request:
 
 def main(argv: list[str]) -> int:
     flags, command = split_command(argv)
-    own, passed = split_flags(flags)
-    request = parse(Request, own, "lockstep submit")
+    request_words, passed = split_flags(flags)
+    request = parse(Request, request_words, "lockstep submit")
     if not command:
         raise InputError(f"There is no command to submit. Put it last, as in: {_EXAMPLE}")
     command = command[1:] if command[0] == "lockstep" and command[1:] else command
@@ -114,7 +114,10 @@ def main(argv: list[str]) -> int:
 
 
 def split_command(argv: list[str]) -> tuple[list[str], list[str]]:
-    """This command's own words, and the command to submit. `--` may be left out where that one is plain to see."""
+    """Return this command's own words, and the command to submit.
+
+    `--` may be left out where that one is plain to see.
+    """
     end = argv.index("--") if "--" in argv else len(argv)
     start = next((at for at in range(end) if _starts_command(argv, at)), None)
     if start is None or end < len(argv):
@@ -137,11 +140,11 @@ def split_command(argv: list[str]) -> tuple[list[str], list[str]]:
 
 
 def split_flags(words: list[str]) -> tuple[list[str], list[Directive]]:
-    """The words that are for `Request`, and the options that are for sbatch."""
+    """Return the words that are for `Request`, and the options that are for sbatch."""
     known = {option.label: option for option in options_of(Request)}
-    own: list[str] = ["--help"] if wants_help(words) else []
+    request_words: list[str] = ["--help"] if wants_help(words) else []
     passed: list[Directive] = []
-    rest = [] if own else list(words)
+    rest = [] if request_words else list(words)
     while rest:
         word = rest.pop(0)
         if not is_flag(word) and not re.match(r"-[A-Za-z]", word):
@@ -153,16 +156,17 @@ def split_flags(words: list[str]) -> tuple[list[str], list[Directive]]:
         if value is None and rest and not is_flag(rest[0]) and not (name in known and is_switch(known[name].kind)):
             value = rest.pop(0)
         if name in known:
-            own.append(name if value is None else f"{name}={value}")
-        elif name != "--gpus-per-task" and (near := difflib.get_close_matches(name, known, n=1, cutoff=0.88)):
+            request_words.append(name if value is None else f"{name}={value}")
+            continue
+        near = difflib.get_close_matches(name, known, n=1, cutoff=0.88)
+        if near and name != "--gpus-per-task":
             raise InputError(f"There is no option {name}. Did you mean {near[0]}?")
-        else:
-            passed.append((name, value))
-    return own, passed
+        passed.append((name, value))
+    return request_words, passed
 
 
 def directives(request: Request, passed: list[Directive], under_torchrun: bool = False) -> list[Directive]:
-    """The job's sbatch options. One that the user passed replaces Lockstep's own.
+    """Return the job's sbatch options. One that the user passed replaces Lockstep's own.
 
     torchrun starts a node's ranks itself, and USR1 would kill it. Its ranks watch the job's end instead.
     """
@@ -179,7 +183,8 @@ def directives(request: Request, passed: list[Directive], under_torchrun: bool =
     tasks = request.nproc or request.gpus or _gres_gpus(passed) or 1
     cpus = request.cpus_per_task
     if under_torchrun and tasks > 1:
-        tasks, cpus = 1, cpus or tasks
+        cpus = cpus or tasks
+        tasks = 1
     values = {
         "--job-name": request.name,
         "--nodes": request.nodes,
@@ -209,7 +214,7 @@ def _value(options: list[Directive], *names: str) -> str | None:
 
 
 def _count(options: list[Directive], *names: str) -> int:
-    """The number at the end of an option's value, as in `2` or `a100:2`. 0 without the option."""
+    """Return the number at the end of an option's value, as in `2` or `a100:2`, or 0 without the option."""
     found = re.search(r"\d+$", _value(options, *names) or "")
     return int(found[0]) if found else 0
 
@@ -219,7 +224,7 @@ def _gres_gpus(passed: list[Directive]) -> int:
 
 
 def _tasks_and_gpus(options: list[Directive]) -> tuple[int, int]:
-    """On one node, in whichever way sbatch's options give them."""
+    """Return the tasks and the GPUs on one node, in whichever way sbatch's options give them."""
     nodes = _count(options, "--nodes")
     tasks = _count(options, "--ntasks-per-node") or math.ceil(_count(options, "--ntasks", "-n") / nodes)
     gpus = _count(options, "--gpus-per-node") or _gres_gpus(options) or math.ceil(_count(options, "-G") / nodes)
@@ -228,7 +233,10 @@ def _tasks_and_gpus(options: list[Directive]) -> tuple[int, int]:
 
 
 def _with_cpus_and_memory(options: list[Directive], partition: str | None, chose_cpus: bool) -> list[Directive]:
-    """Slurm's default for a GPU job is often one CPU a task, and a few GB."""
+    """Add the GPUs' share of a node's CPUs and memory to the options.
+
+    Slurm's default for a GPU job is often one CPU a task, and a few GB.
+    """
     tasks, gpus = _tasks_and_gpus(options)
     if not gpus:
         return options
@@ -314,7 +322,10 @@ def _default_name(command: list[str]) -> str:
 
 
 def _make_output_folders(passed: list[Directive]) -> None:
-    """Slurm 22.05 fails a job with no word if its output has nowhere to go."""
+    """Make the folders for the job's output files.
+
+    Slurm 22.05 fails a job with no word if its output has nowhere to go.
+    """
     start = next((value for name, value in passed if name in ("-D", "--chdir") and value), ".")
     for name, value in passed:
         if name in ("-o", "--output", "-e", "--error") and value and "%" not in os.path.dirname(value):

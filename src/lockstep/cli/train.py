@@ -92,24 +92,26 @@ def main(argv: list[str]) -> int:
 
 
 def resolve(argv: list[str]) -> Job:
-    """What a `train` command line asks for. It writes nothing."""
+    """Return what a `train` command line asks for. It writes nothing."""
     name = _recipe_word(argv) or _recipe_from_file(argv)
     kind = recipes.find(name)
     prog = f"lockstep train {name}"
-    own = options_of(kind)
+    recipe_options = options_of(kind)
     common = options_of(Config)
     launching = options_of(Launch)
-    flags = read([Option("recipe", str, name, positional=True), *own, *common, *launching], argv, prog)
+    flags = read([Option("recipe", str, name, positional=True), *recipe_options, *common, *launching], argv, prog)
 
     entries = config_file.read_entries(flags["config"]) if flags.get("config") else {}
     entry = entries.pop("recipe", None)
     if entry and entry.value and not recipes.is_same(str(entry.value), name, kind):
         raise InputError(f"{entry.place}: this file is for {entry.value}, not {name}. Train that, or remove the line.")
-    in_file = config_file.settings_from(entries, [*own, *common, *(o for o in launching if o.name != "config")])
+    launching_in_file = [option for option in launching if option.name != "config"]
+    in_file = config_file.settings_from(entries, [*recipe_options, *common, *launching_in_file])
 
     given = in_file | flags
-    require(own, given, " ".join([prog, *(f"{o.label} ..." for o in own if o.default is REQUIRED)]))
-    request = Request(name, _only(own, given), (_only(common, in_file), _only(common, flags)))
+    required = [f"{option.label} ..." for option in recipe_options if option.default is REQUIRED]
+    require(recipe_options, given, " ".join([prog, *required]))
+    request = Request(name, _only(recipe_options, given), (_only(common, in_file), _only(common, flags)))
     try:
         recipe, config = request.settle({})
     except InputError:
@@ -136,7 +138,10 @@ def _only(options: list[Option], values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _recipe_word(argv: list[str]) -> str | None:
-    """RECIPE may stand anywhere, and must be found before its own flags are known."""
+    """Return the word that names the recipe, if there is one.
+
+    RECIPE may stand anywhere, and must be found before its own flags are known.
+    """
     if argv and not is_flag(argv[0]):
         return argv[0]
     common = [*options_of(Config), *options_of(Launch), *options_of(Recipe)]
@@ -148,7 +153,10 @@ def _recipe_word(argv: list[str]) -> str | None:
 
 
 def _recipe_from_file(argv: list[str]) -> str:
-    """`lockstep train --config FILE` takes a built-in recipe from the file. Code is never imported on a file's word."""
+    """Return the built-in recipe that the file of `lockstep train --config FILE` names.
+
+    A file may not name code to import.
+    """
     path = value_of("--config", argv)
     entry = config_file.read_entries(Path(os.path.expanduser(path))).get("recipe") if path else None
     if entry is None or not isinstance(entry.value, str):
@@ -211,7 +219,10 @@ def _train(request: Request, config: Config, nproc_is_given: bool) -> None:
 
 
 def _import_torch_quickly() -> None:
-    """The garbage collector would walk torch's objects again and again while they are made. None is garbage."""
+    """Import torch with the garbage collector off.
+
+    The garbage collector would walk torch's objects again and again while they are made. None is garbage.
+    """
     if "torch" not in sys.modules and gc.isenabled():
         gc.disable()
         try:

@@ -75,10 +75,10 @@ class Command:
 
         run = Run(path)
         method = self._method_of(run, value_of("--recipe", argv))
-        own = options_of(method, skip=1)
-        options = [_RUN, *own, *self._common(own)]
+        method_options = options_of(method, skip=1)
+        options = [_RUN, *method_options, *self._common(method_options)]
         if wants_help(argv):
-            print(self._page(usage(prog, options), method, own))
+            print(self._page(usage(prog, options), method, method_options))
             return 0
         values = read(options, argv, prog)
         require(options, values, usage(prog, options))
@@ -98,16 +98,16 @@ class Command:
         method = self._method_of(run, named)
         call(method, options_of(method, skip=1), values, run)
 
-    def _common(self, own: list[Option]) -> list[Option]:
-        left_out = {option.name for option in own} | (set() if self.parallel else {"nproc"})
+    def _common(self, method_options: list[Option]) -> list[Option]:
+        left_out = {option.name for option in method_options} | (set() if self.parallel else {"nproc"})
         return [option for option in options_of(Setup) if option.name not in left_out]
 
-    def _page(self, usage_line: str, method: Callable[..., Any], own: list[Option]) -> str:
-        described = documented(own, method)
+    def _page(self, usage_line: str, method: Callable[..., Any], method_options: list[Option]) -> str:
+        described = documented(method_options, method)
         sections = {
             "arguments": [_RUN, *(option for option in described if option.positional)],
             "the recipe": [option for option in described if not option.positional],
-            "options": documented(self._common(own), Setup),
+            "options": documented(self._common(method_options), Setup),
         }
         return page(usage_line, description_of(method) or self.about, sections)
 
@@ -126,7 +126,10 @@ class Command:
 
 
 def _run_word(argv: list[str]) -> str | None:
-    """RUN must be found before its recipe's flags are known, so a word after a flag counts only if it is a run."""
+    """Return the word that names the run, if there is one.
+
+    RUN must be found before its recipe's flags are known, so a word after a flag counts only if it is a run.
+    """
     pairs = [(before, word) for before, word in itertools.pairwise(["", *argv]) if not is_flag(word)]
     free = [word for before, word in pairs if not is_flag(before) or "=" in before or wants_help([before])]
     runs = [word for _, word in pairs if os.path.exists(os.path.join(word, "run.json"))]

@@ -13,7 +13,7 @@ from lockstep.run.locks import FileLock
 
 
 def cache_dir() -> Path:
-    """Where downloads and decoded images are kept: $LOCKSTEP_CACHE, else lockstep in the user's cache folder."""
+    """Return where downloads and decoded images are kept: $LOCKSTEP_CACHE, else lockstep in the user's cache folder."""
     chosen = os.environ.get("LOCKSTEP_CACHE")
     if chosen:
         return Path(chosen).expanduser().absolute()
@@ -75,7 +75,10 @@ def _make(path: Path, make: Callable[[Path], object], failure: Path, alone: bool
 
 
 def _publish(temporary: Path, path: Path) -> None:
-    """Without locks another process may have finished first. Its copy stays, as others may be reading it."""
+    """Move a finished entry into place.
+
+    Without locks another process may have finished first. Its copy stays, as others may be reading it.
+    """
     try:
         if not path.exists():
             temporary.replace(path)
@@ -85,7 +88,8 @@ def _publish(temporary: Path, path: Path) -> None:
 
 
 def _flush(path: Path) -> None:
-    for file in path.rglob("*") if path.is_dir() else [path]:
+    files = list(path.rglob("*")) if path.is_dir() else [path]
+    for file in files:
         if file.is_file():
             with file.open("rb") as handle:
                 os.fsync(handle.fileno())

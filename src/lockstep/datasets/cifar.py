@@ -24,7 +24,7 @@ _FIX = "Replace it with a whole copy."
 
 
 def cifar10(root: str | Path | None = None, *, val_fraction: float = 0.1, seed: int = 42) -> dict[str, Images]:
-    """CIFAR-10's `train`, `val` and `test` images, 32 x 32 x 3. `val` is a seeded share of the training batches.
+    """Return CIFAR-10's `train`, `val` and `test` images, 32 x 32 x 3. `val` is a seeded share of the training batches.
 
     `root` is, or holds, `cifar-10-batches-bin`, `cifar-10-batches-py` or the archive of either. Without `root`, the
     set is downloaded to the cache. The Python layout is read without running any pickled code.
@@ -84,13 +84,15 @@ def _unpack(archive: Path) -> list[Path]:
 
 
 def _members(archive: Path) -> dict[str, bytes]:
-    """The batches alone, under their bare names: nothing else in an archive is ever written."""
+    """Return the archive's batch files, by their bare names. Nothing else in an archive is ever written."""
     found = {}
     try:
         with tarfile.open(archive) as tar:
             for member in tar:
                 name = member.name.rpartition("/")[2]
-                if member.isfile() and name.removesuffix(".bin") in _BATCHES and (file := tar.extractfile(member)):
+                is_batch = member.isfile() and name.removesuffix(".bin") in _BATCHES
+                file = tar.extractfile(member) if is_batch else None
+                if file:
                     found[name] = file.read()
     except (tarfile.TarError, EOFError, zlib.error, OSError) as error:
         cause = str(error).splitlines()[0].rstrip(":")

@@ -77,7 +77,10 @@ class Decoded:
 
 
 def decoded(root: Path, listings: list[Listing], resize: Resize, part: str = "") -> Decoded:
-    """These pictures of `root`, from the cache if no file has changed. Each `part` of a folder is cached apart."""
+    """Return these pictures of `root`, from the cache if no file has changed.
+
+    Each `part` of a folder is cached apart.
+    """
     home = cache_dir() / "images" / digest(f"{_VERSION} {PIL.__version__} {resize} {root.resolve()}{part}")
     key = digest(*(part for listing in listings for part in (listing.folder, listing.names, listing.stamps)))
     make = functools.partial(_make, root, listings, resize, home)
@@ -174,7 +177,7 @@ def _write(path: Path, names: list[str], stamps: np.ndarray, results: Iterator[_
 def _results(
     root: Path, names: list[str], stamps: np.ndarray, resize: Resize, home: Path
 ) -> Iterator[_Picture | Broken | None]:
-    """Each file's outcome, in order."""
+    """Yield each file's outcome, in order."""
     earlier, kept = _unchanged(root, names, stamps, resize, home)
     new = [name for name, row in zip(names, kept, strict=True) if row < 0]
     step = max(1, min(256, _TASK_BYTES // (resize.size**2 * 3)))
@@ -194,7 +197,7 @@ def _results(
 def _unchanged(
     root: Path, names: list[str], stamps: np.ndarray, resize: Resize, home: Path
 ) -> tuple[Decoded | None, np.ndarray]:
-    """The newest earlier entry, and each file's row in it, or -1."""
+    """Return the newest earlier entry, and each file's row in it, or -1."""
     try:
         earlier = _open(max(_entries(home), key=os.path.getmtime), root, resize)
     except (ValueError, OSError, _DamagedError):
@@ -218,7 +221,7 @@ def _read(root: Path, resize: Resize, name: str) -> _Picture | Broken | None:
         picture = decode(path, resize, identify=True)
         with open(path, "rb", buffering=0) as file:
             content = hashlib.sha256()
-            while block := file.read(1 << 16):
+            for block in iter(lambda: file.read(1 << 16), b""):
                 content.update(block)
     except BadImageError as error:
         return Broken(name, str(error), error.transient)

@@ -75,7 +75,7 @@ class Resize:
 def read_image(
     path: str | Path, size: int | None = None, *, crop: float | None = None, interpolation: str = "bilinear"
 ) -> np.ndarray:
-    """A file's first frame as upright uint8 RGB, (height, width, 3), exactly as `image_folder` reads it.
+    """Return a file's first frame as upright uint8 RGB, (height, width, 3), exactly as `image_folder` reads it.
 
     With `size`, the picture is stretched to that square. With `crop` too, the square is cut from its centre instead,
     and spans that share of the shorter side. A file that cannot be decoded raises `InputError`.
@@ -127,7 +127,7 @@ def _load(path: str, side: int | None) -> tuple[Image.Image, float, bool]:
 
 
 def is_other_file(path: str) -> bool:
-    """Whether neither the name nor the first bytes suggest a picture."""
+    """Return whether neither the name nor the first bytes suggest a picture."""
     kind = kind_of(os.path.basename(path))
     if kind is not Kind.UNKNOWN:
         return kind is Kind.OTHER
@@ -210,7 +210,10 @@ def _to_rgb(image: Image.Image) -> tuple[Image.Image, float]:
 
 
 def _deep_grey(image: Image.Image) -> tuple[Image.Image, float]:
-    """Pillow's own conversion clips at 255, which turns a 16-bit picture white."""
+    """Scale a greyscale picture of more than 8 bits down to 8.
+
+    Pillow's own conversion clips at 255, which turns a 16-bit picture white.
+    """
     values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
     # Floats and 32-bit integers do not say what white is: take the least usual range that fits.
     whites: tuple[int, ...] = (1, 255, 65535) if image.mode == "F" else (65535, 2**31)

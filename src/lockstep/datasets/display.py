@@ -12,13 +12,13 @@ _SECONDS_BETWEEN_LINES = 10
 
 
 def printable(name: str | os.PathLike[str]) -> str:
-    """A file name with its control characters and undecodable bytes spelled out."""
+    """Return a file name with its control characters and undecodable bytes spelled out."""
     text = os.fsencode(name).decode("utf-8", "backslashreplace")
     return "".join(repr(char)[1:-1] if unicodedata.category(char) == "Cc" else char for char in text)
 
 
 def counted(number: int, noun: str) -> str:
-    """`1 file` or `1,200 files`."""
+    """Return a count with its noun, as in `1 file` or `1,200 files`."""
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 

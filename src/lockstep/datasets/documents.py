@@ -67,6 +67,7 @@ def _read(found: Documents, root: Path, name: str, index: Index, classes: Collec
     pictures = list(filter(index.has_name, cells))
     # Where pictures are numbered, any log seems to name some.
     names_pictures = not all(map(str.isdigit, pictures))
+    lists_splits = speaks_of_split or {"train", "test"} <= cells or {"train", "val"} <= cells
 
     table = None
     if suffix in SUFFIXES and (pictures or speaks_of_labels or speaks_of_split):
@@ -76,13 +77,14 @@ def _read(found: Documents, root: Path, name: str, index: Index, classes: Collec
             if {"file", "label", "split"} <= set(headings) and not plain:  # It was meant to overrule the others.
                 raise
             is_meant = named_split or ((speaks_of_labels or speaks_of_split) and (names_pictures or named_labels))
-            (found.faults if is_meant else found.hints).append(str(error))
+            if is_meant:
+                found.faults.append(str(error))
+            else:
+                found.hints.append(str(error))
             return
     if table:
         found.tables[name] = table
-    elif named_split or (
-        names_pictures and (speaks_of_split or {"train", "test"} <= cells or {"train", "val"} <= cells)
-    ):
+    elif named_split or (names_pictures and lists_splits):
         found.unread_splits.append(path)
     elif names_pictures and (speaks_of_labels or named_labels):
         found.unread_labels.append(path)
@@ -93,4 +95,6 @@ def _read(found: Documents, root: Path, name: str, index: Index, classes: Collec
 def is_named_as_a_split(stem: str) -> bool:
     """Return True for names such as `val`, `train_list` and `official_split`, but not for `train_log`."""
     found = [word for word in words(stem) if not _LIST_WORD.fullmatch(word)]
-    return any(map(_SPLIT_WORD.fullmatch, found)) or (bool(found) and all(word in SPLITS for word in found))
+    if any(map(_SPLIT_WORD.fullmatch, found)):
+        return True
+    return bool(found) and all(word in SPLITS for word in found)

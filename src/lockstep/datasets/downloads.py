@@ -57,7 +57,7 @@ def _fetch(url: str, path: Path, checksum: str) -> None:
     length = response.headers.get("Content-Length", "")
     total = int(length) if length.isdecimal() else None
     with response, path.open("wb") as file, progress(f"Downloading {url}", total) as advance:
-        while block := _receive(response):
+        for block in iter(lambda: _receive(response), b""):
             file.write(block)
             digest.update(block)
             advance(len(block))

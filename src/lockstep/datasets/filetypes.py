@@ -42,10 +42,13 @@ def is_document(name: str) -> bool:
 
 
 def is_camera_raw(name: str) -> bool:
-    """Most of these open as a TIFF, which would give their small preview in place of the photograph."""
+    """Return whether the name is that of a camera's raw file.
+
+    Most of these open as a TIFF, which would give their small preview in place of the photograph.
+    """
     return os.path.splitext(name)[1][1:].lower() in _CAMERA_RAW.split()
 
 
 def is_junk(name: str) -> bool:
-    """Hidden files, editors' backups and the folders that operating systems leave behind."""
+    """Return whether this is a hidden file, an editor's backup or a folder that an operating system leaves behind."""
     return name[0] == "." or name[-1] == "~" or name in _JUNK

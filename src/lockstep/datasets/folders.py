@@ -36,7 +36,7 @@ def image_folder(
     only: Literal["train", "val", "test", "auto"] | None = None,
     say: Say = to_stderr,
 ) -> dict[str, Images]:
-    """The `train`, `val` and `test` images of a folder, as far as it has them, decoded once into the cache.
+    """Return the `train`, `val` and `test` images of a folder, as far as it has them, decoded once into the cache.
 
     Folders, tables and lists in `root` give the labels and the splits. Where they leave a doubt, `InputError` names
     it. `layout="plain"` answers that the class folders, or the labels of a table, are right as they stand.
@@ -132,7 +132,10 @@ def _check_files(found: dict[str, Decoded], sources: dict[str, Source], skip: bo
 
 
 def _check_scale(entries: list[Decoded]) -> None:
-    """Scaled to different whites, a dim picture would become brighter than a bright one."""
+    """Refuse pictures of more than 8 bits that were scaled to different values for white.
+
+    Scaled to different whites, a dim picture would become brighter than a bright one.
+    """
     examples: dict[float, Path] = {}
     for entry in entries:
         whites, rows = np.unique(entry.rows["white"], return_index=True)
@@ -173,7 +176,10 @@ def _classes(root: Path, train: Decoded, source: Source, plain: bool, say: Say) 
 
 
 def _table_classes(labels: list[str], say: Say) -> list[str]:
-    """Numbers are in numeric order, so that with labels from 0 a model's output k is class k."""
+    """Return the classes of a table's labels, in order.
+
+    Numbers are in numeric order, so that with labels from 0 a model's output k is class k.
+    """
     spellings: dict[str, str] = {}
     for label, _ in sorted(Counter(labels).items(), key=lambda item: (-item[1], item[0])):
         usual = spellings.setdefault(label_key(label), label)
@@ -207,7 +213,10 @@ def _label(split: str, entry: Decoded, source: Source, classes: tuple[str, ...],
 
 
 def _check_two_labels(images: Images, plain: bool, say: Say) -> None:
-    """Real data sets have a few pictures in two classes. A class made of those is a copy or a selection of others."""
+    """Look for pictures that are in two classes.
+
+    Real data sets have a few pictures in two classes. A class made of those is a copy or a selection of others.
+    """
     assert images.identities is not None
     order = np.lexsort((images.labels, images.identities))
     identities = images.identities[order]
@@ -229,7 +238,10 @@ def _check_two_labels(images: Images, plain: bool, say: Say) -> None:
 def _split_by_content(
     splits: dict[str, Images], fraction: float, seed: int, trains: bool, say: Say
 ) -> dict[str, Images]:
-    """Copies leave the training images, so that an official validation or test score keeps its meaning."""
+    """Split the images so that no training picture is also held out.
+
+    Copies leave the training images, so that an official validation or test score keeps its meaning.
+    """
     train = splits["train"]
     for split in sorted(splits.keys() - {"train"}):
         scored = splits[split]

@@ -24,7 +24,7 @@ _FIX = "Replace it with a whole copy."
 
 
 def mnist(root: str | Path | None = None, *, val_fraction: float = 0.15, seed: int = 42) -> dict[str, Images]:
-    """MNIST's `train`, `val` and `test` images, 28 x 28 x 1. `val` is a seeded share of the training files.
+    """Return MNIST's `train`, `val` and `test` images, 28 x 28 x 1. `val` is a seeded share of the training files.
 
     The four idx files may be in `root` or where torchvision puts them below it, gzipped or not. Without `root`,
     they are downloaded to the cache.

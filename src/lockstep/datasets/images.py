@@ -39,7 +39,7 @@ class Images:
         return f"<{len(self)} images of shape {self._pixels.shape[1:]} in {len(self.classes)} classes>"
 
     def path(self, index: int) -> Path | None:
-        """The file that a picture came from, if it had one of its own."""
+        """Return the file that a picture came from, if it had one of its own."""
         return self._path(self._row(index)) if self._path else None
 
     def where(self, keep: np.ndarray) -> "Images":
@@ -61,7 +61,7 @@ class Images:
         transform: Callable[..., Any] | None = None,
         on_device: bool | None = None,
     ) -> Any:
-        """A dataset for `Trainer`, made of `Tensors`, whose batches are `transform(pixels, labels, *extra)`.
+        """Return a dataset for `Trainer`, made of `Tensors`, whose batches are `transform(pixels, labels, *extra)`.
 
         Each of `extra` has one row a picture, such as a weight.
         """

@@ -84,15 +84,19 @@ class Layout:
         """Return the split of each folder in `top` that is one."""
         names = sorted(self._children[top])
         exact = {name: SPLITS[name.lower()] for name in names if name.lower() in SPLITS}
-        hinted = {name: split for name in names if (split := split_in(name))}
+        split_of = {name: split_in(name) for name in names}
+        hinted = {name: split for name, split in split_of.items() if split}
         nested = {name for name in hinted if self._holds_folders(os.path.join(top, name))}
         # "train" is also a vehicle, and "test" an exam. They are classes if they hold pictures, as most others do.
         exact_are_splits = 2 * len(exact) > len(names) or bool(nested & exact.keys())
         is_pair = "train" in hinted.values() and len(set(hinted.values())) > 1
         if self._plain:
-            only_splits = len(hinted) == len(names) and all(len(words(name)) == 1 for name in names)
-            return exact if exact_are_splits else hinted if is_pair and only_splits and self._has_tables else {}
-        if not exact_are_splits and not (is_pair and (len(nested) > 1 or 2 * len(hinted) > len(names))):
+            only_splits = all(map(_is_only_a_split, names))
+            if exact_are_splits:
+                return exact
+            return hinted if is_pair and only_splits and self._has_tables else {}
+        hinted_are_splits = is_pair and (len(nested) > 1 or 2 * len(hinted) > len(names))
+        if not exact_are_splits and not hinted_are_splits:
             return {}
 
         first: dict[str, str] = {}
@@ -148,8 +152,13 @@ class Layout:
         fix = f"If all of {printable(folder)}/ is training images of one class, add --layout plain. {SETTLE}"
         if len(named) > 1 and folder not in self._counts and not all(map(_NOT_A_CLASS.fullmatch, leaves)):
             self.doubts.append(f"has {printable(named[0])}/ and {printable(named[1])}/, which could be classes. {fix}")
-        elif has_splits or (divides and any(split_in(leaf) and len(words(leaf)) == 1 for leaf in leaves)):
+        elif has_splits or (divides and any(map(_is_only_a_split, leaves))):
             self.doubts.append(f"has {printable(named[0])}/, which could be a class or a split of its own. {fix}")
+
+
+def _is_only_a_split(name: str) -> bool:
+    """Return whether a name is one word that means a split, as `Train` and `trainset` are, and `seg_train` is not."""
+    return split_in(name) is not None and len(words(name)) == 1
 
 
 def _class_name(folder: str) -> str:

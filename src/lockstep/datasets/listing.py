@@ -47,7 +47,7 @@ class Listing(NamedTuple):
 
 
 def find_images(paths: Iterable[str | Path]) -> list[Path]:
-    """The given files, and the pictures at any depth in the given folders, by the rules of `image_folder`."""
+    """Return the given files, and the pictures at any depth in the given folders, by the rules of `image_folder`."""
     found: list[Path] = []
     for path in (Path(path).expanduser() for path in paths):
         if not os.path.lexists(path):
@@ -64,7 +64,10 @@ def find_images(paths: Iterable[str | Path]) -> list[Path]:
 
 
 def portable(name: str) -> str:
-    """macOS stores an accented letter as two characters and Linux as one. Copied data must sort and match alike."""
+    """Return a name in the same Unicode form on every system.
+
+    macOS stores an accented letter as two characters and Linux as one. Copied data must sort and match alike.
+    """
     return unicodedata.normalize("NFC", name)
 
 

@@ -18,13 +18,16 @@ Files = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 
 def expand(files: Files, suffixes: tuple[str, ...], reader: str) -> list["File"]:
-    """Paths, folders, and patterns with braces or wildcards. A folder gives its files that have one of the suffixes."""
+    """Return the files that some paths, folders, and patterns with braces or wildcards name.
+
+    A folder gives its files that have one of the suffixes.
+    """
     given = list(files) if isinstance(files, Iterable) and not isinstance(files, str | bytes) else [files]
-    if not given or not all(isinstance(own, str | os.PathLike) for own in given):
+    if not given or not all(isinstance(pattern, str | os.PathLike) for pattern in given):
         raise InputError(f"{reader} got no file names. Give it a path, a folder, a pattern, or a list of those.")
     if isinstance(files, set | frozenset | Iterator):
         given.sort(key=str)  # the order of a set or of Path.glob() is not the same on every machine
-    return [File.at(path) for own in given for path in _matches(os.path.expanduser(own), suffixes, reader)]
+    return [File.at(path) for pattern in given for path in _matches(os.path.expanduser(pattern), suffixes, reader)]
 
 
 def _matches(pattern: str, suffixes: tuple[str, ...], reader: str) -> list[str]:
@@ -40,11 +43,13 @@ def _matches(pattern: str, suffixes: tuple[str, ...], reader: str) -> list[str]:
     found = []
     for name in names:
         if os.path.isdir(name):
-            own = [entry for entry in os.listdir(name) if entry.lower().endswith(suffixes) and not is_junk(entry)]
-            if not own:
+            entries = [entry for entry in os.listdir(name) if entry.lower().endswith(suffixes) and not is_junk(entry)]
+            if not entries:
                 raise InputError(f"{name} has no {' or '.join(suffixes)} files. Give {reader} a folder that has.")
-            found += [os.path.join(name, entry) for entry in sorted(own)]
-        elif matches := [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True)):
+            found += [os.path.join(name, entry) for entry in sorted(entries)]
+            continue
+        matches = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
+        if matches:
             found += matches
         else:
             part = "" if name == pattern else f", which is part of {pattern}"
@@ -68,24 +73,26 @@ class File(NamedTuple):
         return cls(os.path.abspath(path), status.st_size, status.st_mtime_ns, status.st_ino)
 
     def open(self) -> "_Open":
-        """Only as many stay open as the process can spare."""
+        """Return the open file. Only as many stay open as the process can spare."""
         found = _open.get(self)
         if found is None:
-            while len(_open) >= min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**32 // 8, 8192):
+            limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**32  # "unlimited" is -1
+            while len(_open) >= min(limit // 8, 8192):
                 del _open[next(iter(_open))]
-            found = _open[self] = _Open(self.path)
+            found = _Open(self.path)
+            _open[self] = found
         return found
 
     def read(self, start: int, size: int) -> bytes:
-        """With no position of its own, so forked workers cannot disturb each other."""
+        """Read `size` bytes from `start`. No file position is used, so forked workers cannot disturb each other."""
         return os.pread(self.open().descriptor, size, start)
 
     def mapped(self) -> mmap.mmap:
-        own = self.open()
-        status = os.fstat(own.descriptor)  # reading a mapped file that has been cut would kill the process
+        opened = self.open()
+        status = os.fstat(opened.descriptor)  # reading a mapped file that has been cut would kill the process
         if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
             raise self.changed()
-        return own.map
+        return opened.map
 
     def changed(self) -> InputError:
         return InputError(f"{self.path} has been changed or cut since it was opened. Put it back, and start again.")
@@ -111,6 +118,6 @@ _open: dict[File, _Open] = {}
 
 
 def name_of(files: list[File]) -> str:
-    """For the log."""
+    """Return a short name for these files, for the log."""
     first = os.path.basename(files[0].path)
     return first if len(files) == 1 else f"{first} and {len(files) - 1} more"

@@ -39,7 +39,7 @@ class Shards(Dataset[Any]):
         self.name = paths.name_of(self._shards)
         self.transform = transform
         self._indexes = [paths.File.at(path) for path in _indexed(self._shards)]
-        counts, hashes = zip(*(tar_index.header(own) for own in self._indexes), strict=True)
+        counts, hashes = zip(*(tar_index.header(index) for index in self._indexes), strict=True)
         self._starts = [0, *itertools.accumulate(counts)]
         self.fingerprint = hashlib.sha256(b"".join(hashes)).hexdigest()
         if not self._starts[-1]:
@@ -59,7 +59,7 @@ class Shards(Dataset[Any]):
         return self._shards[number], json.loads(table.read(start, stop - start))
 
     def _place_in_file(self, index: int) -> str:
-        """For `lockstep replay`."""
+        """Return where a sample is stored, for `lockstep replay`."""
         shard, (key, *_) = self._entry(index)
         return f"{shard.path}: {key}"
 
@@ -77,7 +77,7 @@ class Shards(Dataset[Any]):
         return sample if self.transform is None else self.transform(sample)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        """With this, samples that need no random draws are not seeded one by one."""
+        """Read several samples. With this method, samples that draw no random numbers are not seeded one by one."""
         return [self[index] for index in indices]
 
 

@@ -104,28 +104,35 @@ def read_table(path: Path, is_picture: Callable[[str], bool], classes: Collectio
 
 
 def _header_and_rows(path: Path, is_picture: Callable[[str], bool]) -> tuple[list[str], list[Row]]:
-    """The header is the last row above the first picture that is not itself data. Titles lie above it."""
+    """Return a table's header and its rows.
+
+    The header is the last row above the first picture that is not itself data. Titles lie above it.
+    """
     rows: list[Row] = []
-    for line, cells in _json_rows(path) if path.suffix.lower() == ".jsonl" else read_rows(path, spaces=True):
+    raw_rows = _json_rows(path) if path.suffix.lower() == ".jsonl" else read_rows(path, spaces=True)
+    for line, cells in raw_rows:
         while cells and not cells[-1]:
             cells.pop()
         if path.suffix.lower() == ".txt" and is_picture(" ".join(cells)):  # a list of names with spaces in them
             cells = [" ".join(cells)]
-        if cells and not (rows and cells[0].startswith("#") and not any(map(is_picture, cells))):
+        if not cells:
+            continue
+        is_comment = bool(rows) and cells[0].startswith("#") and not any(map(is_picture, cells))
+        if not is_comment:
             rows.append(Row(line, cells))
     first = next((at for at, row in enumerate(rows) if any(map(is_picture, row.cells))), None)
     if first is None:
         return [], []
 
-    values = {cell for row in rows[first:] for cell in enumerate(row.cells)}
+    values = {(column, cell) for row in rows[first:] for column, cell in enumerate(row.cells)}
+
+    def is_data(column: int, cell: str) -> bool:
+        return kind_of(cell) is Kind.IMAGE or (cell != "" and (column, cell) in values)
+
     above = [at for at in range(first) if len(rows[at].cells) > 1 or len(rows[first].cells) == 1]
     named = [at for at in above if any(LABEL_HEADING.fullmatch(heading_of(cell)) for cell in rows[at].cells)]
     # A row of a missing file has a picture's extension, or repeats a label.
-    missing = [
-        at
-        for at in above
-        if any(kind_of(cell[1]) is Kind.IMAGE or (cell[1] and cell in values) for cell in enumerate(rows[at].cells))
-    ]
+    missing = [at for at in above if any(is_data(column, cell) for column, cell in enumerate(rows[at].cells))]
     headers = named or sorted(set(above) - set(missing))
     if not headers:
         return [], rows[min([first, *above]) :]
@@ -168,7 +175,10 @@ def _columns(path: Path, header: list[str], rows: list[Row], is_picture: Callabl
 
 
 def _file_column(path: Path, columns: list[_Column], is_picture: Callable[[str], bool]) -> _Column:
-    """Where pictures are named 0.png, 1.png and so on, row numbers and labels look like names of pictures too."""
+    """Return the column that names the pictures.
+
+    Where pictures are named 0.png, 1.png and so on, row numbers and labels look like names of pictures too.
+    """
 
     def evidence(column: _Column) -> tuple[bool, bool, int]:
         found = list(filter(is_picture, column.values))
@@ -177,7 +187,11 @@ def _file_column(path: Path, columns: list[_Column], is_picture: Callable[[str],
 
     scores = list(map(evidence, columns))
     best = [column for column, score in zip(columns, scores, strict=True) if score == max(scores)]
-    if len({tuple(os.path.basename(cell).partition(".")[0] for cell in column.cells) for column in best}) > 1:
+
+    def stems(column: _Column) -> tuple[str, ...]:
+        return tuple(os.path.basename(cell).partition(".")[0] for cell in column.cells)
+
+    if len(set(map(stems, best))) > 1:
         raise InputError(
             f"{printable(path)}: {best[0].title} and {best[1].title} could both name the pictures. "
             "Keep one column of file names, with their extensions."
@@ -277,7 +291,7 @@ def _label_column(path: str, choices: list[_Column], classes: Collection[str]) -
 
 
 def _are_classes(column: _Column, classes: Collection[str]) -> bool:
-    """Most are enough: a misspelt class gets a better message later."""
+    """Return whether most of a column's values are classes. A misspelt one gets a better message later."""
     known = set(map(label_key, classes))
     return 2 * sum(label_key(cell) in known for cell in column.cells) > sum(map(bool, column.cells))
 

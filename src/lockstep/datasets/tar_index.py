@@ -28,7 +28,10 @@ _AGAIN = "Copy or write it again, or leave it out."
 
 
 def path_of(shard: File) -> Path:
-    """The time of the last change to its inode counts too, as a copy may keep the other one."""
+    """Return where the cache keeps a shard's index.
+
+    The time of the inode's last change is part of the name, as a copy may keep the modification time.
+    """
     key = repr((os.path.realpath(shard.path), shard.size, shard.modified, os.stat(shard.path).st_ctime_ns))
     return cache_dir() / "shards" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.index1"
 
@@ -60,7 +63,10 @@ def _write(shard: File, path: Path) -> None:
 
 
 def _samples(shard: File) -> list[list[Any]]:
-    """As WebDataset has it: a name is a key up to its first dot, and the files of one key follow each other."""
+    """Group a shard's files into samples, as WebDataset does.
+
+    A file's key is its name up to the first dot, and the files of one key follow each other.
+    """
     samples: list[list[Any]] = []
     seen: dict[str, set[str]] = {}
     for member in _members(shard):
@@ -76,7 +82,7 @@ def _samples(shard: File) -> list[list[Any]]:
         key = folder + slash + stem
         extension = extension.lower()
         if samples and samples[-1][0] == key:
-            if any(own[0] == extension for own in samples[-1][2]):
+            if any(file[0] == extension for file in samples[-1][2]):
                 raise InputError(f"{shard.path} has {member.name} twice in a row. Give each sample its own key.")
         elif key in seen and extension not in seen[key]:
             raise InputError(

@@ -24,7 +24,8 @@ from lockstep.errors import InputError, check_call
 _HEADERS = {(20240520, 1): "<u2", (20240801, 7): "<u4"}
 _HEADER_BYTES = 1024
 _OTHER_FORMATS = (".gz", ".zst", ".xz", ".bz2", ".zip", ".npz", ".pt", ".txt", ".json", ".jsonl", ".parquet", ".idx")
-_HASHED_BYTES, _BLOCKS = 2**26, 16  # of all the files together; a larger file is hashed by evenly spaced blocks
+_HASHED_BYTES = 2**26  # of all the files together
+_BLOCKS = 16  # a larger file is hashed by so many evenly spaced blocks
 
 
 class _Part(NamedTuple):
@@ -83,14 +84,15 @@ class Tokens(Dataset[Any]):
         return self._read(indices)
 
     def _read(self, indices: Sequence[int]) -> list[Any]:
-        """One gather from each file, into one block, whose rows are the samples."""
+        """Read these samples as the rows of one array, with one gather from each file."""
         every = range(len(self))
         starts = self._starts
         length = self.length
         by_file: dict[int, dict[int, int]] = defaultdict(dict)
         for row, index in enumerate(indices):
-            number = bisect_right(starts, at := every[index]) - 1
-            by_file[number][row] = at - starts[number]
+            position = every[index]
+            number = bisect_right(starts, position) - 1
+            by_file[number][row] = position - starts[number]
         block = np.empty((len(indices), length + 1), np.int64)
         for number, rows in by_file.items():
             file, dtype, offset, _ = self._parts[number]
@@ -104,12 +106,15 @@ class Tokens(Dataset[Any]):
         return list(read if self.transform is None else map(self.transform, read))
 
     def _place_in_file(self, index: int) -> str:
-        """For `lockstep replay`."""
+        """Return where a sample is stored, for `lockstep replay`."""
         number = bisect_right(self._starts, index) - 1
         return f"{self._parts[number].file.path}: from token {(index - self._starts[number]) * self.length}"
 
     def _check_content(self, file: paths.File) -> None:
-        """A tool may rewrite a file and keep its time. Its inode's time shows that, but also a mere chmod or link."""
+        """Refuse a file that has been rewritten since it was opened.
+
+        A tool may rewrite a file and keep its time. Its inode's time shows that, but also a mere chmod or link.
+        """
         self._touched = self._times_of_change()
         if self._hash() != self._first_hash:
             self._touched = [0] * len(self._parts)
@@ -123,12 +128,14 @@ class Tokens(Dataset[Any]):
         return self._first_hash
 
     def _hash(self) -> str:
-        digest = hashlib.sha256(repr([self.length, *((own.dtype.str, own.tokens) for own in self._parts)]).encode())
+        shapes = [(part.dtype.str, part.tokens) for part in self._parts]
+        digest = hashlib.sha256(repr([self.length, *shapes]).encode())
         block = max(1024, _HASHED_BYTES // (_BLOCKS * len(self._parts)))
         for file, dtype, offset, count in self._parts:
             size = count * dtype.itemsize
             spaced = [(size - block) * number // (_BLOCKS - 1) for number in range(_BLOCKS)]
-            for start in range(0, size, block) if size <= _BLOCKS * block else spaced:
+            starts = range(0, size, block) if size <= _BLOCKS * block else spaced
+            for start in starts:
                 digest.update(file.read(offset + start, min(block, size - start)))
         return digest.hexdigest()
 
@@ -151,7 +158,8 @@ def _part(file: paths.File, raw: np.dtype[Any] | None) -> _Part:
     start = file.read(0, 2**14)
     if start.startswith(np.lib.format.MAGIC_PREFIX):
         part = _npy(file, io.BytesIO(start))
-    elif len(start) >= 12 and (header := struct.unpack_from("<iiI", start))[0] in dict(_HEADERS.keys()):
+    elif len(start) >= 12 and struct.unpack_from("<i", start)[0] in {magic for magic, _ in _HEADERS}:
+        header = struct.unpack_from("<iiI", start)
         if header[:2] not in _HEADERS:
             raise InputError(
                 f"{file.path} has llm.c's header in version {header[1]}, which is not known. Write it as a .npy file."
@@ -159,7 +167,8 @@ def _part(file: paths.File, raw: np.dtype[Any] | None) -> _Part:
         part = _Part(file, np.dtype(_HEADERS[header[:2]]), _HEADER_BYTES, header[2])
     else:
         part = _raw(file, start, raw)
-    if file.size != (needed := part.offset + part.tokens * part.dtype.itemsize):
+    needed = part.offset + part.tokens * part.dtype.itemsize
+    if file.size != needed:
         raise InputError(
             f"The header of {file.path} gives {part.tokens:,} tokens, which take {needed:,} bytes, but the file has "
             f"{file.size:,}. It has been cut or added to, so copy or write it again."
@@ -202,6 +211,8 @@ def _raw(file: paths.File, start: bytes, dtype: np.dtype[Any] | None) -> _Part:
             f"{file.path} has {file.size:,} bytes, which is no whole number of {dtype} tokens. Check the dtype. If "
             "that is right, the file has been cut, so copy or write it again."
         )
-    if (dtype == np.uint32 and likely == "uint16") or (dtype == np.uint16 and pairs.any() and pairs.max() < 2**16):
+    seems_narrower = dtype == np.uint32 and likely == "uint16"
+    seems_wider = dtype == np.uint16 and pairs.any() and pairs.max() < 2**16
+    if seems_narrower or seems_wider:
         to_stderr(f"Warning: {file.path} is read as {dtype}, but its first values look like {likely}. Check the dtype.")
     return _Part(file, dtype, 0, file.size // dtype.itemsize)

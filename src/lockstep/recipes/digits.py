@@ -86,7 +86,7 @@ def step(model: "torch.nn.Module", batch: Any) -> dict[str, "torch.Tensor"]:
 
 
 def load() -> tuple["lockstep.Tensors", "lockstep.Tensors"]:
-    """1,437 training digits, which get fresh noise each time, and every fifth digit (360) for validation."""
+    """Return 1,437 training digits, which get fresh noise each time, and every fifth digit (360) for validation."""
     import numpy as np
     import torch
 

@@ -27,11 +27,16 @@ def in_losses(first: Mapping[int, float], second: Mapping[int, float], steps: It
 
 
 def _loss(value: float | None) -> str:
-    return "missing" if value is None else "none (the step was skipped)" if math.isnan(value) else repr(value)
+    if value is None:
+        return "missing"
+    return "none (the step was skipped)" if math.isnan(value) else repr(value)
 
 
 def in_scores(first: list[dict[str, Any]], second: list[dict[str, Any]], after: int = 0) -> Iterator[Parting]:
-    """Among the evaluations that both have. Other rows depend on log_every, or may hold a script's own timings."""
+    """Yield the differences between the evaluations that both runs have.
+
+    Other rows depend on log_every, or may hold a script's own timings.
+    """
     ours = _scores(first)
     theirs = _scores(second)
     for step, split in sorted(key for key in ours.keys() & theirs.keys() if key[0] > after):
@@ -61,7 +66,7 @@ def in_weights(first: Path, second: Path, step: int, what: str = "the weights") 
 
 
 def unequal(first: "Mapping[str, torch.Tensor]", second: "Mapping[str, torch.Tensor]") -> list[str]:
-    """The names of the tensors that one side lacks, or whose type, shape or bits differ."""
+    """Return the names of the tensors that one side lacks, or whose type, shape or bits differ."""
     from lockstep.run.tensors.weights import sha256
 
     return [
@@ -76,5 +81,5 @@ def listed(names: list[str]) -> str:
 
 
 def earliest(*found: Iterable[Parting]) -> Parting | None:
-    """Of two at the same step, the one given first."""
+    """Return the difference at the earliest step. Of two at the same step, return the one given first."""
     return min((parting for each in found for parting in each), key=lambda parting: parting.step, default=None)

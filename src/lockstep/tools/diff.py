@@ -55,7 +55,7 @@ def diff(first: Run, second: Run) -> Diff:
 
 
 def _saved_weights(run: Run) -> dict[int, Path]:
-    """The weight files that the run has, by step. At its end, that is the one that people take away."""
+    """Return the weight files that the run has, by step. At its end, that is the one that people take away."""
     paths = {manifest.step_of(folder): folder / WEIGHT_FILES["last"] for folder in run.checkpoints()}
     end = _end(run)
     if end and (run.path / WEIGHT_FILES["last"]).is_file():
@@ -69,7 +69,10 @@ def _end(run: Run) -> int | None:
 
 
 def _in_checkpoints(first: Run, second: Run) -> Iterator[Parting]:
-    """A step's loss comes before its update, so the losses alone would miss a change in the last one."""
+    """Yield the differences between the weights that both runs have saved.
+
+    A step's loss comes before its update, so the losses alone would miss a change in the last one.
+    """
     ours = _saved_weights(first)
     theirs = _saved_weights(second)
     for step in sorted(ours.keys() & theirs.keys()):
@@ -83,7 +86,10 @@ def _in_checkpoints(first: Run, second: Run) -> Iterator[Parting]:
 
 
 def _in_averages(first: Run, second: Run) -> Iterator[Parting]:
-    """The moving average feeds no loss. The best weights are left out, as they follow eval_every."""
+    """Yield a difference between the two runs' averaged weights.
+
+    The moving average feeds no loss. The best weights are left out, as they follow eval_every.
+    """
     paths = [run.path / WEIGHT_FILES["ema"] for run in (first, second)]
     end = _end(first)
     if end and end == _end(second) and all(path.is_file() for path in paths):

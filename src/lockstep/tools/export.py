@@ -86,9 +86,15 @@ def _export_hf(run: Run, folder: Path, which: Any) -> list[str]:
 
 
 def _weights(run: Run, which: Any) -> tuple[str, dict[str, Any]]:
-    """Unset, the first that the run has. In a run that has not ended, the average is only in the checkpoints."""
-    if which is None:
-        which = "best" if (run.path / WEIGHT_FILES["best"]).is_file() else "ema" if run.config.ema else "last"
+    """Return the name and the tensors of the weights to export.
+
+    If `which` is unset, they are the best, or else the average, or else the last. In a run that has not ended, the
+    average is only in the checkpoints.
+    """
+    if which is None and (run.path / WEIGHT_FILES["best"]).is_file():
+        which = "best"
+    elif which is None:
+        which = "ema" if run.config.ema else "last"
     return which, run.weights(which)
 
 
@@ -114,7 +120,7 @@ def _require_onnx() -> None:
 
 @contextlib.contextmanager
 def _staging(path: Path) -> Iterator[Path]:
-    """A path of the same name in a scratch folder. What is written there moves into place if nothing fails."""
+    """Give a path of the same name in a scratch folder. What is written there moves into place if nothing fails."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent)
@@ -132,7 +138,10 @@ def _staging(path: Path) -> Iterator[Path]:
 
 
 def _live_model(recipe: Any, run: Run, state: dict[str, Any]) -> tuple[nn.Module, Inputs]:
-    """The recipe's model on the CPU. Its `run.weights()` gives `state`, so that recipes need not know of --weights."""
+    """Return the recipe's model on the CPU.
+
+    Its `run.weights()` gives `state`, so that recipes need not know of --weights.
+    """
     view: Any = copy.copy(run)
     view.weights = lambda which=None: run.weights(which) if which else dict(state)
     match recipe.export(view):
@@ -222,7 +231,7 @@ def _write_onnx(model: nn.Module, inputs: Inputs, path: Path) -> Forward:
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The exporters warn about their own insides, which a user can do nothing about."""
+    """Silence the exporters. The exporters warn about their own insides, which a user can do nothing about."""
     previous = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -234,7 +243,10 @@ def _quiet() -> Iterator[None]:
 
 
 def _batch_of(example: Inputs, size: int) -> Inputs:
-    """The example's rows, repeated up to `size`. A blank example would prove little, so it is filled with noise."""
+    """Return the example's rows, repeated up to `size`.
+
+    A blank example would prove little, so it is filled with noise.
+    """
     generator = torch.Generator().manual_seed(size)
     batch = []
     for tensor in example:
@@ -248,7 +260,10 @@ def _batch_of(example: Inputs, size: int) -> Inputs:
 
 
 def _compare(model: nn.Module, example: Inputs, exported: Forward, format: str) -> str:
-    """Says how close the outputs are. Too large a difference is an error."""
+    """Return a sentence on how close the outputs of the model and its export are.
+
+    Too large a difference is an error.
+    """
     largest = 0.0
     for size in _CHECKED_BATCHES:
         batch = _batch_of(example, size)

@@ -40,7 +40,7 @@ _INCIDENTAL = re.compile(r"^_|drop|cache|checkpointing|architectures|dtype|versi
 
 
 def parts_of(run: Run) -> list[dict[str, Any]]:
-    """What checkpoint/pretrained.py has recorded."""
+    """Return what checkpoint/pretrained.py has recorded."""
     parts = read_header(run.path).get("pretrained")
     if parts is None:
         raise InputError(
@@ -96,7 +96,10 @@ def _without_siblings(
     theirs = {key.removeprefix(prefix) for other in siblings for key in other["keys"].values()}.difference(ours)
 
     def unwrapped(name: str) -> str:
-        """PEFT moves a layer into a wrapper, which is not there if only the others need it."""
+        """Return a tensor's name without the parts that PEFT's wrappers add.
+
+        PEFT moves a layer into a wrapper, which is not there if only the others need it.
+        """
         match = re.fullmatch(r"(.+)\.(?:base_layer|original_module)(\..+)?", name)
         is_theirs = match and not any(key.startswith(f"{match[1]}.") for key in ours)
         return match[1] + (match[2] or "") if match and is_theirs else name
@@ -107,7 +110,10 @@ def _without_siblings(
 
 
 def check_no_leftovers(folder: Path, written: Collection[str]) -> None:
-    """A folder may hold a tokenizer or an earlier export, but nothing that `from_pretrained` might load instead."""
+    """Refuse a folder whose files would be confused with the export's.
+
+    A folder may hold a tokenizer or an earlier export, but nothing that `from_pretrained` might load instead.
+    """
     for name in ("model.safetensors", "model.safetensors.index.json", "adapter_config.json", OTHERS):
         if (folder / name).exists() and name not in written:
             raise InputError(f"{folder} holds the {name} of another model. Give --out another folder.")
@@ -212,7 +218,10 @@ def _unpacked(weights: dict[str, Any], leave_out: Collection[str]) -> list[str]:
 
 
 def _write_base_config(base: dict[str, Any], folder: Path) -> str:
-    """An adapter has no place for what the script has changed in its base's config, so that gets a file."""
+    """Write the changes to the config of an adapter's base model.
+
+    An adapter has no place for what the script has changed in its base's config, so that gets a file.
+    """
     kind = _stock_class(base["class"])
     trained = kind.config_class.from_dict(base["config"], **_LOADING).to_dict()
     published = kind.config_class.from_pretrained(base["from"], **_LOADING).to_dict()
@@ -300,7 +309,7 @@ def _outputs(model: Any) -> list[str] | None:
 
 
 def _stock_class(name: str) -> Any:
-    """None without transformers, or with a release that lacks the model."""
+    """Return transformers' class of this name, or None without transformers, or with a release that lacks the model."""
     try:
         import transformers
     except ImportError:

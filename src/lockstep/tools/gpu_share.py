@@ -15,12 +15,12 @@ class Share:
 
 
 def gpus_in(gres: str) -> int:
-    """The GPUs in a list of generic resources, such as `gpu:a100:4(S:0-1),nvme:1`."""
+    """Return the GPUs in a list of generic resources, such as `gpu:a100:4(S:0-1),nvme:1`."""
     return sum(int(count or 1) for count in re.findall(r"(?:^|,)gpu(?::[^:,(]+?)??(?::(\d+))?(?=[,(]|$)", gres))
 
 
 def share_of_gpu(sinfo: str, gpus: int, partition: str | None) -> Share:
-    """A GPU's even part of the smallest kind of node that the job could get, so that no node is ruled out.
+    """Return a GPU's even part of the smallest kind of node that the job could get, so that no node is ruled out.
 
     Args:
         sinfo: A line in SINFO_FORMAT for each kind of node.
@@ -30,8 +30,12 @@ def share_of_gpu(sinfo: str, gpus: int, partition: str | None) -> Share:
     shares = []
     for name, cpus, memory, gres in re.findall(r"^([^|\n]+)\|(\d+)\|(\d+)\|(.*)$", sinfo, re.MULTILINE):
         eligible = name.rstrip("*") in partition.split(",") if partition else name.endswith("*")
-        if eligible and (has := gpus_in(gres.strip())) >= gpus:
-            shares.append((int(cpus) // has, int(0.9 * int(memory)) // has))  # sites keep some memory for the system
+        if not eligible:
+            continue
+        node_gpus = gpus_in(gres.strip())
+        if node_gpus >= gpus:
+            usable_memory = int(0.9 * int(memory))  # sites keep some for the system
+            shares.append((int(cpus) // node_gpus, usable_memory // node_gpus))
     if not shares:
         return Share()
     least_cpus, least_memory = map(min, zip(*shares, strict=True))

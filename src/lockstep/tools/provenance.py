@@ -18,7 +18,10 @@ class Stretch(NamedTuple):
 
 
 def stretches(launches: Sequence[Launch], last_step: int) -> list[Stretch]:
-    """One for each launch. A later launch that went back to an older checkpoint takes those steps over."""
+    """Return the steps that each launch has contributed.
+
+    A later launch that went back to an older checkpoint takes those steps over.
+    """
     result = []
     end = last_step
     for launch in reversed(launches):
@@ -28,12 +31,12 @@ def stretches(launches: Sequence[Launch], last_step: int) -> list[Stretch]:
 
 
 def covering(launches: Sequence[Launch], start: int, end: int) -> list[Launch]:
-    """The launches that computed any of steps `start + 1` to `end`."""
+    """Return the launches that computed any of steps `start + 1` to `end`."""
     return [part.launch for part in stretches(launches, end) if max(part.start, start) < part.end]
 
 
 def facts(launch: Launch) -> dict[str, dict[str, Any]]:
-    """What a launch ran with, by topic and name."""
+    """Return what a launch ran with, by topic and name."""
     config = {name: value for name, value in launch.get("config", {}).items() if name != "run_dir"}
     return {
         "settings": config | launch.get("settings", {}),
@@ -67,7 +70,10 @@ def _git_facts(git: dict[str, Any] | None) -> dict[str, Any]:
 
 
 def obstacle(launches: list[Launch], here: Launch | None) -> str | None:
-    """Why a replay need not give the bits of these launches. `here` is the replay's launch, once there is one."""
+    """Return why a replay need not give the bits of these launches.
+
+    `here` is the replay's launch, once there is one.
+    """
     if not launches:
         return "launches.jsonl does not say how they were run"
     reasons = [reason for launch in launches for reason in launch.get("outside_promise") or []]
@@ -91,20 +97,23 @@ def _machine(launch: Launch) -> dict[str, Any]:
 
 
 def differing(tables: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
-    """Each name whose value is not the same in all tables, with those values."""
+    """Return each name whose value is not the same in all tables, with those values."""
     rows = {name: [table.get(name) for table in tables] for table in tables for name in table}
     return {name: values for name, values in rows.items() if any(_differ(values[0], value) for value in values)}
 
 
 def shown(value: Any) -> str:
-    """A setting as people would type it."""
+    """Return a setting as people would type it."""
     if value is None:
         return "unset"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def printable(line: str) -> str:
-    """Text from a run folder must not steer a terminal, or start a line that looks like a verdict."""
+    """Return a line without control characters.
+
+    Text from a run folder must not steer a terminal, or start a line that looks like a verdict.
+    """
     return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
 
 

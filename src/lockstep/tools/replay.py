@@ -53,7 +53,10 @@ def plan(run: Run, step: int) -> Plan:
 
 
 def _last_step(run: Run) -> int:
-    """The step that a run has failed in counts. After an exception, the last few losses before it are not written."""
+    """Return the last step that can be replayed.
+
+    The step that a run has failed in counts. After an exception, the last few losses before it are not written.
+    """
     last = max([lineage.start_of(run), *run.losses()])
     summary = run.summary or {}
     if summary.get("status") != "failed":
@@ -70,7 +73,10 @@ class Phase(NamedTuple):
 
 
 def replay(planned: Plan, replayer: Replayer, top: int, seconds: float, pdb: bool) -> Iterator[Phase]:
-    """The script waits while the caller has a phase in hand."""
+    """Replay a step, and yield the findings of each of its phases.
+
+    The script waits while the caller has a phase in hand.
+    """
     run = planned.run
     step = planned.step
     launch = (covering(run.launches(), planned.start, step) or [{}])[0]
@@ -78,7 +84,10 @@ def replay(planned: Plan, replayer: Replayer, top: int, seconds: float, pdb: boo
     with replayer.replay(planned.checkpoint, [step], launch, wanted) as started:
         file = started.folder.with_name(wanted.file)
         count = 0
-        while (status := started.status) is None:
+        while True:
+            status = started.status
+            if status is not None:
+                break
             if file.exists():
                 found = json.loads(file.read_bytes())
                 yield Phase(found) if count else Phase(found, *_compare(planned, started, found))
@@ -97,8 +106,8 @@ def _failure(planned: Plan, replayer: Replayer, started: Replay) -> Exception:
             f"The command ended before a lockstep.Trainer had come to step {planned.step}. Give the one that trained "
             "the run, with its full length."
         )
-    if started.first_launch() is None and (lost := replayer.lost_input):
-        return InputError(f"Step {planned.step} cannot be replayed: {lost}.")
+    if started.first_launch() is None and replayer.lost_input:
+        return InputError(f"Step {planned.step} cannot be replayed: {replayer.lost_input}.")
     text = f"The replay of step {planned.step} ended with status {started.status}."
     output = started.output().replace(str(started.folder), str(planned.run.path))
     if started.status != 2:
@@ -108,18 +117,21 @@ def _failure(planned: Plan, replayer: Replayer, started: Replay) -> Exception:
 
 
 def _compare(planned: Plan, started: Replay, found: dict[str, Any]) -> tuple[Verdict, str]:
-    """A step that was skipped, or that ended the run, has no loss on record. The steps before it vouch for it."""
+    """Compare the replay's losses with the run's, and return a verdict with its explanation.
+
+    A step that was skipped, or that ended the run, has no loss on record. The steps before it vouch for it.
+    """
     run = planned.run
     step = planned.step
     loss = found["loss"]
-    theirs = run.losses()
-    ours = (Run(started.folder).losses() if (started.folder / "losses.csv").exists() else {}) | {step: loss}
-    has_loss = not math.isnan(theirs.get(step, math.nan))
-    steps = [own for own in range(planned.start + 1, step + has_loss) if own in theirs]
-    parting = next(compare.in_losses(theirs, ours, steps), None)
+    recorded = run.losses()
+    replayed = (Run(started.folder).losses() if (started.folder / "losses.csv").exists() else {}) | {step: loss}
+    has_loss = not math.isnan(recorded.get(step, math.nan))
+    steps = [number for number in range(planned.start + 1, step + has_loss) if number in recorded]
+    parting = next(compare.in_losses(recorded, replayed, steps), None)
     if has_loss:
         text = f"The loss is {loss!r}"
-    elif step in theirs:
+    elif step in recorded:
         text = f"The run skipped this step. Its loss would have been {loss!r}"
     else:
         text = f"The run failed in this step. Its loss is {loss!r}"
@@ -134,8 +146,10 @@ def _compare(planned: Plan, started: Replay, found: dict[str, Any]) -> tuple[Ver
     parted = f"the run and its replay part at step {parting.step}, where {parting.what}"
     if reason is None:
         return Verdict.FAILED, f"{text}, but {parted}. The code or the data has changed, so this is not the run's step."
-    last = max((own for own in steps if not math.isnan(theirs[own])), default=parting.step)
-    if math.isclose(theirs[last], ours.get(last, math.nan), rel_tol=_ROUNDING):
-        close = f"and the run's is {theirs[step]!r}" if has_loss else "and the losses before it are close to the run's"
+    last = max((number for number in steps if not math.isnan(recorded[number])), default=parting.step)
+    if math.isclose(recorded[last], replayed.get(last, math.nan), rel_tol=_ROUNDING):
+        close = (
+            f"and the run's is {recorded[step]!r}" if has_loss else "and the losses before it are close to the run's"
+        )
         return Verdict.PASSED, f"{text}, {close}. These steps need not give equal bits, as {reason}."
     return Verdict.NOT_VERIFIABLE, f"{text}, but {parted}. These steps need not repeat, as {reason}."

@@ -46,7 +46,10 @@ class Replay:
         return self.process.poll()
 
     def first_launch(self) -> Launch | None:
-        """Waits for its row of launches.jsonl, which comes with its first step. None if it ended before that."""
+        """Wait for the replay's row of launches.jsonl, which comes with its first step, and return it.
+
+        Return None if the replay has ended before that.
+        """
         while self.status is None and not (self.folder / "launches.jsonl").exists():
             time.sleep(_POLL_SECONDS)
         rows = files.complete_lines(self.folder / "launches.jsonl")
@@ -68,7 +71,7 @@ class Replay:
             self.on_progress(step)
 
     def output(self) -> str:
-        """The end of what it printed."""
+        """Return the end of what it printed."""
         if self.log is None:
             return ""
         lines = self.log.read_text(errors="replace").strip().splitlines()
@@ -94,7 +97,7 @@ class Replayer:
 
     @property
     def lost_input(self) -> str | None:
-        """What a built-in recipe would look for in vain."""
+        """Return a sentence on an input of a built-in recipe that is gone, if there is one."""
         settings = {} if self.command else self.run.settings | {"init_from": self.run.config.init_from}
         for name in ("data", "weights", "init_from", "map_run"):
             path = self.data if name == "data" and self.data else settings.get(name)
@@ -131,7 +134,10 @@ class Replayer:
                 _end(process)
 
     def _as_it_ran(self, launch: Launch, checkpoint: Path | None) -> dict[str, Any]:
-        """Steps may have been skipped in any launch. Those that were not listed must turn out not finite again."""
+        """Return the settings with which a replay repeats this launch.
+
+        Steps may have been skipped in any launch. Those that were not listed must turn out not finite again.
+        """
         configs = [row.get("config", {}) for row in self.run.launches()]
         skipped = {step for step, loss in self.run.losses().items() if math.isnan(loss)}
         listed = skipped & {step for config in configs for step in config.get("skip_steps", ())}

@@ -15,7 +15,7 @@ _SLURM_TIME = re.compile(r"(?:(\d+)-)?(\d+)(?::(\d+))?(?::(\d+))?")
 
 
 def script(directives: Sequence[Directive], command: Sequence[str], *, folder: str | None, setup: Sequence[str]) -> str:
-    """A job that runs `command` once for each task. `setup` is shell code; everything else stays text."""
+    """Return a job that runs `command` once for each task. `setup` is shell code; everything else stays text."""
     lines = ["#!/bin/bash", *(f"#SBATCH {_directive(*directive)}" for directive in directives), ""]
     if folder is not None:
         lines.append(f"cd -- {shlex.quote(folder)} || exit")
@@ -30,7 +30,7 @@ def script(directives: Sequence[Directive], command: Sequence[str], *, folder: s
 
 
 def time_limit(text: str) -> tuple[str, float]:
-    """A limit as sbatch takes it, and in seconds. Slurm's own forms keep their meaning: `90` is minutes."""
+    """Return a limit as sbatch takes it, and in seconds. Slurm's own forms keep their meaning: `90` is minutes."""
     text = text.strip()
     if text.lower() in ("0", "infinite", "unlimited"):
         return text, math.inf

@@ -8,7 +8,10 @@ from lockstep.run.tensors import weights
 
 
 def write_checked(path: Path, entries: dict[str, Any]) -> dict[str, Any]:
-    """Returns the entries as they read back. A module's extra state goes into the file's metadata."""
+    """Write a weight file, and return the entries as they read back.
+
+    A module's extra state goes into the file's metadata.
+    """
     digest = weights.write_entries(path, entries)
     stored = weights.read_entries(path)
     if stored.keys() != entries.keys() or weights.sha256(weights.read(path)) != digest:

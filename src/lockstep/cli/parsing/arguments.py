@@ -38,7 +38,10 @@ def wants_help(argv: list[str]) -> bool:
 
 
 def read(options: list[Option], argv: list[str], prog: str) -> dict[str, Any]:
-    """The values that `argv` gives, by name. Defaults are left out, so that the caller can tell what was typed."""
+    """Return the values that `argv` gives, by name.
+
+    Defaults are left out, so that the caller can tell what was typed.
+    """
     parser = _Parser(prog, add_help=False, allow_abbrev=False, argument_default=argparse.SUPPRESS)
     flags = {option.label: option for option in options if not option.positional}
     for label, option in flags.items():
@@ -63,13 +66,16 @@ def call(target: Callable[..., Result], options: list[Option], values: dict[str,
 
 
 def split_flag(word: str) -> tuple[str, str | None]:
-    """`--batch_size=8` as `("--batch-size", "8")`."""
+    """Split a flag from its value: `--batch_size=8` gives `("--batch-size", "8")`."""
     name, equals, value = word.partition("=")
     return name.replace("_", "-"), value if equals else None
 
 
 def value_of(flag: str, argv: list[str]) -> str | None:
-    """The value that `read` will give one flag, for when the others are not yet known. `read` warns of a repeat."""
+    """Return the value that `read` will give one flag, for when the others are not yet known.
+
+    `read` warns of a repeat.
+    """
     found = None
     for word, following in itertools.pairwise([*_before_dashes(argv), "--help"]):
         name, value = split_flag(word)
@@ -79,13 +85,13 @@ def value_of(flag: str, argv: list[str]) -> str | None:
 
 
 def is_flag(word: str) -> bool:
-    """False for `-1e-3`, `-` and `-- a sentence`, which are values."""
+    """Return whether a word is a flag. `-1e-3`, `-` and `-- a sentence` are values."""
     name = word.partition("=")[0]
     return name.startswith("-") and name.lstrip("-")[:1].isalpha() and " " not in name
 
 
 def warn(message: str) -> None:
-    """Under srun or torchrun every rank reads the same command line, and one line is enough."""
+    """Print a warning on one rank only, as under srun or torchrun every rank reads the same command line."""
     from lockstep.cluster import environment
 
     if environment.here().rank == 0:
@@ -97,7 +103,7 @@ def _before_dashes(argv: list[str]) -> list[str]:
 
 
 def _combined(option: Option, givens: list[Any]) -> Any:
-    """The value of a flag from all its occurrences: a list takes them all, and anything else the last."""
+    """Return the value of a flag from all its occurrences: a list takes them all, and anything else the last."""
     if is_sequence(option.kind):
         try:
             return convert([word for words in givens for word in words], option.kind, option.label)
@@ -124,7 +130,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _regular(argv: list[str], flags: dict[str, Option], expects_word: bool, prog: str) -> list[str]:
-    """Every flag spelled with dashes, and every single value joined to its flag, as in `--drop-last=false`."""
+    """Return every flag spelled with dashes, and every single value joined to its flag, as in `--drop-last=false`."""
     words = []
     rest = list(argv)
     while rest:
@@ -152,7 +158,10 @@ def _regular(argv: list[str], flags: dict[str, Option], expects_word: bool, prog
 
 
 def _takes_several(kind: Any, expects_word: bool) -> bool:
-    """A flag that may be one path or several takes one each time, as long as the next word may be the recipe."""
+    """Return whether a flag takes several words at once.
+
+    A flag that may be one path or several takes one each time, as long as the next word may be the recipe.
+    """
     return is_sequence(kind) and not (expects_word and Path in alternatives(kind))
 
 

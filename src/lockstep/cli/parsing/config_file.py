@@ -30,7 +30,7 @@ class Entry:
 
 
 def read_entries(path: Path) -> dict[str, Entry]:
-    """The file's settings, by field name."""
+    """Return the file's settings, by field name."""
     if path.is_dir():
         raise InputError(f"--config {path} is a folder. Give a file, such as {path / 'config.yaml'}.")
     text = read_text(path, MAX_BYTES)
@@ -47,7 +47,10 @@ def settings_from(entries: dict[str, Entry], options: list[Option]) -> dict[str,
 
 
 def _documents(path: Path, text: str) -> list[yaml.Node]:
-    """Nodes, and not Python values, because YAML's own types would read 010 as 8 and 1e-3 as text."""
+    """Parse a YAML file into nodes.
+
+    They are not made Python values, because YAML would read 010 as 8 and 1e-3 as text.
+    """
     try:
         return [node for node in yaml.compose_all(text, yaml.BaseLoader) if node.value]
     except yaml.MarkedYAMLError as error:
@@ -65,7 +68,8 @@ def _documents(path: Path, text: str) -> list[yaml.Node]:
 def _entries(path: Path, text: str) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     for document in _documents(path, text):
-        for key, node in document.value if isinstance(document, yaml.MappingNode) else [(document, None)]:
+        pairs = document.value if isinstance(document, yaml.MappingNode) else [(document, None)]
+        for key, node in pairs:
             place = f"{path}, line {key.start_mark.line + 1}"
             if node is None or not isinstance(key, yaml.ScalarNode):
                 raise InputError(f"{place}: write each setting as `name: value`, with a space after the colon.")

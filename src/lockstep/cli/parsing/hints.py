@@ -59,7 +59,7 @@ _NO_SUCH_SETTING = {
 
 
 def hint(name: str, names: Collection[str]) -> str | None:
-    """One or two sentences on what to write in place of `name`."""
+    """Return one or two sentences on what to write in place of `name`."""
     if _bare(name) in _NO_SUCH_SETTING:
         return _NO_SUCH_SETTING[_bare(name)]
     guess = nearest(name, names)
@@ -67,7 +67,7 @@ def hint(name: str, names: Collection[str]) -> str | None:
 
 
 def nearest(name: str, names: Collection[str]) -> str | None:
-    """The one of `names` that `name` was most likely meant to be."""
+    """Return the one of `names` that `name` was most likely meant to be."""
     known = {_bare(each): each for each in names}
     word = _bare(name)
     meanings = [ours for ours, theirs in _SYNONYMS.items() if word in theirs.split()]

@@ -27,12 +27,15 @@ class Option:
 
     @property
     def label(self) -> str:
-        """What the user types, or sees on the usage line."""
+        """Return what the user types, or sees on the usage line."""
         return self.name.upper() if self.positional else flag(self.name)
 
 
 def options_of(target: Callable[..., Any], *, skip: int = 0) -> list[Option]:
-    """One option for each field or parameter after the first `skip`. Positional-only parameters are positional."""
+    """Return one option for each field or parameter after the first `skip`.
+
+    Positional-only parameters are positional.
+    """
     if isinstance(target, type) and dataclasses.is_dataclass(target):
         return [_from_field(target, field) for field in dataclasses.fields(target) if field.init]
     parameters = list(inspect.signature(target).parameters.values())[skip:]
@@ -49,11 +52,12 @@ def options_of(target: Callable[..., Any], *, skip: int = 0) -> list[Option]:
 
 
 def documented(options: list[Option], target: Callable[..., Any]) -> list[Option]:
-    """The options with their help: the string under a field, or a line of the docstring's `Args:`."""
+    """Return the options with their help: the string under a field, or a line of the docstring's `Args:`."""
     import docstring_parser
 
     texts: dict[str, str] = {}
-    for owner in reversed(target.__mro__[:-1]) if isinstance(target, type) else [target]:
+    owners = list(reversed(target.__mro__[:-1])) if isinstance(target, type) else [target]  # a subclass's text wins
+    for owner in owners:
         try:
             parameters = docstring_parser.parse_from_object(owner).params
         except (docstring_parser.ParseError, OSError, SyntaxError, TypeError):
@@ -63,7 +67,7 @@ def documented(options: list[Option], target: Callable[..., Any]) -> list[Option
 
 
 def description_of(target: Callable[..., Any]) -> str:
-    """The docstring, without its `Args:` section."""
+    """Return the docstring, without its `Args:` section."""
     text = inspect.cleandoc(target.__doc__ or "")
     if text.startswith(f"{getattr(target, '__name__', '')}("):
         return ""  # The signature, which @dataclass puts in place of a missing docstring.

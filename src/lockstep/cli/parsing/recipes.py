@@ -30,7 +30,7 @@ def looks_like_recipe(word: str) -> bool:
 
 
 def short_name(name: str) -> str:
-    """`digits` for `digits`, and `Name` for `file.py:Name`."""
+    """Return a recipe's name without its file: `digits` for `digits`, and `Name` for `file.py:Name`."""
     return name.rpartition(":")[2]
 
 
@@ -45,7 +45,7 @@ def find(name: str) -> type[Recipe]:
 
 
 def of_run(run: "Run", named: str | None) -> Recipe:
-    """The recipe that trained a run, with the settings that it had. `named` is the user's --recipe."""
+    """Return the recipe that trained a run, with the settings that it had. `named` is the user's --recipe."""
     if named is None and run.recipe is None:
         raise InputError(
             f"{run.path} was trained by a script, not a recipe, so Lockstep cannot build its model. "
@@ -76,7 +76,7 @@ def of_run(run: "Run", named: str | None) -> Recipe:
 
 
 def is_same(recorded: str, name: str, kind: type[Recipe]) -> bool:
-    """Whether a file that records a recipe means this one. A user's file may move, so only its class counts."""
+    """Return whether a file that records a recipe means this one. A user's file may move, so only its class counts."""
     return recorded == name if recorded in BUILT_IN else name not in BUILT_IN and short_name(recorded) == kind.__name__
 
 
@@ -95,19 +95,20 @@ def _imported(path: Path) -> ModuleType:
         name += "_"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[name] = module
     try:
         spec.loader.exec_module(module)
     except Exception as error:
         del sys.modules[name]
         if isinstance(error, InputError):
             raise
-        raise InputError(f"The recipe file {path} failed as it was imported.\n{_own_trace(error, path)}") from error
+        raise InputError(f"The recipe file {path} failed as it was imported.\n{_user_trace(error, path)}") from error
     return module
 
 
-def _own_trace(error: Exception, path: Path) -> str:
-    """The traceback from the user's file on. The frames before it are Lockstep's and importlib's."""
+def _user_trace(error: Exception, path: Path) -> str:
+    """Return the traceback from the user's file on. The frames before it are Lockstep's and importlib's."""
     trace = error.__traceback__
     while trace and trace.tb_frame.f_code.co_filename != str(path):
         trace = trace.tb_next
@@ -116,20 +117,20 @@ def _own_trace(error: Exception, path: Path) -> str:
 
 def _class_in(module: ModuleType, file: str, attribute: str) -> type[Recipe]:
     recipes = {name: value for name, value in vars(module).items() if _is_recipe(value)}
-    own = [name for name, value in recipes.items() if value.__module__ == module.__name__]
+    defined = [name for name, value in recipes.items() if value.__module__ == module.__name__]
     if attribute in recipes:
         return recipes[attribute]
-    if not attribute and len(own) == 1:
-        return recipes[own[0]]
+    if not attribute and len(defined) == 1:
+        return recipes[defined[0]]
     if hasattr(module, attribute):
         raise InputError(f"{attribute} in {file} is not a recipe. Write it as `class {attribute}(lockstep.Recipe):`.")
-    if not own:
+    if not defined:
         raise InputError(
             f"{file} has no subclass of lockstep.Recipe. If it is a training script, run it with `python {file}`."
         )
     if not attribute:
-        raise InputError(f"{file} has several recipes. Name one: {', '.join(f'{file}:{name}' for name in own)}.")
-    raise InputError(f"{file} has no recipe named {attribute!r}. {suggest(attribute, own)}")
+        raise InputError(f"{file} has several recipes. Name one: {', '.join(f'{file}:{name}' for name in defined)}.")
+    raise InputError(f"{file} has no recipe named {attribute!r}. {suggest(attribute, defined)}")
 
 
 def _is_recipe(value: Any) -> bool:
@@ -152,7 +153,10 @@ def _prepared(kind: type[Recipe]) -> type[Recipe]:
 
 
 def _make_dataclass(kind: type[Recipe]) -> None:
-    """Without @dataclass, or with `lr = 0.1` and no annotation, the class's values would be ignored in silence."""
+    """Make a recipe a dataclass, or refuse one whose values @dataclass has ignored.
+
+    Without @dataclass, or with `lr = 0.1` and no annotation, the class's values would be ignored in silence.
+    """
     annotations = inspect.get_annotations(kind)
     inherited = {field.name: field for field in dataclasses.fields(kind)}
     unannotated = {
@@ -163,8 +167,10 @@ def _make_dataclass(kind: type[Recipe]) -> None:
     if "__dataclass_fields__" not in vars(kind):
         kind.__annotations__ = annotations | unannotated
         dataclasses.dataclass(kind, kw_only=True)
-    elif stale := [name for name in unannotated if vars(kind)[name] is not inherited[name].default]:
-        name = stale[0]
+        return
+    ignored = [name for name in unannotated if vars(kind)[name] is not inherited[name].default]
+    if ignored:
+        name = ignored[0]
         raise InputError(
             f"{kind.__name__} sets {name} without a type, so @dataclass ignores it. "
             f"Write `{name}: {type(vars(kind)[name]).__name__} = {vars(kind)[name]!r}`."

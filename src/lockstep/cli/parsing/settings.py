@@ -12,7 +12,7 @@ CONFIG_FIELDS = tuple(field.name for field in dataclasses.fields(Config))
 
 
 def layered(defaults: Mapping[str, Any], *layers: Mapping[str, Any]) -> Config:
-    """The config from a recipe's defaults and the user's layers, of which the last wins."""
+    """Return the config from a recipe's defaults and the user's layers, of which the last wins."""
     for name in defaults:
         if name not in CONFIG_FIELDS:
             raise InputError(
@@ -30,13 +30,16 @@ def layered(defaults: Mapping[str, Any], *layers: Mapping[str, Any]) -> Config:
 
 
 def warn_of_bare_seconds(limit: object) -> None:
-    """Slurm reads a bare number as minutes, and many scripts read it as hours."""
+    """Warn if a time limit has no unit. Slurm reads a bare number as minutes, and many scripts read it as hours."""
     if isinstance(limit, int | float) and limit < 60:
         warn(f"--time-limit {limit:g} means {limit:g} seconds. Give it a unit: {limit:g}s, {limit:g}m or {limit:g}h.")
 
 
 def _fitted(micro: int, batch: int) -> int:
-    """A default micro-batch size that divides the user's batch. It decides the bits, so it ignores the launch."""
+    """Return a default micro-batch size that divides the user's batch.
+
+    It decides the bits, so it ignores the launch.
+    """
     if 0 < batch < micro:
         return batch
     # Below half, BatchNorm and speed would suffer unnoticed. Config then refuses, and names sizes that work.

@@ -35,29 +35,38 @@ _CLOSING = (
 
 
 def train_page(launching: type, name: str | None, kind: type[Recipe] | None) -> str:
-    own = documented(options_of(kind or Recipe), kind or Recipe)
+    recipe_options = documented(options_of(kind or Recipe), kind or Recipe)
     defaults: dict[str, Any] = {"run_dir": "runs/RECIPE"}
     if kind is None:
         listing = {**{name: _SUMMARIES.get(name, "") for name in BUILT_IN}, "file.py:Name": "Your own lockstep.Recipe"}
         lines = "\n".join(f"  {name:<14}{summary}" for name, summary in listing.items())
         about = f"{_ABOUT}\n\nrecipes:\n{lines}\n\n{_MORE}"
-        own = [dataclasses.replace(option, default=None) for option in own]
+        recipe_options = [dataclasses.replace(option, default=None) for option in recipe_options]
     else:
         about = description_of(kind) or _ABOUT
-        defaults = {"run_dir": f"runs/{name if name in BUILT_IN else kind.__name__}", **_defaults_of(kind, own)}
+        defaults = {
+            "run_dir": f"runs/{name if name in BUILT_IN else kind.__name__}",
+            **_defaults_of(kind, recipe_options),
+        }
 
-    sections: dict[str, list[Option]] = {"the recipe": own, "launch": documented(options_of(launching), launching)}
+    sections: dict[str, list[Option]] = {
+        "the recipe": recipe_options,
+        "launch": documented(options_of(launching), launching),
+    }
     for option in documented(options_of(Config), Config):
         if option.name in _SECTIONS:
-            section = sections[_SECTIONS[option.name]] = []
+            section: list[Option] = []
+            sections[_SECTIONS[option.name]] = section
         section.append(dataclasses.replace(option, default=defaults.get(option.name, option.default)))
     return page(f"lockstep train {name or 'RECIPE'} [options]", about, sections, _CLOSING)
 
 
-def _defaults_of(kind: type[Recipe], own: list[Option]) -> dict[str, Any]:
+def _defaults_of(kind: type[Recipe], recipe_options: list[Option]) -> dict[str, Any]:
     # A recipe may refuse to be built without some flag, and its help must still show.
     recipe = object.__new__(kind)
-    vars(recipe).update({option.name: None if option.default is REQUIRED else option.default for option in own})
+    vars(recipe).update(
+        {option.name: None if option.default is REQUIRED else option.default for option in recipe_options}
+    )
     try:
         return dict(recipe.config_defaults())
     except (AttributeError, LookupError, TypeError, ValueError):

@@ -22,7 +22,10 @@ _NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d{1,3})?")
 
 
 def convert(given: Any, kind: Any, name: str) -> Any:
-    """`given` (text, a list of texts, or None) as a `kind`. `name` is what an error calls the setting."""
+    """Convert `given`, which is text, a list of texts or None, to a `kind`.
+
+    `name` is what an error calls the setting.
+    """
     try:
         return _convert(given, kind)
     except ValueError:
@@ -33,14 +36,17 @@ def convert(given: Any, kind: Any, name: str) -> Any:
 
 
 def restore(stored: Any, kind: Any, name: str) -> Any:
-    """A value from a run's JSON as a `kind`. Unlike typed text, a stored "none" or "10" is known to be a string."""
+    """Return a value from a run's JSON as a `kind`.
+
+    Unlike typed text, a stored "none" or "10" is known to be a string.
+    """
     if isinstance(stored, str) and str in alternatives(kind):
         return stored
     return convert(as_text(stored), kind, name)
 
 
 def as_text(value: Any) -> Any:
-    """A stored value in the form that `convert` takes."""
+    """Return a stored value in the form that `convert` takes."""
     if isinstance(value, tuple | list):
         return [as_text(item) for item in value]
     if isinstance(value, enum.Enum):
@@ -51,7 +57,7 @@ def as_text(value: Any) -> Any:
 
 
 def alternatives(kind: Any) -> list[Any]:
-    """The members of a union, or the type alone."""
+    """Return the members of a union, or the type alone."""
     if get_origin(kind) is Annotated:
         return alternatives(get_args(kind)[0])
     if get_origin(kind) in (Union, types.UnionType):
@@ -76,7 +82,7 @@ def is_supported(kind: Any) -> bool:
 
 
 def placeholder(kind: Any) -> str:
-    """What stands for the value on a help page."""
+    """Return what stands for the value on a help page."""
     members = _without_none(kind)
     if is_sequence(kind):
         items = _item_types(next(filter(is_sequence, members)))
@@ -107,8 +113,12 @@ def _convert(given: Any, kind: Any) -> Any:
 
 def _sequence(given: Any, kind: Any) -> Any:
     items = _item_types(kind)
-    words = given if isinstance(given, list) else [] if given is None else [given]
-    if not any(member is str or _is_path(member) for item in items for member in alternatives(item)):
+    if given is None:
+        given = []
+    words = given if isinstance(given, list) else [given]
+    members = [member for item in items for member in alternatives(item)]
+    holds_text = any(member is str or _is_path(member) for member in members)
+    if not holds_text:  # so a word such as "[1, 2]" or "1,2" can be split
         words = [part for word in words for part in re.split(r"[,\s]+", str(word).strip("[]() ")) if part]
     if items[-1] is ...:
         items = items[:1] * len(words)

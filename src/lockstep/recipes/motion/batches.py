@@ -14,7 +14,7 @@ from lockstep.recipes.motion.text import CaptionVectors
 
 
 def turned(vectors: Tensor, angle: Tensor) -> Tensor:
-    """Each example's vectors (batch, ..., 3) turned about the vertical by its angle (batch,)."""
+    """Return each example's vectors (batch, ..., 3) turned about the vertical by its angle (batch,)."""
     x, y, z = vectors.unbind(-1)
     angle = angle.view(-1, *[1] * (x.ndim - 1))
     cos = angle.cos()
@@ -92,7 +92,10 @@ def dataset(
     mix_ratio: float = 0.0,
     fingerprint: str | None = None,
 ) -> lockstep.Tensors:
-    """`augment` draws a caption and a first frame. Without it, each clip has its first of both."""
+    """Return the clips as a dataset of tensors.
+
+    `augment` draws a caption and a first frame. Without it, each clip has its first of both.
+    """
     wanted = ["affordance", "points"]
     if stage == "motion" or scene_network:
         wanted.append("neighbours")

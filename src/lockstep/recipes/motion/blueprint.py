@@ -54,7 +54,10 @@ class Blueprint:
         return set((self.trained_clips or "").split())
 
     def check_encoder(self, encoder: str, probe: np.ndarray, run_dir: Path) -> None:
-        """An encoder is known by the vector that it gives for `text.PROBE`, so it may move or have another name."""
+        """Refuse a text encoder that is not the run's.
+
+        An encoder is known by the vector that it gives for `text.PROBE`, so it may move or have another name.
+        """
         if len(probe) != self.text_width or not np.allclose(probe[:8], self.text_probe, atol=1e-3):
             fault = "has changed since" if encoder == self.text_encoder else f"is not {self.text_encoder}, with which"
             raise InputError(

@@ -28,7 +28,10 @@ def cache_path(kind: str, *key: object) -> Path:
 
 
 def build_once(path: Path, make: Callable[[Path], object]) -> Path:
-    """The path of the entry, which is another if the first has lost files, as to a scratch disk's cleaner."""
+    """Build a cache entry unless it exists, and return its path.
+
+    That is another path if the first has lost files, as to a scratch disk's cleaner.
+    """
 
     def guarded(temporary: Path) -> None:
         try:
@@ -56,7 +59,7 @@ def _is_whole(path: Path) -> bool:
 
 
 def stamps(paths: Iterable[Path]) -> str:
-    """A digest that changes when one of the files changes, appears or goes."""
+    """Return a digest that changes when one of the files changes, appears or goes."""
 
     def stamp(path: Path) -> tuple[object, ...]:
         try:
@@ -70,7 +73,10 @@ def stamps(paths: Iterable[Path]) -> str:
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """On a CPU the thread count changes the bits, and a cache is shared by runs with any count."""
+    """Compute on one thread.
+
+    On a CPU the thread count changes the bits, and a cache is shared by runs with any count.
+    """
     import torch
 
     threads = torch.get_num_threads()
@@ -82,7 +88,10 @@ def one_thread() -> Iterator[None]:
 
 
 def on_all_cores(work: Callable[[Item], Result], items: Sequence[Item], doing: str) -> Iterator[Result]:
-    """`map`, in order, with few results held at a time. Long jobs report their progress."""
+    """Yield the results of `work` in order, as `map` does, with few of them held at a time.
+
+    Long jobs report their progress.
+    """
     cores = min(16, len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1)
     with ThreadPoolExecutor(cores) as pool:
         for start in range(0, len(items), 100):

@@ -91,11 +91,11 @@ class Clips:
         return (self.arrays | self.floor)["points"].shape[-1] - 3
 
     def some_scenes(self) -> np.ndarray:
-        """The points of at most 64 clips, evenly spaced."""
+        """Return the points of at most 64 clips, evenly spaced."""
         return self.floor["points"][None] if self.floor else self.arrays["points"][:: len(self) // 64 + 1]
 
     def colours(self) -> list[float]:
-        """Black and white, on the scale of the scenes' features."""
+        """Return black and white, on the scale of the scenes' features."""
         features = self.some_scenes()[..., 3:]
         if not features.size or features.min() < 0:
             return [-1.0, 1.0]
@@ -117,7 +117,7 @@ def _skipped_lines(skipped: dict[str, list[str]]) -> list[str]:
 
 
 def _rows(source: Source, clip: Clip, floor: np.ndarray) -> dict[str, np.ndarray]:
-    """One clip's row of each array."""
+    """Return one clip's row of each array."""
     joints = clip.joints
     scene = clip.scene
     rows = {}

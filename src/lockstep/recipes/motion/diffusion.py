@@ -47,7 +47,7 @@ class Diffusion(nn.Module):
         return scheduler
 
     def forward(self, clean: Tensor) -> tuple[Tensor, Tensor]:
-        """A batch (batch, rows, columns) with noise added, and the random timestep of each example."""
+        """Return a batch (batch, rows, columns) with noise added, and the random timestep of each example."""
         time = torch.randint(self.timesteps, (len(clean),), device=clean.device)
         return self.signal[time, None, None] * clean + self.noise[time, None, None] * torch.randn_like(clean), time
 

@@ -22,7 +22,8 @@ _TRUNK = "#333333"
 _SHADOW = "#a8a8a8"
 _GRID = "#e0e0e0"
 _COLOURS = (_RIGHT, _LEFT, _TRUNK, _RIGHT, _LEFT)  # of CHAINS
-_CEILING, _NEAR_WALL = 2.2, 1.2  # metres above which a scene is cut away: everywhere, and in front of the person
+_CEILING = 2.2  # metres above which a scene is cut away
+_NEAR_WALL = 1.2  # the same in front of the person
 
 
 class _Camera:
@@ -41,7 +42,7 @@ class _Camera:
         self.limb_width = max(3, round(self.scale * 0.04))
 
     def view(self, xyz: np.ndarray) -> np.ndarray:
-        """Right, up and towards the viewer, in metres."""
+        """Return the points in the camera's axes: right, up and towards the viewer, in metres."""
         x, y, z = np.moveaxis(turned(xyz, self.turn), -1, 0)
         return np.stack([x, y * np.cos(self.tilt) - z * np.sin(self.tilt), z], -1)
 
@@ -52,7 +53,7 @@ class _Camera:
         return list(map(tuple, self.project(xyz)))
 
     def nearness(self, xyz: np.ndarray) -> np.ndarray:
-        """Along the line of sight, in metres."""
+        """Return how near the points are along the line of sight, in metres."""
         return self.view(xyz)[:, 2] * np.cos(self.tilt) + xyz[:, 1] * np.sin(self.tilt)
 
 
@@ -64,7 +65,9 @@ class _Room(NamedTuple):
 
 
 def write_gif(path: Path, joints: np.ndarray, scene: np.ndarray | None, caption: str, fps: float) -> None:
-    """The left limbs are blue and the right orange. The floor's grid is one metre wide.
+    """Write a motion as an animated GIF.
+
+    The left limbs are blue and the right orange. The floor's grid is one metre wide.
 
     `scene` has xyz, and perhaps colours from 0 to 1. What is behind furniture is drawn faintly.
     """
@@ -107,7 +110,7 @@ def _grid(camera: _Camera, joints: np.ndarray) -> Image.Image:
 
 
 def _draw_scene(image: Image.Image, camera: _Camera, scene: np.ndarray, joints: np.ndarray) -> _Room | None:
-    """Draws the points as discs that join into surfaces. Returns None if the scene is out of view."""
+    """Draw the points as discs that join into surfaces. Return None if the scene is out of view."""
     in_front = camera.view(scene[:, :3])[:, 2] > camera.view(joints[:, 0])[:, 2].min()
     scene = scene[(scene[:, 1] > -0.2) & (scene[:, 1] < np.where(in_front, _NEAR_WALL, _CEILING))]
     at = np.floor(camera.project(scene[:, :3])).astype(int)
@@ -143,7 +146,7 @@ def _draw_shadow(draw: ImageDraw.ImageDraw, camera: _Camera, pose: np.ndarray) -
 
 
 def _draw_body(draw: ImageDraw.ImageDraw, camera: _Camera, pose: np.ndarray, outline: int = 0) -> None:
-    """With `outline`, in white and that many pixels larger."""
+    """Draw one pose. With `outline`, it is white and that many pixels larger."""
     depth = camera.view(pose)[:, 2]
     width = camera.limb_width + 2 * outline
     for limb, colour in sorted(zip(CHAINS, _COLOURS, strict=True), key=lambda pair: depth[list(pair[0])].mean()):
@@ -154,7 +157,10 @@ def _draw_body(draw: ImageDraw.ImageDraw, camera: _Camera, pose: np.ndarray, out
 def write_map(
     path: Path, xyz: np.ndarray, affordance: np.ndarray, joints: np.ndarray | None, caption: str, up: str
 ) -> None:
-    """Each joint's map from above, with that joint's path over it. Positions are in the scene's own axes."""
+    """Write a picture of each joint's map from above, with that joint's path over it.
+
+    Positions are in the scene's own axes.
+    """
     ground = [0, 2] if up == "y" else [0, 1]
     figure = Figure((9, 6), layout="constrained")
     panels = figure.subplots(2, 3, sharex=True, sharey=True)

@@ -52,7 +52,7 @@ def evaluate(
     seed: int,
     out: Path | None = None,
 ) -> dict:
-    """Each measure by name, and the real clips' as real_NAME. One that the data cannot give is None."""
+    """Return each measure by name, and the real clips' as real_NAME. One that the data cannot give is None."""
     if most < 1 or samples < 1:
         raise InputError(f"clips is {most} and samples is {samples}. Give 1 or more of each.")
     config = pipeline.last.run.config
@@ -151,7 +151,8 @@ def _caveats(pipeline: Pipeline, source: Source, clips: Clips, chosen: list[int]
         return
     if pipeline.blueprint.flat_scenes and not points.are_flat(clips.some_scenes()):
         yield "The run learnt on empty floors, so these scores are of a model that has never seen furniture."
-    if 0 < (aimed := int(clips.arrays["target"][chosen].any(1).sum())) < len(chosen):
+    aimed = int(clips.arrays["target"][chosen].any(1).sum())
+    if 0 < aimed < len(chosen):
         yield (
             f"The target measures are over {aimed} of {len(chosen)} clips. "
             f"The others have no target among the {source.size.points} points that the model sees."
@@ -187,9 +188,11 @@ def _generate(
 
 def _measure_samples(into: Measures, blueprint: Blueprint, source: Source, clips: Clips, made: list[Samples]) -> None:
     for clip, _, maps, _, motions in made:
-        for affordance in maps if source.layout.has_motions else ():
+        scored_maps = list(maps) if source.layout.has_motions else []  # without a real motion, there is no real map
+        for affordance in scored_maps:
             _add(into, {"map_error": metrics.map_error(affordance, clips.arrays["affordance"][clip])})
-            if not clips.floor and (target := clips.arrays["target"][clip]).any():
+            if not clips.floor and clips.arrays["target"][clip].any():
+                target = clips.arrays["target"][clip]
                 _add(into, _named(metrics.to_target(points.to_distance(affordance, blueprint.sigma), target)))
         for joints in motions:
             _add(into, _of_motion(joints, blueprint, source, clips, clip))

@@ -5,14 +5,16 @@ from scipy import sparse
 from scipy.sparse.linalg import spsolve
 
 _LEGS = ((1, 4, 7, 10), (2, 5, 8, 11))  # hip, knee, ankle and foot
-_DOWN, _NEARLY_DOWN = 0.05, 0.08  # metres. A foot between them is down only if it is slow, as it may be swinging.
+_DOWN = 0.05  # metres
+_NEARLY_DOWN = 0.08  # a foot between the two is down only if it is slow, as it may be swinging
 _SLOW = 0.6  # metres a second
-_HOLD, _SMOOTH = 1.0, 0.06  # seconds over which a foot is held still, and over which its path is smoothed
+_HOLD = 1.0  # seconds over which a foot is held still
+_SMOOTH = 0.06  # seconds over which its path is smoothed
 _GROUND = [0, 2]
 
 
 def planted(joints: np.ndarray, fps: float) -> np.ndarray:
-    """Joints (frames, 22, 3) with each foot held still while it is down, as far as its leg reaches."""
+    """Return joints (frames, 22, 3) with each foot held still while it is down, as far as its leg reaches."""
     result = joints.astype(np.float64)
     for leg in _LEGS:
         hip, knee, ankle, foot = result[:, leg].swapaxes(0, 1)
@@ -26,7 +28,7 @@ def planted(joints: np.ndarray, fps: float) -> np.ndarray:
 
 
 def _held(foot: np.ndarray, fps: float) -> np.ndarray:
-    """The ground path (frames, 2) that best stays near the foot's own, is still while it is down, and is smooth."""
+    """Return the ground path (frames, 2) that best stays near the foot's, is still while it is down, and is smooth."""
     path = foot[:, _GROUND]
     frames = sparse.eye_array(len(foot), format="csr")
     height = np.maximum(foot[1:, 1], foot[:-1, 1])
@@ -40,7 +42,7 @@ def _held(foot: np.ndarray, fps: float) -> np.ndarray:
 
 
 def _within_reach(hip: np.ndarray, ankle: np.ndarray, thigh: np.ndarray, shin: np.ndarray) -> np.ndarray:
-    """An ankle that is too far from its hip, or too near, is moved along the ground, so that no bone stretches."""
+    """Move an ankle that is too far from its hip, or too near, along the ground, so that no bone stretches."""
     offset = ankle - hip
     least, most = (np.sqrt(np.maximum(span**2 - offset[:, 1:2] ** 2, 0)) for span in (thigh - shin, thigh + shin))
     away = _length(offset[:, _GROUND])
@@ -49,7 +51,7 @@ def _within_reach(hip: np.ndarray, ankle: np.ndarray, thigh: np.ndarray, shin: n
 
 
 def _knee(hip: np.ndarray, knee: np.ndarray, ankle: np.ndarray, foot: np.ndarray, moved: np.ndarray) -> np.ndarray:
-    """Where the knee is once the ankle has moved, with the same thigh and shin, bent the same way."""
+    """Return where the knee is once the ankle has moved, with the same thigh and shin, bent the same way."""
     thigh = _length(knee - hip)
     shin = _length(ankle - knee)
     span = _length(moved - hip)

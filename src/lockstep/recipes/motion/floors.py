@@ -8,7 +8,9 @@ from scipy.spatial import KDTree
 LEVEL = 3
 """Degrees. At this slope, the ground 2 m away is 10 cm too high or too low."""
 _WALL = 80  # degrees
-_VOXEL, _CELL, _THICKNESS = 0.08, 0.25, 0.05  # metres
+_VOXEL = 0.08  # metres
+_CELL = 0.25  # metres
+_THICKNESS = 0.05  # metres
 _LEAST_AREA = 1.0  # square metres
 _MOST_BELOW = 0.1  # of the points. Scans have stray ones under the floor, but a table has its legs there.
 _CANDIDATES = 200
@@ -20,7 +22,10 @@ class Floor(NamedTuple):
 
 
 def find_floor(xyz: np.ndarray) -> Floor | None:
-    """The widest level plane with little beneath it, or else the widest sloping one that is not a wall. Y is up."""
+    """Return the widest level plane with little beneath it, or else the widest sloping one that is not a wall.
+
+    Y is up.
+    """
     # One point in each voxel, so that a dense part counts by its area and its noise does not decide the normals.
     xyz = xyz[np.unique(np.floor(xyz / _VOXEL), axis=0, return_index=True)[1]]
     if len(xyz) < 12:
@@ -47,7 +52,7 @@ def find_floor(xyz: np.ndarray) -> Floor | None:
 
 
 def _normal(patches: np.ndarray) -> np.ndarray:
-    """The upward unit normal of the plane that best fits each patch (..., points, 3)."""
+    """Return the upward unit normal of the plane that best fits each patch (..., points, 3)."""
     centred = patches - patches.mean(-2, keepdims=True)
     normal = np.linalg.eigh(centred.swapaxes(-1, -2) @ centred)[1][..., 0]
     return np.where(normal[..., 1:2] < 0, -normal, normal)

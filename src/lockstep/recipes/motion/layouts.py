@@ -70,7 +70,7 @@ class Layout:
         self.root = root
 
     def names(self, split: str) -> list[str]:
-        """A split's ids, or none if the folder has no such split."""
+        """Return a split's ids, or none if the folder has no such split."""
         path = self.root / f"{split}.txt"
         return read_split(path) if path.exists() else []
 
@@ -82,7 +82,7 @@ class Layout:
         """Refuse the folder if a caption could belong to another clip."""
 
     def files(self, name: str) -> list[Path]:
-        """Every file that may be read for an id."""
+        """Return every file that may be read for an id."""
         raise NotImplementedError
 
     def read(self, name: str, representation: str) -> Entry:
@@ -146,7 +146,7 @@ class HumanML3D(Layout):
         return representations.decode(vectors, "h3d"), vectors if representation == "h3d" else None
 
     def _captions(self, name: str, source: str, entry: Entry) -> dict[tuple[float, float], dict[int, Caption]]:
-        """Each span's captions, by their line from 0."""
+        """Return each span's captions, by their line from 0."""
         path = self.root / "texts" / f"{name}.txt"
         swap = source != name and not path.exists()
         if swap:
@@ -264,7 +264,8 @@ def open_layout(data: Path | None, up: str | None = None, fps: float | None = No
     elif (root / "contact_motion").is_dir():
         layout = ContactMotion(root)
     elif (root / "anno.csv").is_file() and (root / "points").is_dir():
-        layout, up = Custom(root), None  # a run's --up describes the data that it was trained on
+        layout = Custom(root)
+        up = None  # a run's --up describes the data that it was trained on
     else:
         problem = "holds no motions" if root.is_dir() else "is not a folder"
         raise InputError(f"{root} {problem}. Give --data a folder with {wanted}.")
@@ -302,7 +303,7 @@ def _short(path: Path) -> str:
 
 
 def _load(path: Path) -> dict[str, np.ndarray]:
-    """The arrays of an .npz file by name, or that of an .npy file under the empty name."""
+    """Return the arrays of an .npz file by name, or that of an .npy file under the empty name."""
     try:
         with path.open("rb") as file:
             loaded = np.load(file, allow_pickle=False)

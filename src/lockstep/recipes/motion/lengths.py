@@ -6,7 +6,7 @@ _RIDGE = 0.05
 
 
 def fit(vectors: np.ndarray, lengths: np.ndarray) -> list[float]:
-    """Ridge regression from caption vectors to the log of the length: the weights, then the intercept."""
+    """Fit a ridge regression from caption vectors to the log of the length. Return the weights, then the intercept."""
     x = vectors.astype(np.float64)
     y = np.log(lengths)
     centred = x - x.mean(0)

@@ -25,12 +25,15 @@ TARGET_MEASURES = ("target_mean", "target_pelvis", "target_nearest", *(f"target_
 
 
 def bone_lengths(joints: np.ndarray) -> np.ndarray:
-    """(frames, 21), in metres."""
+    """Return the length of each bone in each frame, (frames, 21), in metres."""
     return np.linalg.norm(joints[:, _PARENTS] - joints[:, _CHILDREN], axis=-1)
 
 
 def of_motion(joints: np.ndarray, fps: float, real_bones: np.ndarray) -> dict[str, float]:
-    """`real_bones` holds the 21 mean lengths in the training clips."""
+    """Return the measures of a motion that need no scene.
+
+    `real_bones` holds the 21 mean lengths in the training clips.
+    """
     steps = np.linalg.norm(np.diff(joints[..., [0, 2]], axis=0), axis=-1) * fps  # (frames - 1, 22), over the ground
     low = joints[:, FEET, 1] < _CONTACT_HEIGHT
     planted = low[1:] & low[:-1]
@@ -45,7 +48,7 @@ def of_motion(joints: np.ndarray, fps: float, real_bones: np.ndarray) -> dict[st
 
 
 def in_scene(joints: np.ndarray, xyz: np.ndarray) -> dict[str, float]:
-    """The published contact and non-collision scores, with capsules in place of the body's mesh."""
+    """Return the published contact and non-collision scores, with capsules in place of the body's mesh."""
     nearby = _near(joints.reshape(-1, 3), xyz)
     gaps = [_to_body(pose, _near(pose, nearby)) for pose in joints]
     return {
@@ -55,28 +58,32 @@ def in_scene(joints: np.ndarray, xyz: np.ndarray) -> dict[str, float]:
 
 
 def goal_distance(joints: np.ndarray, target: np.ndarray, caption: str) -> float:
-    """From the capsules to the nearest of the target's points, in the frame where the published score measures it."""
+    """Return the distance from the capsules to the nearest of the target's points.
+
+    It is taken in the frame where the published score measures it.
+    """
     pose = joints[0 if caption.lower().startswith("stand up") else -1]
     return max(float(_to_body(pose, target).min()), 0.0)
 
 
 def _near(joints: np.ndarray, xyz: np.ndarray) -> np.ndarray:
-    """The points that could touch the body."""
+    """Return the points that could touch the body."""
     reach = _RADII.max() + _TOUCHING
     return xyz[((xyz > joints.min(0) - reach) & (xyz < joints.max(0) + reach)).all(1)]
 
 
 def _to_body(pose: np.ndarray, xyz: np.ndarray) -> np.ndarray:
-    """Each point's distance from the nearest capsule. It is negative inside."""
+    """Return each point's distance from the nearest capsule. It is negative inside."""
     start = pose[_PARENTS]
     end = pose[_CHILDREN]
-    offsets, bones = xyz[:, None] - start, end - start  # (points, 21, 3) and (21, 3)
+    offsets = xyz[:, None] - start  # (points, 21, 3)
+    bones = end - start  # (21, 3)
     along = ((offsets * bones).sum(-1) / np.maximum(np.square(bones).sum(-1), 1e-12)).clip(0, 1)
     return (np.linalg.norm(offsets - along[..., None] * bones, axis=-1) - _RADII).min(1)
 
 
 def apd(motions: Sequence[np.ndarray]) -> float:
-    """The average pairwise distance between 66-wide poses, over the frames that both motions of a pair have."""
+    """Return the average pairwise distance between 66-wide poses, over the frames that both motions of a pair have."""
     pairs = [(a[: len(b)] - b[: len(a)]).reshape(-1, 66) for a, b in combinations(motions, 2)]
     return float(np.mean([np.linalg.norm(pair, axis=1).mean() for pair in pairs])) if pairs else np.nan
 
@@ -86,8 +93,9 @@ def map_error(a: np.ndarray, b: np.ndarray) -> float:
 
 
 def to_target(distance: np.ndarray, target: np.ndarray) -> np.ndarray:
-    """`TARGET_MEASURES`: how near a map (points, 6), in metres, comes to the object that the caption names."""
+    """Return `TARGET_MEASURES`: how near a map (points, 6), in metres, comes to the object that the caption names."""
     if not target.any():
         return np.full(len(TARGET_MEASURES), np.nan)
     near = distance[target].astype(np.float64)
-    return np.array([near.mean(), near[:, 0].mean(), near.min(1).mean(), *(near.min() < limit for limit in WITHIN)])
+    is_within = [near.min() < limit for limit in WITHIN]
+    return np.array([near.mean(), near[:, 0].mean(), near.min(1).mean(), *is_within])

@@ -13,7 +13,7 @@ from lockstep.recipes.motion.transformer import MotionTransformer
 
 
 def step(model: nn.Module, batch: tuple[Tensor, ...]) -> dict[str, Tensor]:
-    """The training step of either stage."""
+    """Run the training step of either stage."""
     return {"loss": model(*batch)}
 
 
@@ -51,7 +51,7 @@ class MapModel(nn.Module):
         generator: torch.Generator | None = None,
         neighbours: Tensor | None = None,
     ) -> Tensor:
-        """Maps (batch, points, 6) from 0 to 1."""
+        """Return maps (batch, points, 6) from 0 to 1."""
         text = self.text_scale(text)
         points = self._with_features(points, neighbours)
         shape = (*points.shape[:2], len(MAP_JOINTS))
@@ -111,8 +111,9 @@ class MotionModel(nn.Module):
         sampler: Sampler,
         generator: torch.Generator | None = None,
     ) -> Tensor:
-        """Motions (batch, frames, columns), not normalised."""
-        text, keep = self.text_scale(text), padding.new_zeros(len(text))
+        """Return motions (batch, frames, columns), not normalised."""
+        text = self.text_scale(text)
+        keep = padding.new_zeros(len(text))
         map_tokens = self.network.map_encoder(points[..., :3], affordance, neighbours)
         with_text = self.network.conditions(text, map_tokens, keep, keep)
         without_text = self.network.conditions(text, map_tokens, ~keep, keep)

@@ -56,7 +56,7 @@ class Perceiver(nn.Module):
         self.out = nn.Linear(point, len(MAP_JOINTS))
 
     def forward(self, noisy: Tensor, time: Tensor, text: Tensor, points: Tensor) -> Tensor:
-        """The clean map (batch, points, 6) from a noisy one. `points` is xyz, then any scene features."""
+        """Return the clean map (batch, points, 6) from a noisy one. `points` is xyz, then any scene features."""
         angles = (points[..., :3, None] * self.frequencies).flatten(2)
         features = self.point_in(torch.cat([noisy, points, angles.sin(), angles.cos()], -1))
         latents = torch.stack([self.text_in(text), self.time_in(time)], 1)  # (batch, 2, latent)

@@ -54,7 +54,10 @@ class Trained:
 
 
 def check_pair(map_run: Trained, motion: Mapping[str, Any]) -> None:
-    """`motion` holds the second stage's settings, under the names of `Blueprint`."""
+    """Refuse a map run that does not fit the motion stage.
+
+    `motion` holds the second stage's settings, under the names of `Blueprint`.
+    """
     path = map_run.run.path
     first = vars(map_run.blueprint)
     if first["stage"] != "map":
@@ -67,9 +70,10 @@ def check_pair(map_run: Trained, motion: Mapping[str, Any]) -> None:
         )
     # On a bare floor, only rotation decides whether every motion sets out facing +Z.
     names = ("size", "sigma", "text_tokens", *(("rotate",) if first["floor_only"] else ()))
-    if differences := [
+    differences = [
         f"{name} is {first[name]} there and {motion[name]} here" for name in names if first[name] != motion[name]
-    ]:
+    ]
+    if differences:
         raise InputError(
             f"The map run {path} does not fit the motion stage: {'; '.join(differences)}. "
             "Train both stages with the same values."
@@ -85,7 +89,10 @@ def check_features(blueprint: Blueprint, given: int, where: str) -> None:
 
 
 def inference(model: Any, config: lockstep.Config, batch_size: int = 1, seed: int = 0) -> lockstep.Trainer:
-    """A trainer with no data: it picks the device, turns deterministic kernels on and shares work among ranks."""
+    """Return a trainer with no data.
+
+    It picks the device, turns deterministic kernels on and shares work among ranks.
+    """
     plain = lockstep.Config(
         seed=seed,
         batch_size=batch_size,
@@ -118,7 +125,8 @@ class Pipeline:
             raise InputError(f"ddim_steps is {steps}. Give 1 or more.")
         if guidance is not None and not 0 <= guidance < math.inf:
             raise InputError(f"guidance is {guidance}. Give 1 for none, or more, such as 2.5.")
-        self.last = self.first = Trained(run, weights, step)
+        self.last = Trained(run, weights, step)
+        self.first = self.last
         self.blueprint = self.last.blueprint
         self.text_encoder = text_encoder or self.blueprint.text_encoder
         self.has_motion = self.blueprint.stage == "motion"
@@ -152,7 +160,7 @@ class Pipeline:
             trained.blueprint.check_encoder(self.text_encoder, probe, trained.run.path)
 
     def joints(self, rows: np.ndarray, fps: float) -> np.ndarray:
-        """One generated motion, without its padding, as (frames, 22, 3)."""
+        """Return one generated motion, without its padding, as (frames, 22, 3)."""
         joints = representations.decode(rows, self.blueprint.representation)
         return feet.planted(joints, fps) if self.plant_feet else joints
 
@@ -165,7 +173,7 @@ class Pipeline:
         padding: Tensor,
         generator: torch.Generator | None = None,
     ) -> dict[str, Tensor]:
-        """A "map" for each example and, with a motion stage, a "motion". `model` is what `model()` made."""
+        """Return a "map" for each example and, with a motion stage, a "motion". `model` is what `model()` made."""
         affordance = model[0].generate(text, points, self.sampler, generator, neighbours)
         if not self.has_motion:
             return {"map": affordance}

@@ -14,7 +14,10 @@ _GROUPS = 8
 
 
 def gather(values: Tensor, table: Tensor) -> Tensor:
-    """Rows of values (batch, points, width) at table (batch, askers, k), whose entries count through the batch."""
+    """Return the rows of `values` (batch, points, width) that `table` (batch, askers, k) names.
+
+    The table's entries count through the whole batch.
+    """
     # An embedding's backward is deterministic on a GPU and never waits for the host. A gather's needs atomic adds.
     return F.embedding(table, values.flatten(0, 1))
 
@@ -22,7 +25,7 @@ def gather(values: Tensor, table: Tensor) -> Tensor:
 def neighbourhoods(
     xyz: Tensor, neighbours: Tensor, shapes: list[tuple[int, int, int]]
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each of `neighbour_tables`: the offsets to each point's neighbours, and their rows for `gather`."""
+    """Yield the offsets to each point's neighbours, and their rows for `gather`, for each of `neighbour_tables`."""
     example = torch.arange(len(xyz), device=xyz.device).view(-1, 1, 1)
     tables = neighbours.split([count * k for count, _, k in shapes], 1)
     for flat, (count, among, k) in zip(tables, shapes, strict=True):
@@ -84,7 +87,7 @@ class PointTransformer(nn.Module):
             self.layers.extend([Down(source_width, width), Block(width)])
 
     def forward(self, xyz: Tensor, affordance: Tensor, neighbours: Tensor) -> Tensor:
-        """One token for every 64 points, (batch, points / 64, width)."""
+        """Return one token for every 64 points, (batch, points / 64, width)."""
         x = self.first(torch.cat([xyz, affordance], -1))
         for layer, (offsets, table) in zip(self.layers, neighbourhoods(xyz, neighbours, self.tables), strict=True):
             x = layer(x, offsets, table)

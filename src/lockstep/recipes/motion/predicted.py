@@ -20,7 +20,7 @@ _SAMPLER = Sampler(ddim_steps=50)
 
 
 def predicted_maps(map_run: Trained, clips: Clips, captions: CaptionVectors, config: lockstep.Config) -> np.ndarray:
-    """(clips, points, 6), from each clip's first caption.
+    """Return the maps (clips, points, 6) that a run predicts from each clip's first caption.
 
     The clips are cut into fixed pieces with a seed each, so the bits do not depend on who makes which. Ranks meet only
     through the cache: one that shares it with nobody makes every piece, and a killed job keeps the pieces it made.

@@ -94,7 +94,7 @@ def is_checkpoint(path: Path) -> bool:
 
 
 def settings_for(recipe: Settings) -> Settings:
-    """What a recipe with `weights` has left unset is as in the published run of that shape."""
+    """Fill in what a recipe with `weights` has left unset, as in the published run of that shape."""
     assert recipe.weights
     path = recipe.weights
     weights = _read(recipe.weights)
@@ -142,7 +142,10 @@ class Checkpoint:
             self._turn()
 
     def load_into(self, model: Any) -> None:
-        """The text's normaliser is left as it is made, since they use CLIP's vectors unscaled."""
+        """Load afford-motion's weights into the model.
+
+        The text's normaliser is left as it is made, since they use CLIP's vectors unscaled.
+        """
         _load(model.network, self._weights, self.path)
         model.scale.set(self._mean, self._std)
 
@@ -185,18 +188,19 @@ class Checkpoint:
         weights["motion_in.weight"] = _y_up(weights["motion_in.weight"])
         weights["out.weight"] = _y_up(weights["out.weight"].T).T
         weights["out.bias"] = _y_up(weights["out.bias"])
-        self._mean, self._std = _y_up(torch.tensor(self._mean)).numpy(), _y_up(torch.tensor(self._std)).abs().numpy()
+        self._mean = _y_up(torch.tensor(self._mean)).numpy()
+        self._std = _y_up(torch.tensor(self._std)).abs().numpy()
 
 
 def load_scene_network(network: nn.Module, path: Path) -> None:
-    """Its file also holds the segmentation head that it was trained with."""
+    """Load afford-motion's scene network. Its file also holds the segmentation head that it was trained with."""
     weights = _renamed({key: value for key, value in _read(path).items() if key[:3] in ("enc", "dec")}, _SCENE_RULES)
     _turn_point_layers(weights)
     _load(network, weights, path)
 
 
 def _beside(folder: Path) -> Path:
-    """afford-motion's data/ folder, which holds the sets and the files that they share."""
+    """Return afford-motion's data/ folder, which holds the sets and the files that they share."""
     return Path(os.path.abspath(folder)).parent
 
 
@@ -205,7 +209,10 @@ def _has_features(weights: Weights) -> bool:
 
 
 def _is_of_humanml3d(weights: Weights, mean_std: Path | None) -> bool:
-    """A model that learnt on HumanML3D's own files has Y up, and every other has Z up."""
+    """Return whether a model learnt on HumanML3D's own files.
+
+    A model that learnt on HumanML3D's own files has Y up, and every other has Z up.
+    """
     if _MOTION_IN in weights:
         return weights[_MOTION_IN].shape[1] == WIDTHS["h3d"]
     names_other_sets = mean_std and re.match("Mean_Std_Cont_(?!OriH3D)", Path(mean_std).name)
@@ -238,7 +245,7 @@ def _renamed(theirs: Weights, rules: Rules) -> Weights:
 
 
 def _y_up(rows: Tensor) -> Tensor:
-    """`skeleton.to_y_up` for each three columns."""
+    """Apply `skeleton.to_y_up` to each three columns."""
     x, y, z = rows.unflatten(-1, (-1, 3)).unbind(-1)
     return torch.stack([x, z, -y], -1).flatten(-2)
 

@@ -11,7 +11,7 @@ _LEAST_STD = 1e-3
 
 
 def encode(joints: np.ndarray, representation: str) -> np.ndarray:
-    """Joints (frames, 22, 3) as `pos` or `local` rows. Both are lists of vectors, so they turn with the scene.
+    """Return joints (frames, 22, 3) as `pos` or `local` rows. Both are lists of vectors, so they turn with the scene.
 
     `local` is the pelvis, the other joints with its ground position taken off, and its step to the next frame.
     In `pos` a limb is a small difference of two large numbers, which a small model cannot afford to learn.
@@ -24,7 +24,7 @@ def encode(joints: np.ndarray, representation: str) -> np.ndarray:
 
 
 def decode(rows: np.ndarray, representation: str) -> np.ndarray:
-    """Joints (frames, 22, 3) from rows that are not normalised."""
+    """Return joints (frames, 22, 3) from rows that are not normalised."""
     rows = rows.astype(np.float64)
     if representation == "h3d":
         return _from_h3d(rows).astype(np.float32)
@@ -70,11 +70,16 @@ class Moments:
 def mean_and_std(
     measured: np.ndarray, representation: str | None = None, rotate: bool = False
 ) -> tuple[np.ndarray, np.ndarray]:
-    """What to normalise by, from `Moments`. With `rotate`, of the data as it is once turned at random."""
+    """Return what to normalise by, from `Moments`.
+
+    With `rotate`, they are those of the data once it is turned at random.
+    """
     mean, square = measured.copy()
     if rotate:
-        mean[0::3] = mean[2::3] = 0
-        square[0::3] = square[2::3] = (square[0::3] + square[2::3]) / 2
+        horizontal_square = (square[0::3] + square[2::3]) / 2
+        for axis in (0, 2):  # turning mixes X and Z evenly
+            mean[axis::3] = 0
+            square[axis::3] = horizontal_square
     std = np.sqrt(np.maximum(square - mean**2, 0))
     if representation == "h3d":
         std = np.concatenate([np.full_like(block, block.mean()) for block in np.split(std, _H3D_BLOCKS)])

@@ -66,7 +66,7 @@ class Results:
             raise self._cannot_write(PermissionError("permission denied"))
 
     def write(self, source: Source, clips: Clips, made: list[Samples]) -> list[str]:
-        """Returns lines for the user."""
+        """Write one set's samples, and return lines for the user."""
         layout = source.layout
         folder = self._folder(source.layout)
         counts: dict[Path, set[str]] = {}
@@ -135,7 +135,7 @@ class Results:
 
 
 def _repeats(folder: Path) -> Path:
-    """Where all samples of a caption go together, for multimodality and APD."""
+    """Return where all samples of a caption go together, for multimodality and APD."""
     return folder.with_name(f"{folder.name}_mm")
 
 
@@ -144,7 +144,7 @@ def _set_name(layout: Layout) -> str:
 
 
 def _scene(layout: Layout, row: dict[str, str]) -> dict[str, Any]:
-    """The scene's mesh, and the move that brings it to the motion."""
+    """Return the scene's mesh, and the move that brings it to the motion."""
     name = _set_name(layout)
     scene = row.get("scene_id", "")
     mesh = f"{scene}/{scene}_vh_clean_2.ply" if name == "HUMANISE" else f"{scene}.ply"

@@ -39,7 +39,7 @@ class Request:
 
 
 def sample(pipeline: Pipeline, request: Request, out: Path) -> list[Path]:
-    """Returns the files written."""
+    """Generate what the request asks for, and return the files that were written."""
     blueprint = pipeline.blueprint
     caption = tidy(request.text)
     size = SIZES[blueprint.size]
@@ -72,7 +72,7 @@ def sample(pipeline: Pipeline, request: Request, out: Path) -> list[Path]:
 
 
 def _floor(pipeline: Pipeline) -> np.ndarray:
-    """An empty floor, grey if the map model reads features."""
+    """Return an empty floor, grey if the map model reads features."""
     first = pipeline.first.blueprint
     floor = points.floor(pipeline.blueprint.side, SIZES[first.size].points)
     return np.concatenate([floor, np.full((len(floor), first.scene_features), np.mean(first.colours), np.float32)], 1)
@@ -95,7 +95,7 @@ def _window(pipeline: Pipeline, request: Request) -> scenes.Window:
 
 
 def _free_paths(out: Path, caption: str) -> list[Path]:
-    """Names from the caption, numbered on from what the folder holds, so that no earlier sample is lost."""
+    """Return names from the caption, numbered on from what the folder holds, so that no earlier sample is lost."""
     stem = "-".join(re.findall(r"\w+", caption.lower()))[:48].strip("-") or "sample"
     candidates = ([out / f"{stem}-{number}{suffix}" for suffix in _SUFFIXES] for number in itertools.count())
     return next(paths for paths in candidates if not any(path.exists() for path in paths))

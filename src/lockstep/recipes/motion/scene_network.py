@@ -16,7 +16,7 @@ _NEIGHBOURS = 16
 
 
 def _nearest(xyz: Tensor, count: int, among: int, k: int) -> tuple[Tensor, Tensor]:
-    """As `neighbourhoods`, for the few tables that the cache lacks."""
+    """Compute what `neighbourhoods` gives, for the few tables that the cache lacks."""
     # One example at a time bounds the memory. In float32, cdist's product loses the order of near points.
     tables = [
         torch.cdist(cloud[:count], cloud[:among]).topk(k, largest=False).indices + example * among
@@ -31,6 +31,7 @@ class Up(nn.Module):
 
     def __init__(self, width: int, coarse_width: int) -> None:
         super().__init__()
+        # This branch takes the level's own points. Its name is a key in saved weights, so it cannot change.
         self.own = nn.Sequential(nn.Linear(width, width), NormReLU(width))
         self.coarse = nn.Sequential(nn.Linear(coarse_width, width), NormReLU(width))
 
@@ -73,7 +74,7 @@ class SceneNetwork(nn.Module):
         return super().train(False)  # its BatchNorm statistics are frozen too
 
     def forward(self, points: Tensor, neighbours: Tensor) -> Tensor:
-        """Features (batch, points, 32) from xyz and colours (batch, points, 6)."""
+        """Return features (batch, points, 32) from xyz and colours (batch, points, 6)."""
         xyz = points[..., :3]
         above = self.tables[-1][0]
         near = list(neighbourhoods(xyz, neighbours, self.tables))

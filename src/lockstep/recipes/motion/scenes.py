@@ -33,7 +33,10 @@ class Window:
 
 
 def read_scene(path: Path, black: float = -1, white: float = 1) -> np.ndarray:
-    """(n, 3 + features) in float64. Colours come back from `black` to `white`, and a mesh as points on its surface."""
+    """Read a scene as (n, 3 + features) in float64.
+
+    Colours come back from `black` to `white`, and a mesh as points on its surface.
+    """
     try:
         with path.open("rb") as file:
             start = file.read(6)
@@ -86,7 +89,7 @@ def _read_ply(path: Path) -> np.ndarray:
 
 
 def _with_ascii_header(path: Path) -> Any:
-    """plyfile takes no other, but a comment may name a texture in any script."""
+    """Return the file with an ASCII header. plyfile takes no other, but a comment may name a texture in any script."""
     with path.open("rb") as file:
         header, end, _ = file.read(2**16).partition(b"end_header")
         if header.isascii() or not end:
@@ -96,7 +99,7 @@ def _with_ascii_header(path: Path) -> Any:
 
 
 def _unit(colours: np.ndarray) -> np.ndarray:
-    """From 0 to 1, whether they were stored so, in bytes or in 16 bits."""
+    """Scale colours from 0 to 1, whether they were stored so, in bytes or in 16 bits."""
     highest = colours.max(initial=0)
     if colours.dtype.kind == "f" and highest <= 1 + 1e-6:  # a blend of white corners may round up
         return colours
@@ -104,7 +107,7 @@ def _unit(colours: np.ndarray) -> np.ndarray:
 
 
 def _surface(vertices: np.ndarray, faces: Any) -> np.ndarray:
-    """Points spread by area: a modelled room has a few vertices in its corners and none on its floor."""
+    """Return points spread by area: a modelled room has a few vertices in its corners and none on its floor."""
     triangles = np.array([(face[0], face[at], face[at + 1]) for face in faces for at in range(1, len(face) - 1)])
     a, b, c = vertices[triangles.reshape(-1, 3).astype(int).T]
     areas = np.nan_to_num(np.linalg.norm(np.cross(b[:, :3] - a[:, :3], c[:, :3] - a[:, :3]), axis=1))
@@ -117,7 +120,10 @@ def _surface(vertices: np.ndarray, faces: Any) -> np.ndarray:
 
 
 def find_up(points: np.ndarray, path: Path) -> str:
-    """The axis at whose low end the widest flat patch lies. It refuses to choose between a floor and a like wall."""
+    """Return the axis at whose low end the widest flat patch lies.
+
+    It refuses to choose between a floor and a like wall.
+    """
     areas = {}
     for up in "yz":
         xyz = to_y_up(points[:, :3], up)
@@ -129,7 +135,7 @@ def find_up(points: np.ndarray, path: Path) -> str:
 
 
 def cut(points: np.ndarray, path: Path, up: str | None, side: float, centre: tuple[float, float] | None) -> Window:
-    """The square of `side` metres about `centre`, as 8192 points at most."""
+    """Return the square of `side` metres about `centre`, as 8192 points at most."""
     extent = np.ptp(np.percentile(points[:, :3], [1, 99], axis=0), axis=0)
     if extent.min() > 50 or (extent.max() > 150 and centre is None):
         raise InputError(
@@ -157,7 +163,8 @@ def cut(points: np.ndarray, path: Path, up: str | None, side: float, centre: tup
             f"Only {len(inside)} points of {path} lie within {side / 2:g} m of the centre. "
             f"Give --centre a spot between {low[0]:.1f} {low[1]:.1f} and {high[0]:.1f} {high[1]:.1f}."
         )
-    inside, detail = _at_most(inside, SCENE_POINTS), _at_most(inside, _SURFACE_POINTS)
+    detail = _at_most(inside, _SURFACE_POINTS)
+    inside = _at_most(inside, SCENE_POINTS)
     origin = (xyz[inside].min(0) + xyz[inside].max(0)) / 2
     origin[1] = np.percentile(xyz[inside, 1], 2)  # as in the training scenes
     floor = find_floor(xyz[inside])

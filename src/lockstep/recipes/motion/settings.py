@@ -132,20 +132,23 @@ class Settings(Recipe):
         return defaults | _UNCHANGED if self.lr == 0 else defaults
 
     def _resolved(self) -> Self:
-        """A copy in which no setting is left to a default that depends on another, or on the data."""
+        """Return a copy in which no setting is left to a default that depends on another, or on the data."""
         from lockstep.recipes.motion.layouts import ContactMotion, open_layout
 
         layouts = [open_layout(data, self.up, self.fps) for data in self.folders or [None]]
         tiny = self.size == "tiny"
         rotate = any(isinstance(layout, ContactMotion) for layout in layouts) if self.rotate is None else self.rotate
         has_vectors = all(layout.has_vectors for layout in layouts)
-        representation = self.representation or ("h3d" if has_vectors else "local" if tiny else "pos")
+        without_vectors: Literal["local", "pos"] = "local" if tiny else "pos"
+        representation = self.representation or ("h3d" if has_vectors else without_vectors)
         if rotate and representation == "h3d":
             raise InputError("An h3d motion always starts facing +Z, so it cannot turn. Add --representation pos.")
+        default_lr = 2e-3 if tiny else 1e-4
+        default_mix_ratio = 0.5 if self.map_run and self.lr != 0 else 0.0
         return dataclasses.replace(
             self,
-            lr=(2e-3 if tiny else 1e-4) if self.lr is None else self.lr,
-            mix_ratio=(0.5 if self.map_run and self.lr != 0 else 0.0) if self.mix_ratio is None else self.mix_ratio,
+            lr=default_lr if self.lr is None else self.lr,
+            mix_ratio=default_mix_ratio if self.mix_ratio is None else self.mix_ratio,
             timesteps=self.timesteps or _TIMESTEPS[self.size, self.stage],
             representation=representation,
             rotate=rotate,
@@ -155,6 +158,6 @@ class Settings(Recipe):
 
 
 def located(encoder: str) -> str:
-    """A folder's full path, as later commands may run in another."""
+    """Return a folder's full path, as later commands may run in another."""
     folder = os.path.expanduser(encoder)
     return os.path.abspath(folder) if os.path.isdir(folder) else str(encoder)

@@ -67,7 +67,10 @@ SIZES = {
 
 
 def neighbour_tables(size: Size) -> list[tuple[int, int, int]]:
-    """(points that ask, points that answer, neighbours each) for every table, in the order the encoder uses them."""
+    """Return the shape of every table of neighbours, in the order that the encoder uses them.
+
+    A shape is (points that ask, points that answer, neighbours each).
+    """
     tables = []
     for level, neighbours in enumerate(size.level_neighbours):
         count = size.points // STRIDE**level

@@ -17,7 +17,7 @@ def mirrored(joints: np.ndarray) -> np.ndarray:
 
 
 def turned(vectors: np.ndarray, angle: np.ndarray | float) -> np.ndarray:
-    """Vectors (..., 3) turned about the vertical, from +X towards +Z."""
+    """Return vectors (..., 3) turned about the vertical, from +X towards +Z."""
     x, y, z = np.moveaxis(vectors, -1, 0)
     cos = np.cos(angle)
     sin = np.sin(angle)
@@ -25,7 +25,7 @@ def turned(vectors: np.ndarray, angle: np.ndarray | float) -> np.ndarray:
 
 
 def facing_forward(joints: np.ndarray) -> np.ndarray:
-    """The clip started over the origin and facing +Z, as HumanML3D stores its own."""
+    """Return the clip started over the origin and facing +Z, as HumanML3D stores its own."""
     first = joints[0].astype(np.float64)
     forward = np.cross([0, 1, 0], first[2] - first[1] + first[17] - first[16])
     return turned(joints - first[0] * [1, 0, 1], np.arctan2(forward[0], forward[2])).astype(np.float32)

@@ -11,7 +11,7 @@ from lockstep.recipes.motion.representations import WIDTHS
 
 
 def of_humanml3d(root: Path) -> tuple[np.ndarray, ...]:
-    """Mean.npy and Std.npy, or nothing if they are not there."""
+    """Return Mean.npy and Std.npy, or nothing if they are not there."""
     paths = [root / name for name in ("Mean.npy", "Std.npy")]
     if not all(path.exists() for path in paths):
         return ()
@@ -25,7 +25,7 @@ def of_humanml3d(root: Path) -> tuple[np.ndarray, ...]:
 
 
 def read(path: Path, width: int) -> tuple[np.ndarray, np.ndarray]:
-    """One of afford-motion's Mean_Std_*.npz files."""
+    """Return one of afford-motion's Mean_Std_*.npz files."""
     try:
         with np.load(path, allow_pickle=False) as file:
             return _checked((file["mean"], file["std"]), width)

@@ -18,7 +18,7 @@ _BATCH = 64
 
 
 def encode(encoder: str, captions: Sequence[str], most_tokens: int | None = None) -> np.ndarray:
-    """(captions, width): CLIP's projected vector, or the mean of another encoder's last layer.
+    """Return a vector for each caption: CLIP's projected vector, or the mean of another encoder's last layer.
 
     It runs on the CPU, each batch on one thread, so the bits do not depend on the launch.
     """
@@ -59,12 +59,15 @@ class CaptionVectors:
         self.first = np.cumsum(self.count) - self.count
 
     def of_clips(self, clips: slice) -> np.ndarray:
-        """The vector of each clip's first caption."""
+        """Return the vector of each clip's first caption."""
         return self.table[self.order[self.first[clips]]]
 
 
 def mean_and_std(tables: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """An encoder's vectors all point much the same way. Taking that off leaves what tells captions apart."""
+    """Return what to normalise caption vectors by.
+
+    An encoder's vectors all point much the same way. Taking that off leaves what tells captions apart.
+    """
     vectors = np.concatenate(tables)
     mean = vectors.mean(0, dtype=np.float64)
     spread = np.sqrt(np.mean([np.square(vector - mean).mean() for vector in vectors]))
@@ -73,14 +76,14 @@ def mean_and_std(tables: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def is_clip(encoder: str) -> bool:
-    """For an encoder that is known to load."""
+    """Return whether an encoder is a CLIP model. It must be known to load."""
     import transformers
 
     return "clip" in transformers.AutoConfig.from_pretrained(encoder, trust_remote_code=False).model_type
 
 
 def _version(encoder: str) -> str:
-    """What changes when the encoder does: its files' stamps, or the commit that was downloaded from the hub."""
+    """Return what changes when the encoder does: its files' stamps, or the commit that was downloaded from the hub."""
     from huggingface_hub import try_to_load_from_cache
 
     if Path(encoder).is_dir():

@@ -28,7 +28,7 @@ def tidy(text: str) -> str:
 
 
 def read_split(path: Path) -> list[str]:
-    """The ids, one a line. An id that is listed twice counts twice."""
+    """Return the ids, one a line. An id that is listed twice counts twice."""
     names = [tidy(line).strip("\"',; ").removesuffix(".npy") for line in read_text(path).split("\n")]
     return [name for name in names if name and not name.startswith("#")]
 
@@ -44,7 +44,7 @@ def read_caption_lines(path: Path) -> list[str]:
 
 
 def parse_caption(line: str) -> Caption:
-    """A line `caption#tokens#from#to`, with or without its tokens and times. Raises ValueError for bad times."""
+    """Parse a line `caption#tokens#from#to`, with or without its tokens and times. Raise ValueError for bad times."""
     caption = _split_caption(line)
     if re.search(rf"#[^#\s]+{_TAG}\b|#\d+:\d\d[\d.,]*#", caption.text):  # tokens, or minutes and seconds
         raise ValueError("it should be caption#tokens#from#to, with both times in seconds")
@@ -69,7 +69,9 @@ def _seconds(text: str) -> float | None:
         value = float(tidy(text) or 0)
     except ValueError:
         return None
-    return 0.0 if math.isnan(value) else value if 0 <= value < math.inf else None
+    if math.isnan(value):
+        return 0.0
+    return value if 0 <= value < math.inf else None
 
 
 def _with_tokens(text: str, start: float = 0.0, end: float = 0.0) -> Caption:

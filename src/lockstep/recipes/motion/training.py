@@ -76,7 +76,10 @@ def build(recipe: Settings, config: lockstep.Config) -> lockstep.Trainer:
 
 
 def _with_checkpoint(recipe: Settings, config: lockstep.Config) -> tuple[Settings, lockstep.Config]:
-    """The trainer loads only weights that have the model's own names, so the recipe takes over afford-motion's."""
+    """Move an `init_from` that names one of afford-motion's checkpoints into the recipe's `weights`.
+
+    The trainer loads only weights that have the model's own names, so the recipe takes over afford-motion's.
+    """
     source = config.init_from and os.path.abspath(config.init_from)
     if source and recipe.weights:
         raise InputError("Both --weights and --init-from name weights to start from. Give one of them.")
@@ -106,7 +109,8 @@ def parts(recipe: Settings, config: lockstep.Config) -> Parts:
     if map_run:
         check_pair(map_run, vars(settings) | {"floor_only": not any(source.layout.has_scenes for source in sources)})
     mixed = map_run if settings.mix_ratio else None
-    earlier = Blueprint(**run.info) if (run := _earlier(config)) else None
+    earlier_run = _earlier(config)
+    earlier = Blueprint(**earlier_run.info) if earlier_run else None
     if earlier:
         _check_same_maps(earlier, mixed, config)
     if settings.check_data:
@@ -203,12 +207,13 @@ def _check_validation(val: list[Split], blueprint: Blueprint, mixed: Trained | N
 
 
 def _load(settings: Settings, sources: list[Source]) -> tuple[list[Split], list[Split]]:
-    """The training splits and the validation splits. A run that changes no weights needs none of the latter."""
+    """Return the training splits and the validation splits. A run that changes no weights needs none of the latter."""
     train = [(source, source.load("train")) for source in sources]
     val = []
     for source in sources:
         # HUMANISE comes with no val.txt.
-        if settings.lr != 0 and (name := next(filter(source.has, ("val", "test")), None)):
+        name = next(filter(source.has, ("val", "test")), None) if settings.lr != 0 else None
+        if name:
             val.append((source, source.load(name)))
     for source, clips in train:
         if settings.scene_network and clips.scene_features != 3:
@@ -226,7 +231,7 @@ def _load(settings: Settings, sources: list[Source]) -> tuple[list[Split], list[
 
 
 def _mixed(datasets: list[lockstep.Tensors]) -> Any:
-    """Each set's share of a step is its share of the clips."""
+    """Join the sets into one dataset. Each set's share of a step is its share of the clips."""
     return datasets[0] if len(datasets) == 1 else Mix([(dataset, len(dataset)) for dataset in datasets])
 
 
@@ -249,7 +254,7 @@ def _reports(train: list[Split], val: list[Split]) -> list[str]:
 
 
 def _earlier(config: lockstep.Config) -> lockstep.Run | None:
-    """The run that this launch resumes."""
+    """Return the run that this launch resumes."""
     try:
         run = lockstep.Run(config.run_dir)
     except InputError:
@@ -258,7 +263,10 @@ def _earlier(config: lockstep.Config) -> lockstep.Run | None:
 
 
 def _check_same_maps(earlier: Blueprint, mixed: Trained | None, config: lockstep.Config) -> None:
-    """The fingerprint would refuse this resume too, but only after predicting every map, and without the cause."""
+    """Refuse a resume whose map run has changed.
+
+    The fingerprint would refuse this resume too, but only after predicting every map, and without the cause.
+    """
     branch = f"To go on with the change, use another --run-dir with --branch-from {shlex.quote(str(config.run_dir))}"
     if bool(earlier.map_weights) != bool(mixed):
         how, fix = ("with", "Give the same --map-run") if earlier.map_weights else ("without", "Leave --map-run out")
@@ -274,7 +282,10 @@ def _check_same_maps(earlier: Blueprint, mixed: Trained | None, config: lockstep
 
 
 def _blueprint(settings: Settings, train: list[Split], mixed: Trained | None) -> Blueprint:
-    """Where the sets differ, the first gives the axes and the frame rate, and the first with scenes their form."""
+    """Return the description of the model to train.
+
+    Where the sets differ, the first gives the axes and the frame rate, and the first with scenes their form.
+    """
     first = train[0]
     frames = np.concatenate([split.clips.lengths for split in train])
     furnished = next((split for split in train if split.source.layout.has_scenes), first)
@@ -306,14 +317,17 @@ def _blueprint(settings: Settings, train: list[Split], mixed: Trained | None) ->
 
 
 def _side(layout: Layout, scenes: np.ndarray) -> float:
-    """The scenes that are stored with HumanML3D have no set size."""
+    """Return the side of a set's square scenes, in metres.
+
+    The scenes that are stored with HumanML3D have no set size.
+    """
     if isinstance(layout, HumanML3D) and layout.has_scenes:
         return round(float(np.median(np.ptp(scenes[..., [0, 2]], axis=1))), 1)
     return layout.side
 
 
 def _pooled(train: list[Split], name: str) -> np.ndarray:
-    """One of `Clips.moments` over all sets. Maps have equally many rows, and a motion has one for each frame."""
+    """Return one of `Clips.moments` over all sets. Maps have equally many rows, and a motion has one for each frame."""
     rows = [len(split.clips) if name == "affordance" else split.clips.lengths.sum() for split in train]
     return np.sum(
         [split.clips.moments[name] * (count / sum(rows)) for split, count in zip(train, rows, strict=True)], 0
@@ -327,7 +341,7 @@ def _statistics(blueprint: Blueprint, train: list[Split]) -> tuple[np.ndarray, .
 
 
 def _given_statistics(blueprint: Blueprint, layout: Layout) -> tuple[np.ndarray, ...]:
-    """HumanML3D's own Mean.npy and Std.npy, where they apply and are there."""
+    """Return HumanML3D's own Mean.npy and Std.npy, where they apply and are there."""
     applies = (blueprint.stage, blueprint.representation) == ("motion", "h3d")
     return statistics.of_humanml3d(layout.root) if applies else ()
 

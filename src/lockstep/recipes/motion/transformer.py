@@ -54,7 +54,7 @@ class MotionTransformer(nn.Module):
         self.out = nn.Linear(width, motion_width * size.frames_per_token)
 
     def conditions(self, text: Tensor, map_tokens: Tensor, no_text: Tensor, no_map: Tensor) -> Conditions:
-        """`no_text` and `no_map` (batch,) say which examples go without."""
+        """Return what the denoiser is conditioned on. `no_text` and `no_map` (batch,) say which examples go without."""
         hidden = torch.cat([no_text[:, None], no_map[:, None].expand(-1, map_tokens.shape[1])], 1)
         text = text.masked_fill(no_text[:, None], 0)
         map_tokens = map_tokens.masked_fill(no_map[:, None, None], 0)
@@ -62,7 +62,10 @@ class MotionTransformer(nn.Module):
         return Conditions(tokens, hidden if self.drop_by == "mask" else torch.zeros_like(hidden))
 
     def forward(self, noisy: Tensor, time: Tensor, padding: Tensor, conditions: Conditions) -> Tensor:
-        """The clean motion (batch, frames, columns) from a noisy one. `padding` is True where there is no frame."""
+        """Return the clean motion (batch, frames, columns) from a noisy one.
+
+        `padding` is True where there is no frame.
+        """
         batch, frames, columns = noisy.shape
         group = self.frames_per_token
         # Zeroed as well as masked, as a token may hold both real and padded frames.

@@ -18,11 +18,11 @@ class Classifier(lockstep.Recipe):
     """Its `build` puts `classes` and `preprocessing` in the trainer's `info`, and calls `keep_held_out`."""
 
     def network(self, classes: int, preprocessing: Preprocessing) -> Any:
-        """The model, with random weights."""
+        """Return the model, with random weights."""
         raise NotImplementedError
 
     def images(self, run: lockstep.Run, data: Path | None, split: Split | None, **options: Any) -> "tuple[str, Any]":
-        """The name and the `Images` of the split that `evaluate` was asked for."""
+        """Return the name and the `Images` of the split that `evaluate` was asked for."""
         raise NotImplementedError
 
     def keep_held_out(self, data: dict[str, Any], preprocessing: Preprocessing, on_device: bool | None = None) -> Any:

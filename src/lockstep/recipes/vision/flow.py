@@ -70,7 +70,10 @@ class Flow(nn.Module):
         return torch.stack(halves, 2).flatten(1)
 
     def log_determinant(self) -> Tensor:
-        """Of the Jacobian of `encode`. An additive coupling keeps volume, so only the scale counts."""
+        """Return the log-determinant of the Jacobian of `encode`.
+
+        An additive coupling keeps volume, so only the scale counts.
+        """
         return self.log_scale.sum()
 
 
@@ -133,7 +136,10 @@ def pixel_spread(images: "lockstep.datasets.Images") -> Tensor:
 
 
 def dequantise(pixels: Tensor, labels: Tensor) -> Tensor:
-    """uint8 (n, 28, 28, 1) to (n, 784) in [0, 1). Without fresh noise, in evaluation too, the density has no bound."""
+    """Turn uint8 (n, 28, 28, 1) into (n, 784) in [0, 1), with noise.
+
+    Without fresh noise, in evaluation too, the density has no bound.
+    """
     x = pixels.flatten(1).float()
     return (x + torch.rand_like(x)) / 256
 
@@ -156,7 +162,7 @@ def optimizer(model: Any, name: str, lr: float, weight_decay: float) -> torch.op
 
 
 def prior(count: int, seed: int) -> Tensor:
-    """Logistic draws, from a generator of their own."""
+    """Return logistic draws, from a generator of their own."""
     return torch.rand(count, PIXELS, generator=torch.Generator().manual_seed(seed)).logit(eps=1e-7)
 
 

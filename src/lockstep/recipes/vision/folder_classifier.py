@@ -142,7 +142,10 @@ class FolderClassifier(Classifier):
         return self.lr or (fine_tuning_rate(config) if is_fine_tuning else 1e-3)
 
     def _head_lr_scale(self, config: lockstep.Config, is_one_layer: bool) -> float:
-        """A head with hidden layers, such as VGG's, has enough weights to move quickly at the common rate."""
+        """Return the factor on the head's learning rate.
+
+        A head with hidden layers, such as VGG's, has enough weights to move quickly at the common rate.
+        """
         is_new = self.has_weights and not config.init_from
         is_faster = is_new and is_one_layer and self.lr is None and self.optimizer != "sgd"
         return self.head_lr_scale or (_HEAD_LR_SCALE if is_faster else 1.0)
@@ -232,7 +235,10 @@ def fine_tuning_rate(config: lockstep.Config) -> float:
 
 
 def _compare_with_source(source: Path, earlier: dict[str, Any], info: dict[str, Any], takes_head: bool) -> list[str]:
-    """The head's rows stand for the earlier run's classes. Returns notes on what the user may well have meant."""
+    """Compare this run with the one that it starts from. Return notes on what the user may well have meant.
+
+    The head's rows stand for the earlier run's classes.
+    """
     if takes_head and earlier.get("classes", info["classes"]) != info["classes"]:
         raise lockstep.InputError(
             f"{source} was trained on other classes. To keep all of it but the head, give --weights "

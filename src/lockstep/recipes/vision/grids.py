@@ -20,7 +20,7 @@ def square(pictures: Tensor) -> Image.Image:
 
 
 def labelled_rows(rows: Mapping[str, Tensor]) -> Image.Image:
-    """Each row of pictures, with its name on the left."""
+    """Return each row of pictures, with its name on the left."""
     pictures = torch.cat(list(rows.values()))
     grid = _grid(pictures, len(pictures) // len(rows))
     font = ImageFont.load_default(_FONT_SIZE)

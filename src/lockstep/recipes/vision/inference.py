@@ -23,7 +23,7 @@ def trainer(config: lockstep.Config, model: Callable[[], nn.Module]) -> lockstep
 def measure(
     trainer: lockstep.Trainer, dataset: Any, classes: int, weights: Any = None
 ) -> tuple[dict[str, Any], Confusion]:
-    """The step's means and the confusion matrix, from one pass."""
+    """Return the step's means and the confusion matrix, from one pass."""
 
     def per_picture(model: nn.Module, batch: tuple[Tensor, Tensor]) -> dict[str, Tensor]:
         x, labels = batch
@@ -61,7 +61,7 @@ class Pictures(torch.utils.data.Dataset):
 
 
 def workers_for(files: int) -> int:
-    """Loader processes to decode with. A few files are not worth starting any."""
+    """Return the number of loader processes to decode with. A few files are not worth starting any."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores - 1, files // 256, 8)
 
@@ -69,7 +69,7 @@ def workers_for(files: int) -> int:
 def classify_files(
     trainer: lockstep.Trainer, paths: Sequence[Path], preprocessing: Preprocessing, classes: Sequence[str], top: int
 ) -> tuple[list[Prediction], list[str]]:
-    """The likeliest classes of each readable file, and a line about each of the others."""
+    """Return the likeliest classes of each readable file, and a line about each of the others."""
     pictures = Pictures(paths, preprocessing)
     prepare = Prepare(preprocessing)
 

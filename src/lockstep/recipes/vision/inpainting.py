@@ -12,7 +12,7 @@ _FIRST_RATE = 0.2
 
 
 def masks(generator: torch.Generator) -> dict[str, Tensor]:
-    """The paper's eight masks over 784 pixels. Each is named for what it hides, and is True there."""
+    """Return the paper's eight masks over 784 pixels. Each is named for what it hides, and is True there."""
     index = torch.arange(784)
     row = index // 28
     column = index % 28
@@ -46,7 +46,7 @@ def inpaint(model: nn.Module, x: Tensor, hidden: Tensor, iterations: int, genera
 def every_mask(
     model: nn.Module, images: "lockstep.datasets.Images", iterations: int, seed: int
 ) -> dict[str, dict[str, Tensor]]:
-    """For each mask, three rows of pictures: the originals, what the model saw, and what it made of that."""
+    """Return three rows of pictures for each mask: the originals, what the model saw, and what it made of that."""
     generator = torch.Generator().manual_seed(seed)
     device = next(model.parameters()).device
     chosen = torch.randperm(len(images), generator=generator)[:_PICTURES].tolist()

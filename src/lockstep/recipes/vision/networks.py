@@ -28,19 +28,19 @@ class Architecture(abc.ABC):
 
     @abc.abstractmethod
     def preprocessing(self) -> Preprocessing:
-        """What its published weights expect."""
+        """Return what its published weights expect."""
 
     @abc.abstractmethod
     def create(self, classes: int, size: int) -> nn.Module:
-        """With random weights."""
+        """Return the model with random weights."""
 
     @abc.abstractmethod
     def pretrained(self, classes: int, size: int) -> nn.Module:
-        """With its published weights, which are downloaded once, and a random head."""
+        """Return the model with its published weights, which are downloaded once, and a random head."""
 
     @abc.abstractmethod
     def head(self, model: nn.Module) -> list[str]:
-        """The names of the modules that are not pretrained."""
+        """Return the names of the modules that are not pretrained."""
 
     @abc.abstractmethod
     def adapt(self, weights: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
@@ -79,7 +79,7 @@ class Architecture(abc.ABC):
         return not any(list(model.get_submodule(name).children()) for name in self.head(model))
 
     def freeze_backbone(self, model: nn.Module, head_dropout: bool = True) -> None:
-        """Only the head learns. The rest stays in eval mode, so that BatchNorm keeps its statistics too."""
+        """Freeze all but the head. The rest stays in eval mode, so that BatchNorm keeps its statistics too."""
         model.requires_grad_(False)
         for child in model.children():
             child.eval()
@@ -93,7 +93,10 @@ class Architecture(abc.ABC):
 
 
 def find(name: str) -> Architecture:
-    """`resnet50` and `resnet50.IMAGENET1K_V1` are torchvision's; `resnet50.a1_in1k` and `timm/resnet50` are timm's."""
+    """Return the architecture of this name.
+
+    `resnet50` and `resnet50.IMAGENET1K_V1` are torchvision's; `resnet50.a1_in1k` and `timm/resnet50` are timm's.
+    """
     family, _, tag = name.partition(".")
     names = torchvision.models.list_models(torchvision.models)
     if family.lower() in names:

@@ -24,7 +24,7 @@ class Preprocessing:
 
     @property
     def resize(self) -> dict[str, Any]:
-        """The arguments of `read_image` and `image_folder`."""
+        """Return the arguments of `read_image` and `image_folder`."""
         return {"size": self.size, "crop": self.crop, "interpolation": self.interpolation}
 
     def to_dict(self) -> dict[str, Any]:

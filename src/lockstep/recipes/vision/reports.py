@@ -111,7 +111,7 @@ def check_target(path: Path, or_png: bool = False) -> None:
 
 
 def picture(confusion: Confusion, classes: Sequence[str], title: str = "") -> torch.Tensor:
-    """The confusion matrix as uint8 (3, height, width). The shade is the share of the true class."""
+    """Return the confusion matrix as uint8 (3, height, width). The shade is the share of the true class."""
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 
@@ -139,7 +139,10 @@ def picture(confusion: Confusion, classes: Sequence[str], title: str = "") -> to
 
 
 def _drawable(name: str, label: int) -> str:
-    """A script that the font lacks would be a row of boxes, so such a class goes by its number in the table."""
+    """Return a class's name for the picture.
+
+    A script that the font lacks would be a row of boxes, so such a class goes by its number in the table.
+    """
     from matplotlib import font_manager
 
     glyphs = font_manager.get_font(font_manager.findfont(font_manager.FontProperties())).get_charmap()
@@ -169,7 +172,7 @@ def _ranked(row: Prediction, style: str) -> list[str]:
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]], left: Sequence[str]) -> str:
-    """Aligned columns that never wrap or cut a name, so that the output can be searched."""
+    """Return aligned columns that never wrap or cut a name, so that the output can be searched."""
     from rich.cells import cell_len  # A Chinese character fills two columns, and an accent none.
 
     lines = [[_one_line(cell) for cell in row] for row in (header, *rows)]
@@ -201,6 +204,6 @@ def _write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[str]])
 
 
 def _escape_formula(cell: str) -> str:
-    """A spreadsheet runs a cell that starts with one of these. After an apostrophe it is text."""
+    """Put an apostrophe before a cell that a spreadsheet would run as a formula, which makes it text."""
     risky = cell.startswith(("\t", "\r", "\n")) or cell.lstrip().startswith(("=", "+", "-", "@"))
     return _unicode(f"'{cell}" if risky else cell)

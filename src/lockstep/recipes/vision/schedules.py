@@ -9,7 +9,10 @@ import lockstep
 
 
 def length(config: lockstep.Config, examples: int, default_epochs: int = 0) -> int:
-    """How often the scheduler advances in the whole run. `default_epochs` is for a run with only a time limit."""
+    """Return how often the scheduler advances in the whole run.
+
+    `default_epochs` is for a run with only a time limit.
+    """
     batches = max(1, examples // config.batch_size if config.drop_last else math.ceil(examples / config.batch_size))
     steps = config.steps or (config.epochs or default_epochs) * batches
     return steps if config.scheduler_interval == "step" else math.ceil(steps / batches)

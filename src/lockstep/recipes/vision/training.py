@@ -12,7 +12,7 @@ import lockstep
 
 
 def step(model: nn.Module, batch: tuple[Tensor, ...]) -> "dict[str, Tensor | lockstep.Weighted]":
-    """A third column weights each sample's loss."""
+    """Return a classifier's loss and scores. If the batch has a third column, that weights each sample's loss."""
     x, labels, *weights = batch
     values = score(model(x), labels)
     if weights:
@@ -52,6 +52,6 @@ def optimizer(
 
 
 def balancing_weights(labels: np.ndarray) -> np.ndarray:
-    """One weight a sample, such that every class has the same total, and the mean is 1."""
+    """Return one weight a sample, such that every class has the same total, and the mean is 1."""
     counts = np.bincount(labels)
     return (len(labels) / (np.count_nonzero(counts) * counts[labels])).astype(np.float32)

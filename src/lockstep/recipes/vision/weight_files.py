@@ -20,7 +20,7 @@ _PREFIXES = ("module.", "_orig_mod.", "model.")
 
 
 def read(path: Path) -> dict[str, dict[str, Tensor]]:
-    """Each state dict in a safetensors file or a file from `torch.save`, under its index, such as `['model']`."""
+    """Return each state dict in a safetensors or `torch.save` file, under its index, such as `['model']`."""
     if path.name in _FILES_OF_A_RUN and (path.parent / "run.json").exists():
         content: object = lockstep.Run(path.parent).weights(_FILES_OF_A_RUN[path.name])  # which checks their hash
     else:
@@ -38,15 +38,21 @@ def _state_dicts(content: object, index: str) -> Iterator[tuple[str, dict[str, T
         return
     weights = {key: value for key, value in content.items() if isinstance(key, str) and isinstance(value, Tensor)}
     if weights:
-        while prefix := next((prefix for prefix in _PREFIXES if all(key.startswith(prefix) for key in weights)), None):
-            weights = {key.removeprefix(prefix): value for key, value in weights.items()}
-        yield index, weights
+        yield index, _without_prefixes(weights)
     for key, value in content.items():
         yield from _state_dicts(value, f"{index}[{key!r}]")
 
 
+def _without_prefixes(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Remove the prefixes that wrappers such as DDP have added to every key."""
+    for prefix in _PREFIXES:
+        if all(key.startswith(prefix) for key in weights):
+            return _without_prefixes({key.removeprefix(prefix): value for key, value in weights.items()})
+    return weights
+
+
 def mismatch(weights: Mapping[str, Tensor], wanted: Mapping[str, Tensor], ignored: tuple[str, ...]) -> str | None:
-    """The first difference. Spare keys count too: all of ResNet-18's are also in ResNet-34's file."""
+    """Return the first difference. Spare keys count too: all of ResNet-18's are also in ResNet-34's file."""
     for key, value in wanted.items():
         if key not in weights and not key.endswith("num_batches_tracked"):
             return f"it lacks {key}"

@@ -44,7 +44,7 @@ class Finding:
 
 
 def examine(ranks: Sequence[Facts], timing: Timing | None) -> list[Finding]:
-    """Everything that is wrong, faults first."""
+    """Return everything that is wrong, faults first."""
     found = [*_sameness(ranks), *_folder(ranks), *_hosts(ranks), *_link(ranks, timing)]
     return sorted(found, key=lambda finding: finding.level != "fault")
 

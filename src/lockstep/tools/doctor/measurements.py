@@ -21,7 +21,7 @@ _LARGE = 2**22  # floats: 16 MiB, the gradient of a small model
 
 
 def gather_facts(world: World, device: torch.device, run_dir: Path) -> list[Facts]:
-    """What each rank is, has and sees. The run folder is neither made nor changed."""
+    """Return what each rank is, has and sees. The run folder is neither made nor changed."""
     folder = next(path for path in (run_dir.absolute(), *run_dir.absolute().parents) if os.path.exists(path))
     mark = world.broadcast(f".lockstep-doctor-{secrets.token_hex(8)}")
     try:
@@ -55,7 +55,7 @@ def gather_facts(world: World, device: torch.device, run_dir: Path) -> list[Fact
 
 
 def time_all_reduce(world: World, link: Link) -> Timing:
-    """The median of a few sums of one number, and of 16 MiB."""
+    """Return the median of a few sums of one number, and of 16 MiB."""
     right = True
     seconds = []
     for count, repeats in ((1, 20), (_LARGE, 5)):

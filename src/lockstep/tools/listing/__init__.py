@@ -15,13 +15,13 @@ _FILLED_BY_A_RUN = ("checkpoints", "images", "tensorboard", "wandb", "mlflow")
 
 
 def list_runs(folder: Path) -> list[Entry]:
-    """Oldest first, so that the newest is next to the prompt."""
-    entries = [entry for path in _candidates(folder, folder) if (entry := read_entry(path))]
+    """Return the runs in a folder, the oldest first, so that the newest is next to the prompt."""
+    entries = [entry for entry in map(read_entry, _candidates(folder, folder)) if entry]
     return sorted(entries, key=lambda entry: (entry.updated, entry.path))
 
 
 def differing_settings(entries: Sequence[Entry]) -> list[dict[str, Any]]:
-    """For each run, those of its settings that another run has with another value."""
+    """Return each run's settings for which another run has another value."""
     values = defaultdict(set)
     for entry in entries:
         for name, value in entry.settings.items():
@@ -30,7 +30,10 @@ def differing_settings(entries: Sequence[Entry]) -> list[dict[str, Any]]:
 
 
 def _candidates(folder: Path, root: Path) -> Iterator[Path]:
-    """A link may be a run, but it is not searched: it may lead in a circle, or to a data set."""
+    """Yield the folders that may be runs.
+
+    A link may be a run, but it is not searched: it may lead in a circle, or to a data set.
+    """
     try:
         with os.scandir(folder) as found:
             children = {child.name: child for child in found}

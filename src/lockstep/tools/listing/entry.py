@@ -37,7 +37,10 @@ class Entry:
 
 
 def read_entry(path: Path) -> Entry | None:
-    """None for another program's folder. Damage shows in the state, with all else that could be read."""
+    """Read a run's row of the listing, or return None for another program's folder.
+
+    Damage shows in the state, with all else that could be read.
+    """
     locked = is_locked(path)  # before the summary, or a run that ends between the two would have neither
     entry = Entry(path, max(_modified(path / name) for name in _WRITTEN_OFTEN) or _modified(path), State("damaged"))
     with suppress(*_DAMAGE):
@@ -113,7 +116,10 @@ def _best(step: int, metric: str, value: float | None) -> dict[str, Any]:
 
 
 def _best_so_far(path: Path, config: dict[str, Any], checkpoint: dict[str, Any]) -> dict[str, Any] | None:
-    """The checkpoint's, or that of a validation since. So a long log is not read, and a branch has its parent's."""
+    """Return the best score: the checkpoint's, or that of a validation since.
+
+    So a long log is not read, and a branch has its parent's.
+    """
     metric = config["best_metric"]
     mode = config["best_mode"]
     higher = direction(metric) if mode == "auto" else mode == "max"
@@ -138,7 +144,7 @@ def _best_so_far(path: Path, config: dict[str, Any], checkpoint: dict[str, Any])
 
 
 def _optimizer_settings(described: dict[str, Any]) -> dict[str, Any]:
-    """Named as the rates are in the logs: `lr`, `lr/1` and `critic/lr`."""
+    """Return the optimizers' settings, named as the rates are in the logs: `lr`, `lr/1` and `critic/lr`."""
     settings = {}
     for key, optimizer in ({"optimizer": described} if "class" in described else described).items():
         prefix = f"{key}/".replace("optimizer/", "").replace(" ", "/")
@@ -165,7 +171,7 @@ def _modified(path: Path) -> float:
 
 
 def _last_line(path: Path) -> bytes:
-    """The last one that is complete, without reading the rest."""
+    """Return a file's last complete line, without reading the rest."""
     with open(path, "rb", buffering=0) as log:
         size = log.seek(0, os.SEEK_END)
         length = 4096

@@ -14,7 +14,7 @@ class State(NamedTuple):
 
 
 def is_locked(run_dir: Path) -> bool | None:
-    """Whether a job holds the folder. None if this machine cannot ask.
+    """Return whether a job holds the folder. None if this machine cannot ask.
 
     A job that starts meanwhile waits two seconds for the lock, so asking cannot turn it away.
     """
@@ -32,7 +32,9 @@ def is_locked(run_dir: Path) -> bool | None:
 
 
 def without_summary(locked: bool | None, host: str | None, here: str, silent: float, hang_timeout: float) -> State:
-    """`host` is the leader's, and `silent` the seconds since its last write.
+    """Return the state of a run that has written no summary.
+
+    `host` is the leader's, and `silent` the seconds since its last write.
 
     A free lock proves something only on that host, as Lustre and NFS may keep locks local to each. Elsewhere the
     time decides: a job that is stuck for `hang_timeout` ends itself, and writes a summary.

@@ -18,7 +18,10 @@ from lockstep.version import __version__
 
 
 def render(runs: Sequence[Run]) -> str:
-    """The page. Whatever comes from a run folder is escaped, and the page's policy allows no script but its own."""
+    """Return the page.
+
+    Whatever comes from a run folder is escaped, and the page's policy allows no script but its own.
+    """
     snapshots = take_snapshots(runs)
     template, style, script = (
         files(__name__).joinpath(name).read_text(encoding="utf-8") for name in ("page.html", "page.css", "page.js")

@@ -36,7 +36,7 @@ class Series:
 
 
 def downsample(values: Sequence[tuple[int, Any]], limit: int = MAX_POINTS) -> list[Point]:
-    """At most `limit` points. Each keeps its range, so that a spike of one step shows in a run of millions."""
+    """Return at most `limit` points. Each keeps its range, so that a spike of one step shows in a run of millions."""
     finite = [(step, value) for step, value in values if isinstance(value, int | float) and abs(value) < _LARGEST]
     size = max(1, math.ceil(len(finite) / limit))
     points = []
@@ -49,7 +49,7 @@ def downsample(values: Sequence[tuple[int, Any]], limit: int = MAX_POINTS) -> li
 
 
 def number(value: Any, digits: int = 4) -> str:
-    """`0.9722`, `1,981`, `2.5e-05` or `12M`."""
+    """Format a number briefly, as in `0.9722`, `1,981`, `2.5e-05` or `12M`."""
     if not isinstance(value, int | float) or not math.isfinite(value):
         return "not finite" if value is None or isinstance(value, float) else str(value)
     if 1e6 <= abs(value) < 1e9:
@@ -60,7 +60,7 @@ def number(value: Any, digits: int = 4) -> str:
 
 
 def linear_ticks(low: float, high: float, least_gap: float = 0.0) -> list[float]:
-    """About five round values that enclose the range."""
+    """Return about five round values that enclose the range."""
     if high - low <= max(abs(high) * 1e-9, 1e-300):
         margin = abs(high) * 0.1 if abs(high) > 1e-290 else 1.0
         low = low - margin if low else 0.0
@@ -73,7 +73,8 @@ def linear_ticks(low: float, high: float, least_gap: float = 0.0) -> list[float]
 
 def _log_ticks(low: float, high: float) -> list[float]:
     powers = range(math.floor(math.log10(low)), math.ceil(math.log10(high)) + 1)
-    ticks = [factor * 10.0**power for power in powers for factor in ((1, 3) if len(powers) <= 5 else (1,))]
+    factors = (1, 3) if len(powers) <= 5 else (1,)
+    ticks = [factor * 10.0**power for power in powers for factor in factors]
     inside = [tick for tick in ticks if low <= tick <= high]
     return inside[:: max(1, math.ceil(len(inside) / 7))]
 

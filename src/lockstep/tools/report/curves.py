@@ -37,12 +37,12 @@ def is_measurement(name: str) -> bool:
 
 
 def learning(runs: Sequence[Snapshot]) -> Figures:
-    """A chart for each value in metrics.jsonl: the losses first and the learning rates last."""
+    """Return a chart for each value in metrics.jsonl: the losses first and the learning rates last."""
     return _figures(_learning_series(runs), runs)
 
 
 def by_time(runs: Sequence[Snapshot]) -> tuple[str, list[Chart]]:
-    """The unit, and the losses and validation scores against the time that `time_limit` counts."""
+    """Return the unit, and the losses and validation scores against the time that `time_limit` counts."""
     clocks = {run.name: _clock(run, runs) for run in runs}
     longest = max(clocks[run.name](run.step) for run in runs)
     unit, size = next(((unit, size) for unit, size in _TIME_UNITS if longest >= 2 * size), ("seconds", 1))
@@ -85,20 +85,26 @@ def _columns(run: Snapshot) -> Columns:
 
 
 def _first_loss(run: Snapshot) -> str:
-    """The name of what losses.csv holds. With phases, that is the first one's loss."""
+    """Return the name of what losses.csv holds. With phases, that is the first one's loss."""
     rows = sorted((row for row in run.metrics if row["split"] == "train"), key=lambda row: "epoch" not in row)
     return next((name for row in rows for name in row if _is_loss(name)), "loss")  # trainer.log's rows have no epoch
 
 
 def _validation_sets(run: Snapshot) -> set[str]:
-    """`in` of `in/loss` is a validation set if it has a count of its own. A phase's name is in training rows too."""
+    """Return the names of a run's validation sets.
+
+    `in` of `in/loss` is a validation set if it has a count of its own. A phase's name is in training rows too.
+    """
     names = {(name, row["split"] == "train") for row in run.metrics for name in row}
     counted = {name.partition("/")[0] for name, _ in names if name.endswith("/count")}
     return counted - {name.partition("/")[0] for name, in_training in names if in_training}
 
 
 def _learning_series(runs: Sequence[Snapshot]) -> dict[str, list[tuple[Snapshot, Series]]]:
-    """One run's lines differ in colour. Several runs have a colour each, so there each set and rate has a chart."""
+    """Return the lines of each chart, by its title.
+
+    One run's lines differ in colour. Several runs have a colour each, so there each set and rate has a chart.
+    """
     found: dict[str, list[tuple[Snapshot, Series]]] = {}
     tables = {run.name: _columns(run) for run in runs}
     for run in runs:
@@ -152,7 +158,9 @@ def _is_rate(name: str) -> bool:
 
 
 def _clock(run: Snapshot, runs: Sequence[Snapshot]) -> Callable[[float], float]:
-    """Seconds of training at a step, between the rows of timing.jsonl. Set-up and time in the queue do not count.
+    """Return a function that gives the seconds of training at a step, interpolated between the rows of timing.jsonl.
+
+    Set-up and time in the queue do not count.
 
     A branch goes on from its parent's time, if the parent is among the runs.
     """
@@ -175,7 +183,8 @@ def _has_line(series: list[Series]) -> bool:
 def _figures(
     found: dict[str, list[tuple[Snapshot, Series]]], runs: Sequence[Snapshot], from_zero: bool = False
 ) -> Figures:
-    restarts = sorted({(own["step"], run.colour) for run in runs for own in run.launches if own["step"] > run.start})
+    launches = [(launch["step"], run) for run in runs for launch in run.launches]
+    restarts = sorted({(step, run.colour) for step, run in launches if step > run.start})
     restarts = restarts if len(restarts) <= _MAX_RESTART_LINES else []
     forks = [(run.start, run.colour) for run in runs if run.fork]
     figures = Figures([], [])

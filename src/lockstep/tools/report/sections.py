@@ -26,7 +26,7 @@ _PICTURE_PIXELS = 1400  # the longer side
 
 
 def headline(run: Snapshot) -> list[tuple[str, str]]:
-    """The figures at the top of a run's card."""
+    """Return the figures at the top of a run's card."""
     figures = [("steps", f"{run.step:,}")]
     if run.skipped:
         figures.append(("skipped", f"{len(run.skipped):,}"))
@@ -44,12 +44,15 @@ def headline(run: Snapshot) -> list[tuple[str, str]]:
 
 
 def _figure(value: Any) -> str:
-    """Log-likelihoods in the thousands are compared by their decimals."""
+    """Format a score for a run's card. Log-likelihoods in the thousands are compared by their decimals."""
     return f"{value:,.2f}" if isinstance(value, float) and 100 <= abs(value) < 1e5 else number(value)
 
 
 def origin(run: Snapshot, runs: Sequence[Snapshot]) -> tuple[str, str | None]:
-    """The name of a branch's parent, and the command that draws both, unless this page does or the parent is gone."""
+    """Return the name of a branch's parent, and the command that draws both.
+
+    There is no command if this page draws both, or the parent is gone.
+    """
     assert run.fork
     shown = run.parent_among(runs)
     if shown:
@@ -61,7 +64,10 @@ def origin(run: Snapshot, runs: Sequence[Snapshot]) -> tuple[str, str | None]:
 
 
 def incidents(run: Snapshot) -> tuple[list[dict[str, Any]], list[str]]:
-    """A row for each spike and each stretch of skipped steps, in step order, and words for those that have no room."""
+    """Return a row for each spike and each stretch of skipped steps, and words for those that have no room.
+
+    The rows are in step order.
+    """
     rows = []
     for spike in largest(run.spikes):
         text = f"The loss jumps from about {number(spike.level)} to {number(spike.loss)}"
@@ -71,7 +77,8 @@ def incidents(run: Snapshot) -> tuple[list[dict[str, Any]], list[str]]:
     skips = _skipped_stretches(run)
     for first, last, is_listed in skips[:MOST_SHOWN]:
         rows.append((first, last, "skipped", "In skip_steps." if is_listed else "A loss or a gradient was not finite."))
-    trained_by = [str(word) for launch in run.launches[-1:] for word in launch.get("command") or ()]
+    last_command = run.launches[-1].get("command") if run.launches else None
+    trained_by = [str(word) for word in last_command or ()]
     left_out = {
         "smaller spike": len(run.spikes) - MOST_SHOWN,
         "later skipped step": sum(last - first + 1 for first, last, _ in skips[MOST_SHOWN:]),
@@ -84,7 +91,7 @@ def incidents(run: Snapshot) -> tuple[list[dict[str, Any]], list[str]]:
 
 
 def _skipped_stretches(run: Snapshot) -> list[tuple[int, int, bool]]:
-    """The first and last step of each, and whether the user has listed them."""
+    """Return the first and last step of each stretch of skipped steps, and whether the user has listed them."""
     listed = {step for launch in run.launches for step in launch.get("config", {}).get("skip_steps", ())}
     groups = itertools.groupby(enumerate(run.skipped), lambda pair: (pair[1] - pair[0], pair[1] in listed))
     found = [([step for _, step in group], is_listed) for (_, is_listed), group in groups]
@@ -92,10 +99,11 @@ def _skipped_stretches(run: Snapshot) -> list[tuple[int, int, bool]]:
 
 
 def time_line(run: Snapshot) -> list[dict[str, Any]]:
-    """Each launch, with the steps that it contributed and what changed with it."""
+    """Return each launch, with the steps that it contributed and what changed with it."""
     sizes = sorted({launch["world_size"] for launch in run.launches})
     rows = []
     previous = None
+    first_event = "branched" if run.fork else "started"
     for start, end, launch in stretches(run.launches, run.step):
         rows.append(
             {
@@ -103,7 +111,7 @@ def time_line(run: Snapshot) -> list[dict[str, Any]]:
                 "start": start,
                 "end": end,
                 "colour": sizes.index(launch["world_size"]) % COLOURS,
-                "event": _event(previous, launch) if previous else "branched" if run.fork else "started",
+                "event": _event(previous, launch) if previous else first_event,
                 "changes": _changes(previous, launch) if previous else {},
             }
         )
@@ -139,14 +147,15 @@ def time_spent(run: Snapshot) -> list[dict[str, Any]]:
 
 
 def pictures(run: Snapshot) -> dict[str, list[dict[str, Any]]]:
-    """For each name, the first and last picture and a few between them."""
+    """Return the first and the last picture of each name, and a few between them."""
     found: dict[str, list[tuple[int, Path]]] = {}
     for step, path in layout.pictures(run.run.path):
         found.setdefault(path.parent.name, []).append((step, path))
     result = {}
     for name, paths in sorted(found.items()):
         places = sorted({round(index * (len(paths) - 1) / (_PICTURES_SHOWN - 1)) for index in range(_PICTURES_SHOWN)})
-        embedded = [picture for place in places if (picture := _embed(*paths[place]))]
+        attempts = [_embed(*paths[place]) for place in places]
+        embedded = [picture for picture in attempts if picture]
         if embedded:
             result[name] = embedded
     return result
@@ -164,7 +173,7 @@ def _embed(step: int, path: Path) -> dict[str, Any] | None:
 
 
 def settings(run: Snapshot) -> dict[str, dict[str, Any]]:
-    """What the last launch ran with, by topic."""
+    """Return what the last launch ran with, by topic."""
     topics = facts(run.launches[-1] if run.launches else {"config": run.run.config.to_dict()})
     topics["settings"] = {"recipe": run.run.recipe} | topics["settings"]
     return topics | {"info": shown_info(run.run)}

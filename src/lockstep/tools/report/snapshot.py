@@ -32,7 +32,7 @@ class Snapshot:
 
     @property
     def start(self) -> int:
-        """The steps that were done before the run's own."""
+        """Return the number of steps that were done before this run's first, by the parent of a branch."""
         return self.fork.step if self.fork else 0
 
     @cached_property
@@ -42,7 +42,10 @@ class Snapshot:
 
     @cached_property
     def spikes(self) -> list[Spike]:
-        """A branch often begins just before one, so its first steps are judged by its parent's last."""
+        """Return the spikes in the loss.
+
+        A branch often begins just before one, so its first steps are judged by its parent's last.
+        """
         losses = self.losses
         with suppress(InputError):
             losses = lineage.losses(self.run) | losses if self.fork else losses
@@ -50,7 +53,10 @@ class Snapshot:
 
     @cached_property
     def skipped(self) -> list[int]:
-        """A skipped step has no loss. Nor has one that counted nothing, which only a full summary tells apart."""
+        """Return the steps that were skipped.
+
+        A skipped step has no loss. Nor has one that counted nothing, which only a full summary tells apart.
+        """
         steps = sorted(step for step, loss in self.losses.items() if math.isnan(loss))
         if not self.summary or self.status == "failed":
             return steps
@@ -65,7 +71,10 @@ class Snapshot:
 
     @property
     def status(self) -> str:
-        """A run with no summary is running or was killed; its folder cannot tell which."""
+        """Return the run's status in words.
+
+        A run with no summary is running or was killed; its folder cannot tell which.
+        """
         return self.summary["status"] if self.summary else "in progress"
 
     @property
@@ -82,7 +91,7 @@ def take_snapshots(runs: Sequence[Run]) -> list[Snapshot]:
 
 
 def short_names(paths: Sequence[Path]) -> list[str]:
-    """The folders' names, with as many parents as it takes to tell them apart."""
+    """Return the folders' names, with as many parents as it takes to tell them apart."""
     parts = [Path(os.path.abspath(path)).parts for path in paths]
     depth = 1
     while len({each[-depth:] for each in parts}) < len(set(parts)):

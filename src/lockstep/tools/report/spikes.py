@@ -23,7 +23,10 @@ class Spike(NamedTuple):
 
 
 def find_spikes(losses: Mapping[int, float], after: int = 0) -> list[Spike]:
-    """In step order. Each step is judged by earlier ones alone, so a run in progress keeps the spikes that it has."""
+    """Return the spikes, in step order.
+
+    Each step is judged by earlier ones alone, so a run in progress keeps the spikes that it has.
+    """
     steps = sorted(step for step, loss in losses.items() if math.isfinite(loss))
     if len(steps) <= _RECENT:
         return []
@@ -34,7 +37,8 @@ def find_spikes(losses: Mapping[int, float], after: int = 0) -> list[Spike]:
         high = np.flatnonzero(values[_RECENT:] - levels > margins) + _RECENT
     high = high[np.array(steps)[high] > after]
     spikes = []
-    for group in np.split(high, np.flatnonzero(np.diff(high) > _RECENT) + 1) if high.size else ():
+    groups = np.split(high, np.flatnonzero(np.diff(high) > _RECENT) + 1) if high.size else []
+    for group in groups:
         first = int(group[0])
         peak = int(group[values[group].argmax()])
         level = float(levels[first - _RECENT])
@@ -43,12 +47,15 @@ def find_spikes(losses: Mapping[int, float], after: int = 0) -> list[Spike]:
 
 
 def largest(spikes: Sequence[Spike]) -> list[Spike]:
-    """Those that a page has room for, in step order."""
+    """Return the largest spikes, as many as a page has room for, in step order."""
     return sorted(sorted(spikes, key=lambda spike: spike.level - spike.peak)[:MOST_SHOWN])
 
 
 def _noise(values: np.ndarray) -> np.ndarray:
-    """For each step after the first few. Changes, not distances from a mean, as a loss may fall fast."""
+    """Return the usual size of the loss's changes before each step but the first few.
+
+    Distances from a mean would not do, as a loss may fall fast.
+    """
     changes = np.abs(np.diff(values))
     noise = np.empty(len(values))
     at = _RECENT

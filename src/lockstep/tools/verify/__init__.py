@@ -10,7 +10,7 @@ from lockstep.tools.verify import checksums, forks, spans
 
 
 def verify(run: Run, replayer: Replayer, full: bool) -> Iterator[Finding]:
-    """The findings, as they come."""
+    """Verify a run, and yield the findings as they come."""
     summary = run.summary
     marks = yield from checksums.check(run, summary)
     if not marks:

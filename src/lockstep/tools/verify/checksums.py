@@ -18,7 +18,7 @@ EMA = WEIGHT_FILES["ema"]
 
 
 def check(run: Run, summary: dict[str, Any] | None) -> Generator[Finding, None, list[Mark]]:
-    """Yields the findings, and returns the whole states that a replay can be compared with."""
+    """Check a run's files, and yield the findings. Return the whole states that a replay can be compared with."""
     marks = []
     for folder in run.checkpoints():
         fault = manifest.damage(folder) or _misfit(folder)
@@ -54,7 +54,7 @@ def _finding(subject: str, fault: str | None, otherwise: str) -> Finding:
 
 
 def _misfit(folder: Path) -> str | None:
-    """Files that match the manifest's list, but not the rest of it."""
+    """Return what is wrong with files that match the manifest's list, but not the rest of it."""
     try:
         content = manifest.read(folder)
     except OSError:
@@ -90,7 +90,10 @@ def _last_fault(run: Run, summary: dict[str, Any], last: Mark | None, marks: lis
 
 
 def _unlogged_score(run: Run, summary: dict[str, Any]) -> str | None:
-    """A replay checks the rows of metrics.jsonl, so the summary's scores must be among them."""
+    """Return a fault if the summary has a score that the log lacks.
+
+    A replay checks the rows of metrics.jsonl, so the summary's scores must be among them.
+    """
     best = summary.get("best")
     rows = run.metrics()
     start = lineage.start_of(run)
@@ -99,8 +102,10 @@ def _unlogged_score(run: Run, summary: dict[str, Any]) -> str | None:
         "best": best and {"step": best.get("step"), best.get("metric"): best.get("value")},
     }
     for name, claim in claims.items():
-        is_inherited = claim and claim.get("step", summary["step"]) in range(1, start + 1)
-        if claim and not is_inherited and not any(r["split"] == "val" and claim.items() <= r.items() for r in rows):
+        if not claim:
+            continue
+        is_inherited = claim.get("step", summary["step"]) in range(1, start + 1)
+        if not is_inherited and not any(row["split"] == "val" and claim.items() <= row.items() for row in rows):
             return f"its {name} score is not in metrics.jsonl"
     return None
 
@@ -114,7 +119,10 @@ def _unlogged_skip(run: Run, summary: dict[str, Any]) -> str | None:
 
 
 def _derived(run: Run, summary: dict[str, Any], last: Mark | None, name: str) -> Finding:
-    """The averaged and best weights have no checksum of their own, but follow from the last checkpoint."""
+    """Check a file of averaged or best weights.
+
+    The averaged and best weights have no checksum of their own, but follow from the last checkpoint.
+    """
     if not (last and last.folder and last.content):
         return Finding(Verdict.NOT_VERIFIABLE, name, f"there is no whole checkpoint of step {summary['step']}")
     try:

@@ -11,7 +11,10 @@ from lockstep.tools.verify.spans import Mark
 
 
 def check(run: Run, oldest: Mark, full: bool) -> Iterator[Finding]:
-    """Without the parent's checkpoint, the branch's own copy is taken on trust, unless the check is to be `full`."""
+    """Check that a branch began with its parent's state.
+
+    Without the parent's checkpoint, the branch's own copy is taken on trust, unless the check is to be `full`.
+    """
     fork = lineage.fork_of(run)
     if fork is None:
         return
@@ -29,7 +32,7 @@ def check(run: Run, oldest: Mark, full: bool) -> Iterator[Finding]:
     ours = checkpoints.Stored(oldest.folder, oldest.content)
     stored = checkpoints.Stored(theirs, manifest.read(theirs))
     # The rates, the schedule and the average are the branch's to change.
-    moments = [{key: own for key, own in side.state().items() if _is_moment(key)} for side in (ours, stored)]
+    moments = [{key: value for key, value in side.state().items() if _is_moment(key)} for side in (ours, stored)]
     names = compare.unequal(ours.model, stored.model) + compare.unequal(*moments)
     if names:
         yield Finding(Verdict.FAILED, subject, f"it differs from {theirs} in {compare.listed(names)}")

@@ -40,7 +40,10 @@ class Span(NamedTuple):
 
 
 def check(run: Run, marks: list[Mark], replayer: Replayer) -> Iterator[Finding]:
-    """One finding for each span. Neighbouring spans share a replay, so most runs need one launch."""
+    """Replay the steps between the marks, and yield one finding for each span.
+
+    Neighbouring spans share a replay, so most runs need one launch.
+    """
     launches = run.launches()
     todo = [Span(start, end, covering(launches, start.step, end.step)) for start, end in itertools.pairwise(marks)]
     here: Launch | None = None
@@ -51,8 +54,10 @@ def check(run: Run, marks: list[Mark], replayer: Replayer) -> Iterator[Finding]:
             continue
         chain = _chain(todo, here)
         with replayer.replay(chain[0].start.folder, [span.end.step for span in chain], chain[0].launches[0]) as replay:
-            if here is None and (here := replay.first_launch()) and len(_chain(todo, here)) != len(chain):
-                continue  # only the replay can tell its device and versions, and they change the plan
+            if here is None:
+                here = replay.first_launch()
+                if here and len(_chain(todo, here)) != len(chain):
+                    continue  # only the replay can tell its device and versions, and they change the plan
             replay.wait()
             for span in chain:
                 finding = _judge(run, span, replay, replayer)
@@ -79,8 +84,8 @@ def _judge(run: Run, span: Span, replay: Replay, replayer: Replayer) -> Finding:
         if str(span.launches[0].get("device")).startswith("cuda") and not here and not torch.cuda.device_count():
             reason = f"they ran on {span.launches[0]['device']}, and this machine has no GPU"
             return Finding(Verdict.NOT_VERIFIABLE, span.name, reason, replay.output())
-        if not here and (lost := replayer.lost_input):
-            return Finding(Verdict.NOT_VERIFIABLE, span.name, lost, replay.output())
+        if not here and replayer.lost_input:
+            return Finding(Verdict.NOT_VERIFIABLE, span.name, replayer.lost_input, replay.output())
         reason = f"the replay ended with status {replay.status} before step {span.end.step}"
         return Finding(Verdict.FAILED, span.name, reason, replay.output())
     late = obstacle(span.launches, here)
@@ -135,12 +140,15 @@ def _in_checkpoint(mark: Mark, replayed: Path, same_validations: bool) -> Iterat
 
 
 def _same_validations(run: Run, here: Launch) -> bool:
-    """eval_every may change between launches, and with it which weights were the best."""
+    """Return whether the replay validates at the same steps as the run did.
+
+    eval_every may change between launches, and with it which weights were the best.
+    """
     return all(facts(launch)["settings"].get("eval_every") == here["config"]["eval_every"] for launch in run.launches())
 
 
 def _changes(then: Launch, now: Launch) -> list[str]:
-    """What might explain a mismatch."""
+    """Return the differences between two launches that might explain a mismatch."""
     before = facts(then)
     after = facts(now)
     changes = [f"the {name}" for name in differing([before["data"], after["data"]])]
