@@ -64,7 +64,7 @@ class Identity:
     def __init__(
         self,
         runtime: Runtime,
-        given: Arguments,
+        arguments: Arguments,
         start: StartingPoint,
         replica: Replica,
         state: TrainState,
@@ -83,24 +83,24 @@ class Identity:
         self.machine = start.source["machine"] if start.source else {}
         self.branch = start.checkpoint["branch"] if start.checkpoint else None
 
-        settings = _fixed_settings(runtime.config) | _recipe_settings(given.recipe) | given.adapter.settings()
-        data = self._describe_data(given, replica)
+        settings = _fixed_settings(runtime.config) | _recipe_settings(arguments.recipe) | arguments.adapter.settings()
+        data = self._describe_data(arguments, replica)
         self._check_ranks_agree(settings, data, replica.description["weights"])
         self.facts: Facts = {
-            "recipe": name_of(given.recipe).rpartition(":")[2] if given.recipe else None,
+            "recipe": name_of(arguments.recipe).rpartition(":")[2] if arguments.recipe else None,
             "settings": settings,
             "data": data,
             "weights": replica.description["weights"],
             "layers": replica.description["layers"],
             "optimizer": self._describe_optimizers(),
-            "state": sorted(given.state),
+            "state": sorted(arguments.state),
             "scheduler": self._describe_schedules(total_steps),
             "length": total_steps,
             "torch": launch_record.versions(runtime.device)["torch"],
         }
-        if given.phases:
+        if arguments.phases:
             self.facts["step"] = listed([f"{phase.name} every {phase.every}" for phase in state.phases], 99)
-        elif given.batch_loss:
+        elif arguments.batch_loss:
             self.facts["step"] = "a batch_loss"
 
     def manifest_entries(self, step_fingerprint: Any) -> JobEntries:
@@ -170,10 +170,10 @@ class Identity:
         step = self._state.step
         return step if self._state.user else self._order.place(step).epoch
 
-    def _describe_data(self, given: Arguments, replica: Replica) -> dict[str, Any]:
-        datasets = {"train": given.train}
-        datasets |= {f"val {name}".strip(): dataset for name, dataset in given.val_sets.items()}
-        datasets |= given.adapter.datasets()
+    def _describe_data(self, arguments: Arguments, replica: Replica) -> dict[str, Any]:
+        datasets = {"train": arguments.train}
+        datasets |= {f"val {name}".strip(): dataset for name, dataset in arguments.val_sets.items()}
+        datasets |= arguments.adapter.datasets()
 
         data: dict[str, Any] = {"val": None}
         for split, dataset in datasets.items():

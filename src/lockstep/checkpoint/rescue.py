@@ -38,13 +38,15 @@ class Rows(Protocol):
 class Rescue:
     """Keeps a restore point from before the user's code that runs next. The loop says which code that is."""
 
-    def __init__(self, runtime: Runtime, given: Arguments, state: TrainState, reporter: Rows, has_body: bool) -> None:
+    def __init__(
+        self, runtime: Runtime, arguments: Arguments, state: TrainState, reporter: Rows, has_body: bool
+    ) -> None:
         self._state = state
         self._reporter = reporter
         self._world = runtime.world
         self._has_body = has_body
-        self._has_hooks = given.has_adapter
-        self._has_validate = given.validate is not None
+        self._has_hooks = arguments.has_adapter
+        self._has_validate = arguments.validate is not None
         # A step that is one CUDA graph must not get more kernels, and a restore point needs a few.
         self._spares_the_gpu = bool(runtime.config.graphs) and runtime.device.type == "cuda"
         self._schedules = [schedule for schedule in self._state.schedules if schedule.scheduler is not None]

@@ -31,16 +31,16 @@ class RunRecord:
         in_use: Whether a loop is running, or has failed in the middle of a step.
     """
 
-    def __init__(self, runtime: Runtime, given: Arguments, start: StartingPoint, identity: Identity) -> None:
+    def __init__(self, runtime: Runtime, arguments: Arguments, start: StartingPoint, identity: Identity) -> None:
         self._runtime = runtime
-        self._arguments = given
+        self._arguments = arguments
         self._identity = identity
         self._say = runtime.console.say
         self._saved_steps = start.saved_steps  # the checkpoints that this Trainer knows of
         self._launch: dict[str, Any] = {}  # its row of launches.jsonl, while a loop runs
         self.store = start.store
         self.fresh = start.fresh
-        self.settings = codec.plain(settings_of(given.recipe)) if given.recipe else {}
+        self.settings = codec.plain(settings_of(arguments.recipe)) if arguments.recipe else {}
         self.summary: dict[str, Any] = {}
         self.in_use = False
 

@@ -72,6 +72,7 @@ _LATER_MOTION_INFO = {
     "time_width": None,
     "has_scene_network": False,
     "flat_scenes": False,
+    "map_weights": None,
     "kinds_of_data": None,
     "trained_clips": None,
 }

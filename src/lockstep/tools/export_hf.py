@@ -44,7 +44,7 @@ def parts_of(run: Run) -> list[dict[str, Any]]:
     parts = read_header(run.path).get("pretrained")
     if parts is None:
         raise InputError(
-            f"{run.path} is from a Lockstep that did not record the model's config. Run its training command once "
+            f"{run.path} has no record of the model's config. Run its training command once "
             "more, which trains no further if the run has finished, and then export it."
         )
     if not parts:

@@ -24,7 +24,7 @@ def describe(dataset: Any, samples: Iterable[Any], expands_ranges: bool) -> dict
 
     Args:
         samples: Some of its samples. They are read only if they are needed.
-        expands_ranges: Whether even a very long range of a Subset is hashed index by index, as in an old run.
+        expands_ranges: Whether even a very long range of a Subset is hashed index by index (`Conventions.seeding` 1).
     """
     base, rows = unwrap(dataset)
     prefix = _bytes_of_rows(rows, expands_ranges)

@@ -18,7 +18,7 @@ def describe_data(has_scenes: bool, fps: float) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Blueprint:
-    """A run's `info`. The first fields are the recipe's. A field has a default where older runs lack it."""
+    """A run's `info`. The first fields are the recipe's."""
 
     stage: str
     size: str
@@ -32,23 +32,23 @@ class Blueprint:
     drop_by: str
     up: str
     fps: float
-    text_tokens: int | None = None
-    time_width: int | None = None
+    text_tokens: int | None
+    time_width: int | None
 
     text_width: int
     text_probe: list[float]
     scene_features: int
     colours: list[float]  # black and white, on the scale of the training scenes' features
-    has_scene_network: bool = False
+    has_scene_network: bool
     floor_only: bool  # the data has no scene files
-    flat_scenes: bool = False  # it has them, but nothing stands on their floors
+    flat_scenes: bool  # it has them, but nothing stands on their floors
     side: float  # of the floor, or of the window cut from a scene, in metres
     bones: list[float]  # mean lengths in the training clips
     frames: list[int]  # the shortest and the longest training clip
     length_model: list[float]  # see lengths.py
-    map_weights: str | None = None  # the digest of the map run whose predictions were mixed in
-    kinds_of_data: list[str] | None = None  # each training folder's `describe_data`
-    trained_clips: str | None = None  # the training clips' `leaks.content_id`, with spaces between
+    map_weights: str | None  # the digest of the map run whose predictions were mixed in
+    kinds_of_data: list[str] | None  # each training folder's `describe_data`
+    trained_clips: str | None  # the training clips' `leaks.content_id`, with spaces between
 
     def trained_content(self) -> set[str]:
         return set((self.trained_clips or "").split())

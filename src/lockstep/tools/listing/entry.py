@@ -54,13 +54,14 @@ def read_entry(path: Path) -> Entry | None:
         entry.state = _fault_of_header(path)
         return entry
 
-    config = _DEFAULTS | header["config"]  # an earlier release knew fewer settings
+    config = _DEFAULTS | header["config"]  # one run.json that has lost a setting must not end the listing
     entry.id = header["id"]
     entry.created = str(header.get("created"))
     entry.settings = {"recipe": header["recipe"]} | header["settings"] | config
     del entry.settings["run_dir"]
     with suppress(*_DAMAGE):
-        entry.step = entry.step or int((header.get("branch") or {"step": 0})["step"])
+        fork_step = int(header["branch"]["step"]) if header["branch"] else 0
+        entry.step = entry.step or fork_step
     with suppress(*_DAMAGE):
         entry.host = str(json.loads(_last_line(path / "launches.jsonl"))["hosts"][0])
 
