@@ -36,7 +36,14 @@ def freeze():
 
 @pytest.mark.parametrize(
     ("nproc", "rank", "at", "strategy"),
-    [(3, 1, 3, "exact"), (2, 0, 1, "exact"), (1, 0, 3, "exact"), (3, 2, 3, "ddp"), (3, 1, 3, "fsdp")],
+    [
+        (3, 1, 3, "exact"),
+        (3, 0, 3, "exact"),
+        (2, 0, 1, "exact"),
+        (1, 0, 3, "exact"),
+        (3, 2, 3, "ddp"),
+        (3, 1, 3, "fsdp"),
+    ],
 )
 def test_a_rank_that_sleeps_for_ever_is_named_with_its_line(start, tmp_path, nproc, rank, at, strategy):
     job = start(fit(nproc, sleep_for_ever, rank=rank, at=at, hang_timeout=3, strategy=strategy))

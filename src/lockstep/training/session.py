@@ -230,7 +230,10 @@ class Session:
                 say(f"Step {step} is not saved, as the ranks cannot all go back to a state from before the failure.")
                 return False
             if not self._has_saved_last_step:  # what a closing validation logs belongs after that checkpoint
-                self._save()
+                # A fingerprint calls the step and reads the data. After a hang that may hang again, and lose the save.
+                world = self._runtime.world
+                has_hung = any(world.all_gather(world.monitor.hang is not None))
+                self._save(with_fingerprint=not has_hung)
             self._saves.wait()
         except Exception as error:  # it must not take the place of the user's
             say(f"Step {step} could not be saved: {error}")
@@ -264,8 +267,8 @@ class Session:
     def _is_step_to_save(self, step: int) -> bool:
         return step in self._plan.replay_steps or any(step % every == 0 for every in self._save_intervals)
 
-    def _save(self) -> None:
-        self._saves.save()
+    def _save(self, with_fingerprint: bool = True) -> None:
+        self._saves.save(with_fingerprint)
         self._votes.timers.saved()
 
     def _ending(self, vote: Ballot) -> Ending | None:
@@ -509,7 +512,7 @@ class Saves:
         self.may_be_writing = True
         self._checkpointer.prepare(self._state)
 
-    def save(self) -> None:
+    def save(self, with_fingerprint: bool = True) -> None:
         """Check that the state can be trusted, write the logs up to it, and start to write a checkpoint of it."""
         state = self._state
         checks = self._checks
@@ -521,7 +524,7 @@ class Saves:
         with state.modes.using(training=False):
             # Before the loop's body has run for this step, the script's values are not those that a resume would set.
             is_comparable = not (self._has_body and state.validation_pending)
-            fingerprint = checks.fingerprint() if is_comparable else None
+            fingerprint = checks.fingerprint() if with_fingerprint and is_comparable else None
             last_audited_step = checks.audits.passed if checks.audits.are_on else None
             self._checkpointer.save(state, fingerprint, last_audited_step)
         self._runtime.advice.saved = state.step
