@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lockstep import InputError
-from lockstep.cluster import devices, environment, network
-from lockstep.cluster.devices import RankDevice
+from lockstep.cluster import environment, network, world
 from lockstep.cluster.environment import default_nproc, detect, first_host
 from lockstep.cluster.slurm import should_requeue
+from lockstep.cluster.world import RankDevice
 
 TORCHRUN = {"RANK": "3", "WORLD_SIZE": "4", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "2"}
 TORCHRUN |= {"MASTER_ADDR": "head", "MASTER_PORT": "1234"}
@@ -149,12 +149,12 @@ def test_a_program_that_a_rank_starts_is_not_that_rank(monkeypatch):
 
 
 def test_local_rank_three_takes_the_only_gpu_it_sees_or_the_fourth():
-    assert (devices.gpu_index(3, visible=1), devices.gpu_index(3, visible=4)) == (0, 3)
+    assert (world.gpu_index(3, visible=1), world.gpu_index(3, visible=4)) == (0, 3)
 
 
 def test_nccl_is_chosen_only_when_each_rank_has_its_own_gpu():
     def choose(*gpus, device="auto", backend="auto"):
-        return devices.choose_backend([RankDevice("a", gpu) for gpu in gpus], device, backend, has_nccl=True)
+        return world.choose_backend([RankDevice("a", gpu) for gpu in gpus], device, backend, has_nccl=True)
 
     assert choose("x", "y") == ("nccl", [])
     assert choose("x", "y", backend="gloo") == choose(None, None) == ("gloo", [])

@@ -217,9 +217,9 @@ def test_uneven_and_cyclic_layouts_get_their_true_local_ranks(slurm):
 
 def test_each_task_gets_its_own_gpu_however_slurm_shows_them(slurm):
     pick = (
-        "import os; from lockstep.cluster import devices, environment;"
+        "import os; from lockstep.cluster import environment, world;"
         "seen = os.environ['CUDA_VISIBLE_DEVICES'].split(',');"
-        "print(seen[devices.gpu_index(environment.here().local_rank, len(seen))])"
+        "print(seen[world.gpu_index(environment.here().local_rank, len(seen))])"
     )
     for request in ("--gpus-per-task=1", "--gpus-per-node=2"):
         assert sorted(slurm.run("srun", "-N1", "-n2", request, sys.executable, "-c", pick).split()) == ["0", "1"]

@@ -1,10 +1,10 @@
-"""The ranks of a job, and the few things that they say to each other outside a step."""
+"""The ranks of a job: the device that each takes, and the few things that they say to each other outside a step."""
 
 import atexit
 import os
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -14,11 +14,12 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from lockstep.cluster import devices, environment, failures, rendezvous
+from lockstep.cluster import environment, failures, rendezvous
 from lockstep.cluster.environment import Placement
 from lockstep.cluster.health.heartbeats import Heartbeats
 from lockstep.cluster.health.monitor import Monitor
-from lockstep.errors import ExplainedError, OtherRankFailedError
+from lockstep.errors import ExplainedError, InputError, OtherRankFailedError
+from lockstep.text import counted
 
 T = TypeVar("T")
 _current: "World | None" = None
@@ -37,6 +38,17 @@ class Link:
     """Lines to tell the user."""
     unusable_gpu: str | None
     """A message, if the ranks are on the CPU only because torch cannot use a GPU that is there."""
+
+
+@dataclass(frozen=True)
+class RankDevice:
+    """What one rank would compute on."""
+
+    host: str
+    gpu: str | None
+    """The GPU's UUID, as its index differs between ranks that see different GPUs."""
+    fault: str | None = None
+    """Why torch cannot use a GPU that the host has."""
 
 
 class World:
@@ -162,16 +174,16 @@ class World:
         if wanted_device != "cpu" and torch.cuda.device_count() > 0:
             fault = _start_cuda()
             if fault is None:
-                index = devices.gpu_index(self.local_rank, torch.cuda.device_count())
+                index = gpu_index(self.local_rank, torch.cuda.device_count())
                 device = torch.device("cuda", index if self.size > 1 else torch.cuda.current_device())
                 torch.cuda.set_device(device)
                 uuid = str(torch.cuda.get_device_properties(device).uuid)
         # NCCL takes ranks with different NCCL_HOSTID for ranks on different hosts.
         host = os.environ.get("NCCL_HOSTID", self.host)
-        all_devices = self.all_gather(devices.RankDevice(host, uuid, fault))
-        backend, notes = devices.choose_backend(all_devices, wanted_device, wanted_backend, dist.is_nccl_available())
+        all_devices = self.all_gather(RankDevice(host, uuid, fault))
+        backend, notes = choose_backend(all_devices, wanted_device, wanted_backend, dist.is_nccl_available())
         group = self._new_group(backend) if self.size > 1 else None
-        return Link(device, group, backend, notes, devices.describe_unusable_gpu(all_devices))
+        return Link(device, group, backend, notes, describe_unusable_gpu(all_devices))
 
     def _new_group(self, backend: str) -> dist.ProcessGroup:
         return cast(dist.ProcessGroup, dist.new_group(backend=backend, timeout=rendezvous.PATIENCE))
@@ -185,6 +197,52 @@ class World:
                 if link.backend == "nccl":
                     # It blocks while a CUDA graph that holds a collective lives.
                     rendezvous.within(10, partial(dist.destroy_process_group, link.group))
+
+
+def describe_unusable_gpu(devices: Sequence[RankDevice]) -> str | None:
+    """Return a message for the user if any rank's host has a GPU that torch cannot use."""
+    for device in devices:
+        if device.fault:
+            return (
+                f"{device.host} has a GPU that torch cannot use: {device.fault}. Update the driver (torch's CUDA 13 "
+                "builds need 580 or later), or install a torch that was built for it. To go on without the GPU, use "
+                'device="cpu" (--device cpu).'
+            )
+    return None
+
+
+def gpu_index(local_rank: int, visible: int) -> int:
+    """Return the GPU for a rank. Slurm may show each task only one, which is then number 0 whatever the local rank."""
+    return local_rank % visible
+
+
+def choose_backend(devices: Sequence[RankDevice], device: str, backend: str, has_nccl: bool) -> tuple[str, list[str]]:
+    """Return the backend for these ranks, and lines to tell the user. `device` and `backend` are those of `Config`."""
+    ranks_on_cpu = [rank for rank, found in enumerate(devices) if found.gpu is None]
+    if ranks_on_cpu and (device == "cuda" or len(ranks_on_cpu) < len(devices)):
+        rank = ranks_on_cpu[0]
+        who = f"Rank {rank} on {devices[rank].host}" if len(devices) > 1 else "This process"
+        why = "device is cuda" if device == "cuda" else "other ranks do"
+        raise InputError(
+            describe_unusable_gpu(devices)
+            or f"{who} sees no GPU, but {why}. Check the driver and CUDA_VISIBLE_DEVICES, or use --device cpu."
+        )
+    on_gpus = not ranks_on_cpu
+    gpus = len(set(devices))
+    share_gpus = on_gpus and gpus < len(devices)
+    sharing = f"{len(devices)} processes share {counted(gpus, 'GPU')}"
+    if backend == "nccl":
+        if not on_gpus:
+            raise InputError("The nccl backend needs GPUs, and this run is on the CPU. Use --backend gloo.")
+        if share_gpus:
+            raise InputError(f"{sharing}, and NCCL needs one for each. Use --backend gloo, or fewer processes.")
+        if not has_nccl:
+            raise InputError("This build of torch has no NCCL. Use --backend gloo.")
+    if share_gpus:
+        return "gloo", [f"{sharing}, so gradients go over gloo. One process for each GPU is faster."]
+    if on_gpus and has_nccl and backend != "gloo":
+        return "nccl", []
+    return "gloo", []
 
 
 def _start_cuda() -> str | None:
