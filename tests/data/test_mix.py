@@ -66,7 +66,7 @@ def test_a_run_has_each_pass_in_a_new_order_and_logs_shares_and_passes(tmp_path)
 
 def test_without_shuffle_each_source_is_read_in_order(tmp_path):
     samples = by_epoch(seen(tmp_path, train=mix(), epochs=1, shuffle=False))[0]
-    assert [sample for sample in samples if sample < 1000] == list(range(16))
+    assert [sample for sample in samples if sample < 1000] == list(range(18)), "two thirds of all 27"
 
 
 def test_a_mix_has_equal_bits_on_any_processes_and_after_a_kill(tmp_path):
