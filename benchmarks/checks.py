@@ -93,7 +93,7 @@ def _step_times(name: str, before_step: Callable[[lockstep.Trainer], None], step
 
 
 def _start(name: str) -> tuple[float, float]:
-    """Return seconds in the checks, and in a later step."""
+    """Return the seconds in the checks, and in a later step."""
     checked = []
     with _timing(_START_CHECKS) as calls:
         steps = _step_times(name, lambda trainer: checked.append(len(calls)), _JOBS[name][3])
@@ -117,10 +117,10 @@ def _audits(name: str, count: int) -> list[tuple[float, float]]:
     audited = [0]
 
     def follow(trainer: lockstep.Trainer) -> None:
-        checks = trainer._training.checks
-        assert checks.audits, "this job is not audited"
-        if checks.passed > audited[-1]:
-            audited.append(checks.passed)
+        audits = trainer._training.checks.audits
+        assert audits.are_on, "this job is not audited"
+        if audits.passed > audited[-1]:
+            audited.append(audits.passed)
         if len(audited) > count and trainer.step >= audited[-1] + _AFTERMATH:
             trainer.stop()
 

@@ -19,7 +19,8 @@ class Pairs(data.IterableDataset):
 SOURCES = {
     "sampler": {"sampler": data.WeightedRandomSampler(range(48), 96)},
     "buckets": {"batch_sampler": Buckets([1, 2] * 24, 4)},
-    "mix": {"train": Mix([(plain.DATA, 2), (data.Subset(plain.DATA, range(5)), 1)])},
+    # A short last batch would have a graph of its own, which is captured in one of the counted steps.
+    "mix": {"train": Mix([(plain.DATA, 2), (data.Subset(plain.DATA, range(5)), 1)]), "drop_last": True},
     "stream": {"train": Pairs(), "val": Pairs(), "collate": data.default_collate, "workers": 2, "eval_every": 12},
 }
 
