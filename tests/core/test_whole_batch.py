@@ -330,6 +330,13 @@ def instance_norm_by_batch_norm(model, batch):
 MEAN = step_for(F.cross_entropy)
 ORDINARY = {
     "noise": {"step": noisy(lambda error: error.square().mean())},
+    "noise from a fixed seed": {
+        "step": step_for(
+            lambda out, y: (
+                (out + 1 - 0.2 * torch.randn(out.shape, generator=torch.Generator().manual_seed(1))).square().mean(1)
+            )
+        )
+    },
     "noise with a sign": {"step": noisy(torch.mean)},
     "noise for some rows": {
         "step": step_for(lambda out, y: (out[y > 0] + torch.randn_like(out[y > 0])).square().mean())

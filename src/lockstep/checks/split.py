@@ -146,13 +146,25 @@ class _Experiment:
             # The mean of a Weighted is whatever its count says, even if that is the number of micro-batches.
             undecided = {reading for reading in whole.shares if reading.average is not Average.WEIGHTED} - decided
             for reading in undecided:
-                answer = _reading_grows(reading, rounds)
+                # Where nothing else differs, even a small sum shows, as in `error.mean() + 0.01 * divergence.sum()`.
+                is_exact = pool.has_fixed_examples and reading.average is not Average.OF_BUFFER
+                answer = _reading_grows(reading, rounds, is_exact)
+                if answer and is_exact and self._depends_on_position(reading, whole):
+                    answer = _reading_grows(reading, rounds, is_exact=False)
                 if answer is not None:
                     decided.add(reading)
                 if answer:
                     self._faults[reading] = _Fault(GROWS, whole)
             if undecided <= decided:
                 return
+
+    def _depends_on_position(self, reading: Reading, run: Run) -> bool:
+        """Return whether the examples give another total in reverse, as with noise from a seed that the step sets."""
+        reverse = self._reader.run(run.pool, run.rows[::-1], run.seed)
+        shares = shares_of(reading, [run, reverse])
+        if shares is None:
+            return True
+        return _norm(shares[0].total - shares[1].total) > max(1e-5, run.epsilon) * _norm(shares[0].total)
 
     def count_one_example(self) -> None:
         """Test the counts that only follow the number of examples on a single one, as a short last batch may be.
@@ -233,8 +245,11 @@ def interacts(shares: list[Share], epsilon: float) -> bool:
     return mismatch > max(rounding_in_fp32, rounding_in_its_type)
 
 
-def _reading_grows(reading: Reading, rounds: list[list[Run]]) -> bool | None:
-    """Return whether a reading's mean or count grows with the batch, or None if more rounds are needed."""
+def _reading_grows(reading: Reading, rounds: list[list[Run]], is_exact: bool) -> bool | None:
+    """Return whether a reading's mean or count grows with the batch, or None if more rounds are needed.
+
+    With `is_exact`, an example adds the same to a whole as to a piece, so a small difference counts too.
+    """
     whole_means = []
     piece_means = []
     whole_counts = []
@@ -256,8 +271,7 @@ def _reading_grows(reading: Reading, rounds: list[list[Run]]) -> bool | None:
     all_runs = [run for runs in rounds for run in runs]
     is_random = any(run.draws is not None for run in all_runs)
     tolerance = _LARGE_DIFFERENCE
-    if all_runs[0].pool.has_fixed_examples and reading.average is not Average.OF_BUFFER:
-        # Then even a small sum beside a mean shows, as in `error.mean() + 0.01 * divergence.sum()`.
+    if is_exact:
         tolerance = max(_SMALL_DIFFERENCE, 8 * max(run.epsilon for run in all_runs))
     answers = [grows(whole_means, piece_means, is_random, tolerance)]
     if reading.average is Average.BY_COUNT:
