@@ -167,8 +167,7 @@ class Replayer:
         with self._or_giving_up():
             for graph in [graph for graph in self.graphs.values() if not graph.checked]:
                 graph.checked = True
-                expected = _outcome(graph, partial(self._eager, graph, 0))
-                if self._replays_as(expected, graph, 0):
+                if self._still_matches(graph):
                     continue
                 if torch.is_deterministic_algorithms_warn_only_enabled():
                     raise _UnfitError("it has an op that is not deterministic, so its replays cannot be checked")
@@ -178,6 +177,11 @@ class Replayer:
                     "step's step_number argument or keep it in a tensor, or use --no-graphs."
                 )
         self._next_check = time.monotonic() + max(1.0, (time.monotonic() - began) / CHECK_SHARE)
+
+    def _still_matches(self, graph: _Graph) -> bool:
+        """Compare one graph with an eager run. Its copy of the state is freed before the next graph's is made."""
+        expected = _outcome(graph, partial(self._eager, graph, 0))
+        return self._replays_as(expected, graph, 0)
 
     def _recover_from(self, error: RuntimeError) -> bool:
         """Remove the cause of an eager run's error if that can be done, and return whether to run it again."""
