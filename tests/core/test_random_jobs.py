@@ -211,7 +211,8 @@ def plain_loop(job):
     for _ in range(parts.epochs):
         for batch in data.DataLoader(parts.train, parts.batch_size, collate_fn=parts.collate, drop_last=job.drop_last):
             model.zero_grad()
-            parts.step(model, batch)["loss"].mean().backward()
+            if len(columns(batch)[0]):  # collate may have left out every sample. There is no gradient then
+                parts.step(model, batch)["loss"].mean().backward()
             if job.clip:
                 nn.utils.clip_grad_norm_(model.parameters(), job.clip)
             optimizer.step()

@@ -16,6 +16,7 @@ from lockstep.data.inputs import Input
 from lockstep.data.objects import reachable
 
 _SMALLEST_MICRO_BATCH = 4
+_MOST_TRIES = 6
 
 
 class _Part(enum.Enum):
@@ -31,6 +32,10 @@ Layout = Any
 
 class _NoRowsError(Exception):
     """The batch cannot be cut into its examples."""
+
+
+class NothingLeftError(Exception):
+    """Collate has left out all of the examples that were asked for."""
 
 
 class Pool:
@@ -70,8 +75,10 @@ class _RereadPool(Pool):
 
     def take(self, rows: list[int]) -> tuple[Any, int]:
         micro = self._micro._replace(order=self._micro.indices[rows], start=0, stop=len(rows))
-        (item,) = self._trial.read(self._dataset, [micro])
-        return self._trial.batch_of(item), item.size
+        items = self._trial.read(self._dataset, [micro])
+        if not items:
+            raise NothingLeftError
+        return self._trial.batch_of(items[0]), items[0].size
 
     def can_swap(self) -> bool:
         """Return False also if collate mixes the examples, because they would then interact whatever the step does."""
@@ -120,14 +127,17 @@ def _pool(trial: Trial, dataset: Any, item: Input, earlier_layout: Layout) -> Po
         return Pool(batch, item.size, earlier_layout)
     is_stream = isinstance(dataset, IterableDataset)
 
-    def layout_against(fewer: int) -> Layout:
-        if is_stream:
-            (smaller,) = trial.examples(dataset, fewer, count=1)
-        else:
-            (smaller,) = trial.read(dataset, [item.micro._replace(stop=item.micro.start + fewer)])
-        if smaller.size == item.size:  # collate has left the others out
-            raise _NoRowsError
-        return _layout_of(batch, trial.batch_of(smaller), item.size, smaller.size)
+    def layout_against(most: int) -> Layout:
+        """Compare the batch with one of at most so many of its samples."""
+        # Collate may leave samples out, so it can take a few tries to get another number of examples.
+        for fewer in range(most, 0, -1)[:_MOST_TRIES]:
+            if is_stream:
+                found = trial.examples(dataset, fewer, count=1)
+            else:
+                found = trial.read(dataset, [item.micro._replace(stop=item.micro.start + fewer)])
+            if found and found[0].size != item.size:
+                return _layout_of(batch, trial.batch_of(found[0]), item.size, found[0].size)
+        raise _NoRowsError
 
     try:
         layout = layout_against(item.micro.size - 1)

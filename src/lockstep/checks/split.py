@@ -22,7 +22,7 @@ import numpy as np
 import torch
 
 from lockstep import pytree
-from lockstep.checks.pools import Pool
+from lockstep.checks.pools import NothingLeftError, Pool
 from lockstep.checks.readings import Average, Reading, Run, Share, StepReader, readings_of, shares_of
 from lockstep.checks.trial import Trial
 from lockstep.compute import determinism
@@ -138,9 +138,13 @@ class _Experiment:
         decided = set(self._faults)
         for seed in range(_MOST_ROUNDS):
             rows = generator.permutation(pool.size)[:size]
+            piece_runs = []
+            for number, piece in enumerate(np.array_split(rows, min(size, _PIECES))):
+                with suppress(NothingLeftError):  # training would not run that micro-batch either
+                    piece_runs.append(self.run(pool, piece, seeds.derive(seed, number)))
+            if len(piece_runs) < 2:
+                continue
             whole = self.run(pool, rows, seed)
-            pieces = np.array_split(rows, min(size, _PIECES))
-            piece_runs = [self.run(pool, piece, seeds.derive(seed, number)) for number, piece in enumerate(pieces)]
             rounds.append([whole, *piece_runs])
 
             # The mean of a Weighted is whatever its count says, even if that is the number of micro-batches.
