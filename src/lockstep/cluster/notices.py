@@ -21,7 +21,7 @@ class Notices:
         self.say(f"Warning: {text}")
 
     def leave_promise(self, reason: str) -> None:
-        """Say that this run may not have equal bits on other numbers of processes, and why."""
+        """Say that this run is outside the promise of equal bits on any number of processes, and why."""
         self.say(f"{_OUTSIDE}{reason}.")
 
     def collect(self, alone: bool = False) -> list[str]:

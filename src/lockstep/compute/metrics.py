@@ -62,7 +62,7 @@ class Total(NamedTuple):
     """A step's sums over all its micro-batches and ranks."""
 
     parameters: Sequence[nn.Parameter]
-    grads: Sequence[Any]
+    grads: Sequence[Any]  # each backward pass has already scaled its share by loss_scale / batch_size
     used: bytes  # for each parameter, whether any micro-batch gave it a gradient
     loss: torch.Tensor  # its total, and its count of examples or tokens
     buffers: Buffers

@@ -125,7 +125,7 @@ class Order:
         return place.epoch, True
 
     def batch(self, step: int) -> Batch:
-        """Return the batch that follows so many finished steps."""
+        """Return the next batch after `step` finished steps."""
         place = self.place(step)
         end = min(place.start + self.batch_size, self.length)
         samples = self._samples(place, end - place.start)

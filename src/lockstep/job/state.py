@@ -73,7 +73,7 @@ class TrainState:
     validation_pending: bool = False  # the update is done, but not yet the validation, schedules and body that follow
     random: Any = None  # after a resume from such a point, the generators' state as that step left it
     validation: tuple[int, dict[str, float]] | None = None  # the last one, with its step
-    best: Best = field(default_factory=Best)  # of the scheduled validations: an extension repeats no closing one
+    best: Best = field(default_factory=Best)  # without the final validation, so an extended run equals a longer one
     window: Sums = field(default_factory=dict)  # the step's values since the last training row
     last_logged: tuple[int, int, dict[str, float]] | None = None  # the step, epoch and rates at that window's end
 

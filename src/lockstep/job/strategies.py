@@ -1,7 +1,7 @@
 """The table from the values of `Config.strategy` to the strategies. This module does not import torch.
 
 A new strategy needs a subpackage of `parallel/` that implements `parallel/strategy.py`, a row here, and its name in
-`Config`.
+`config.py`. docs/architecture.md has the details.
 """
 
 from lockstep.parallel.ddp.strategy import Ddp

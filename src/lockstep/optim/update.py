@@ -120,11 +120,15 @@ class Update:
         return stats
 
     def _apply(self, total: Total, probe: Any, again: Callable[[], Total], no_inputs: object) -> Stats | torch.Tensor:
-        """Do all of the update's work on the device. This is what a CUDA graph records."""
+        """Do all of the update's work on the device. This is what a CUDA graph records.
+
+        `again` computes the gradient anew, for a closure. A graph is given inputs last, and this one has none.
+        """
         loss, count = total.loss.tolist() if self._on_host else total.loss
         if self.fp16:
             probe = loss  # a gradient that overflows only lowers the loss scale
-        elif probe is None and (self._skips or not self._config.clip_grad_norm):  # else the clipping's norm will do
+        elif probe is None and (self._skips or not self._config.clip_grad_norm):
+            # Clipping needs no probe, because its norm already shows a gradient that is not finite.
             probe = total.probe()
 
         skip = None  # a flag on the device, where that decides

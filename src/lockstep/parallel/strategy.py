@@ -35,9 +35,11 @@ class Strategy(ABC):
     name: str
     """The value of `Config.strategy`."""
     promises_equal_bits: bool
-    """Whether the result is the same on any number of processes. If so, a step that would break that is refused."""
+    """Whether the result is the same on any number of processes. If so, a step that would break that is refused.
+    If not, `check_job` must tell the user, with `notices.leave_promise`."""
     shards_weights = False
-    """Whether, on several processes, each holds only a part of the weights, and saves and loads that part itself."""
+    """Whether, on several processes, each holds, saves and loads only a part of the weights.
+    They must then be DTensors that are split along dimension 0, in the order of the ranks."""
     supports_graphs = False
     """Whether its steps can be captured in CUDA graphs."""
     supports_channels_last = True
@@ -105,7 +107,7 @@ class Strategy(ABC):
 class Engine(ABC):
     """Runs one model on this rank, together with the other ranks.
 
-    On one process there is nothing to send or to shard, so every strategy builds the engine of `exact`.
+    On one process there is nothing to send or to shard, so `build_engine` must return the engine of `exact` there.
     Ask the `Strategy`, not the engine, for anything that decides the bits.
     """
 
@@ -116,11 +118,14 @@ class Engine(ABC):
 
     @abstractmethod
     def share(self, batch: Batch) -> list[MicroBatch]:
-        """Return the micro-batches that this rank runs."""
+        """Return the micro-batches that this rank runs. Rank 0 must get the first, as `Buffers.share` expects."""
 
     @abstractmethod
     def reducer(self, parameters: list[nn.Parameter], buffers: Buffers) -> Reducer:
-        """Return a reducer that sums the gradients of these parameters, and the changes to the buffers."""
+        """Return a reducer that sums the gradients of these parameters, and the changes to the buffers.
+
+        Buffers that cannot be averaged are not summed. The reducer calls `Buffers.share` for those.
+        """
 
     def alone(self) -> AbstractContextManager[bool]:
         """Let this rank run the bare model forward and backward without the others. Yield whether that is possible."""
@@ -151,9 +156,9 @@ class Reducer(Protocol):
         """Note that the last slot has been filled, with gradients for the parameters that `used` flags."""
 
     def exchange(self) -> None:
-        """Send and receive all that another rank may be waiting for already.
+        """Complete whatever communication the backward pass has started.
 
-        This must not wait until `finish`, because the vote may abandon the step.
+        The vote comes next, and may give the step up. `finish` is then never called, so no rank may be left waiting.
         """
 
     def finish(self, used: bytes) -> Total:

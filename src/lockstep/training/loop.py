@@ -47,7 +47,7 @@ def train_step(state: TrainState, source: BatchSource, phases: Phases, session: 
     session.begin_step()
     batch = source.batch(state.step)  # the indices and the seed of each micro-batch, of all ranks
     report = phases.begin_step(batch)
-    inputs = source.inputs(batch, repeatable=phases.repeat_inputs)  # the data of this rank's
+    inputs = source.inputs(batch, repeatable=phases.repeat_inputs)  # this rank's data, read as it is needed
     for gradient_pass in phases.due(batch, report):  # a plain run has one phase, and a skipped step none
         total = gradient_pass.run(batch, inputs)  # forward, backward, and the sum over all ranks
         session.before_state_changes()

@@ -157,7 +157,7 @@ class Session:
                 raise
         ending = self._ending(vote)
         if ending is None and (vote.save or self._is_step_to_save(self._state.step)):
-            self._save()
+            self._save()  # it writes the logs too
         elif vote.report or self._reporter.full:
             self._launch.report()
         return ending
