@@ -16,6 +16,7 @@ from torch import nn
 from torch.optim import lr_scheduler as schedulers
 
 import lockstep
+from lockstep import compat
 from lockstep.cluster import world
 from lockstep.cluster.notices import Notices
 from lockstep.compute import cuda_graphs, graph_replay, metrics
@@ -101,6 +102,16 @@ def test_each_parameter_group_keeps_its_own_changing_rate_in_a_replay(tmp_path, 
     weights = lockstep.Run(tmp_path).weights("last")
     # Every gradient is -1, so each weight is the sum of its six rates.
     assert [weights["0.w"].item(), weights["1.w"].item()] == pytest.approx([63 / 32, 63 / 2])
+
+
+def test_the_average_moves_by_a_weight_on_the_device_as_torch_s_lerp_does():
+    kinds = [torch.float32, torch.float64, torch.complex64, torch.float32]
+    averages = [torch.randn(3, 4, 5, 2, dtype=kind).to(memory_format=torch.channels_last) for kind in kinds]
+    weights = [torch.randn_like(average) for average in averages]
+    expected = [average.lerp(weight, 0.125) for average, weight in zip(averages, weights, strict=True)]
+    untouched = [weight.clone() for weight in weights]
+    compat.lerp_each_on_device(averages, weights, torch.tensor(0.125))
+    torch.testing.assert_close((averages, weights), (expected, untouched))
 
 
 def test_loader_fed_batches_are_replayed(tmp_path, device, replays):

@@ -35,12 +35,19 @@ def lerp_each(targets: Tensors, sources: Tensors, weight: float) -> None:
         torch._foreach_lerp_(list(targets), list(sources), weight)
 
 
-def decay_each(targets: Tensors, sources: Tensors, decay: torch.Tensor) -> None:
-    """Do as `lerp_each` with a weight of 1 - `decay`, for a decay that is on the device. It needs no extra memory."""
-    if targets:
-        torch._foreach_sub_(list(targets), list(sources))
-        torch._foreach_mul_(list(targets), decay)
-        torch._foreach_add_(list(targets), list(sources))
+def lerp_each_on_device(targets: Tensors, sources: Tensors, weight: torch.Tensor) -> None:
+    """Do as `lerp_each`, with a weight that is on the device. Each source must have its target's type and layout.
+
+    torch's own lerp would take a kernel for each tensor. But a step of SGD that maximizes, with a weight decay of 1, is
+    `target -= rate * (target - source)`, and its fused kernel takes them all at once.
+    """
+    sgd: dict[str, Any] = {"weight_decay": 1.0, "maximize": True, "momentum": 0.0, "dampening": 0.0, "nesterov": False}
+    for dtype in dict.fromkeys(target.dtype for target in targets):
+        of_type = [
+            [torch.view_as_real(tensor) if dtype.is_complex else tensor for tensor in tensors if tensor.dtype == dtype]
+            for tensors in (targets, sources)
+        ]
+        torch._fused_sgd_(of_type[0], of_type[1], [], lr=weight, is_first_step=False, **sgd)
 
 
 def norm_each(tensors: Tensors, order: float) -> list[torch.Tensor]:

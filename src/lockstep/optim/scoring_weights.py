@@ -23,6 +23,13 @@ def warmed_up(decay: float, updates: int) -> float:
     return min(decay, max(0.5, (1 + updates) / (10 + updates)))
 
 
+def _like(average: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """Return a weight in the type and the layout of its average."""
+    if weight.dtype == average.dtype and weight.stride() == average.stride():
+        return weight
+    return torch.empty_like(average).copy_(weight)
+
+
 class MovingAverage:
     """The moving average of the parameters that optimizers hold.
 
@@ -34,7 +41,7 @@ class MovingAverage:
         self._names = names
         self._warms_up = warms_up
         self._decay_now = decay or 0.0
-        self._decay_on_device: torch.Tensor | None = None
+        self._weight_on_device: torch.Tensor | None = None  # 1 - the decay
         self.began = 0
         """The step at which the average began. It is later than 0 in a branch whose parent had none."""
         self.tensors: dict[nn.Parameter, torch.Tensor] = {}
@@ -55,10 +62,10 @@ class MovingAverage:
             return
         decay = warmed_up(self._decay, updates=(step + 1) // every - self.began // every)
         if device is not None:
-            if self._decay_on_device is None:
-                self._decay_on_device = torch.full((), decay, dtype=torch.float32, device=device)
+            if self._weight_on_device is None:
+                self._weight_on_device = torch.full((), 1 - decay, dtype=torch.float32, device=device)
             elif decay != self._decay_now:
-                self._decay_on_device.fill_(decay)
+                self._weight_on_device.fill_(1 - decay)
         self._decay_now = decay
 
     def move(self, parameters: Sequence[nn.Parameter], unless: torch.Tensor | None = None) -> None:
@@ -66,13 +73,14 @@ class MovingAverage:
         if not self._decay:
             return
         targets = [compat.local(self.tensors[parameter]) for parameter in parameters]
-        sources = [compat.local(parameter.detach()).to(self.tensors[parameter].dtype) for parameter in parameters]
+        weights = [compat.local(parameter.detach()) for parameter in parameters]
+        sources = list(map(_like, targets, weights))
         if unless is not None:
             sources = [torch.where(unless, target, source) for target, source in zip(targets, sources, strict=True)]
-        if self._decay_on_device is None:
+        if self._weight_on_device is None:
             compat.lerp_each(targets, sources, 1 - self._decay_now)
         else:
-            compat.decay_each(targets, sources, self._decay_on_device)
+            compat.lerp_each_on_device(targets, sources, self._weight_on_device)
 
     def entries(self, entries: dict[str, Any]) -> dict[str, Any]:
         """Return the model's entries, with the average in place of each trained parameter."""

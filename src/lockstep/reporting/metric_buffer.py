@@ -133,7 +133,7 @@ class MetricBuffer:
 def _read_stats(reports: list[StepReport]) -> list[dict[str, Stats]]:
     """Return each report's statistics as numbers. Those that are on the device come over in one copy."""
     on_device = [stats for report in reports for stats in report.stats.values() if torch.is_tensor(stats)]
-    rows = iter(torch.stack([stats.double() for stats in on_device]).tolist() if on_device else [])
+    rows = iter(torch.stack(on_device).tolist() if on_device else [])
 
     def on_host(stats: Stats | torch.Tensor) -> Stats:
         return stats if isinstance(stats, Stats) else Stats(*next(rows))
