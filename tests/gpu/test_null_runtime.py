@@ -1,5 +1,6 @@
 """The null CUDA runtime itself. Other tests trust its counters, its failures and its log."""
 
+import itertools
 import sys
 import warnings
 
@@ -95,6 +96,19 @@ def test_optimizers_attention_and_convolutions_find_every_symbol(null_gpu):
     assert null_gpu.call(main).counters.launches > 0
 
 
+def test_recurrent_layers_get_one_buffer_that_holds_each_weight_once(null_gpu):
+    def main():
+        warnings.simplefilter("error")  # torch warns if the weights are not where cuDNN has said
+        layers = [torch.nn.LSTM(3, 8, 3, bidirectional=True, proj_size=5), torch.nn.GRU(9, 4, 2, dropout=0.5)]
+        for layer in (*layers, torch.nn.RNN(2, 6).half()):
+            weights = sorted(layer.cuda().parameters(), key=torch.Tensor.data_ptr)
+            assert all(a.data_ptr() + a.nbytes == b.data_ptr() for a, b in itertools.pairwise(weights))
+            assert weights[0].untyped_storage().nbytes() == sum(weight.nbytes for weight in weights)
+            layer(ones(7, 2, layer.input_size, dtype=weights[0].dtype))[0].sum().backward()
+
+    null_gpu.call(main)
+
+
 def test_collectives_are_logged_with_their_sizes(null_gpu, tmp_path):
     def rank_main(rank):
         warnings.simplefilter("ignore", FutureWarning)
@@ -114,6 +128,7 @@ def test_collectives_are_logged_with_their_sizes(null_gpu, tmp_path):
     )
     last_rank = [(call.name, call.bytes) for call in outcome.nccl if call.rank == 2]
     assert last_rank[:4] == [("all_reduce", 48), ("reduce", 48), ("reduce_scatter", 16), ("all_gather", 16)]
+    assert last_rank[4] in (("all_to_all", 16), ("send", 16))  # older versions of torch build it from messages
     assert last_rank.count(("send", 16)) >= 3 and not unpaired(outcome.nccl)
 
 

@@ -65,8 +65,7 @@ LAUNCHES(cudnnSpatialTfGridGeneratorBackward)
 LAUNCHES(cudnnSpatialTfSamplerForward)
 LAUNCHES(cudnnSpatialTfSamplerBackward)
 
-// Recurrent layers and the CTC loss are not imitated. They get an error, where the real library would crash.
-int cudnnCreateDropoutDescriptor() { return NOT_SUPPORTED; }
+// The CTC loss is not imitated. It gets an error, where the real library would crash.
 int cudnnCreateCTCLossDescriptor() { return NOT_SUPPORTED; }
 
 int cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize(void* handle, int mode, int operations, void* x, void* z,

@@ -66,12 +66,14 @@ SUCCEEDS(cublasLtMatrixLayoutDestroy)
 SUCCEEDS(cublasLtMatrixLayoutSetAttribute)
 
 // cuDNN
-GIVES_A_HANDLE(cudnnCreateTensorDescriptor)
 SUCCEEDS(cudnnBackendFinalize)
 SUCCEEDS(cudnnBackendInitialize)
 SUCCEEDS(cudnnBackendSetAttribute)
 SUCCEEDS(cudnnDestroy)
-SUCCEEDS(cudnnDestroyTensorDescriptor)
+SUCCEEDS(cudnnRestoreDropoutDescriptor)
+SUCCEEDS(cudnnSetDropoutDescriptor)
+SUCCEEDS(cudnnSetFilterNdDescriptor)
+SUCCEEDS(cudnnSetRNNDataDescriptor)
 SUCCEEDS(cudnnSetTensorNdDescriptor)
 SUCCEEDS(cudnnSetTensorNdDescriptorEx)
 
