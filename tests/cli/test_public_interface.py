@@ -56,7 +56,7 @@ PARAMETERS = {
     "Run": "path",
     "Run.weights": "which step",
     "from_lightning": "make_module config train val datamodule",
-    "launch": "main nproc max_restarts",
+    "launch": "main nproc max_restarts reraise",
 }
 FLAGS = {
     "train": "config data local-rank lr max-restarts nnodes nproc rdzv-endpoint",

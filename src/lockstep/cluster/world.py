@@ -134,6 +134,11 @@ class World:
         self.control = self._new_group("gloo")  # the old one is stuck in the collectives that were broken off
         return True
 
+    def start_over(self) -> bool:
+        """Like `regroup`, for a script that goes on to another run. That run gets new groups for its tensors too."""
+        self._links.clear()
+        return self.regroup()
+
     def _wait_for(self, work: Any) -> None:
         """Wait for a collective, unless another rank calls `regroup` meanwhile."""
         while not work.is_completed():

@@ -41,10 +41,11 @@ def launch_elastic(
     nnodes: str = "1",
     rdzv_endpoint: str | None = None,
     run_id: str = "lockstep",
+    reraise: bool = False,
 ) -> Any:
     """Run `main` on `nproc` processes of this node. Each node of the job makes the same call.
 
-    Returns the leader's result on the leader's node. A failure ends in SystemExit.
+    Returns the leader's result on the leader's node. Without `reraise`, a failure ends in SystemExit.
     """
     try:
         least, most = parse_nodes(nnodes)
@@ -56,11 +57,11 @@ def launch_elastic(
             spec = WorkerSpec(
                 "rank", nproc, handler, entrypoint="lockstep", max_restarts=max_restarts, monitor_interval=0.1
             )
-            agent = _Agent(spec, main, method, flexible=least < most)
+            agent = _Agent(spec, main, method, flexible=least < most, reraise=reraise)
             outcome = agent.supervise()
     except (InputError, RunError) as error:
         failure = Failure.of(error, 0)
-        return conclude(GroupResult(failure.status, failure), 1)
+        return conclude(GroupResult(failure.status, failure, error=error if reraise else None), 1)
     return conclude(outcome, agent.size)
 
 
@@ -87,11 +88,14 @@ def parse_endpoint(endpoint: str | None, most: int) -> tuple[str, int]:
 class _Agent(SimpleElasticAgent):
     """torch's agent decides when to meet and to restart. The ranks are a LocalGroup, as in any local launch."""
 
-    def __init__(self, spec: WorkerSpec, main: Callable[[], Any], method: str, *, flexible: bool) -> None:
+    def __init__(
+        self, spec: WorkerSpec, main: Callable[[], Any], method: str, *, flexible: bool, reraise: bool
+    ) -> None:
         super().__init__(spec, exit_barrier_timeout=_SECONDS_TO_SAVE)
         self.size = spec.local_world_size
         self._main = main
         self._method = method
+        self._reraise = reraise
         self._flexible = flexible  # whether the job may go on with fewer nodes
         self._caught = signals.Caught()
         self._group: LocalGroup | None = None
@@ -157,7 +161,7 @@ class _Agent(SimpleElasticAgent):
             AGENT: self._name,
         }
         self._generation += 1
-        self._group = LocalGroup(ranks, size)
+        self._group = LocalGroup(ranks, size, self._reraise)
         self._group.start(self._main, self._method, env, listener)
         if self._caught.signal:
             self._group.send(self._caught.signal)

@@ -4,7 +4,6 @@ import contextlib
 import math
 import multiprocessing.connection
 import os
-import pickle
 import shutil
 import signal
 import socket
@@ -21,7 +20,7 @@ import torch.multiprocessing
 from lockstep.cluster import forking, processes, rendezvous, signals
 from lockstep.cluster.failures import Failure
 from lockstep.cluster.health.monitor import GRACE
-from lockstep.cluster.launch import start_method, worker
+from lockstep.cluster.launch import replies, start_method, worker
 
 
 @dataclass(frozen=True)
@@ -31,14 +30,18 @@ class GroupResult:
     status: int
     failure: Failure | None = None
     result: Any = None
+    error: BaseException | None = None
+    """What to raise in place of printing the failure, under `reraise`."""
 
 
 class LocalGroup:
     """The processes of some `ranks` of a job of `size`. They report how they end in files, in a private folder."""
 
-    def __init__(self, ranks: Sequence[int], size: int) -> None:
+    def __init__(self, ranks: Sequence[int], size: int, reraise: bool = False) -> None:
         self.ranks = ranks
         self.size = size
+        self._reraise = reraise
+        self._replies: dict[int, replies.Receiver] = {}
         self._running: dict[int, BaseProcess] = {}
         self._unreported: Failure | None = None  # the first rank that died or froze without a word
         self._deadline = math.inf  # for the others to end, once a rank has failed
@@ -53,12 +56,15 @@ class LocalGroup:
         context: Any = torch.multiprocessing.get_context(method)
         common_env = {**env, "WORLD_SIZE": str(self.size), "LOCAL_WORLD_SIZE": str(len(self.ranks))}
         held = signals.take_held()
+        classes = replies.existing_classes() if method == "fork" else {}
         # A signal must wait until the child has replaced the handlers that it inherits.
         earlier_mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals.STOP_SIGNALS)
         try:
             for local_rank, rank in enumerate(self.ranks):
                 rank_env = common_env | {"RANK": str(rank), "LOCAL_RANK": str(local_rank), "LOCKSTEP_LAUNCHER": "spawn"}
-                arguments = (start_method.Portable(main), self._mailbox, os.getpid(), rank_env, held)
+                self._replies[rank] = replies.Receiver(classes, wants_errors=self._reraise)
+                reply = self._replies[rank].sender
+                arguments = (start_method.Portable(main), self._mailbox, reply, os.getpid(), rank_env, held)
                 process = context.Process(target=worker.run, args=arguments, name=f"rank {rank}")
                 with forking.garbage_frozen():
                     process.start()
@@ -81,7 +87,11 @@ class LocalGroup:
             if time.monotonic() >= end:
                 return False
             # Loader workers inherit a rank's sentinel and may hold it open, so look at intervals too.
-            multiprocessing.connection.wait([process.sentinel for process in self._running.values()], timeout=0.1)
+            sentinels = [process.sentinel for process in self._running.values()]
+            connections = [reply.connection for reply in self._replies.values()]
+            multiprocessing.connection.wait([*sentinels, *connections], timeout=0.1)
+            for reply in self._replies.values():
+                reply.receive()
         return True
 
     def result(self, caught: signal.Signals | None) -> GroupResult:
@@ -95,18 +105,24 @@ class LocalGroup:
             return GroupResult(128 + caught)  # stopped as asked, at a moment with nothing to save
         if failure is not None:
             failure.record(os.fsdecode(self._read("run_dir")) or None)
-            return GroupResult(failure.status, failure)
-        status = next((status for status in self._read_numbers("left") if status), 0)
+            if not self._reraise or caught:  # a signal is meant to end the script, not just this launch
+                return GroupResult(failure.status, failure)
+            error = self._replies[failure.rank].error() if failure.rank in self._replies else None
+            return GroupResult(failure.status, failure, error=replies.to_raise(error, failure))
+        for rank, status in zip(self.ranks, self._read_numbers("left"), strict=True):
+            if status:
+                return GroupResult(status, error=self._replies[rank].error() if self._reraise else None)
         held = max(self._read_numbers("held"))
-        if status == 0 and held:
+        if held:
             signals.pass_on(signal.Signals(held))
-        result = self._read("result")  # only this user can write to the mailbox
-        return GroupResult(status, result=pickle.loads(result) if result else None)
+        return GroupResult(0, result=self._replies[0].value() if 0 in self._replies else None)
 
     def close(self) -> None:
         """Kill the ranks, end their store, and remove the mailbox."""
         self._kill()
         self._store = None
+        for reply in self._replies.values():
+            reply.close()
         shutil.rmtree(self._mailbox, ignore_errors=True)
 
     def _is_over(self) -> bool:

@@ -11,7 +11,7 @@ from lockstep.cluster.launch import start_method
 from lockstep.cluster.launch.local_group import GroupResult, LocalGroup
 
 
-def spawn(main: Callable[[], Any], nproc: int) -> Any:
+def spawn(main: Callable[[], Any], nproc: int, reraise: bool = False) -> Any:
     """Run `main` on `nproc` new processes, and return the leader's result."""
     method = start_method.prepare()
     caught = signals.Caught()
@@ -20,7 +20,7 @@ def spawn(main: Callable[[], Any], nproc: int) -> Any:
         caught.note(number)
         group.send(signal.SIGKILL if caught.insistent else number)
 
-    with contextlib.closing(LocalGroup(range(nproc), nproc)) as group, signals.handling(forward):
+    with contextlib.closing(LocalGroup(range(nproc), nproc, reraise)) as group, signals.handling(forward):
         with network.listen(0, local=True) as listener:
             port = listener.getsockname()[1]
             group.start(main, method, {"MASTER_ADDR": LOOPBACK, "MASTER_PORT": str(port)}, listener)
@@ -32,7 +32,9 @@ def spawn(main: Callable[[], Any], nproc: int) -> Any:
 
 
 def conclude(outcome: GroupResult, size: int) -> Any:
-    """Return the result, or print the failure and exit. The ranks are gone by now, so nothing comes after it."""
+    """Return the result, raise the error, or print the failure and exit. The ranks are gone by now."""
+    if outcome.error is not None:
+        raise outcome.error
     if outcome.failure is not None:
         outcome.failure.show(size)
     if outcome.status:
