@@ -296,7 +296,7 @@ def test_a_nan_loss_names_step_rank_and_sample_and_is_never_saved(tmp_path, capf
     }
     assert exit_status(tmp_path, 2, shuffle=False, checkpoint_every=1, **job) == 1
     printed = capfd.readouterr().err
-    assert len(re.findall(r"loss is nan at step 3 on rank 1 .* training samples 17\.", printed)) == 1
+    assert len(re.findall(r"loss is nan at step 3 on rank 1 .* training sample 17\.", printed)) == 1
     assert "Traceback" not in printed
     assert (saved_steps(tmp_path), lockstep.Run(tmp_path).summary["status"]) == ([1, 2], "failed")
     assert lockstep.Run(tmp_path).weights()["w"].isfinite()

@@ -37,7 +37,7 @@ def check_resume(old: Facts, new: Facts, step: int, run_dir: Path, advice: Advic
 
     lines = [
         f"The run in {run_dir} cannot resume: {listed(changed, 4, '; ')}. Put that back to resume, or start a new run "
-        "with another --run-dir, or with --fresh, which moves this one aside."
+        "with another run_dir (--run-dir), or with fresh=True (--fresh), which moves this one aside."
     ]
     has_other_settings = any(differences(old["settings"], new["settings"], shared=True))
     old_command = advice.as_it_was() if has_other_settings else None

@@ -112,9 +112,10 @@ class MetricBuffer:
             if is_nonfinite.any():
                 samples = samples[is_nonfinite]
                 relation = "for"
+        noun = "sample" if len(samples) == 1 else "samples"
         text = (
             f"The {prefix}loss is {loss} at step {step} on rank {self._world.rank} ({self._world.host}), "
-            f"{relation} the training samples {listed(samples.tolist(), 32)}."
+            f"{relation} the training {noun} {listed(samples.tolist(), 32)}."
         )
         return Fault(step, False, micro.number, text)
 
