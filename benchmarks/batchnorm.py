@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import lockstep
-from benchmarks.measuring import Figure, Stopwatch, alternate, ratios
+from benchmarks.measuring import Figure, Stopwatch, alternate, speed
 from benchmarks.overheads import step_seconds
 from lockstep.recipes.vision.mobilenet import mobilenet_v2
 
@@ -33,8 +33,8 @@ def sync_batchnorm(repeats: int) -> list[Figure]:
     for size in (4, 32):
         results = alternate({name: partial(seconds, name, size) for name in ("exact", "ddp")}, repeats)
         detail = ", ".join(f"{side} {statistics.median(values):.3f} s" for side, values in results.items())
-        name = f"sync_batchnorm, MobileNetV2, {size} images a rank: step time against ddp's"
-        figures.append(Figure(name, ratios(*results.values()), at_most=1.15, detail=detail))
+        name = f"sync_batchnorm, MobileNetV2, {size} images a rank: speed against ddp's"
+        figures.append(speed(name, *results.values(), most_time=1.15, detail=detail))
     return figures
 
 

@@ -18,7 +18,7 @@ import torch
 from torch import nn
 
 import lockstep
-from benchmarks.measuring import Figure, Stopwatch, alternate, isolated, ratios
+from benchmarks.measuring import Figure, Stopwatch, alternate, isolated, speed
 from benchmarks.overheads import flow_job, from_all_ranks, scratch_trainer, step_seconds
 
 _BYTES_ACKED = 120  # the field's place in Linux's struct tcp_info
@@ -59,10 +59,11 @@ def _plain_loop(job: dict[str, Any], model: nn.Module, micro: int, watch: Stopwa
 
 def _against_ddp(title: str, seconds: dict[str, list[float]]) -> list[Figure]:
     return [
-        Figure(
-            f"{title}: step time against {rival}",
-            ratios(seconds["exact"], seconds[rival]),
-            at_most=1.0,
+        speed(
+            f"{title}: speed against {rival}",
+            seconds["exact"],
+            seconds[rival],
+            most_time=1.0,
             detail=", ".join(f"{side} {statistics.median(seconds[side]):.3f} s" for side in ("exact", rival)),
         )
         for rival in ("stock DDP", "the ddp strategy")
@@ -101,9 +102,10 @@ def traffic(repeats: int) -> list[Figure]:
 
     return [
         Figure(
-            f"{ranks} ranks, {count} micro-batches: busiest rank's bytes against a ring",
-            [isolated(partial(lockstep.launch, partial(busiest, count), ranks))],
-            at_most=1.1,
+            f"{ranks} ranks, {count} micro-batches: busiest rank's bytes, of a ring's",
+            [100 * isolated(partial(lockstep.launch, partial(busiest, count), ranks))],
+            at_most=110,
+            unit="%",
         )
         for ranks, count in ((2, 8), (3, 3), (3, 8), (4, 8), (8, 8))
     ]
@@ -155,9 +157,10 @@ def node_traffic(repeats: int) -> list[Figure]:
 
     return [
         Figure(
-            f"2 nodes of {each}, {count} micro-batches: bytes that leave a node against a ring",
-            [isolated(partial(_on_two_hosts, partial(busiest, count), each))],
-            at_most=1.1,
+            f"2 nodes of {each}, {count} micro-batches: bytes that leave a node, of a ring's",
+            [100 * isolated(partial(_on_two_hosts, partial(busiest, count), each))],
+            at_most=110,
+            unit="%",
         )
         for each, count in ((1, 8), (2, 8), (3, 12), (4, 8))
     ]

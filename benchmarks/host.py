@@ -17,7 +17,7 @@ import null_cuda
 
 import lockstep
 from benchmarks import REPOSITORY
-from benchmarks.measuring import Figure, ratios
+from benchmarks.measuring import Figure, speed
 from benchmarks.recipes import config_for, recipe_for
 
 FIRST_RELEASE = "7d657a3"
@@ -112,10 +112,11 @@ def _figures(name: str, ours: Sequence[dict], theirs: Sequence[dict], commit: st
         return f"{key} {now:.3g} ({commit}: {then:.3g})"
 
     return [
-        Figure(
-            f"{name}: host time of a steady step against {commit}, on the null runtime",
-            ratios(column(ours, "steady ms"), column(theirs, "steady ms")),
-            at_most=target if commit == FIRST_RELEASE else None,
+        speed(
+            f"{name}: host speed of a steady step against {commit}, on the null runtime",
+            column(ours, "steady ms"),
+            column(theirs, "steady ms"),
+            most_time=target if commit == FIRST_RELEASE else None,
             detail=f"{both('steady ms')}, {both('mean ms')}",
         ),
         Figure(

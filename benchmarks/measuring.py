@@ -210,5 +210,15 @@ class Figure:
         return "met" if met else "MISSED"
 
 
+def speed(
+    name: str, ours: Sequence[float], theirs: Sequence[float], most_time: float | None = None, detail: str = ""
+) -> Figure:
+    """Return Lockstep's speed over the other side's, from their times in each round. Above 1, Lockstep is faster.
+
+    `most_time` is the target: the longest that Lockstep may take, as a multiple of the other side's time.
+    """
+    return Figure(name, ratios(theirs, ours), at_least=None if most_time is None else 1 / most_time, detail=detail)
+
+
 def ratios(above: Sequence[float], below: Sequence[float]) -> list[float]:
     return [a / b for a, b in zip(above, below, strict=True)]

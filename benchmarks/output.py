@@ -16,7 +16,7 @@ def line(figure: Figure) -> str:
     if figure.is_level:
         value = f"level, {value}"
     if figure.verdict:
-        value += f"  [{'at most' if figure.at_least is None else 'at least'} {figure.target:g}: {figure.verdict}]"
+        value += f"  [{'at most' if figure.at_least is None else 'at least'} {figure.target:.3g}: {figure.verdict}]"
     return f"{figure.name}: {value}  {figure.detail}".rstrip()
 
 

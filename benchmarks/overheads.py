@@ -20,7 +20,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import lockstep
-from benchmarks.measuring import Figure, Stopwatch, alternate, interleave, ratios
+from benchmarks.measuring import Figure, Stopwatch, alternate, interleave, speed
 from lockstep.recipes.vision import flow
 
 _FLOW_BYTES = 19_158_352 * 4
@@ -48,9 +48,9 @@ def step_seconds(job: dict[str, Any], watch: Stopwatch, **settings: Any) -> floa
     return watch.result()["step"]
 
 
-def _ratio(name: str, results: dict[str, list[float]], at_most: float | None, scale: float = 1e3) -> Figure:
+def _ratio(name: str, results: dict[str, list[float]], most_time: float | None, scale: float = 1e3) -> Figure:
     detail = ", ".join(f"{side} {statistics.median(values) * scale:.3g} ms" for side, values in results.items())
-    return Figure(name, ratios(*results.values()), at_most=at_most, detail=detail)
+    return speed(name, *results.values(), most_time=most_time, detail=detail)
 
 
 def tiny_job() -> dict[str, Any]:
@@ -81,7 +81,7 @@ def tiny(repeats: int) -> list[Figure]:
             yield
 
     sides = {"lockstep": partial(training, job, batch_size=32), "bare loop": bare}
-    return [_ratio("tiny model: step time against a bare loop", interleave(sides, 3 * repeats, 250, 100), 1.1)]
+    return [_ratio("tiny model: speed against a bare loop", interleave(sides, 3 * repeats, 250, 100), 1.1)]
 
 
 def flow_job(width: int = 1000) -> dict[str, Any]:
@@ -116,7 +116,7 @@ def checkpoint(repeats: int) -> list[Figure]:
 
     results = alternate({"lockstep": ours, "torch.save": plain}, repeats)
     return [
-        _ratio(f"131 M parameters: pause for {which} against torch.save", results | {"lockstep": list(pauses)}, 0.25)
+        _ratio(f"131 M parameters: speed of {which} against torch.save", results | {"lockstep": list(pauses)}, 0.25)
         for which, pauses in zip(
             ("the first save", "a later save"), zip(*results["lockstep"], strict=True), strict=True
         )

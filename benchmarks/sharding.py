@@ -9,7 +9,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import lockstep
-from benchmarks.measuring import Figure, Stopwatch, alternate, ratios
+from benchmarks.measuring import Figure, Stopwatch, alternate, speed
 from benchmarks.overheads import step_seconds
 
 _RANKS = 2
@@ -60,8 +60,8 @@ def against_stock_fsdp(repeats: int, width: int = 512, steps: int = 6) -> list[F
             {n: partial(lockstep.launch, partial(f, rounds), _RANKS) for n, f in sides.items()}, repeats
         )
         detail = ", ".join(f"{side} {statistics.median(values):.3f} s" for side, values in results.items())
-        name = f"fsdp, {millions:.0f} M parameters, {_RANKS * rounds} micro-batches: step time against stock FSDP2"
-        figures.append(Figure(name, ratios(*results.values()), at_most=1.1, detail=detail))
+        name = f"fsdp, {millions:.0f} M parameters, {_RANKS * rounds} micro-batches: speed against stock FSDP2"
+        figures.append(speed(name, *results.values(), most_time=1.1, detail=detail))
     return figures
 
 

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import lockstep
-from benchmarks.measuring import Figure, Stopwatch, alternate, interleave, ratios
+from benchmarks.measuring import Figure, Stopwatch, alternate, interleave, speed
 from benchmarks.overheads import step_seconds, tiny_job, training
 
 
@@ -36,14 +36,14 @@ def contrast(model: Towers, rows: dict[str, torch.Tensor]) -> dict[str, torch.Te
 
 
 def _compare(
-    name: str, jobs: dict[str, Any], watch: tuple[int, int], rounds: int, at_most: float | None, **settings: Any
+    name: str, jobs: dict[str, Any], watch: tuple[int, int], rounds: int, most_time: float | None, **settings: Any
 ) -> Figure:
     def seconds(job: dict[str, Any]) -> float:
         return step_seconds(job, Stopwatch(*watch), trackers=(), **settings)
 
     results = alternate({side: partial(seconds, job) for side, job in jobs.items()}, rounds)
     detail = ", ".join(f"{side} {statistics.median(values) * 1e3:.3g} ms" for side, values in results.items())
-    return Figure(name, ratios(*results.values()), at_most=at_most, detail=detail)
+    return speed(name, *results.values(), most_time=most_time, detail=detail)
 
 
 def batch_loss(repeats: int) -> list[Figure]:
@@ -56,7 +56,7 @@ def batch_loss(repeats: int) -> list[Figure]:
         "batch_loss": job | {"step": embed, "batch_loss": contrast},
         "without": job | {"step": lambda model, batch: contrast(model, embed(model, batch))},
     }
-    name = "batch_loss: step time against a loss on each of {} micro-batches"
+    name = "batch_loss: speed against a loss on each of {} micro-batches"
     return [
         _compare(
             name.format(count), jobs, (2, 48 // count), 2 * repeats, 1.4, batch_size=32 * count, micro_batch_size=32
@@ -70,7 +70,7 @@ def one_phase(repeats: int) -> list[Figure]:
     phase = lockstep.Phase(job["step"], job["optimizer"])
     jobs = {"one phase": {"model": job["model"], "train": job["train"], "phases": {"only": phase}}, "plain": job}
     results = interleave({side: partial(training, job) for side, job in jobs.items()}, 2 * repeats, 50, 100)
-    return [Figure("tiny model: step time of one Phase against step=", ratios(*results.values()))]
+    return [speed("tiny model: speed of one Phase against step=", *results.values())]
 
 
 PARTS = {"batch-loss": batch_loss, "one-phase": one_phase}
