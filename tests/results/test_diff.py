@@ -65,6 +65,18 @@ def test_a_change_in_the_last_update_shows_in_the_weights(tmp_path, capfd):
     assert result.out.startswith("The runs part at step 1: the weights differ in 0.bias")
 
 
+def test_another_rate_is_found_at_its_own_step_before_the_loss_shows_it(diff):
+    assert diff(lr=0.2).out.startswith("The runs part at step 1: the gradient is the same, but the weights differ")
+
+
+def test_steps_without_checksums_are_compared_by_their_losses(plain, tmp_path, capfd):
+    train(tmp_path / "other", shuffle=False, lr=0.2)
+    (tmp_path / "other" / "step_checksums.csv").unlink()
+    assert lockstep_here(capfd, "diff", plain, tmp_path / "other").out.startswith("The runs part at step 2: the loss")
+    (tmp_path / "other" / "step_checksums.csv").write_text("step,gradient,weights\n1,2\n")
+    assert_refused(lockstep_here(capfd, "diff", plain, tmp_path / "other"), "Line 2", "damaged")
+
+
 def test_a_changed_setting_is_named(diff):
     result = diff(seed=5)
     assert result.status == 1

@@ -76,6 +76,10 @@ class Buffers:
         """Return all the tensors that `commit` changes."""
         return [tensor for pack in self._packs for tensor in (*pack.live, pack.result)]
 
+    def committed(self) -> list[torch.Tensor]:
+        """Return the buffers' values in a few flat tensors. They are up to date right after `commit`."""
+        return [pack.result for pack in self._packs]
+
     def rebind(self) -> None:
         """Turn `self.average = ...` into an update in place."""
         for table, name, tensor, shape in self._slots:

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from lockstep.compute.buffers import Buffers
+from lockstep.compute.checksum import StepChecksums
 from lockstep.compute.denominators import CountedMean
 from lockstep.errors import InputError
 
@@ -70,6 +71,7 @@ class Total(NamedTuple):
     averaging: bool  # whether there were several micro-batches
     vector: torch.Tensor | None = None  # all the gradients, if they are views of one
     largest: Callable[[], torch.Tensor] | None = None  # their largest magnitude, if each rank has only a part
+    checksums: StepChecksums | None = None  # a sum whose bits depend on the launch has none
 
     def probe(self) -> Any:
         """Return a number that is finite if the gradients are: a float on the host, and a tensor on a GPU."""

@@ -1,10 +1,12 @@
 """One update: divide the summed gradient by the count, clip, step the optimizers, and move the weight average."""
 
+import itertools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -21,6 +23,9 @@ from lockstep.optim.scoring_weights import MovingAverage
 from lockstep.optim.sharding import Sharding
 from lockstep.pytree import tensors_in
 
+NO_CHECKSUMS = (0, 0)
+_CHECKSUM_BYTES = 16
+
 
 class Stats(NamedTuple):
     """What an update reports. On a GPU these travel as one tensor, which is read later."""
@@ -29,11 +34,27 @@ class Stats(NamedTuple):
     count: float  # type: ignore[assignment]
     probe: float  # see Total.probe. An overflow in fp16 does not count
     gradient_norm: float = math.nan  # where it is computed
+    checksums: tuple[int, int] = NO_CHECKSUMS  # of the summed gradient, and of the weights after the update
 
     @classmethod
     def of(cls, values: "Stats | torch.Tensor") -> "Stats":
         """Return an update's result as `Stats`. For a tensor, this waits for the GPU."""
-        return values if isinstance(values, Stats) else cls(*values.tolist())
+        return values if isinstance(values, Stats) else cls.read([values])[0]
+
+    @classmethod
+    def read(cls, rows: Sequence[torch.Tensor]) -> list["Stats"]:
+        """Bring results over from the device, in one copy. Each has its numbers, and then the bits of its checksums."""
+        if not rows:
+            return []
+        as_bytes = [row.view(torch.uint8) for row in rows]
+        content = (as_bytes[0] if len(rows) == 1 else torch.cat(as_bytes)).cpu().numpy()
+        ends = list(itertools.accumulate(map(len, as_bytes)))
+        results = []
+        for row, part in zip(rows, np.split(content, ends[:-1]), strict=True):
+            numbers = part[:-_CHECKSUM_BYTES].view(f"f{row.itemsize}").tolist()
+            of_gradient, of_weights = part[-_CHECKSUM_BYTES:].view(np.int64).tolist()
+            results.append(cls(*numbers)._replace(checksums=(of_gradient, of_weights)))
+        return results
 
     @property
     def nonfinite(self) -> bool:
@@ -77,6 +98,7 @@ class Update:
         self._good_steps = torch.zeros((), dtype=torch.int32, device=device)  # since the loss scale last changed
         self.backward_scale = self._loss_scale.double() / config.batch_size
         """Sums are back-propagated times this, so that gradients have the size that a mean would give them."""
+        self._no_checksums = NO_CHECKSUMS if self._on_host else torch.zeros(2, dtype=torch.int64, device=device)
         self._averaged: list[nn.Parameter] = []
         self._groups: list[dict[str, Any]] = []
         self.follow_groups()
@@ -117,6 +139,7 @@ class Update:
             stats = replayer.run(apply, (), seed)
         if self.sharding.publishes and stats is not SKIPPED:
             self._publish(total, stats)
+            stats = _with_checksums(stats, self._checksums(total))
         return stats
 
     def _apply(self, total: Total, probe: Any, again: Callable[[], Total], no_inputs: object) -> Stats | torch.Tensor:
@@ -139,12 +162,18 @@ class Update:
                 return SKIPPED
 
         total.buffers.commit(total.buffer_change, total.averaging, unless=skip)
+        if total.checksums is not None:
+            total.checksums.read_gradient(total.grads, total.used, total.vector)
         norm = self._set_gradients(total, count)
         if self.fp16:
+            if total.checksums is not None:
+                total.checksums.forget_gradient(unless=norm.isfinite())
             self._step_unless_overflowed(~norm.isfinite(), skip, again)
         else:
             self._step(skip, again)
-        if not self.sharding.publishes:
+        checksums: Any = self._no_checksums
+        if not self.sharding.publishes:  # else some of the new weights are still on other ranks
+            checksums = self._checksums(total)
             self._average.move(self._averaged, unless=skip)
 
         if norm is not None and not self._on_host:
@@ -155,8 +184,14 @@ class Update:
             # Only the last pass counts, as a line search may step back from one that is not finite.
             probe = probe + 0 * self._closure_probe
             self._closure_probe = None
+        if self._on_host:
+            return Stats(loss, count, float(probe), math.nan if norm is None else float(norm), checksums)
         values = (loss, count, probe) if norm is None else (loss, count, probe, norm)
-        return Stats(*map(float, values)) if self._on_host else torch.stack([value.to(loss) for value in values])
+        return torch.cat([*(value.to(loss).view(1) for value in values), checksums.view(loss.dtype)])
+
+    def _checksums(self, total: Total) -> tuple[int, int] | torch.Tensor:
+        """Return the checksums of the gradient that has been read, and of the weights as they are now."""
+        return self._no_checksums if total.checksums is None else total.checksums.finish()
 
     def _set_gradients(self, total: Total, count: Any) -> Any:
         """Put the clipped gradient of the mean into `.grad`. Return its norm before clipping, if that is needed."""
@@ -312,6 +347,14 @@ class Update:
         averages = [self._average.tensors[parameter] for parameter in self._averaged]
         scales = [self._loss_scale, self._good_steps, self.backward_scale]
         return tensors_in([trained, total.grads, total.buffers.tensors(), averages, scales])
+
+
+def _with_checksums(stats: Stats | torch.Tensor, checksums: Any) -> Stats | torch.Tensor:
+    if isinstance(stats, Stats):
+        return stats._replace(checksums=checksums)
+    bits = checksums.view(stats.dtype)
+    stats[-len(bits) :] = bits
+    return stats
 
 
 def _scale(grads: list[torch.Tensor], factor: float | torch.Tensor) -> None:

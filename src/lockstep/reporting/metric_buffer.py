@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from lockstep.cluster.world import World
 from lockstep.compute import metrics
 from lockstep.compute.metrics import Metrics, Sums
 from lockstep.data.order import Batch, MicroBatch
-from lockstep.optim.update import Stats
+from lockstep.optim.update import NO_CHECKSUMS, Stats
 from lockstep.text import listed
 
 _Entry = tuple[int, str, MicroBatch, Metrics]  # the step, the phase's prefix, the micro-batch and its values
@@ -38,6 +39,7 @@ class StepValues(NamedTuple):
 
     sums: Sums
     fault: Fault | None
+    checksums: tuple[int, int] | None  # of its gradient and its new weights, if it has made an update that has them
 
 
 class MetricBuffer:
@@ -88,7 +90,7 @@ class MetricBuffer:
                     sums.setdefault(f"{prefix}grad_norm", (stats.gradient_norm, 1.0))
                 if stats.nonfinite and step not in first_faults:
                     first_faults[step] = self._gradient_fault(batch, None)
-            collected[step] = StepValues(sums, first_faults.get(step))
+            collected[step] = StepValues(sums, first_faults.get(step), checksums_of_step(stats_by_phase.values()))
         return collected
 
     def _read_micro_batches(self, entries: list[_Entry]) -> tuple[list[tuple[int, Sums]], list[Fault]]:
@@ -131,12 +133,24 @@ class MetricBuffer:
         return Fault(batch.step + 1, True, micro.number if micro else 0, text)
 
 
+def checksums_of_step(phases: Iterable[Stats]) -> tuple[int, int] | None:
+    """Join the checksums of a step's phases. Return None if there are none, or if the step was not finite."""
+    of_gradient = 0
+    of_weights = 0
+    for stats in phases:
+        if stats.nonfinite:
+            return None
+        of_gradient = (3 * of_gradient + stats.checksums[0]) % 2**64
+        of_weights = (3 * of_weights + stats.checksums[1]) % 2**64
+    return None if (of_gradient, of_weights) == NO_CHECKSUMS else (of_gradient, of_weights)
+
+
 def _read_stats(reports: list[StepReport]) -> list[dict[str, Stats]]:
     """Return each report's statistics as numbers. Those that are on the device come over in one copy."""
     on_device = [stats for report in reports for stats in report.stats.values() if torch.is_tensor(stats)]
-    rows = iter(torch.stack(on_device).tolist() if on_device else [])
+    rows = iter(Stats.read(on_device))
 
     def on_host(stats: Stats | torch.Tensor) -> Stats:
-        return stats if isinstance(stats, Stats) else Stats(*next(rows))
+        return stats if isinstance(stats, Stats) else next(rows)
 
     return [{prefix: on_host(stats) for prefix, stats in report.stats.items()} for report in reports]

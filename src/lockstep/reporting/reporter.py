@@ -106,6 +106,7 @@ class Reporter:
         values_by_step = self.metrics.collect() if steps else {}
 
         losses: dict[int, float] = {}
+        checksums: dict[int, tuple[int, int]] = {}
         training_rows: list[Row] = []
         timings: list[Row] = []
         error: RunError | None = None
@@ -115,12 +116,16 @@ class Reporter:
             if error is not None:
                 break
             losses[step.number] = self._add_to_window(step, values)
+            if values.checksums is not None:
+                checksums[step.number] = values.checksums
             if step.timing is not None:
                 training_rows.append(self._training_row(step.number, step.epoch, step.rates))
                 timings.append(step.timing)
                 self._state.window = {}
 
         self._rows = [*training_rows, *self._rows]
+        if self._store is not None and checksums:  # first, so that a reader who finds a loss finds its checksums too
+            self._store.append_checksums(checksums)
         self._write(losses, timings)
         if error is not None:
             raise error

@@ -16,8 +16,9 @@ PROFILE = "profile.json"
 # These grow. A resume cuts the `STEP_LOGS` back to its checkpoint.
 METRICS = "metrics.jsonl"
 LOSSES = "losses.csv"
+CHECKSUMS = "step_checksums.csv"
 TIMING = "timing.jsonl"
-STEP_LOGS = (METRICS, LOSSES, TIMING)
+STEP_LOGS = (METRICS, LOSSES, CHECKSUMS, TIMING)
 CONSOLE_LOG = "train.log"
 
 LOCK = ".lock"
@@ -28,7 +29,7 @@ IMAGES = "images"
 STATE = "state.safetensors"
 KEEP = "keep"  # an empty file, in a checkpoint that is never pruned
 
-OVERWRITTEN = (CONFIG, METRICS, LOSSES, SUMMARY, MODEL, BEST, EMA, TIMING, LAUNCHES)
+OVERWRITTEN = (CONFIG, METRICS, LOSSES, CHECKSUMS, SUMMARY, MODEL, BEST, EMA, TIMING, LAUNCHES)
 """A new run would destroy another program's files of these names."""
 ADDED_TO = (LOCK, CHECKPOINTS, CONSOLE_LOG, "tensorboard", "wandb", "mlflow")
 """A new run would only add to these."""

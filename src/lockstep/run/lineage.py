@@ -1,13 +1,15 @@
 """Where a branch comes from. Its own files begin at the fork, and the steps before that are in its parent's."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from lockstep.errors import InputError
 from lockstep.run import layout, manifest
-from lockstep.run.reader import Run, read_header
+from lockstep.run.reader import Checksums, Run, read_checksums, read_header
+
+T = TypeVar("T")
 
 
 class Fork(NamedTuple):
@@ -74,10 +76,19 @@ def owner(run: Run, step: int) -> Run | None:
 
 def losses(run: Run) -> dict[int, float]:
     """Return the run's losses, after those of its ancestors that lead up to them."""
-    by_step = run.losses()
+    return _with_inherited(run, Run.losses)
+
+
+def checksums(run: Run) -> dict[int, Checksums]:
+    """Return the checksums of the run's steps, after those of its ancestors that lead up to them."""
+    return _with_inherited(run, lambda each: read_checksums(each.path))
+
+
+def _with_inherited(run: Run, read: Callable[[Run], dict[int, T]]) -> dict[int, T]:
+    by_step = read(run)
     last_inherited = start_of(run)
     for ancestor in ancestry(run)[1:]:
-        inherited = {step: loss for step, loss in ancestor.losses().items() if step <= last_inherited}
+        inherited = {step: value for step, value in read(ancestor).items() if step <= last_inherited}
         by_step = inherited | by_step
         last_inherited = min(last_inherited, start_of(ancestor))
     return by_step

@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from lockstep.config import Config
 from lockstep.errors import InputError, suggest
@@ -23,6 +23,13 @@ _ROW_FIELDS: dict[str, dict[str, Any]] = {
     layout.TIMING: {"step": int},
     layout.LAUNCHES: {"step": int, "world_size": int, "time": float | int},
 }
+
+
+class Checksums(NamedTuple):
+    """A row of step_checksums.csv."""
+
+    gradient: str  # summed over the batch, before it is divided or clipped
+    weights: str  # the trained parameters and the buffers, after the update
 
 
 def read_header(path: Path) -> dict[str, Any]:
@@ -74,6 +81,19 @@ def last_logged_step(path: Path) -> int | None:
         last_whole_line = losses.read().split(b"\n")[-2]
         return int(last_whole_line.split(b",")[0])
     return None
+
+
+def read_checksums(path: Path) -> dict[int, Checksums]:
+    """Return the checksums in a run folder, by step. A step may have none, as when it was skipped or ran under ddp."""
+    file = path / layout.CHECKSUMS
+    checksums = {}
+    for number, line in enumerate(files.complete_lines(file)[1:], 2):
+        row = re.fullmatch(r"(\d{1,18}),([0-9a-f]{16}),([0-9a-f]{16})", line.strip())
+        if row:
+            checksums[int(row[1])] = Checksums(row[2], row[3])
+        elif line.strip():
+            raise InputError(f"Line {number} of {file} is damaged. Repair or remove it.")
+    return checksums
 
 
 def read_weights(path: Path) -> dict[str, Any]:

@@ -188,6 +188,14 @@ class RunStore:
         self._append(layout.METRICS, [json.dumps(row, allow_nan=False) for row in metrics])
         self._append(layout.TIMING, [json.dumps(row, allow_nan=False) for row in timings])
 
+    def append_checksums(self, checksums: Mapping[int, tuple[int, int]]) -> None:
+        """Append each step's checksums of its gradient and its weights to step_checksums.csv."""
+        self.check_owned()
+        lines = [
+            f"{step},{of_gradient:016x},{of_weights:016x}" for step, (of_gradient, of_weights) in checksums.items()
+        ]
+        self._append(layout.CHECKSUMS, lines)
+
     def append_to_console_log(self, lines: Sequence[str]) -> None:
         self._append(layout.CONSOLE_LOG, lines)
 
@@ -300,8 +308,9 @@ class RunStore:
         self._set_aside_after(step, "damaged")
         for name in layout.STEP_LOGS:
             self._cut_log(name, log_sizes.get(name, 0), step)
-        if (self.path / layout.LOSSES).stat().st_size == 0:
-            self._append(layout.LOSSES, ["step,loss"])
+        for name, heading in ((layout.LOSSES, "step,loss"), (layout.CHECKSUMS, "step,gradient,weights")):
+            if (self.path / name).stat().st_size == 0:
+                self._append(name, [heading])
         for picture_step, picture in layout.pictures(self.path):
             if picture_step > step:
                 picture.unlink()

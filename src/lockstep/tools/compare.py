@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lockstep.run import files
+from lockstep.run.reader import Checksums
 from lockstep.tools.provenance import differing, shown
 
 if TYPE_CHECKING:
@@ -24,6 +25,20 @@ def in_losses(first: Mapping[int, float], second: Mapping[int, float], steps: It
         if one != other:
             yield Parting(step, f"the loss is {one} against {other}")
             return
+
+
+def in_checksums(
+    first: Mapping[int, Checksums], second: Mapping[int, Checksums], steps: Iterable[int]
+) -> Iterator[Parting]:
+    """Yield the first step whose gradient or weights differ. A step counts only if both sides have its checksums."""
+    for step in steps:
+        if step not in first or step not in second or first[step] == second[step]:
+            continue
+        if first[step].gradient != second[step].gradient:
+            yield Parting(step, "the gradient differs")
+        else:
+            yield Parting(step, "the gradient is the same, but the weights differ after the update")
+        return
 
 
 def _loss(value: float | None) -> str:

@@ -40,9 +40,11 @@ def diff(first: Run, second: Run) -> Diff:
             f"{first.path} and {second.path} have no step in common: one ends at step {min(steps)}, and the other is a "
             f"branch whose steps before step {start + 1} are its parent's. Put that parent beside it."
         )
+    common = range(start + 1, min(steps) + 1)
     parting = compare.earliest(
-        compare.in_losses(*losses, range(start + 1, min(steps) + 1)),
+        compare.in_losses(*losses, common),
         _in_checkpoints(first, second),
+        compare.in_checksums(lineage.checksums(first), lineage.checksums(second), common),
     )
     # Other validation data, or another average, must not hide the step at which training itself parts.
     parting = parting or compare.earliest(

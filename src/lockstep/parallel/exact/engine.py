@@ -8,7 +8,9 @@ import torch
 from torch import nn
 
 from lockstep.cluster.world import Link, World
+from lockstep.compute import metrics
 from lockstep.compute.buffers import Buffers, Role
+from lockstep.compute.checksum import StepChecksums
 from lockstep.compute.metrics import Total
 from lockstep.compute.micro_batch import NO_CONTEXT, Slot
 from lockstep.data.order import Batch, MicroBatch, share
@@ -62,6 +64,7 @@ class FixedSum:
         self._history = History(model, parameters, per_bucket) if parameters and per_bucket < length else None
         self._exchange = None if link.group is None else Exchange(world, link, self._buckets)
         self._stack: list[Flat] = []
+        self._checksums = StepChecksums(parameters, buffers.committed(), link.device, metrics.is_host(link.device))
 
         # The step that is under way.
         self.used = b""
@@ -126,6 +129,7 @@ class FixedSum:
             total.buffer_change,
             averaging,
             total.all_grads,
+            checksums=self._checksums,
         )
 
     def abandon(self) -> None:
@@ -141,6 +145,7 @@ class FixedSum:
         if self._exchange is not None:
             self._exchange.close()
         self._stack.clear()
+        self._checksums.close()
 
     def _level(self, level: int) -> Flat:
         """Return the vector at this level of the stack, which grows as far as is needed."""

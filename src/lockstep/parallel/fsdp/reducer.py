@@ -17,7 +17,9 @@ from torch import nn
 from lockstep import compat, pytree
 from lockstep.cluster.notices import Notices
 from lockstep.cluster.world import Link, World
+from lockstep.compute import metrics
 from lockstep.compute.buffers import Buffers, Role
+from lockstep.compute.checksum import StepChecksums
 from lockstep.compute.metrics import Total
 from lockstep.compute.micro_batch import Slot, backward
 from lockstep.data.order import Batch, MicroBatch
@@ -75,6 +77,9 @@ class FsdpReducer:
             for parameter, rows in zip(bucket, row_sum.rows, strict=False):
                 unpadded = rows[: len(compat.local(parameter))]
                 self._grads[parameter] = compat.sharded_like(parameter, unpadded, copy=False)
+        self._checksums = StepChecksums(
+            parameters, buffers.committed(), link.device, metrics.is_host(link.device), link.group
+        )
 
         # The step that is under way.
         self.used = b""
@@ -142,7 +147,17 @@ class FsdpReducer:
         flat_grads = [row_sum.total for row_sum in self._sums]
         flat_grads[-1] = flat_grads[-1][: -len(head_rows)]
         find_largest = partial(largest, flat_grads, head_rows.dtype, self._link)
-        return Total(self.parameters, grads, used, loss, self._buffers, buffer_change, averaging, largest=find_largest)
+        return Total(
+            self.parameters,
+            grads,
+            used,
+            loss,
+            self._buffers,
+            buffer_change,
+            averaging,
+            largest=find_largest,
+            checksums=self._checksums,
+        )
 
     def abandon(self) -> None:
         compat.reset_fsdp(self.root.module)  # a block that was being called still has its whole weights
@@ -151,6 +166,7 @@ class FsdpReducer:
         self._receive = None
         self._sums.clear()
         self._grads.clear()
+        self._checksums.close()
 
 
 def _fill_buckets(units: list[Unit], trained: set[nn.Parameter]) -> tuple[list[list[nn.Parameter]], dict[Unit, int]]:

@@ -103,7 +103,8 @@ def check_target(path: Path, or_png: bool = False) -> None:
         # `--out *.jpg`, with the name forgotten, would write over the first picture.
         raise lockstep.InputError(f"--out {path} names a picture, but would get CSV. Give a file such as table.csv.")
     in_a_run = (folder / "run.json").exists() or (folder.parent.parent / "run.json").exists()
-    if in_a_run and path.exists() and (path.name == "losses.csv" or ending not in (".csv", ".txt", ".png")):
+    is_a_log = path.name in ("losses.csv", "step_checksums.csv")
+    if in_a_run and path.exists() and (is_a_log or ending not in (".csv", ".txt", ".png")):
         raise lockstep.InputError(f"{path} would replace one of a run's own files. Give --out another name.")
     with writing(path):
         if not os.access(path if path.exists() else path.parent, os.W_OK):

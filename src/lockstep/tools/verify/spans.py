@@ -11,7 +11,7 @@ import torch
 from lockstep.checkpoint.identity import FIXED
 from lockstep.run import manifest
 from lockstep.run.layout import BEST, MODEL
-from lockstep.run.reader import Run
+from lockstep.run.reader import Run, read_checksums
 from lockstep.run.tensors import checkpoints
 from lockstep.text import counted
 from lockstep.tools import compare
@@ -100,6 +100,7 @@ def _judge(run: Run, span: Span, replay: Replay, replayer: Replayer) -> Finding:
     parting = compare.earliest(
         compare.in_losses(losses, again.losses(), steps),
         _in_checkpoint(span.end, folder, same_validations=_same_validations(run, here)),
+        compare.in_checksums(read_checksums(run.path), read_checksums(again.path), steps),
         compare.in_scores(run.metrics(), scores, after=span.start.step),
     )
     hint = f" Changed since the run: {compare.listed(changes)}." if changes else ""
