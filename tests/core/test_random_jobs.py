@@ -17,6 +17,7 @@ from torch.optim import lr_scheduler
 from torch.utils import data
 
 import lockstep
+from lockstep.run.reader import read_checksums
 
 X = torch.randn(29, 6, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
 Y = X.sum(1).tanh()
@@ -239,3 +240,4 @@ def test_a_random_job_matches_a_plain_loop_and_keeps_its_bits_or_is_refused(tmp_
     toys.fit_until(job.stop, resumed, **options(job))
     toys.fit(resumed, 3, **options(job))
     assert toys.outcome(resumed) == toys.outcome(whole)
+    assert read_checksums(resumed) == read_checksums(whole)

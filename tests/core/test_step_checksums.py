@@ -1,4 +1,4 @@
-"""The checksums of each step's gradient and weights. `toys.outcome` has them, so most tests of equal bits do too."""
+"""The checksums of each step's gradient and weights."""
 
 import hashlib
 

@@ -60,11 +60,11 @@ class ByRows(Sharding):
         rows = [_real(compat.local(grad)) for grad in grads]
         unit = largest(rows, dtype, self._link).clamp(min=1e-30) / 2**_BITS
         chunks = _chunks(rows or [torch.zeros(1, device=device)], _CHUNKS[device.type])
-        sums = torch.stack([chunk.to(dtype).div_(unit).square_().round_().long().sum() for chunk in chunks])
-        # The high and the low bits are added apart, so that the total cannot overflow.
-        halves = torch.stack([sums >> 31, sums & (2**31 - 1)]).sum(1)
-        high, low = _over_ranks(halves, dist.ReduceOp.SUM, self._link).double()
-        return low.add(high, alpha=2**31).sqrt().to(dtype) * unit
+        sums = (chunk.to(dtype).div_(unit).square_().round_().long().sum() for chunk in chunks)
+        # The low and the high 32 bits are added apart, so that the total cannot overflow.
+        halves = reduce(torch.add, (each.view(1).view(torch.uint32).long() for each in sums))
+        low, high = _over_ranks(halves, dist.ReduceOp.SUM, self._link).double()
+        return torch.sqrt(low.add(high, alpha=2**32), out=torch.empty_like(unit)) * unit
 
     @contextmanager
     def stepping(self, optimizer: Optimizer) -> Iterator[None]:
