@@ -21,6 +21,7 @@ from benchmarks import (
     exchange,
     host,
     jobs,
+    operators,
     output,
     overheads,
     reading,
@@ -33,11 +34,12 @@ from benchmarks.recipes import JOBS
 
 OTHERS = overheads.PARTS | exchange.PARTS | step_kinds.PARTS | batchnorm.PARTS | checks.PARTS | reading.PARTS
 OTHERS |= sharding.PARTS
+ON_A_GPU = {"streams": streams.measure, "operators": operators.measure_kernels, "models": operators.measure_models}
 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parts = [*JOBS, "host", "streams", *OTHERS]
+    parts = [*JOBS, "host", *ON_A_GPU, *OTHERS]
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}; unset, all")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.device_count() else "cpu")
     parser.add_argument("--dry-run", action="store_true", help="go through the GPU's code on the null CUDA runtime")
@@ -88,9 +90,9 @@ def run_part(part: str, options: argparse.Namespace, scratch: Path, raw: dict[st
             figures = host.measure(options, scratch)
         except null_cuda.UnavailableError as error:
             notes = [f"host: skipped, as {error}"]
-    elif part == "streams":
-        skipped = [], ["streams: skipped, as it needs a GPU"]
-        figures, notes = streams.measure(options, scratch) if options.device == "cuda" else skipped
+    elif part in ON_A_GPU:
+        skipped = [], [f"{part}: skipped, as it needs a GPU"]
+        figures, notes = ON_A_GPU[part](options, scratch) if options.device == "cuda" else skipped
     elif options.dry_run:
         ran = jobs.measure(part, options, scratch)[1]["sides"]
         notes = [f"{part}: dry run, nothing measured. These sides reached their ends: {'; '.join(ran)}"]

@@ -59,13 +59,14 @@ def test_tf32_is_a_setting_and_a_resume_with_another_is_said(null_gpu, tmp_path)
 def test_two_models_of_gpu_and_one_rank_s_nondeterministic_op_and_fallback_are_said(null_gpu, tmp_path):
     def step(model, batch):
         if model.training and batch[0].device.index == 2:
-            batch[0].flatten().float().histc(4, 0, 1).sum().item()
+            values = batch[0].flatten().float()
+            values.scatter_reduce(0, values.long() * 0, values, "prod").sum().item()
         return toys.classify(model, batch)
 
     output = null_gpu.call(lambda: toys.fit(tmp_path, 3, device="cuda", step=step), gpus=3, odd_gpu=1).output
     mixed, op = lockstep.Run(tmp_path).launches()[0]["outside_promise"]
     assert "(Null H100) on rank 0, but cuda (Null A100) on rank 1" in mixed
-    assert "histc" in op and op.endswith("has no deterministic kernel (on rank 2)")
+    assert "scatter_reduce" in op and op.endswith("has no deterministic kernel (on rank 2)")
     assert output.count(OUTSIDE) == 2 and output.index(OUTSIDE + mixed) < output.index("step ")
     assert "The step runs eagerly, not as a CUDA graph: it waits for the GPU" in output
 

@@ -1,6 +1,6 @@
 """Every difference between the supported versions of torch (2.11 to 2.14), and the private names that training uses.
 
-Use them as `compat.NAME`. `patching.py` is the one place where a library's functions are replaced.
+Use them as `compat.NAME`. Only `patching.py` and `kernels.py` replace a library's functions.
 """
 
 from lockstep.compat.cuda import abandon_graph_pool, current_stream_id, free_cublas_workspaces
@@ -17,6 +17,12 @@ from lockstep.compat.distributed import (
     storage_id,
     whole,
     wrap_in_ddp,
+)
+from lockstep.compat.kernels import (
+    memory_format_of,
+    replacing_kernels,
+    unchecked_determinism,
+    without_slow_decompositions,
 )
 from lockstep.compat.modules import (
     allow_recompiles,
@@ -107,6 +113,7 @@ __all__ = [
     "lerp_each",
     "lerp_each_on_device",
     "local",
+    "memory_format_of",
     "mend_thread_pool",
     "norm_each",
     "norm_of_each",
@@ -116,6 +123,7 @@ __all__ = [
     "replacing_batch_norm",
     "replacing_collectives",
     "replacing_cross_entropy",
+    "replacing_kernels",
     "reset_fsdp",
     "rows_by_rank",
     "rows_of",
@@ -132,9 +140,11 @@ __all__ = [
     "torchmetrics_without_syncing",
     "transformers_as_in_a_capture",
     "treat_as_persistent",
+    "unchecked_determinism",
     "unsaved_buffers",
     "update_loss_scale",
     "version",
     "whole",
+    "without_slow_decompositions",
     "wrap_in_ddp",
 ]

@@ -20,3 +20,5 @@ class Conventions(NamedTuple):
     """Whether a LightningModule's schedulers advance, its last epoch ends and its scores add up as in Lightning."""
     asks_scheduler_argument: bool = True
     """Whether a scheduler is refused if it is unclear what its `step` takes. Otherwise its first guess stands."""
+    replaces_kernels: bool = True
+    """Whether the operators for which torch has no deterministic CUDA kernel get those of `compute/operators`."""

@@ -1,7 +1,7 @@
 """This process's part in a job: its rank and device, its clock, and its way to the user."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 from lockstep import compat
@@ -10,6 +10,7 @@ from lockstep.cluster.health.watchdog import Watchdog
 from lockstep.cluster.notices import Notices
 from lockstep.compute import determinism
 from lockstep.config import Config
+from lockstep.data.conventions import Conventions
 from lockstep.durations import to_seconds
 from lockstep.errors import InputError
 from lockstep.job.advice import Advice
@@ -42,6 +43,8 @@ class Runtime:
             raise InputError(self.link.unusable_gpu)
         for note in self.link.notes:
             self.notices.say(note)
+        self.conventions = Conventions()
+        """Those of a new run, until a run that has begun is opened."""
         self._numerics: dict[str, Any] = {}
         self.agree_on_numerics()
 
@@ -55,7 +58,7 @@ class Runtime:
     @contextmanager
     def working(self) -> Iterator[None]:
         """Watch for hangs, and hold torch to the settings that give equal bits."""
-        with self.watchdog, self.deterministic():
+        with self.watchdog, self.deterministic(), self._deterministic_operators():
             yield
 
     @contextmanager
@@ -69,6 +72,13 @@ class Runtime:
         """Print what the ranks have to say. All must call this, unless it is `alone`."""
         for line in self.notices.collect(alone):
             self.console.say(line)
+
+    def _deterministic_operators(self) -> AbstractContextManager[None]:
+        if self.device.type != "cuda" or not self.conventions.replaces_kernels:
+            return nullcontext()
+        from lockstep.compute.operators import table  # a job on a CPU need not load these
+
+        return table.in_place()
 
     def _has_trained_on_cpu(self) -> bool:
         with suppress(InputError, IndexError):

@@ -22,6 +22,7 @@ _CONVENTIONS_OF_FORMAT_2 = {
     "warms_up_average": False,
     "right_by_default": False,
     "follows_lightning": False,
+    "replaces_kernels": False,
 }
 
 # The fields that Config has gained since format 1. A run's own command gives them these values.

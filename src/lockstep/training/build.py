@@ -67,6 +67,7 @@ def build(
         setup.check_has_an_end(config)
 
         # The model and the data.
+        runtime.conventions = start.conventions
         arguments.adapter.use_conventions(start.conventions)
         replica = Replica(runtime, arguments, start.conventions, config.init_from, resuming=start.source is not None)
         setup.check_sync_batchnorm(runtime, replica.model)
