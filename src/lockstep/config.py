@@ -117,7 +117,7 @@ class Config:
     graphs: bool | None = None
     """Replay steps as CUDA graphs on a GPU. Unset, fit() does and steps() does not."""
     channels_last: bool = True
-    """On a GPU, keep convolution weights in the faster channels-last layout."""
+    """Keep convolution weights in the faster channels-last layout, if a trial step works with it."""
     threads: int = 1
     """CPU threads for each process. On a CPU the number changes the bits, so a run keeps it."""
 

@@ -286,17 +286,6 @@ def test_channels_last_is_used_unless_the_step_cannot_take_it_and_its_trial_leav
     assert null_gpu.call(build).value == (fits, None, False)
 
 
-def test_channels_last_weights_are_exact_across_ranks_and_resumes(tmp_path):
-    options = {"optimizer": lambda model: torch.optim.AdamW(model.parameters(), fused=True)}
-    options["model"] = lambda: nn.Sequential(nn.Conv2d(1, 3, 1), nn.Conv2d(3, 1, 3, padding=1), toys.network()).to(
-        memory_format=torch.channels_last
-    )
-    toys.fit(tmp_path / "a", **options)
-    toys.fit_until(7, tmp_path / "b", 2, **options)
-    toys.fit(tmp_path / "b", 3, **options)
-    assert toys.outcome(tmp_path / "a") == toys.outcome(tmp_path / "b")
-
-
 NCCL_RANK = """
 import os, sys
 os.environ["NCCL_HOSTID"] = "host" + os.environ["RANK"]

@@ -35,19 +35,17 @@ def restore(
         runtime.notices.warn(
             f"the run has so far kept the worst {goal.metric} as the best. The search starts again here."
         )
-    _note_new_strategy(runtime, state, saved["config"]["strategy"])
     if saved["config"]["eval_every"] != runtime.config.eval_every:
         _note_new_eval_every(runtime, state)
 
 
-def _note_new_strategy(runtime: Runtime, state: TrainState, previous: str) -> None:
+def note_new_strategy(runtime: Runtime, state: TrainState, saved: Manifest, wants_channels_last: bool) -> None:
     """Leave the promise if the previous strategy would have given other bits."""
     config = runtime.config
-    has_convolutions = any(parameter.dim() == 4 for parameter in state.names)
     reason = runtime.strategy.why_bits_differ_from(
-        STRATEGIES[previous],
+        STRATEGIES[saved["config"]["strategy"]],
         uses_norm=bool(config.clip_grad_norm or state.phases[0].update.fp16),
-        wants_channels_last=config.channels_last and runtime.device.type == "cuda" and has_convolutions,
+        wants_channels_last=wants_channels_last,
     )
     if reason is not None:
         runtime.notices.leave_promise(reason)

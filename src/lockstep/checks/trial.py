@@ -192,17 +192,16 @@ class Trial:
                     (loss * scale).backward()
         return Outcome(hash(tuple(sorted(checksums))), buffers, all(are_finite))
 
-    def rehearse(self, item: Input) -> None:
-        """Run a micro-batch forward and backward in this process, only to see whether that raises.
+    def rehearse(self, step: StepFunction, batch: Any, take: Callable[[int, Any], None] | None = None) -> None:
+        """Run a step forward, and backward from all that it returns. `take` gets each parameter with its gradient.
 
-        Every rank must call this, so the step may talk to the others.
+        On a GPU every rank must call this, so the step may talk to the others.
         """
-        with torch.compiler.set_stance("force_eager"), self.undoing(), _taking_gradients(self.model, _drop_gradient):
-            for step in self._replica.steps.values():
-                output = forward(item.copy(), step.function, self.model, self.device, step.running())
-                sums = [tensor.sum() for tensor in pytree.tensors_in(output) if tensor.requires_grad]
-                if sums:
-                    torch.autograd.backward(sums)
+        self._beat()
+        with _taking_gradients(self.model, take or _drop_gradient), _refusing_collectives(self.device.type == "cuda"):
+            outputs = [tensor for tensor in pytree.tensors_in(step(self.model, batch)) if tensor.requires_grad]
+            if outputs:
+                torch.autograd.backward(outputs, [_uneven_like(output) for output in outputs])
 
     def batch_loss_checksum(self, items: list[Input]) -> int:
         """Run `batch_loss` on these micro-batches' rows. Return a checksum of its loss and of the rows' gradients."""
@@ -235,6 +234,11 @@ def random_micro_batches(length: int, size: int, count: int, key: int = 0) -> li
         MicroBatch(number, order, number * size, (number + 1) * size, seeds.derive("trial", number), 0)
         for number in range(count)
     ]
+
+
+def _uneven_like(output: torch.Tensor) -> torch.Tensor:
+    """Return a gradient to start from. With ones, that of a normalized output would be nothing but rounding."""
+    return torch.arange(output.numel(), device=output.device).cos().view(output.shape).to(output.dtype)
 
 
 def _drop_gradient(number: int, parameter: Any) -> None:

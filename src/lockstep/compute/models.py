@@ -117,6 +117,18 @@ def names(model: nn.Module) -> dict[nn.Parameter, str]:
     return {parameter: bare(name) for name, parameter in model.named_parameters()}
 
 
+def convolution_weights(model: nn.Module) -> list[nn.Parameter]:
+    """Return the weights of the 2-D convolutions, apart from those that a parametrization computes."""
+    layers = [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.ConvTranspose2d)]
+    weights = [dict(layer.named_parameters(recurse=False)).get("weight") for layer in layers]
+    return [weight for weight in dict.fromkeys(weights) if weight is not None and weight.dim() == 4]
+
+
+def is_about_layout(error: Exception) -> bool:
+    """Return whether the error seems to come from code that needs a contiguous tensor, as `view` does."""
+    return re.search("view size is not compatible|contiguous", str(error)) is not None
+
+
 def check_parameters(model: nn.Module, built: Mapping[nn.Parameter, str]) -> None:
     """Refuse parameters that have changed since the model was built, since a resume builds it anew."""
     now = names(model)

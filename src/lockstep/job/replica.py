@@ -71,6 +71,21 @@ class Replica:
         if takes_leaders_weights:
             models.load(self.model, self._from_leader(lambda: first_weights))
         self.attributes = Attributes(self.model)
+        self.channels_last: list[torch.nn.Parameter] = []
+        """The weights that have been given that layout."""
+
+    def faster_as_channels_last(self) -> list[torch.nn.Parameter]:
+        """Return the convolutions' weights, if the run may make them channels-last on this device and gains by it."""
+        device = self._runtime.device
+        if not self._runtime.config.channels_last or self.feeds.conventions.channels_last_on not in (
+            "any",
+            device.type,
+        ):
+            return []
+        kernels = models.convolution_weights(self.model)
+        # On a CPU, float64 and layers too narrow to fill a vector register are slower that way.
+        gains = any(max(kernel.shape[:2]) >= 8 and kernel.itemsize <= 4 for kernel in kernels)
+        return kernels if gains or device.type == "cuda" else []
 
     @property
     def all_steps(self) -> list[StepFunction]:

@@ -1,7 +1,7 @@
 """Building and checking the user's optimizers, and choosing their GPU kernels."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -83,6 +83,17 @@ def _refuse_unsupported(optimizer: Optimizer, model: nn.Module) -> None:
 def is_torch_own(optimizer: Optimizer) -> bool:
     """Return whether the optimizer's class is one of torch's, and not a library's or the user's."""
     return type(optimizer).__module__.startswith("torch.optim")
+
+
+def make_channels_last(kernels: Iterable[nn.Parameter], all_optimizers: Sequence[Optimizer]) -> None:
+    """Give these weights the channels-last layout, and their state too, since fused kernels go by the memory."""
+    for kernel in kernels:
+        slots = [slot for optimizer in all_optimizers for slot in optimizer.state.get(kernel, {}).values()]
+        for tensor in (kernel, *slots):
+            if torch.is_tensor(tensor) and tensor.shape == kernel.shape:
+                arranged = tensor.data.to(memory_format=torch.channels_last)
+                if arranged.stride() != tensor.stride():
+                    tensor.data = arranged
 
 
 def takes_plain_rows(optimizer: Optimizer) -> bool:

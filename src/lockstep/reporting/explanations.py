@@ -30,6 +30,8 @@ def _advice_for(error: Exception, config: Config, advice: Advice, has_batch_samp
         return f"BatchNorm cannot train on a micro-batch of one example. {fix}."
     if isinstance(error, RuntimeError) and "without overflow" in text and _in_optimizer(error):
         return "The learning rate, or another setting of the optimizer, is far too large. Lower it."
+    if config.channels_last and isinstance(error, RuntimeError) and "view size is not compatible" in text:
+        return "Convolutions' weights and outputs may be channels-last here. Use reshape() in place of view()."
     if config.workers and _NO_SHARED_MEMORY.search(text):
         return (
             "The loader workers have run out of shared memory. Enlarge /dev/shm (in Docker, --shm-size 8g), "

@@ -20,6 +20,7 @@ _CONVENTIONS_OF_FORMAT_2 = {
     "checks_data": False,
     "asks_scheduler_argument": False,
     "warms_up_average": False,
+    "channels_last_on": "cuda",
     "right_by_default": False,
     "follows_lightning": False,
     "replaces_kernels": False,

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from torch.optim import Optimizer
+
 from lockstep.checkpoint import branching, resume, starting_point
 from lockstep.checkpoint.checkpointer import Checkpointer
 from lockstep.checkpoint.identity import Identity
@@ -78,7 +80,13 @@ def build(
 
         # The optimizers and the schedules.
         goal = _goal(config, arguments, start.source)
-        state = _new_state(runtime, arguments, replica, order, goal)
+        built = {name: optimizers.build(phase.optimizer, replica.model) for name, phase in arguments.all_phases.items()}
+        if runtime.device.type == "cuda":
+            cuda_graphs.make_workspaces(runtime.device)
+        begins = start.source is None and start.conventions.channels_last_on == "any"
+        if not channels_last.choose(runtime, arguments, replica, order.micro_batch_size, _listed(built), begins):
+            start = start._replace(conventions=start.conventions._replace(channels_last_on="none"))
+        state = _new_state(runtime, arguments, replica, built, goal)
         identity = Identity(runtime, arguments, start, replica, state, order, total_steps, goal)
         setup.check_state(runtime, arguments, state, goal)
         setup.check_schedules(runtime, state, order, total_steps, is_new and start.conventions.right_by_default)
@@ -89,6 +97,7 @@ def build(
             branching.start(runtime, state, start.parent, checkpointer, identity, order)
         elif start.checkpoint is not None:
             resume.restore(runtime, state, start.checkpoint, checkpointer, identity, order, goal)
+            resume.note_new_strategy(runtime, state, start.checkpoint, bool(replica.faster_as_channels_last()))
 
     plan = Plan(
         order=order,
@@ -154,16 +163,18 @@ def _goal(config: Config, arguments: Arguments, checkpoint: Manifest | None) -> 
     return Goal(config.best_metric, higher, prefix(first_set), prefix(first_phase))
 
 
-def _new_state(runtime: Runtime, arguments: Arguments, replica: Replica, order: Order, goal: Goal) -> TrainState:
-    """Build each phase's optimizers and schedules, and return the state of a run before its first step."""
+def _listed(built: dict[str, Any]) -> list[Optimizer]:
+    """Return the optimizers of all phases."""
+    return [optimizer for of_phase in built.values() for optimizer in optimizers.as_list(of_phase)]
+
+
+def _new_state(
+    runtime: Runtime, arguments: Arguments, replica: Replica, built: dict[str, Any], goal: Goal
+) -> TrainState:
+    """Build the schedules for each phase's `built` optimizers, and return the state of a run before its first step."""
     config = runtime.config
     conventions = replica.feeds.conventions
-    built = {name: optimizers.build(phase.optimizer, replica.model) for name, phase in arguments.all_phases.items()}
-    all_optimizers = [optimizer for of_phase in built.values() for optimizer in optimizers.as_list(of_phase)]
-    if runtime.device.type == "cuda":
-        cuda_graphs.make_workspaces(runtime.device)
-        channels_last.use_if_possible(runtime, replica, arguments.train, order, all_optimizers)
-
+    all_optimizers = _listed(built)
     names = models.names(replica.model)
     average = MovingAverage(config.ema, names, conventions.warms_up_average)
     shard = runtime.strategy.optimizer_sharding(

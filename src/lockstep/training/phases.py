@@ -64,6 +64,7 @@ class Phases:
         self._metrics = metrics
         self._votes = votes
         self._find_nonfinite = find_nonfinite
+        self._keep_layout()
         self.graphs = Graphs(self._graph_recorder() if may_use_graphs else None, self._device, runtime.notices)
         self._throttle = cuda_graphs.Throttle(self._device) if self._device.type == "cuda" else None
         self.buffers = Buffers(state.model)
@@ -157,6 +158,7 @@ class Phases:
         """Take in what the user's code may have done to the model, such as freezing parameters or assigning buffers."""
         determinism.use_threads(self._config.threads)
         self.buffers.rebind()
+        self._keep_layout()
         if drop_graphs:
             self.graphs.drop()
         trained = self._what_is_trained()
@@ -224,6 +226,12 @@ class Phases:
             return recorder
         self._runtime.notices.say("The model is large, so it runs without CUDA graphs, which would mostly cost memory.")
         return None
+
+    def _keep_layout(self) -> None:
+        """Make the weights channels-last again, as a resume would, if the script has assigned other tensors to them."""
+        if self._replica.channels_last:
+            all_optimizers = [optimizer for phase in self._state.phases for optimizer in phase.update.optimizers]
+            optimizers.make_channels_last(self._replica.channels_last, all_optimizers)
 
     def _what_is_trained(self) -> list[int]:
         """Return a list that changes when a parameter is frozen or unfrozen, or a phase gets a parameter group."""
