@@ -147,7 +147,7 @@ def _count_images(name: str, data: Path) -> int:
 PARTS: dict[str, Callable[[Check], Result]] = {
     "tests": tests,
     **{comparison: partial(equal_bits, comparison) for comparison in ("graphs", "ranks")},
-    **{f"bench-{job}": partial(benchmark, job) for job in (*JOBS, "streams", "operators", "models")},
+    **{f"bench-{job}": partial(benchmark, job) for job in (*JOBS, "sft", "streams", "operators", "models")},
     **{f"published-{name}": partial(published, name) for name in _PUBLISHED},
 }
 

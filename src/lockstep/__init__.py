@@ -8,6 +8,7 @@ from lockstep.version import __version__ as __version__
 if TYPE_CHECKING:
     from lockstep import datasets
     from lockstep.adapters.lightning import from_lightning
+    from lockstep.adapters.transformers import from_transformers
     from lockstep.cluster.launch.entry import launch
     from lockstep.compute.metrics import Weighted
     from lockstep.config import Config
@@ -31,6 +32,7 @@ __all__ = [
     "Weighted",
     "datasets",
     "from_lightning",
+    "from_transformers",
     "launch",
 ]
 
@@ -45,6 +47,7 @@ _HOMES = {
     "Trainer": "trainer",
     "Weighted": "compute.metrics",
     "from_lightning": "adapters.lightning",
+    "from_transformers": "adapters.transformers",
     "launch": "cluster.launch.entry",
 }
 

@@ -137,7 +137,7 @@ class _Handle:
     def was_skipped(self, step: int) -> bool:
         return step in self._state.skipped
 
-    def log(self, step: int, values: Iterable[tuple[str, Any]]) -> None:
+    def log(self, step: int, values: Iterable[tuple[str, Any]], split: str = "train") -> None:
         values = list(values)
         row = {}
         for name, value in values:
@@ -146,7 +146,7 @@ class _Handle:
             elif self._runtime.world.is_leader:
                 self._reporter.add_picture(step, name, value)
         if row:
-            self._reporter.add(step, "train", row)
+            self._reporter.add(step, split, row)
         has_ended = bool(self._record.summary) and not self._record.in_use
         if values and has_ended:
             self._reporter.write_after_run(step)
@@ -169,6 +169,9 @@ class _Handle:
 
     def leave_out_of_checkpoints(self, attributes: Iterable[tuple[str, str]]) -> None:
         self._state.attributes.scratch.update(attributes)
+
+    def load_best_weights(self) -> None:
+        self._replica.load_weights_of(self._record.store.path, "best")
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

@@ -40,6 +40,7 @@ MEMBERS = {
         " read_rows read_text"
     ),
     "from_lightning": "",
+    "from_transformers": "",
     "launch": "",
 }
 PARAMETERS = {
@@ -56,6 +57,7 @@ PARAMETERS = {
     "Run": "path",
     "Run.weights": "which step",
     "from_lightning": "make_module config train val datamodule",
+    "from_transformers": "make_trainer devices config_fields",
     "launch": "main nproc max_restarts reraise",
 }
 FLAGS = {

@@ -79,6 +79,9 @@ class RunRecord:
             "pretrained": list(pretrained.describe(model)),
         }
         run_id = self.store.begin(header, self._launch)
+        tokenizer_files = self._arguments.adapter.tokenizer_files()
+        if tokenizer_files:
+            self.store.write_tokenizer(tokenizer_files)
         failures.attach(self.store.path)
         return run_id
 

@@ -97,7 +97,7 @@ class Checks:
 
         self.is_stateful = False
         """Whether the step depends on its earlier calls. No graph of it can then be recorded or checked."""
-        self.of_state = StateChecks(runtime, state, may_refuse)
+        self.of_state = StateChecks(runtime, state, may_refuse, given.adapter.has_equal_state)
         self.audits = Audits(runtime, replica, state, self._trial, self.of_state)
 
     def before_training(self) -> None:

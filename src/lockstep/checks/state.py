@@ -37,11 +37,12 @@ Marks = dict[tuple[str, str], Any]
 class StateChecks:
     """Compares the weights, the optimizers' state and the user's `state=` objects between the ranks."""
 
-    def __init__(self, runtime: Runtime, state: TrainState, refuses: bool) -> None:
+    def __init__(self, runtime: Runtime, state: TrainState, refuses: bool, compares_user_state: bool) -> None:
         """Unless it `refuses`, a difference is only said. That is for a run that began without these checks."""
         self._runtime = runtime
         self._state = state
         self._refuses = refuses
+        self._compares_user_state = compares_user_state
         self.ranks_agree = True
         """False once their weights have differed."""
         self.rewritten: Collection[str] = ()
@@ -54,7 +55,9 @@ class StateChecks:
         world = self._runtime.world
         if world.size == 1:
             return
-        marks = self._parameter_marks() | self._optimizer_marks() | self._user_marks()
+        marks = self._parameter_marks() | self._optimizer_marks()
+        if self._compares_user_state:
+            marks |= self._user_marks()
         leaders_marks, *other_marks = world.all_gather(marks)
         for key, mark in leaders_marks.items():
             if any(marks.get(key) != mark for marks in other_marks):

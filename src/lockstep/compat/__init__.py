@@ -45,6 +45,7 @@ from lockstep.compat.optimizers import (
     update_loss_scale,
 )
 from lockstep.compat.patching import (
+    filling_gpu_integers,
     plain_sync_batchnorm,
     replaced,
     replacing_batch_norm,
@@ -53,6 +54,7 @@ from lockstep.compat.patching import (
     torch_cross_entropy,
     torchmetrics_without_syncing,
     transformers_as_in_a_capture,
+    trl_without_boolean_masks,
 )
 from lockstep.compat.processes import (
     allow_child_processes,
@@ -101,6 +103,7 @@ __all__ = [
     "current_stream_id",
     "empty_buffers",
     "end_loader_workers",
+    "filling_gpu_integers",
     "forget_loader_worker",
     "free_cublas_workspaces",
     "has_gradient_hooks",
@@ -140,6 +143,7 @@ __all__ = [
     "torchmetrics_without_syncing",
     "transformers_as_in_a_capture",
     "treat_as_persistent",
+    "trl_without_boolean_masks",
     "unchecked_determinism",
     "unsaved_buffers",
     "update_loss_scale",

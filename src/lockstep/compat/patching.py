@@ -92,6 +92,25 @@ def transformers_as_in_a_capture() -> AbstractContextManager[None]:
     return replaced(checks, "is_cuda_stream_capturing", _say_yes)
 
 
+def trl_without_boolean_masks() -> AbstractContextManager[None]:
+    """Make TRL's output layer take all tokens on a GPU, as it does on a CPU. Picking some makes the host wait."""
+    helpers = sys.modules.get("trl.trainer.utils")
+    if not hasattr(helpers, "_use_triton"):
+        return nullcontext()
+    return replaced(helpers, "_use_triton", _do_nothing)  # the kernels have their own reference to it
+
+
+def filling_gpu_integers() -> AbstractContextManager[None]:
+    """Make `torch.tensor(integer, device=gpu)` fill the tensor there. Its copy from the host would wait for the GPU."""
+    from_data = torch.tensor
+
+    def tensor(data: Any, **options: Any) -> torch.Tensor:
+        is_for_gpu = getattr(options.get("device"), "type", None) == "cuda"
+        return torch.full((), data, **options) if is_for_gpu and type(data) is int else from_data(data, **options)
+
+    return replaced(torch, "tensor", tensor)
+
+
 def torchmetrics_without_syncing() -> AbstractContextManager[None]:
     """Stop torchmetrics from adding the other ranks' states to a metric's."""
     from torchmetrics import Metric

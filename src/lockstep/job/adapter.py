@@ -4,7 +4,7 @@ An adapter gives a Trainer its model, step, optimizer and data through the usual
 `Adapter`, whose methods the Trainer calls, and acts on the run only through its `Handle`. `AdaptedTrainer` joins them.
 """
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, Protocol
 
@@ -80,8 +80,8 @@ class Handle(Protocol):
     def was_skipped(self, step: int) -> bool:
         """Return whether a step has made no update. That is known once it has been flushed."""
 
-    def log(self, step: int, values: Iterable[tuple[str, Any]]) -> None:
-        """Log numbers, as one training row, and pictures. The leader's are the ones that are kept."""
+    def log(self, step: int, values: Iterable[tuple[str, Any]], split: str = "train") -> None:
+        """Log numbers, as one row, and pictures. The leader's are the ones that are kept."""
 
     def say(self, text: str) -> None:
         """Print a note, once."""
@@ -100,6 +100,9 @@ class Handle(Protocol):
 
     def leave_out_of_checkpoints(self, attributes: Iterable[tuple[str, str]]) -> None:
         """Name attributes of the model, by module and name, that the adapter saves itself through `state=`."""
+
+    def load_best_weights(self) -> None:
+        """Give the model the weights of the best validation. All ranks must call this, after the last checkpoint."""
 
     def evaluating(self) -> AbstractContextManager[None]:
         """Enter this on all ranks, around the next three. It sets eval mode, and puts the generators back."""
@@ -131,6 +134,12 @@ class Adapter:
     has_own_evaluation = False
     """Whether `Trainer.evaluate` is to call `evaluate`."""
 
+    chooses_validations = False
+    """Whether `wants_validation` alone says when to validate. Else the `Config` does, and a run ends with one."""
+
+    has_equal_state = True
+    """Whether what it passes to `state=` must be the same on all ranks. In any case a checkpoint has the leader's."""
+
     # While the Trainer is built, in this order.
 
     def use_conventions(self, conventions: Conventions) -> None:
@@ -151,6 +160,10 @@ class Adapter:
         """Return the adapter's own validation datasets, so that a resume can compare them."""
         return {}
 
+    def tokenizer_files(self) -> dict[str, bytes]:
+        """Return the files that an export of the model needs besides its weights, by name. Only the leader asks."""
+        return {}
+
     def attach(self, handle: Handle) -> None:
         """Take the handle to the run. The Trainer is built, and any checkpoint has been restored."""
 
@@ -160,11 +173,27 @@ class Adapter:
         """Run what comes before a batch. Return None if that has changed nothing."""
         return None
 
+    def prepare_inputs(self, inputs: Iterator[Input]) -> Iterable[Input]:
+        """Return this rank's inputs for a step. The adapter may read them all first, and talk to the other ranks."""
+        return inputs
+
     def after_step(self) -> None:
         """Run what follows the update. A resume repeats this if the last launch was cut short in the validation."""
 
+    def wants_validation(self) -> bool:
+        """Return whether this step is to be validated, if the adapter `chooses_validations`. All ranks must agree."""
+        return False
+
     def after_validation(self) -> None:
         """Run what comes before the schedules advance. This follows every step, with or without a validation."""
+
+    def wants_checkpoint(self) -> bool:
+        """Return whether to save this step, although the `Config` may not ask for that. All ranks must agree."""
+        return False
+
+    def has_finished_early(self) -> bool:
+        """Return whether the run is over, as by early stopping. A resume asks too. All ranks must agree."""
+        return False
 
     def after_last_checkpoint(self, is_finished: bool) -> bool:
         """Return whether the model's weights, and not the last checkpoint's, are the ones to publish.

@@ -100,13 +100,17 @@ class Replica:
     @contextmanager
     def using_weights_of(self, run_dir: str | Path, which: Any) -> Iterator[None]:
         """Give the model a run's last, best or averaged weights for the length of the block. All ranks must do this."""
-        stored = self._from_leader(lambda: models.fitted(self.model, Run(run_dir).weights(which), run_dir))
+        stored = self._weights_of(run_dir, which)
         replaced = {key: _copy_of(value) for key, value in models.entries(self.model).items() if key in stored}
         models.load(self.model, stored)
         try:
             yield
         finally:
             models.load(self.model, replaced)
+
+    def load_weights_of(self, run_dir: str | Path, which: Any) -> None:
+        """Give the model those weights for good."""
+        models.load(self.model, self._weights_of(run_dir, which))
 
     def refuse_unused_run(self, run_dir: Path) -> None:
         """Raise if the folder has weights for this model, and the model has none of them.
@@ -131,6 +135,9 @@ class Replica:
                 "weights that its function gave it.\nFor the run's, pass weights='last' or weights='best'. "
                 "To use the model as it is, give the Config another run_dir."
             )
+
+    def _weights_of(self, run_dir: str | Path, which: Any) -> dict[str, Any]:
+        return self._from_leader(lambda: models.fitted(self.model, Run(run_dir).weights(which), run_dir))
 
     def _from_leader(self, load: Callable[[], Mapping[str, Any]]) -> dict[str, Any]:
         """Return the weights that `load` gives on the leader. Of a sharded one, each rank keeps only its rows."""

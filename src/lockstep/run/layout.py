@@ -12,6 +12,7 @@ MODEL = "model.safetensors"
 EMA = "ema.safetensors"
 BEST = "best.safetensors"
 PROFILE = "profile.json"
+TOKENIZER = "tokenizer_files.zip"
 
 # These grow. A resume cuts the `STEP_LOGS` back to its checkpoint.
 METRICS = "metrics.jsonl"
@@ -29,7 +30,7 @@ IMAGES = "images"
 STATE = "state.safetensors"
 KEEP = "keep"  # an empty file, in a checkpoint that is never pruned
 
-OVERWRITTEN = (CONFIG, METRICS, LOSSES, CHECKSUMS, SUMMARY, MODEL, BEST, EMA, TIMING, LAUNCHES)
+OVERWRITTEN = (CONFIG, METRICS, LOSSES, CHECKSUMS, SUMMARY, MODEL, BEST, EMA, TIMING, LAUNCHES, TOKENIZER)
 """A new run would destroy another program's files of these names."""
 ADDED_TO = (LOCK, CHECKPOINTS, CONSOLE_LOG, "tensorboard", "wandb", "mlflow")
 """A new run would only add to these."""

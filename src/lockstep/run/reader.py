@@ -205,6 +205,8 @@ class Run:
 
         if checkpoint is None or which == "best":
             path = (checkpoint or self.path) / WEIGHT_FILES[which]
+            if which == "last":
+                path = integrity.last_weights_file(self.path)
             return integrity.read_checked(path) if path.is_file() else None
         if which == "last":
             return integrity.read_checked(checkpoint / layout.MODEL)

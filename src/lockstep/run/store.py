@@ -15,6 +15,7 @@ import json
 import os
 import shutil
 import uuid
+import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
@@ -169,6 +170,12 @@ class RunStore:
         self.check_owned()
         lines = [*self._earlier_launches, json.dumps(launch)]
         files.write_text(self.path / layout.LAUNCHES, "\n".join(lines) + "\n")
+
+    def write_tokenizer(self, contents: Mapping[str, bytes]) -> None:
+        """Keep a tokenizer's files, by their names, for an export."""
+        with files.replacing(self.path / layout.TOKENIZER) as temporary, zipfile.ZipFile(temporary, "w") as archive:
+            for name, content in contents.items():
+                archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
 
     def write_summary(self, content: dict[str, Any]) -> None:
         summary.write(self.path, content)

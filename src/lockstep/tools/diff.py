@@ -8,6 +8,7 @@ from typing import Any
 from lockstep.errors import InputError
 from lockstep.run import lineage, manifest
 from lockstep.run.reader import WEIGHT_FILES, Run, shown_info
+from lockstep.run.tensors import integrity
 from lockstep.tools import compare
 from lockstep.tools.compare import Parting
 from lockstep.tools.provenance import covering, differing, facts
@@ -61,7 +62,7 @@ def _saved_weights(run: Run) -> dict[int, Path]:
     paths = {manifest.step_of(folder): folder / WEIGHT_FILES["last"] for folder in run.checkpoints()}
     end = _end(run)
     if end and (run.path / WEIGHT_FILES["last"]).is_file():
-        paths[end] = run.path / WEIGHT_FILES["last"]
+        paths[end] = integrity.last_weights_file(run.path)
     return {step: path for step, path in paths.items() if path.is_file()}
 
 

@@ -75,7 +75,8 @@ def _export_hf(run: Run, folder: Path, which: Any) -> list[str]:
     prefixes = tuple(part["prefix"] for part in parts)
     outer = {layer: values for layer, values in changed.items() if not f"{layer}.".startswith(prefixes)}
     with _staging(folder) as staged:
-        lines = export_hf.write(parts, state, changed, staged) + export_attributes.lines(outer)
+        lines = export_hf.write(parts, state, changed, staged) + export_hf.add_tokenizer(run, staged)
+        lines += export_attributes.lines(outer)
         written = {str(file.relative_to(staged)): file for file in sorted(staged.rglob("*")) if file.is_file()}
         size = sum(file.stat().st_size for file in written.values()) / 1e6
         checksums = {name: files.sha256(file) for name, file in written.items()}

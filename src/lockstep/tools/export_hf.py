@@ -8,6 +8,8 @@ import json
 import math
 import re
 import warnings
+import zipfile
+import zlib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -20,7 +22,7 @@ from lockstep.checkpoint import pretrained
 from lockstep.data import hashing
 from lockstep.errors import InputError
 from lockstep.job.differences import differences
-from lockstep.run import codec
+from lockstep.run import codec, layout
 from lockstep.run.reader import Run, read_header
 from lockstep.text import counted, listed
 from lockstep.tools.export_attributes import Changed
@@ -85,6 +87,20 @@ def write(parts: list[dict[str, Any]], state: dict[str, Any], changed: Changed, 
         write_checked(folder / OTHERS, others)
         lines.append(f"The rest of your module ({listed(list(others), 3)}) is in {OTHERS}.")
     return lines
+
+
+def add_tokenizer(run: Run, folder: Path) -> list[str]:
+    """Put the run's tokenizer beside the model, if the run has one. Return the lines to print."""
+    path = run.path / layout.TOKENIZER
+    if not path.is_file():
+        return []
+    try:
+        with zipfile.ZipFile(path) as archive:
+            names = [name for name in archive.namelist() if not (folder / name).exists()]
+            archive.extractall(folder, names)
+    except (zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{path} is damaged: {error}. Run the training command again, which writes it anew.") from None
+    return [f"It has the tokenizer ({listed(names, 4)})."]
 
 
 def _without_siblings(

@@ -9,6 +9,7 @@ from lockstep.checks.repeatability import Audits
 from lockstep.data.inputs import Feed, Input, Stream
 from lockstep.data.order import Batch, MicroBatch
 from lockstep.errors import InputError
+from lockstep.job.adapter import Adapter
 from lockstep.job.plan import Plan
 from lockstep.job.replica import Replica
 from lockstep.job.runtime import Runtime
@@ -26,6 +27,7 @@ class BatchSource:
         dataset: Any,
         votes: Votes,
         audits: Audits,
+        adapter: Adapter | None,
         may_change: bool,
     ) -> None:
         self._world = runtime.world
@@ -38,6 +40,7 @@ class BatchSource:
         self._dataset = dataset
         self._votes = votes
         self._audits = audits
+        self._adapter = adapter
         self.may_change = may_change
         """Whether the user's code may change the data between two epochs. Nothing is then read ahead of that."""
         self.feed = self._current_feed()
@@ -62,6 +65,8 @@ class BatchSource:
         inputs = self._read(batch)
         if self._audits.are_on:
             inputs = self._audits.before_step(inputs, self.feed)
+        if self._adapter is not None:
+            inputs = iter(self._adapter.prepare_inputs(inputs))
         return _Repeatable(inputs) if repeatable else inputs
 
     def read_again(self, batch: Batch) -> Stream:

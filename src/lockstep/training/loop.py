@@ -8,6 +8,7 @@ from typing import Any
 from lockstep.checkpoint.rescue import Rescue
 from lockstep.data.order import Batch, MicroBatch
 from lockstep.data.sampling.samplers import SamplerOrder
+from lockstep.job.adapter import Adapter
 from lockstep.job.evaluation import Evaluator
 from lockstep.job.state import PhaseState, TrainState
 from lockstep.job.stopping import Ending, SignalledError
@@ -67,7 +68,7 @@ def train(training: Training, run_step: TrainStep, has_body: bool) -> Generator[
     state = training.state
     order = training.plan.order
     adapter = training.arguments.adapter if training.arguments.has_adapter else None
-    with _running(training, has_body) as (source, phases, validator, session, pause):
+    with _running(training, adapter, has_body) as (source, phases, validator, session, pause):
         try:
             ending = session.ending_at_start()
             while ending is None:
@@ -109,7 +110,7 @@ def train(training: Training, run_step: TrainStep, has_body: bool) -> Generator[
                 ending = session.decide()
         except SignalledError as signalled:
             ending = Ending.by_signal(signalled.signal)
-        session.finish(ending, validator, adapter)
+        session.finish(ending, validator)
     if adapter is not None:
         adapter.after_run()
 
@@ -123,7 +124,7 @@ def _reload_data(source: BatchSource, phases: Phases) -> None:
 
 @contextmanager
 def _running(
-    training: Training, has_body: bool
+    training: Training, adapter: Adapter | None, has_body: bool
 ) -> Iterator[tuple[BatchSource, Phases, Validator | None, Session, Pause]]:
     """Set `train` up: take the run folder, check the job, and build the parts that last for one loop."""
     runtime = training.runtime
@@ -150,7 +151,7 @@ def _running(
         runs_user_code = has_body or arguments.has_adapter or arguments.validate is not None
         may_save_sampler = bool(state.user) and isinstance(plan.order, SamplerOrder)  # it must not be read ahead either
         data_may_change = runs_user_code or may_save_sampler
-        source = BatchSource(runtime, plan, replica, arguments.train, votes, checks.audits, data_may_change)
+        source = BatchSource(runtime, plan, replica, arguments.train, votes, checks.audits, adapter, data_may_change)
 
         def find_nonfinite(phase: PhaseState, batch: Batch) -> list[MicroBatch]:
             return checks.audits.find_nonfinite(phase, source.read_again(batch))
@@ -172,6 +173,7 @@ def _running(
                 check_scores=checks.before_first_validation,
                 save_weights=saves.save_weights,
                 has_body=has_body,
+                is_wanted=adapter.wants_validation if adapter and adapter.chooses_validations else None,
             )
         session = Session(
             runtime,
@@ -183,6 +185,7 @@ def _running(
             checks,
             votes,
             Rescue(runtime, arguments, state, reporter, has_body),
+            adapter,
             has_user_code=has_body or arguments.has_adapter,
             may_stop_between_steps=has_body or arguments.adapter.may_stop,
         )

@@ -53,6 +53,7 @@ class Session:
         checks: Checks,
         votes: Votes,
         rescue: Rescue,
+        adapter: Adapter | None,
         *,
         has_user_code: bool,
         may_stop_between_steps: bool,
@@ -68,6 +69,7 @@ class Session:
         self._checks = checks
         self._votes = votes
         self._rescue = rescue
+        self._adapter = adapter
         has_schedulers = any(schedule.scheduler is not None for schedule in state.schedules)
         self._user_code_follows_step = has_user_code or has_schedulers
         self._may_stop_between_steps = may_stop_between_steps
@@ -162,7 +164,7 @@ class Session:
             self._launch.report()
         return ending
 
-    def finish(self, ending: Ending, validator: Validator | None, adapter: Adapter | None) -> None:
+    def finish(self, ending: Ending, validator: Validator | None) -> None:
         """Save, validate unless a signal is waiting, and write the weight files and the summary."""
         state = self._state
         is_replay = bool(self._plan.replay_steps)
@@ -176,7 +178,7 @@ class Session:
         validation = state.validation
         if ending.signal is None:
             self._reporter.end_window()
-            if validator is not None and not is_replay and not state.is_validated:
+            if validator is not None and not is_replay and validator.is_due_at_end():
                 try:
                     # This one stays out of the state, so that a run which is extended equals an unbroken one.
                     best, validation = validator.run()
@@ -187,8 +189,8 @@ class Session:
             self._saves.save_weights("ema.safetensors")
         checkpoint_sha256 = self._saves.publish_checkpoint()
         weights_sha256 = checkpoint_sha256
-        if adapter is not None and ending.signal is None and not is_replay:
-            has_changed_weights = adapter.after_last_checkpoint(is_finished=ending.status == "finished")
+        if self._adapter is not None and ending.signal is None and not is_replay:
+            has_changed_weights = self._adapter.after_last_checkpoint(is_finished=ending.status == "finished")
             if has_changed_weights:
                 weights_sha256 = self._saves.publish_model()
 
@@ -265,6 +267,8 @@ class Session:
         state.random = None
 
     def _is_step_to_save(self, step: int) -> bool:
+        if self._adapter is not None and self._adapter.wants_checkpoint():
+            return True
         return step in self._plan.replay_steps or any(step % every == 0 for every in self._save_intervals)
 
     def _save(self, with_fingerprint: bool = True) -> None:
@@ -274,7 +278,8 @@ class Session:
     def _ending(self, vote: Ballot) -> Ending | None:
         patience = self._config.patience
         out_of_patience = patience is not None and self._state.best.since >= patience
-        return stopping.ending(vote, self._state.step, self._plan.end, out_of_patience)
+        is_over = out_of_patience or (self._adapter is not None and self._adapter.has_finished_early())
+        return stopping.ending(vote, self._state.step, self._plan.end, is_over)
 
 
 def _check_gradients_arrive(state: TrainState, report: StepReport) -> None:

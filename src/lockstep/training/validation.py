@@ -49,8 +49,12 @@ class Validator:
         check_scores: Callable[[], None],
         save_weights: Callable[[str], None],
         has_body: bool,
+        is_wanted: Callable[[], bool] | None,
     ) -> None:
-        """`check_scores` runs before the run's first validation. `save_weights` writes a weight file of that name."""
+        """`check_scores` runs before the run's first validation. `save_weights` writes a weight file of that name.
+
+        With `is_wanted`, only that says when to validate.
+        """
         self._runtime = runtime
         self._plan = plan
         self._state = state
@@ -62,6 +66,7 @@ class Validator:
         self._check_scores = check_scores
         self._save_weights = save_weights
         self._has_body = has_body
+        self._is_wanted = is_wanted
 
     def check_best_metric(self, training_names: set[str]) -> None:
         """Refuse a `best_metric` that validation will not give, now and not an epoch later."""
@@ -76,10 +81,16 @@ class Validator:
     def is_due(self, ends_epoch: bool) -> bool:
         """Return whether the step that has just finished is still to be followed by a validation."""
         state = self._state
+        if self._is_wanted is not None:
+            return self._is_wanted() and not state.is_validated
         every = self._runtime.config.eval_every
         is_scheduled = state.step % every == 0 if every else ends_epoch
         feeds_schedule = ends_epoch and any(schedule.watches and schedule.by_epoch for schedule in state.schedules)
         return (is_scheduled or feeds_schedule) and not state.is_validated
+
+    def is_due_at_end(self) -> bool:
+        """Return whether a loop that ends here is still to validate."""
+        return self._is_wanted is None and not self._state.is_validated
 
     def run(self) -> tuple[Best, tuple[int, Scores]]:
         """Score the weights, log that, and write them if they are the best. Return the best so far, and the scores."""

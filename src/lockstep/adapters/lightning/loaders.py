@@ -1,19 +1,17 @@
-"""Taking DataLoaders apart: Lockstep does the batching, the shuffling and the sharing out."""
+"""Reading a module's DataLoaders as Lightning would, also where they come in lists and dicts."""
 
-from collections.abc import Callable, Iterator, Mapping, Sized
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch.utils import data
 from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from lockstep import pytree
+from lockstep.adapters.loaders import WholeBatch, collate_of, has_batch_sampler, objections_to_any, shuffles, take_apart
 from lockstep.config import Config, is_set
-from lockstep.data import hashing, seeds
+from lockstep.data import seeds
 from lockstep.data.checks import check_dataset
 from lockstep.data.sampling.mix import Mix
-from lockstep.data.seeds import KeptGenerators
 from lockstep.errors import InputError
 
 
@@ -37,17 +35,6 @@ class ValidationSet(NamedTuple):
         return f"{self.prefix}{value}{self.suffix}"
 
 
-@dataclass(frozen=True)
-class WholeBatch:
-    """The collate function for a loader with batch_size=None. Each item is a batch, and counts as one sample."""
-
-    convert: Callable[[Any], Any]
-
-    def __call__(self, items: list[Any]) -> Any:
-        (item,) = items
-        return self.convert(item)
-
-
 def for_training(train: Any) -> dict[str, Any]:
     """Return the Trainer's arguments for a dataset or a DataLoader."""
     loaders = _loaders_in(train)
@@ -60,10 +47,7 @@ def for_training(train: Any) -> dict[str, Any]:
         raise InputError("The training loader is in a list or a dict. Return the DataLoader itself.")
     if not isinstance(train, DataLoader):
         return {"train": train}
-    arguments = {"train": train.dataset, "collate": _collate(train)}
-    if _has_batch_sampler(train):
-        return arguments | {"batch_sampler": train.batch_sampler}
-    return arguments if _shuffles(train) is not None else arguments | {"sampler": train.sampler}
+    return take_apart(train)
 
 
 def defaults(loader: Any, config: Config) -> dict[str, Any]:
@@ -71,10 +55,10 @@ def defaults(loader: Any, config: Config) -> dict[str, Any]:
     if not isinstance(loader, DataLoader):
         return {}
     values: dict[str, Any] = {"workers": loader.num_workers, "drop_last": loader.drop_last}
-    if _has_batch_sampler(loader):
+    if has_batch_sampler(loader):
         return values | {"batch_size": config.micro_batch_size or config.batch_size}  # each list is a micro-batch
-    if _shuffles(loader) is not None and not isinstance(loader.dataset, IterableDataset | Mix):
-        values["shuffle"] = _shuffles(loader)
+    if shuffles(loader) is not None and not isinstance(loader.dataset, IterableDataset | Mix):
+        values["shuffle"] = shuffles(loader)
     return values | {"batch_size": loader.batch_size or 1}
 
 
@@ -102,20 +86,20 @@ def objections(loader: Any, config: Config) -> Iterator[str]:
     if not isinstance(loader, DataLoader):
         return
     lists_in_a_step = config.batch_size // (config.micro_batch_size or config.batch_size)
-    list_size = getattr(loader.batch_sampler, "batch_size", None) if _has_batch_sampler(loader) else None
+    list_size = getattr(loader.batch_sampler, "batch_size", None) if has_batch_sampler(loader) else None
     if isinstance(list_size, int) and lists_in_a_step > 1 and list_size != config.micro_batch_size:
         yield (
             f"The batch_sampler gives batches of {list_size}, and each is one micro-batch. So a step would have "
             f"{list_size * lists_in_a_step} samples, and not batch_size={config.batch_size}. Give the batch_sampler "
             f"batch_size={config.micro_batch_size}, or set micro_batch_size={list_size} in Config."
         )
-    yield from _objections_to_any(loader)
+    yield from objections_to_any(loader)
 
 
 def objections_to_validation(val: Any) -> Iterator[str]:
     for loader in _loaders_in(val) or [val]:
         if isinstance(loader, DataLoader):
-            yield from _objections_to_any(loader)
+            yield from objections_to_any(loader)
 
 
 def objections_to_returned(method: str, returned: Any) -> Iterator[str]:
@@ -182,17 +166,17 @@ def _validation_sets(val: Any, config: Config) -> list[ValidationSet]:
 def _validation_set(val: Any, config: Config) -> ValidationSet:
     if not isinstance(val, DataLoader):
         return ValidationSet(val, None, config.micro_batch_size or config.batch_size, config.workers)
-    if _has_batch_sampler(val):
+    if has_batch_sampler(val):
         raise InputError("A validation loader has a batch_sampler. Give it a batch_size: each sample is read once.")
     dataset: Any = val.dataset
     batch_size = val.batch_size or 1
     if isinstance(dataset, IterableDataset):
         if val.drop_last:
             raise InputError("A validation loader has drop_last=True on an iterable dataset. Turn that off.")
-    elif _shuffles(val) is None or (val.drop_last and len(dataset) % batch_size):
-        order = list(val.sampler if _shuffles(val) is None else range(len(dataset)))
+    elif shuffles(val) is None or (val.drop_last and len(dataset) % batch_size):
+        order = list(val.sampler if shuffles(val) is None else range(len(dataset)))
         dataset = Subset(dataset, order[: len(val) * batch_size])
-    return ValidationSet(dataset, _collate(val), batch_size, config.workers or val.num_workers)
+    return ValidationSet(dataset, collate_of(val), batch_size, config.workers or val.num_workers)
 
 
 def _loaders_in(container: Any) -> list[Any]:
@@ -203,77 +187,3 @@ def _loaders_in(container: Any) -> list[Any]:
         return []
     items = list(container.values()) if isinstance(container, Mapping) else container
     return list(items) if items and isinstance(items[0], DataLoader | data.Dataset) else []
-
-
-def _has_batch_sampler(loader: DataLoader[Any]) -> bool:
-    """Return whether the user has given it one. torch makes one itself for a loader with a batch_size."""
-    return loader.batch_size is None and loader.batch_sampler is not None
-
-
-def _collate(loader: DataLoader[Any]) -> Any:
-    """Return the Trainer's `collate` for a loader, which is None for torch's default."""
-    if type(loader).__iter__ is not DataLoader.__iter__:
-        raise InputError(
-            f"{type(loader).__name__} has its own __iter__, but Lockstep reads the dataset itself. Use a DataLoader, "
-            "and do that work in collate_fn or in on_after_batch_transfer."
-        )
-    if loader.batch_sampler is None:
-        return WholeBatch(loader.collate_fn)
-    return None if loader.collate_fn is data.default_collate else loader.collate_fn
-
-
-def _shuffles(loader: DataLoader[Any]) -> bool | None:
-    """Return whether a loader shuffles, or None if its sampler does anything but read each sample once."""
-    sampler: Any = loader.sampler
-    if isinstance(loader.dataset, IterableDataset):
-        return False
-    if type(sampler) is data.DistributedSampler:
-        return sampler.shuffle
-    if type(sampler) not in (data.RandomSampler, data.SequentialSampler) or getattr(sampler, "replacement", False):
-        return None
-    if len(sampler) != len(loader.dataset):  # type: ignore[arg-type]
-        return None
-    return type(sampler) is data.RandomSampler
-
-
-def _objections_to_any(loader: DataLoader[Any]) -> Iterator[str]:
-    has_other_length = type(loader).__len__ is not DataLoader.__len__ and isinstance(loader.dataset, Sized)
-    if has_other_length and len(loader) < DataLoader.__len__(loader):
-        yield (
-            f"{type(loader).__name__} has its own __len__, at which Lightning ends an epoch, but Lockstep reads the "
-            "dataset itself. Use a DataLoader with a shorter sampler, such as RandomSampler(dataset, num_samples=N)."
-        )
-    if loader.worker_init_fn is not None and loader.num_workers and _needs_worker_init(loader):
-        yield (
-            "The DataLoader's worker_init_fn changes what the dataset gives, but Lockstep does not call it. Do that "
-            "work in the dataset's __init__, or when it first reads a sample. Lockstep seeds each sample by itself."
-        )
-
-
-def _needs_worker_init(loader: DataLoader[Any]) -> bool:
-    """Return whether the first sample differs without `worker_init_fn`. Most only seed, which changes nothing."""
-
-    def first_sample(worker_init_fn: Any) -> int:
-        probe = DataLoader(
-            loader.dataset,
-            batch_size=None,
-            num_workers=1,
-            worker_init_fn=partial(_init_and_seed, worker_init_fn),
-            collate_fn=hashing.crc,
-            timeout=600,
-        )
-        with seeds.preserved():
-            return next(iter(probe), 0)
-
-    expected = first_sample(loader.worker_init_fn)
-    try:
-        return first_sample(None) != expected
-    except Exception:  # it lacks a file that the function opens, for one
-        return True
-
-
-def _init_and_seed(worker_init_fn: Any, worker: int) -> None:
-    if worker_init_fn is not None:
-        worker_init_fn(worker)
-    seeds.reseed(0)
-    KeptGenerators(data.get_worker_info().dataset).reseed(0)  # type: ignore[union-attr]

@@ -1,9 +1,11 @@
 """Reading a file of weights only if they are the ones that were saved."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 
 from lockstep.errors import InputError
 from lockstep.run import layout, manifest, summary
@@ -22,6 +24,24 @@ def read_checked(path: Path) -> dict[str, Any]:
         if path.stat().st_ino == inode:  # else a run in progress has just put newer weights in its place
             break
     raise InputError(f"{path} is damaged: {fault}. {_fix_for(path)}")
+
+
+def last_weights_file(run_dir: Path) -> Path:
+    """Return the file that has the weights with which the run has ended.
+
+    That is model.safetensors, unless the script has called transformers' `save_pretrained` on the run folder. That
+    writes a file of the same name in its own layout, so the run's weights are then read where they came from.
+    """
+    published = run_dir / MODEL
+    ended = summary.read(run_dir)
+    if not ended or "weights_sha256" not in ended or not (run_dir / "config.json").exists():
+        return published
+    with suppress(OSError, ValueError, SafetensorError):  # whoever reads the file reports that
+        if weights.notes(published).digest is None:
+            for source in (manifest.folder_for(run_dir, ended["step"]) / MODEL, run_dir / BEST):
+                if source.exists() and weights.notes(source).digest == ended["weights_sha256"]:
+                    return source
+    return published
 
 
 def _fault(path: Path, entries: dict[str, Any]) -> str | None:

@@ -9,7 +9,7 @@ from lockstep.errors import InputError
 from lockstep.run import lineage, manifest
 from lockstep.run.layout import BEST, MODEL
 from lockstep.run.reader import WEIGHT_FILES, Run
-from lockstep.run.tensors import checkpoints, frozen, weights
+from lockstep.run.tensors import checkpoints, frozen, integrity, weights
 from lockstep.tools import compare
 from lockstep.tools.findings import Finding, Verdict
 from lockstep.tools.verify.spans import Mark
@@ -77,7 +77,7 @@ def _unreadable(path: Path) -> str:
 
 
 def _last_fault(run: Run, summary: dict[str, Any], last: Mark | None, marks: list[Mark]) -> str | None:
-    fault = _hash_fault(run.path / MODEL, summary["weights_sha256"], "summary.json")
+    fault = _hash_fault(integrity.last_weights_file(run.path), summary["weights_sha256"], "summary.json")
     if fault:
         return fault
     if last and last.content:
