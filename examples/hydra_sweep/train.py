@@ -2,6 +2,7 @@
 
 python train.py lr=0.003 trainer.epochs=20
 python train.py --multirun lr=0.001,0.01 trainer.seed=0,1
+lockstep ls runs/hydra --mean-over seed
 lockstep report runs/hydra/*
 """
 

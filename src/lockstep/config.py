@@ -1,5 +1,6 @@
 """The settings of a run. This module does not import torch."""
 
+import copy
 import dataclasses
 import itertools
 import math
@@ -14,12 +15,14 @@ from typing import Any, Literal, get_args, get_origin
 
 from lockstep.durations import to_seconds
 from lockstep.errors import InputError, suggest
+from lockstep.params import plain
 
 TRACKERS = ("tensorboard", "wandb", "mlflow")
 STRATEGIES_SUPPORTING = {"grad_compression": ("ddp",), "sync_batchnorm": ("exact", "ddp")}
 """The settings that only some strategies support. All else about a strategy is in its `Strategy` class."""
 _ELSEWHERE = {
     **dict.fromkeys(("lr", "learning_rate", "weight_decay"), "Give it to the optimizer."),
+    **dict.fromkeys(("hparams", "hyperparameters"), "Give them as params={...}."),
     **dict.fromkeys(("nproc", "devices", "world_size"), "Use lockstep.launch(main, nproc=...)."),
     **dict.fromkeys(
         ("accumulate_grad_batches", "gradient_accumulation_steps"),
@@ -50,6 +53,8 @@ class Config:
     """The run's length in optimizer steps. Give this or epochs."""
     time_limit: float | str | None = None
     """Save and stop after this much training, counted across restarts: 30m, 1h30m or seconds."""
+    params: Mapping[str, Any] = dataclasses.field(default_factory=dict, hash=False)
+    """Your script's own hyperparameters, as plain values. They are recorded and shown, and must match on a resume."""
 
     batch_size: int = 32
     """Examples in one optimizer step, over all processes."""
@@ -157,6 +162,7 @@ class Config:
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self) if field.name != "fresh"}
         values |= {name: str(value) for name, value in values.items() if isinstance(value, Path)}
         values |= {name: list(value) for name, value in values.items() if isinstance(value, tuple)}
+        values["params"] = copy.deepcopy(self.params)
         return values | {"micro_batch_size": self.micro_batch_size or self.batch_size}
 
 
@@ -212,6 +218,7 @@ def _normalised(config: Config) -> dict[str, Any]:
     values: dict[str, Any] = {name: _whole(name, given[name], least) for name, least in _LEAST.items()}
     values |= {name: _whole(name, given[name], 1) for name in _OPTIONAL_COUNTS if given[name] is not None}
     values["run_dir"] = _path("run_dir", config.run_dir)
+    values["params"] = plain(config.params)
     values["device"] = str(config.device)  # it may be a torch.device
     if config.init_from is not None:
         values["init_from"] = _path("init_from", config.init_from)

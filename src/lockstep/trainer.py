@@ -174,15 +174,20 @@ class Trainer:
                 scoring.check(self._runtime, replica, sets.values())
             return evaluator.evaluate(sets, self.step)
 
-    def predict(self, dataset: Any, fn: Callable[[Any, Any], Any], *, weights: Which | None = None) -> Any:
+    def predict(
+        self, dataset: Any, fn: Callable[[Any, Any], Any], *, weights: Which | None = None, seed: int | None = None
+    ) -> Any:
         """Return `fn(model, batch)` for a whole dataset, joined in dataset order, on the CPU of every rank.
 
         All ranks must call this. `fn` returns a tensor or a list with an entry for each example, or a tuple or dict of
         those. Tensors whose shapes differ between micro-batches come back as a list with one for each example.
+
+        Every call makes the same random draws, in `fn` and in the dataset, on any number of processes. To sample
+        anew, give another `seed`, such as the step's number.
         """
         check_call(fn, "predict's fn", ("model", "batch"), "lambda model, batch: model(batch[0])")
         with self._evaluating([dataset], weights) as evaluator:
-            return evaluator.predict(dataset, self.step, fn)
+            return evaluator.predict(dataset, self.step, fn, seed)
 
     def log(self, values: Mapping[str, Any] | None = None, /, *, split: str = "train", **more: Any) -> None:
         """Add a row to metrics.jsonl and the trackers, at the current step. The leader's values are the ones kept.

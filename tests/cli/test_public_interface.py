@@ -22,7 +22,7 @@ MEMBERS = {
         "drop_last ema epochs eval_every find_unused_parameters fresh grad_compression graphs "
         "hang_timeout init_from keep_checkpoints log_every micro_batch_size patience per_micro_batch precision profile "
         "channels_last run_dir scheduler_interval seed shuffle steps strategy sync_batchnorm threads time_limit "
-        "tf32 to_dict trackers workers"
+        "params tf32 to_dict trackers workers"
     ),
     "InputError": "",
     "Phase": "every optimizer scheduler step",
@@ -49,7 +49,7 @@ PARAMETERS = {
         "collate state info recipe"
     ),
     "Trainer.evaluate": "dataset weights",
-    "Trainer.predict": "dataset fn weights",
+    "Trainer.predict": "dataset fn weights seed",
     "Trainer.log": "values split more",
     "Trainer.log_image": "name image",
     "Tensors": "tensors transform on_device fingerprint",
@@ -74,7 +74,7 @@ FLAGS = {
         " step map-step plant-feet"
     ),
     "export": "format out recipe weights",
-    "ls": "json",
+    "ls": "json mean-over",
     "report": "out",
     "verify": "data full nproc",
     "replay": "data pdb step time-limit top",

@@ -82,6 +82,7 @@ def test_every_config_field_is_a_flag_in_both_spellings(job, separator):
         "audit_every": 0,
         "shard_optimizer": True,
         "per_micro_batch": True,
+        "params": {},
     }
     assert wanted.keys() == {field.name for field in dataclasses.fields(Config)}
     line = " ".join(f"--{name.replace('_', separator)} {value}" for name, value in wanted.items())

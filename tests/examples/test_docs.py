@@ -87,7 +87,8 @@ def test_links_lead_to_headings(page):
 def test_the_reference_gives_each_config_field_with_its_default():
     rows = dict(re.findall(r"^\| `(\w+)` \| `([^`]*)` \|", section("Config"), re.MULTILINE))
     assert {name: eval(default) for name, default in rows.items()} == {
-        field.name: field.default for field in dataclasses.fields(Config)
+        field.name: getattr(Config(), field.name) if field.name == "params" else field.default
+        for field in dataclasses.fields(Config)
     }
 
 

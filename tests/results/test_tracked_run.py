@@ -8,6 +8,7 @@ from support.tiny_run import train
 from lockstep import Run
 
 ALL = ("tensorboard", "wandb", "mlflow")
+TRACKED = {"trackers": ALL, "params": {"model": {"width": 4}, "seed": 5, "api_key": "correct-horse"}}
 
 
 def draw(trainer, progress):
@@ -23,11 +24,9 @@ def run(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         read.keep_local(patch, folder)
         run = folder / "run"
-        train(run, 2, trackers=ALL, body=draw, kill_at=9, steps=13)  # back to step 5, before a validation and a picture
-        train(
-            run, 3, trackers=ALL, body=draw, steps=13
-        )  # ends on a short row and a validation, which an extension cuts
-        trainer = train(run, trackers=ALL, body=draw, steps=17, workers=1)
+        train(run, 2, body=draw, kill_at=9, steps=13, **TRACKED)  # back to step 5, before a validation and a picture
+        train(run, 3, body=draw, steps=13, **TRACKED)  # ends on a short row and a validation, which an extension cuts
+        trainer = train(run, body=draw, steps=17, workers=1, **TRACKED)
         trainer.log({"score": 0.25}, split="test")
         yield Run(run)
 
@@ -66,6 +65,14 @@ def test_wandb_has_one_offline_run_with_the_metrics_speed_and_pictures(run):
     assert read.without_timing(series) == read.from_metrics_file(run.path)
     assert series["timing/memory"] == [(row["step"], row["memory"]) for row in run.timing()]
     assert {record.run.run_id for record in read.wandb_records(run.path) if record.HasField("run")} == {run.id}
+
+
+def test_mlflow_and_wandb_get_each_param_that_is_no_secret(run):
+    in_mlflow = read.mlflow_run()[1].data.params
+    in_wandb = {item.key: item.value_json for record in read.wandb_records(run.path) for item in record.config.update}
+    for sent in (in_mlflow, in_wandb):
+        assert (sent["model.width"], sent["seed"], sent["params.seed"]) == ("4", "0", "5")
+        assert "correct-horse" not in str(sent)
 
 
 def test_trackers_change_no_bit_and_a_failing_one_does_not_stop_training(run, tmp_path, capfd):

@@ -40,7 +40,8 @@ def check_resume(old: Facts, new: Facts, step: int, run_dir: Path, advice: Advic
         "with another run_dir (--run-dir), or with fresh=True (--fresh), which moves this one aside."
     ]
     has_other_settings = any(differences(old["settings"], new["settings"], shared=True))
-    old_command = advice.as_it_was() if has_other_settings else None
+    has_other_params = old.get("params") != new.get("params")
+    old_command = advice.as_it_was() if has_other_settings or has_other_params else None
     if old_command:
         lines.append(f"To resume as it was: {old_command}")
     if obstacles_to_branching(old, new):
@@ -114,7 +115,8 @@ def _changes_by_topic(old: Facts, new: Facts) -> list[list[str]]:
     # A recipe may gain a field, and another torch has other options. Nobody has chosen to change those.
     return [
         compare(old["recipe"], new["recipe"], "the recipe", only_common_keys=False),
-        compare(old["settings"], new["settings"], "", only_common_keys=True),
+        compare(old["settings"], new["settings"], "", only_common_keys=True)
+        + compare(old.get("params", {}), new.get("params", {}), "the param", only_common_keys=False),
         _data_changes(old["data"], new["data"]),
         _step_changes(old, new),
         compare(old["weights"], new["weights"], "the model's", only_common_keys=False),

@@ -27,7 +27,7 @@ from lockstep.optim.best import Goal
 from lockstep.optim.schedule import allowing_repairs
 from lockstep.run import codec
 from lockstep.run.manifest import Branch, Facts, JobEntries, Manifest
-from lockstep.run.recipe_record import name_of, settings_of
+from lockstep.run.recipe_record import config_of, name_of, settings_of
 from lockstep.text import listed
 from lockstep.version import __version__
 
@@ -98,6 +98,9 @@ class Identity:
             "length": total_steps,
             "torch": launch_record.versions(runtime.device)["torch"],
         }
+        recorded_params = config_of(runtime.config)["params"]
+        if recorded_params:
+            self.facts["params"] = recorded_params
         if arguments.phases:
             self.facts["step"] = listed([f"{phase.name} every {phase.every}" for phase in state.phases], 99)
         elif arguments.batch_loss:
@@ -112,7 +115,7 @@ class Identity:
             "machine": self.machine,
             "cwd": self._cwd,
             "lockstep": __version__,
-            "config": self._runtime.config.to_dict(),
+            "config": config_of(self._runtime.config),
             "conventions": self.conventions._asdict(),
             "defaults": self.defaults,
             "higher_is_better": self._goal.higher,

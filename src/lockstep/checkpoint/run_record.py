@@ -17,7 +17,7 @@ from lockstep.job.arguments import Arguments
 from lockstep.job.runtime import Runtime
 from lockstep.job.stopping import Ending
 from lockstep.run import codec, manifest, secrets, summary
-from lockstep.run.recipe_record import name_of, settings_of
+from lockstep.run.recipe_record import config_of, name_of, settings_of
 
 
 class RunRecord:
@@ -71,7 +71,7 @@ class RunRecord:
         self._launch = self._describe_launch(step, model)
         header = {
             "recipe": name_of(recipe) if recipe else None,
-            "config": self._runtime.config.to_dict(),
+            "config": config_of(self._runtime.config),
             "settings": self.settings,
             "job": job,
             "info": _without_secrets(codec.plain(self._arguments.info)),
@@ -134,7 +134,7 @@ class RunRecord:
         """Return this launch's row of launches.jsonl."""
         runtime = self._runtime
         return launch_record.describe(runtime.world, runtime.device, step) | {
-            "config": runtime.config.to_dict(),
+            "config": config_of(runtime.config),
             "settings": self.settings,
             "code": launch_record.code_hashes(_users_code(self._arguments, model)),
             "git": launch_record.git_state(self._arguments.recipe),

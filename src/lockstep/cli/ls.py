@@ -15,9 +15,11 @@ from lockstep.run import files
 from lockstep.text import counted
 from lockstep.tools.listing import differing_settings, list_runs
 from lockstep.tools.listing.entry import Entry
+from lockstep.tools.listing.means import Group, groups_of
 from lockstep.tools.provenance import printable, shown
 
 _HEADING = ["run", "state", "step", "best", "age", "settings that differ", "note"]
+_HEADING_OF_MEANS = ["runs", "step", "best", "mean", "std", "count", "settings that differ", "note"]
 _AGE_UNITS = (("d", 86400), ("h", 3600), ("m", 60))
 _LONGEST_VALUE = 32
 _LONGEST_NOTE = 70
@@ -27,31 +29,53 @@ def main(argv: list[str]) -> int:
     return parse(ls, argv, "lockstep ls")
 
 
-def ls(folder: Path | None = None, /, json: bool = False) -> int:
+def ls(folder: Path | None = None, /, json: bool = False, mean_over: str | None = None) -> int:
     """List the runs below a folder: state, step, best score, time since the last write, and the settings that differ.
 
     A state with a ? is a guess from the last write, for a run on another host whose lock does not show here.
 
     Args:
         folder: Where to look. Unset: runs if there is such a folder, else the current one.
-        json: Print a JSON list with one object a run, for scripts.
+        json: Print a JSON list with one object a row, for scripts.
+        mean_over: A setting such as seed, or several with commas between them. Runs that differ only in it share a
+            row, with the mean and the standard deviation of their best scores, and their count.
     """
     folder = folder or Path("runs" if Path("runs").is_dir() else ".")
     if not folder.is_dir():
         cause = "is a file" if folder.exists() else "does not exist"
         raise InputError(f"{folder} {cause}. Give a folder that has runs below it, such as runs.")
     entries = list_runs(folder)
+    if not entries and not json:
+        print(printable(f"There are no runs below {folder.absolute()}."))
+        return 0
+    if mean_over is None:
+        _print_runs(entries, json)
+    else:
+        _print_means(entries, [name.strip() for name in mean_over.split(",")], json)
+    if not json:
+        states = Counter(entry.state.name for entry in entries).most_common()
+        print(printable(f"{counted(len(entries), 'run')}: {', '.join(f'{count:,} {name}' for name, count in states)}"))
+    return 0
+
+
+def _print_runs(entries: list[Entry], json: bool) -> None:
     now = time.time()
     runs = list(zip(entries, differing_settings(entries), strict=True))
     if json:
         print(json_format.dumps([_as_json(entry, settings, now) for entry, settings in runs], indent=1))
-    elif not runs:
-        print(printable(f"There are no runs below {folder.absolute()}."))
     else:
         print(table([_HEADING, *(_row(entry, settings, now) for entry, settings in runs)], right=(2, 4)))
-        states = Counter(entry.state.name for entry in entries).most_common()
-        print(printable(f"{counted(len(runs), 'run')}: {', '.join(f'{count:,} {name}' for name, count in states)}"))
-    return 0
+
+
+def _print_means(entries: list[Entry], names: list[str], json: bool) -> None:
+    groups = groups_of(entries, names)
+    rows = list(zip(groups, differing_settings([group.common for group in groups]), strict=True))
+    if json:
+        print(json_format.dumps([_group_as_json(group, settings) for group, settings in rows], indent=1))
+    else:
+        print(
+            table([_HEADING_OF_MEANS, *(_group_row(group, settings) for group, settings in rows)], right=(1, 3, 4, 5))
+        )
 
 
 def _as_json(entry: Entry, settings: dict[str, Any], now: float) -> dict[str, Any]:
@@ -80,9 +104,56 @@ def _row(entry: Entry, settings: dict[str, Any], now: float) -> list[str]:
         "" if entry.step is None else str(entry.step),
         f"{best['metric']} {best['value']:.5g}" if best and best["value"] is not None else "",
         _age(now - entry.updated),
-        " ".join(f"{name}={_brief(value)}" for name, value in settings.items() if value not in (None, [])),
+        _in_a_line(settings),
         note if len(note) <= _LONGEST_NOTE else f"{note[: _LONGEST_NOTE - 3]}...",
     ]
+
+
+def _group_as_json(group: Group, settings: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "runs": [str(entry.path) for entry in group.entries],
+        "counted": [str(entry.path) for entry in group.counted],
+        "metric": group.metric,
+        "mean": group.mean,
+        "std": group.deviation,
+        "count": len(group.counted),
+        "note": group.note,
+        "settings": files.finite(settings),
+    }
+
+
+def _group_row(group: Group, settings: dict[str, Any]) -> list[str]:
+    steps = sorted({entry.step or 0 for entry in group.counted})
+    return [
+        _pattern([str(entry.path) for entry in group.entries]),
+        f"{steps[0]}-{steps[-1]}" if len(steps) > 1 else "".join(map(str, steps)),
+        group.metric or "",
+        "" if group.mean is None else f"{group.mean:.5g}",
+        "" if group.deviation is None else f"{group.deviation:.5g}",
+        str(len(group.counted)),
+        _in_a_line(settings),
+        group.note,
+    ]
+
+
+def _pattern(paths: list[str]) -> str:
+    """Return the start and the end that all these paths have, with a * for what lies between."""
+    if len(paths) == 1:
+        return paths[0]
+    start = _common_start(paths)
+    reversed_end = _common_start([path.removeprefix(start)[::-1] for path in paths])
+    return f"{start}*{reversed_end[::-1]}"
+
+
+def _common_start(texts: list[str]) -> str:
+    start = texts[0]
+    while not all(text.startswith(start) for text in texts):
+        start = start[:-1]
+    return start
+
+
+def _in_a_line(settings: dict[str, Any]) -> str:
+    return " ".join(f"{name}={_brief(value)}" for name, value in settings.items() if value not in (None, []))
 
 
 def _brief(value: Any) -> str:

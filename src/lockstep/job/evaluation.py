@@ -1,6 +1,7 @@
 """Passes over a dataset that change nothing: exact means, and outputs in dataset order."""
 
 import itertools
+import numbers
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -31,6 +32,7 @@ from lockstep.job.arguments import prefix
 from lockstep.job.replica import Replica
 from lockstep.job.runtime import Runtime
 from lockstep.job.stopping import ReadError, SignalledError
+from lockstep.text import listed
 
 T = TypeVar("T")
 _LINE_SECONDS = 60.0
@@ -101,9 +103,13 @@ class Evaluator:
             scores |= {prefix(set_name) + name: value for name, value in means.items()}
         return scores
 
-    def predict(self, dataset: Any, step: int, function: Callable[[nn.Module, Any], Any]) -> Any:
-        """Return `function(model, batch)` for the whole dataset, joined in its order, on the CPU of every rank."""
+    def predict(self, dataset: Any, step: int, function: Callable[[nn.Module, Any], Any], seed: Any = None) -> Any:
+        """Return `function(model, batch)` for the whole dataset, joined in its order, on the CPU of every rank.
+
+        Each `seed` gives other random draws. Without one, they are those of a validation.
+        """
         device = self._runtime.device
+        pass_seed = self._agree_on_seed(seed)
 
         def run(item: Input, slot: Slot, uploaded: Any) -> Any:
             precision = autocast(self._runtime.config.precision, device)
@@ -114,7 +120,7 @@ class Evaluator:
         # A stretch is a run of consecutive micro-batches. It is kept under the number of its first.
         stretches: dict[int, list[_Output]] = {}
         error = None
-        with self._reading(dataset) as (groups, slot, feed):
+        with self._reading(dataset, seed=pass_seed) as (groups, slot, feed):
             stretch_start = 0
             next_number = None
             for (item,) in groups:
@@ -137,6 +143,19 @@ class Evaluator:
         if not of_all_ranks:
             raise InputError("collate has left out every sample, so there is nothing to predict.")
         return _join_outputs([of_all_ranks[start] for start in sorted(of_all_ranks)]).value
+
+    def _agree_on_seed(self, seed: Any) -> int | None:
+        """Return the seed of a pass for the one given to `predict`, which must be the same on every rank."""
+        is_whole = isinstance(seed, numbers.Integral) and not isinstance(seed, bool)
+        if seed is not None and not is_whole:
+            raise InputError(f"predict's seed is {seed!r}. Give a whole number, such as the step's.")
+        given = self._runtime.world.all_gather(None if seed is None else int(seed))
+        if len(set(given)) > 1:
+            raise InputError(
+                f"The ranks gave predict different seeds ({listed([str(each) for each in given], 4)}). Give all the "
+                "same one: each micro-batch gets draws of its own from it."
+            )
+        return None if seed is None else seeds.derive(self._runtime.config.seed, "predict", int(seed))
 
     def _score(self, group: list[Input], slot: Slot) -> Iterator[tuple[str, Metrics]]:
         """Yield each phase's name and values for one micro-batch. With a `batch_loss`, the group is a whole batch."""
@@ -182,12 +201,15 @@ class Evaluator:
             yield group
 
     @contextmanager
-    def _reading(self, dataset: Any, whole_batches: bool = False) -> Iterator[tuple[Iterator[list[Input]], Slot, Feed]]:
+    def _reading(
+        self, dataset: Any, whole_batches: bool = False, seed: int | None = None
+    ) -> Iterator[tuple[Iterator[list[Input]], Slot, Feed]]:
         """Put the model in eval mode, and give this rank's micro-batches: in groups of one, or of a whole batch."""
         config = self._runtime.config
         world = self._runtime.world
         size = config.micro_batch_size or config.batch_size
         group_size = config.batch_size // size if whole_batches else 1
+        plan = Pass(size, config.seed if seed is None else seed, world.size, world.rank, group_size)
         feed = self._replica.feeds[dataset]
         slot = Slot()
         with (
@@ -195,7 +217,7 @@ class Evaluator:
             seeds.preserved(self._runtime.device),
             models.evaluating(self._replica.model),
             self._replica.engine.inference() as slot.wrapper,
-            closing(feed.one_pass(dataset, Pass(size, config.seed, world.size, world.rank, group_size))) as stream,
+            closing(feed.one_pass(dataset, plan)) as stream,
         ):
             groups = _in_groups(stream, group_size)
             if isinstance(dataset, IterableDataset):

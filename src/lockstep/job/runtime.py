@@ -19,6 +19,7 @@ from lockstep.job.console import Console
 from lockstep.job.differences import PER_RANK, check_ranks
 from lockstep.job.strategies import STRATEGIES
 from lockstep.run.reader import Run
+from lockstep.run.recipe_record import config_of
 
 
 class Runtime:
@@ -35,7 +36,7 @@ class Runtime:
         self.notices = Notices(self.world)
         timeout = None if config.hang_timeout is None else to_seconds(config.hang_timeout)
         self.watchdog = Watchdog(self.world.monitor, timeout, self.console.say)
-        shared = {name: value for name, value in config.to_dict().items() if name not in PER_RANK}
+        shared = {name: value for name, value in config_of(config).items() if name not in PER_RANK}
         check_ranks(self.world.all_gather(shared), self.world.hosts, "settings")
         self.link = self.world.connect(config.device, config.backend)
         self.device = self.link.device

@@ -24,6 +24,8 @@ class Facts(TypedDict):
     """The recipe's name, without its file. None for a script."""
     settings: dict[str, Any]
     """The fields of Config that decide the bits, and the settings of the recipe and the adapter."""
+    params: NotRequired[dict[str, Any]]
+    """`Config.params`, without secrets. A run that has none has no entry."""
     data: dict[str, Any]
     """The length and the fingerprint of each dataset, and under "order" those of a sampler or a Mix."""
     step: NotRequired[str]

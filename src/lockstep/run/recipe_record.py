@@ -1,4 +1,4 @@
-"""How a run folder records the recipe that built its trainer."""
+"""How a run folder records its settings: the Config, and the recipe that built its trainer."""
 
 import dataclasses
 import enum
@@ -6,7 +6,36 @@ import inspect
 import os
 from typing import Any
 
+import yaml
+
+from lockstep import params
+from lockstep.config import Config
 from lockstep.run import secrets
+
+
+def config_of(config: Config) -> dict[str, Any]:
+    """Return the config's fields as plain values, without the secrets among its params."""
+    values = config.to_dict()
+    return values | {"params": secrets.leave_out(values["params"])}
+
+
+def as_config_file(settings: dict[str, Any]) -> str:
+    """Return YAML from which `--config` reads these settings back."""
+    return yaml.dump(settings, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Also quotes text such as "1e-3", which PyYAML does not take for a number, but params do."""
+
+    def represent_data(self, data: Any) -> Any:
+        if isinstance(data, str) and params.from_text(data) != data:
+            return self.represent_scalar("tag:yaml.org,2002:str", data, style="'")
+        if isinstance(data, str) and not data.isprintable():
+            return self.represent_scalar("tag:yaml.org,2002:str", data, style='"')  # only this style has escapes
+        return super().represent_data(data)
+
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
 
 
 def name_of(recipe: Any) -> str:

@@ -47,13 +47,19 @@ def leave_out(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings that are not secret. From now on, `hide` knows the values of the others."""
     kept: dict[str, Any] = {}
     for name, value in settings.items():
-        if isinstance(value, Mapping):
-            kept[name] = leave_out(value)
-        elif isinstance(value, str | None) and is_secret(str(name), value or ""):
+        if isinstance(value, str | None) and is_secret(str(name), value or ""):
             _from_settings.add(value or "")
         else:
-            kept[name] = hide(value) if isinstance(value, str) else value
+            kept[name] = _without_secrets(value)
     return kept
+
+
+def _without_secrets(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return leave_out(value)
+    if isinstance(value, list):
+        return [_without_secrets(item) for item in value]
+    return hide(value) if isinstance(value, str) else value
 
 
 def hide(text: str) -> str:

@@ -22,13 +22,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from lockstep.errors import InputError, RunError
 from lockstep.run import files, layout, manifest, summary
 from lockstep.run.locks import FolderLock
 from lockstep.run.manifest import Manifest, StateEntries
 from lockstep.run.reader import read_header
+from lockstep.run.recipe_record import as_config_file
 from lockstep.run.tensors import checkpoints, frozen, weights
 from lockstep.run.tensors.checkpoints import Draft, Payload
 from lockstep.run.tensors.shards import Shards
@@ -151,7 +150,7 @@ class RunStore:
 
         recipe = {"recipe": header["recipe"]} if header["recipe"] else {}
         settings = recipe | header["config"] | header["settings"]
-        files.write_text(self.path / layout.CONFIG, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))
+        files.write_text(self.path / layout.CONFIG, as_config_file(settings))
 
         self._earlier_launches = files.complete_lines(self.path / layout.LAUNCHES)
         self.record_launch(launch)

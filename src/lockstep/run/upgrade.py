@@ -36,6 +36,7 @@ _LATER_CONFIG_FIELDS: Record = {
     "tf32": None,
     "shard_optimizer": False,
     "per_micro_batch": False,
+    "params": {},
 }
 
 _FOLDER_FIELDS_OF_FORMAT_2 = {"split_by": "position", "layout": "plain", "head_lr_scale": 1.0, "head_dropout": False}

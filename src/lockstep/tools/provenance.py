@@ -4,6 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from lockstep import params
+
 Launch = dict[str, Any]  # a row of launches.jsonl
 # The promise does not name these two, so a replay under others still counts.
 ANY_VERSION = ("python", "lockstep")
@@ -39,7 +41,7 @@ def facts(launch: Launch) -> dict[str, dict[str, Any]]:
     """Return what a launch ran with, by topic and name."""
     config = {name: value for name, value in launch.get("config", {}).items() if name != "run_dir"}
     return {
-        "settings": config | launch.get("settings", {}),
+        "settings": params.spread(config | launch.get("settings", {})),
         "data": {
             f"{split} {name}": value
             for split, described in (launch.get("data") or {}).items()

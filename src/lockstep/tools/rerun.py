@@ -17,8 +17,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from lockstep.cluster import replay_request, signals
 from lockstep.errors import InputError
 from lockstep.job.strategies import DEFAULT_STRATEGY, STRATEGIES
@@ -26,6 +24,7 @@ from lockstep.parallel.strategy import Strategy
 from lockstep.recipes import BUILT_IN
 from lockstep.run import files, lineage, manifest
 from lockstep.run.reader import Run, last_logged_step
+from lockstep.run.recipe_record import as_config_file
 from lockstep.tools.provenance import Launch
 
 _POLL_SECONDS = 0.05
@@ -182,7 +181,7 @@ class Replayer:
         keeps_sync = inspects or _strategy_of(ran).uses_sync_batchnorm_runner
         values["sync_batchnorm"] = keeps_sync and ran.get("sync_batchnorm", False)
         values |= {"run_dir": str(file.with_name("run"))} | ({"data": str(self.data)} if self.data else {})
-        file.write_text(yaml.safe_dump(values))
+        file.write_text(as_config_file(values), "utf-8")
         # -P keeps the current folder, which may be the run's, off the import path.
         command = [sys.executable, "-P", "-m", "lockstep", "train", str(self.run.recipe), "--config", str(file)]
         return command + (["--nproc", str(self.nproc)] if self.nproc else [])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
+from lockstep import params
 from lockstep.checkpoint.checkpointer import Checkpointer
 from lockstep.checkpoint.rescue import Rescue, is_worth_saving_after
 from lockstep.checkpoint.restore_point import NOTHING_TO_UNDO
@@ -35,6 +36,7 @@ from lockstep.reporting.metric_buffer import StepReport
 from lockstep.reporting.profiling import Profile
 from lockstep.reporting.reporter import Reporter
 from lockstep.run import codec, files
+from lockstep.run.recipe_record import config_of
 from lockstep.text import counted
 from lockstep.training.validation import Scores, Validator
 
@@ -442,7 +444,7 @@ class Launch:
     def _open_on_leader(self) -> None:
         run_id = self._record.begin(self.first_step, self._state.model)
         self._checkpointer.open()
-        settings = self._runtime.config.to_dict() | self._record.settings
+        settings = params.spread(config_of(self._runtime.config) | self._record.settings)
         self._reporter.open(self._record.store, run_id, self.first_step, settings)
 
     def _summary(self, ending: Ending, scores: Scores | None, best: Best, weights_sha256: str) -> dict[str, Any]:

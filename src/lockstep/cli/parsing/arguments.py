@@ -8,10 +8,19 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
+from lockstep.cli.parsing import params
 from lockstep.cli.parsing.help import page, usage
 from lockstep.cli.parsing.hints import hint
 from lockstep.cli.parsing.options import REQUIRED, Option, description_of, documented, options_of
-from lockstep.cli.parsing.values import SWITCH_WORDS, alternatives, convert, has_fixed_length, is_sequence, is_switch
+from lockstep.cli.parsing.values import (
+    SWITCH_WORDS,
+    alternatives,
+    convert,
+    has_fixed_length,
+    is_mapping,
+    is_sequence,
+    is_switch,
+)
 from lockstep.errors import InputError
 
 Result = TypeVar("Result")
@@ -103,7 +112,9 @@ def _before_dashes(argv: list[str]) -> list[str]:
 
 
 def _combined(option: Option, givens: list[Any]) -> Any:
-    """Return the value of a flag from all its occurrences: a list takes them all, and anything else the last."""
+    """Return the value of a flag from all its occurrences: a list or a dict takes all, and anything else the last."""
+    if is_mapping(option.kind):
+        return params.from_words(givens, option.label)
     if is_sequence(option.kind):
         try:
             return convert([word for words in givens for word in words], option.kind, option.label)
@@ -154,6 +165,8 @@ def _regular(argv: list[str], flags: dict[str, Option], expects_word: bool, prog
                 raise InputError(f"{name} needs a value. See `{prog} --help`.")
             value = rest.pop(0)
         words.append(name if value is None else f"{name}={value}")
+        while is_mapping(kind) and rest and not is_flag(rest[0]) and params.is_entry(rest[0]):
+            words.append(f"{name}={rest.pop(0)}")
     return words
 
 

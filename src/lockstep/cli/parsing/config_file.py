@@ -1,4 +1,4 @@
-"""Reads the file of `--config`: flat YAML, or JSON."""
+"""Reads the file of `--config`: YAML or JSON that is flat, apart from its `params`."""
 
 import re
 from dataclasses import dataclass
@@ -7,9 +7,10 @@ from typing import Any
 
 import yaml
 
+from lockstep.cli.parsing import params
 from lockstep.cli.parsing.hints import hint
 from lockstep.cli.parsing.options import Option
-from lockstep.cli.parsing.values import convert
+from lockstep.cli.parsing.values import convert, is_mapping
 from lockstep.errors import InputError
 from lockstep.user_text import read_text
 
@@ -25,7 +26,7 @@ class Entry:
     key: str
     """As it was typed."""
     value: Any
-    """Text, None or a list of them. The setting's type gives it a meaning later."""
+    """Text, None or a list of them. The setting's type gives it a meaning later. Params have theirs already."""
     place: str
 
 
@@ -43,7 +44,11 @@ def settings_from(entries: dict[str, Entry], options: list[Option]) -> dict[str,
         if name not in kinds:
             advice = hint(name, kinds) or "The settings are the flags that --help lists."
             raise InputError(f"{entry.place}: there is no setting named {entry.key[:80]!r}. {advice}")
-    return {name: convert(entry.value, kinds[name], f"{entry.place}: {entry.key}") for name, entry in entries.items()}
+    return {name: _converted(entry, kinds[name]) for name, entry in entries.items()}
+
+
+def _converted(entry: Entry, kind: Any) -> Any:
+    return entry.value if is_mapping(kind) else convert(entry.value, kind, f"{entry.place}: {entry.key}")
 
 
 def _documents(path: Path, text: str) -> list[yaml.Node]:
@@ -73,8 +78,10 @@ def _entries(path: Path, text: str) -> dict[str, Entry]:
             place = f"{path}, line {key.start_mark.line + 1}"
             if node is None or not isinstance(key, yaml.ScalarNode):
                 raise InputError(f"{place}: write each setting as `name: value`, with a space after the colon.")
-            entry = Entry(key.value, _value(node, f"{place}: {key.value}"), place)
-            first = entries.setdefault(key.value.strip().lstrip("-").replace("-", "_"), entry)
+            name = key.value.strip().lstrip("-").replace("-", "_")
+            read = params.from_node if name == "params" else _value
+            entry = Entry(key.value, read(node, f"{place}: {key.value}"), place)
+            first = entries.setdefault(name, entry)
             if first.value != entry.value:
                 line = first.place.rpartition(", ")[2]
                 raise InputError(f"{place}: {key.value} was already set on {line}. Remove one of them.")

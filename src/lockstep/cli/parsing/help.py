@@ -1,11 +1,12 @@
 """Lays out a command's help page."""
 
+import json
 import shutil
 import textwrap
 from collections.abc import Mapping
 
 from lockstep.cli.parsing.options import REQUIRED, Option
-from lockstep.cli.parsing.values import as_text, is_sequence, is_switch, placeholder
+from lockstep.cli.parsing.values import as_text, is_mapping, is_sequence, is_switch, placeholder
 
 _COLUMN = 32
 _WIDEST = 120
@@ -61,5 +62,7 @@ def _default(option: Option) -> str:
         return "" if option.positional else "[required]"
     if is_switch(option.kind):
         return "[on]" if option.default else ""
+    if is_mapping(option.kind):
+        return f"[{json.dumps(option.default, default=str)}]" if option.default else ""
     text = as_text(option.default)
     return f"[{' '.join(text) if isinstance(text, list) else text}]" if text else ""

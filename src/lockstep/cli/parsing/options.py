@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from lockstep.cli.parsing.values import is_supported
-from lockstep.config import flag
+from lockstep.cli.parsing.values import is_mapping, is_supported
+from lockstep.config import Config, flag
 from lockstep.errors import InputError
 
 REQUIRED = inspect.Parameter.empty
@@ -92,7 +92,7 @@ def _kind(name: str, annotation: Any, default: Any, owner: Any) -> Any:
         kind = typing.get_type_hints(holder, names)[name]
     except NameError:
         kind = None
-    if kind is None or not is_supported(kind):
+    if kind is None or not (is_supported(kind) or (owner is Config and is_mapping(kind))):
         raise InputError(
             f"{name} of {owner.__qualname__} has the type {getattr(annotation, '__name__', annotation)}, which cannot "
             "be a flag. Use bool, int, float, str, Path, Literal or Enum, or a list or tuple of one of them."

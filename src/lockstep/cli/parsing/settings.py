@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from lockstep import params
 from lockstep.cli.parsing.arguments import warn
 from lockstep.config import Config
 from lockstep.errors import InputError, suggest
@@ -22,6 +23,8 @@ def layered(defaults: Mapping[str, Any], *layers: Mapping[str, Any]) -> Config:
     for layer in layers:
         if layer.get("steps") is not None or layer.get("epochs") is not None:
             values |= {"steps": None, "epochs": None}
+        if "params" in layer:
+            layer = {**layer, "params": params.updated(values.get("params", {}), layer["params"])}
         values |= {name: value for name, value in layer.items() if name in CONFIG_FIELDS}
     given = {name for layer in layers for name in layer}
     if "batch_size" in given and "micro_batch_size" not in given and values.get("micro_batch_size"):

@@ -9,7 +9,7 @@ import math
 import os
 import re
 import types
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -73,6 +73,11 @@ def is_sequence(kind: Any) -> bool:
     return any((get_origin(member) or member) in (list, tuple, Sequence) for member in alternatives(kind))
 
 
+def is_mapping(kind: Any) -> bool:
+    """Return whether this is the type of `Config.params`, which cli/parsing/params.py reads."""
+    return kind == Mapping[str, Any]
+
+
 def has_fixed_length(kind: Any) -> bool:
     return any(is_sequence(member) and _item_types(member)[-1] is not ... for member in alternatives(kind))
 
@@ -84,6 +89,8 @@ def is_supported(kind: Any) -> bool:
 def placeholder(kind: Any) -> str:
     """Return what stands for the value on a help page."""
     members = _without_none(kind)
+    if is_mapping(kind):
+        return "NAME=VALUE ..."
     if is_sequence(kind):
         items = _item_types(next(filter(is_sequence, members)))
         return " ".join("..." if item is ... else placeholder(item) for item in items)

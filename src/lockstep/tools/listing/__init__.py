@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,12 +21,18 @@ def list_runs(folder: Path) -> list[Entry]:
 
 
 def differing_settings(entries: Sequence[Entry]) -> list[dict[str, Any]]:
-    """Return each run's settings for which another run has another value."""
+    """Return each run's settings for which another run has another value, and its params that another run lacks."""
+    no_params = dict.fromkeys(name for entry in entries for name in entry.params)
     values = defaultdict(set)
     for entry in entries:
-        for name, value in entry.settings.items():
-            values[name].add(shown(value) if isinstance(value, list | dict) or value != value else value)
+        for name, value in (no_params | entry.settings).items():
+            values[name].add(comparable(value))
     return [{name: value for name, value in entry.settings.items() if len(values[name]) > 1} for entry in entries]
+
+
+def comparable(value: Any) -> Hashable:
+    """Return a setting's value in a form that can be hashed, and that equals itself even if it is NaN."""
+    return shown(value) if isinstance(value, list | dict) or value != value else value
 
 
 def _candidates(folder: Path, root: Path) -> Iterator[Path]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from lockstep import params
 from lockstep.config import Config
 from lockstep.durations import to_seconds
 from lockstep.errors import InputError
@@ -34,6 +35,7 @@ class Entry:
     created: str | None = None
     host: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
+    params: set[str] = field(default_factory=set)  # the names of those settings that come from its params
 
 
 def read_entry(path: Path) -> Entry | None:
@@ -57,7 +59,9 @@ def read_entry(path: Path) -> Entry | None:
     config = _DEFAULTS | header["config"]  # one run.json that has lost a setting must not end the listing
     entry.id = header["id"]
     entry.created = str(header.get("created"))
-    entry.settings = {"recipe": header["recipe"]} | header["settings"] | config
+    settings = {"recipe": header["recipe"]} | header["settings"] | config
+    entry.settings = params.spread(settings)
+    entry.params = entry.settings.keys() - settings.keys()
     del entry.settings["run_dir"]
     with suppress(*_DAMAGE):
         fork_step = int(header["branch"]["step"]) if header["branch"] else 0
@@ -78,7 +82,7 @@ def read_entry(path: Path) -> Entry | None:
     checkpoint = _newest_manifest(path) if lacks_best or not header["recipe"] else {}
     with suppress(*_DAMAGE):
         if checkpoint and not header["recipe"]:  # a script's rate is no field of Config
-            entry.settings = _optimizer_settings(checkpoint["identity"]["optimizer"]) | entry.settings
+            _add_optimizer_settings(entry, _optimizer_settings(checkpoint["identity"]["optimizer"]))
     with suppress(*_DAMAGE):
         if lacks_best:
             entry.best = _best_so_far(path, config, checkpoint)
@@ -155,6 +159,17 @@ def _optimizer_settings(described: dict[str, Any]) -> dict[str, Any]:
             for name in values.keys() - {"initial_lr", "parameters"}:
                 settings[f"{prefix}{name}/{number}" if number else f"{prefix}{name}"] = values[name]
     return dict(sorted(settings.items()))
+
+
+def _add_optimizer_settings(entry: Entry, settings: dict[str, Any]) -> None:
+    """Add these to the entry's. A param such as `lr` must not hide another value that the optimizer has for it."""
+    hidden = {
+        f"optimizer.{name}": value
+        for name, value in settings.items()
+        if name in entry.params and entry.settings[name] != value
+    }
+    entry.settings = settings | entry.settings | hidden
+    entry.params |= hidden.keys()
 
 
 def _newest_manifest(path: Path) -> dict[str, Any]:
