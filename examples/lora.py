@@ -4,7 +4,7 @@
     lockstep export runs/lora --format hf --out adapter
 
 The frozen model is stored once, and each checkpoint holds only the adapter and its optimizer state.
-`peft.AutoPeftModelForCausalLM.from_pretrained("adapter")` loads the export.
+`peft.PeftModel.from_pretrained(base_model, "adapter")` loads the export.
 """
 
 import argparse

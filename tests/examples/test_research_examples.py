@@ -61,8 +61,10 @@ def test_lora_improves_on_distilgpt2_in_small_checkpoints_and_its_export_loads(c
     succeeded(lockstep_here(capfd, "export", "runs/lora", "--format", "hf", "--out", "adapter"))
     reported = lockstep.Run("runs/lora").summary["best"]["value"]
     shutil.rmtree("runs")
-    model, held_out = peft.AutoPeftModelForCausalLM.from_pretrained("adapter"), tokenizer(text).input_ids[:32]
-    ids = torch.tensor([held_out])
+    # AutoPeftModel would ask the hub whether a repository named "adapter" has a tokenizer.
+    base = peft.PeftConfig.from_pretrained("adapter").base_model_name_or_path
+    model = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(base), "adapter")
+    ids = torch.tensor([tokenizer(text).input_ids[:32]])
     assert model(ids, labels=ids).loss.item() == pytest.approx(reported, abs=1e-5)
     with model.disable_adapter():
         assert reported < model(ids, labels=ids).loss.item() - 0.1
