@@ -40,7 +40,7 @@ ON_A_GPU = {"streams": streams.measure, "operators": operators.measure_kernels, 
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parts = [*JOBS, "host", "sft", *ON_A_GPU, *OTHERS]
+    parts = [*JOBS, "host", "sft", "storage", *ON_A_GPU, *OTHERS]
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}; unset, all")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.device_count() else "cpu")
     parser.add_argument("--dry-run", action="store_true", help="go through the GPU's code on the null CUDA runtime")
@@ -94,6 +94,10 @@ def run_part(part: str, options: argparse.Namespace, scratch: Path, raw: dict[st
     elif part in ON_A_GPU:
         skipped = [], [f"{part}: skipped, as it needs a GPU"]
         figures, notes = ON_A_GPU[part](options, scratch) if options.device == "cuda" else skipped
+    elif part == "storage":
+        from benchmarks import storage  # it needs the tests' packages, which a check of a GPU does without
+
+        figures, notes = storage.measure(options.repeats)
     elif part == "sft":
         figures, notes = sft.measure(options)
     elif options.dry_run:

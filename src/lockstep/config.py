@@ -6,13 +6,13 @@ import itertools
 import math
 import numbers
 import os
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import InitVar, dataclass
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
+from lockstep import locations
 from lockstep.durations import to_seconds
 from lockstep.errors import InputError, suggest
 from lockstep.params import plain
@@ -42,7 +42,7 @@ class Config:
     _given: InitVar[frozenset[str]] = frozenset()  # the fields that are set. It must come first: see __new__
 
     run_dir: str | Path = "runs/default"
-    """The folder for checkpoints, metrics and weights. A run that is already there resumes."""
+    """The folder for checkpoints, metrics and weights, or a URL such as s3://bucket/a. A run that is there resumes."""
     fresh: bool = False
     """Move the run in run_dir aside and start again."""
     seed: int = 0
@@ -205,12 +205,10 @@ def _between(name: str, value: Any, high: float, example: float) -> float:
     return float(value)
 
 
-def _path(name: str, value: Any) -> Path:
+def _path(name: str, value: Any) -> locations.Location:
     if not isinstance(value, str | os.PathLike) or not str(value).strip():
         raise InputError(f"{name} is {value!r}. Give a path.")
-    if re.match(r"[A-Za-z][\w+.-]+:/", str(value)):  # a Path has lost the second slash
-        raise InputError(f"{name} is a URL, but it must be on a disk. Give a local path, or mount that storage.")
-    return Path(os.path.expanduser(value))
+    return locations.parse(value, name)
 
 
 def _normalised(config: Config) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -27,6 +26,7 @@ from lockstep.job.stopping import ReadError
 from lockstep.phase import Phase
 from lockstep.replay.inspection import Inspector
 from lockstep.run.reader import WEIGHT_FILES
+from lockstep.run.remote import download, working_copy
 from lockstep.training import build, loop
 from lockstep.training.loop import Progress
 
@@ -97,7 +97,7 @@ class Trainer:
         open_loops.close_abandoned()
         replay = None
         if train is not None:
-            open_loops.close_half_read(config.run_dir)
+            open_loops.close_half_read(working_copy.folder_for(config.run_dir))
             config, replay = replay_request.for_replay(defaults.fill_in(config, train))
         runtime = Runtime(config)
         if train is not None:
@@ -126,7 +126,7 @@ class Trainer:
         with runtime.watchdog.counting_any_work(), runtime.deterministic():
             if train is None:
                 # A run's own config names the weights that it started from, which are not the ones to evaluate.
-                init_from = None if (Path(config.run_dir) / "run.json").exists() else config.init_from
+                init_from = None if config.init_from and download.has_run(config.run_dir) else config.init_from
                 self._replica = Replica(runtime, self._arguments, Conventions(), init_from, resuming=False)
             else:
                 # Only this refers back to the Trainer. Without it, dropping the Trainer frees the GPU's memory at once.
@@ -202,6 +202,7 @@ class Trainer:
                 training.reporter.write_after_run(self.step)
                 if split == "test":
                     training.record.add_test(row)
+                training.record.store.upload()
         if training is None or not (training.record.in_use or training.record.summary):
             self.print(f"{split} {describe_values(row)}")
 
@@ -212,6 +213,7 @@ class Trainer:
             training.reporter.add_picture(self.step, name, image)
             if _has_ended(training):
                 training.reporter.write_after_run(self.step)
+                training.record.store.upload()
 
     def print(self, *values: object, sep: str = " ", end: str = "\n", flush: bool = True) -> None:
         """Print on the leader only, above the progress bar and into train.log."""
@@ -299,7 +301,7 @@ class Trainer:
         with self._runtime.working():
             open_loops.close_abandoned()
             if weights is None and self._may_be_untrained:
-                self._runtime.world.on_leader(lambda: self._replica.refuse_unused_run(Path(self.config.run_dir)))
+                self._runtime.world.on_leader(lambda: self._replica.refuse_unused_run(self.config.run_dir))
                 self._may_be_untrained = False
             with self._using_weights(weights):
                 try:
@@ -316,7 +318,9 @@ class Trainer:
         if which != "best":
             return training.state.scoring(averaged=which != "last")
         training.checkpointer.wait()
-        return self._replica.using_weights_of(training.record.store.path, which)
+        store = training.record.store
+        self._runtime.world.on_leader(lambda: store.fetch(store.path / WEIGHT_FILES[which]))
+        return self._replica.using_weights_of(store.path, which)
 
 
 def _has_ended(training: build.Training) -> bool:

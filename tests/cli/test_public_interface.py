@@ -28,7 +28,7 @@ MEMBERS = {
     "Phase": "every optimizer scheduler step",
     "Progress": "epoch epoch_end loss step val",
     "Recipe": "build config_defaults data defaults lr may_change train",
-    "Run": "checkpoints launches losses metrics summary timing weights",
+    "Run": "checkpoint checkpoints fetch launches losses metrics saved_steps summary timing weights",
     "Tensors": "",
     "Trainer": (
         "config device evaluate fit is_leader log log_image model optimizer predict print rank recipe "

@@ -78,7 +78,6 @@ def test_diff_shows_the_script_s_commit_and_its_uncommitted_changes(tmp_path, mo
     assert ["commit", *commits] in lines and ["uncommitted", "changes", "no", "yes"] in [line[:4] for line in lines]
 
 
-@pytest.mark.parametrize("url", ["s3://bucket/run", Path("gs://bucket/run")])
+@pytest.mark.parametrize("url", ["s3://bucket/run/", Path("s3://bucket/run")])
 def test_a_url_is_not_taken_for_a_folder(url):
-    with pytest.raises(lockstep.InputError, match="run_dir is a URL"):
-        lockstep.Config(run_dir=url)
+    assert lockstep.Config(run_dir=url).run_dir == "s3://bucket/run"

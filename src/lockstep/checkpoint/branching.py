@@ -52,7 +52,7 @@ def start(
 
     order.load_state_dict(_order_state(parent, new, has_user_state=bool(state.user)), is_branch=True)
     with reading_parent(checkpoint):
-        saved = checkpointer.restore(parent.manifest, state.model, parent.folder)
+        saved = checkpointer.restore(parent.manifest, state.model, parent)
     if old["weights"] != new["weights"]:
         saved["modes"] = None  # the new script freezes other parameters
 
@@ -81,7 +81,7 @@ def _check_can_branch(runtime: Runtime, parent: Parent, new: Facts) -> None:
     step = parent.manifest["step"]
     obstacles = comparison.obstacles_to_branching(old, new)
     if obstacles:
-        instead = comparison.instead_of_a_branch(old, new, manifest.folder_for(parent.folder, step), runtime.advice)
+        instead = comparison.instead_of_a_branch(old, new, manifest.location_for(parent.location, step), runtime.advice)
         raise InputError(
             f"A branch needs its parent's model and kind of optimizer, but {listed(obstacles, 4, '; ')}. "
             f"Put that back to branch.\n{instead}"

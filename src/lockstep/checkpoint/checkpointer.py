@@ -14,6 +14,7 @@ from lockstep import compat
 from lockstep.checkpoint import other_nodes
 from lockstep.checkpoint.identity import Identity
 from lockstep.checkpoint.saver import STATE, WEIGHTS, Saver
+from lockstep.checkpoint.starting_point import Parent
 from lockstep.checkpoint.writer import Key
 from lockstep.compute import models
 from lockstep.errors import InputError, RunError
@@ -59,21 +60,24 @@ class Checkpointer:
         self._is_unfinished = False  # that checkpoint is from before its step's validation and loop body
         self._log_sizes: dict[str, int] = {}
         self._parents_best: dict[str, Any] | None = None
-        if self._has_sharded_weights:
+        self._is_at_url = self._world.broadcast(isinstance(store.shown, str))
+        if self._has_sharded_weights and not self._is_at_url:
             other_nodes.require_shared(self._world, store)
 
     # Going on from a checkpoint
 
-    def restore(self, content: Manifest, model: nn.Module, parent: Path | None = None) -> dict[str, Any]:
+    def restore(self, content: Manifest, model: nn.Module, parent: Parent | None = None) -> dict[str, Any]:
         """Load the weights of this run's checkpoint, or a parent's, into the model. Return the rest of its state."""
         if parent is None:
             self._world.on_leader(lambda: self._repair_frozen(content, model))
-        checkpoint = manifest.folder_for(parent or self._run_dir, content["step"])
+        checkpoint = manifest.folder_for(parent.folder if parent else self._run_dir, content["step"])
         tree = self._without_other_ranks_state(content["state"])
-        if self._has_sharded_weights:
+        is_downloaded = isinstance(parent.location, str) if parent else self._is_at_url
+        is_only_on_leaders_node = is_downloaded and len(set(self._world.hosts)) > 1
+        if self._has_sharded_weights and not is_only_on_leaders_node:
             saved_weights, state = self._read_on_each_rank(checkpoint, content, tree, model)
         else:
-            saved_weights, state = self._read_on_leader(checkpoint, content, tree)
+            saved_weights, state = self._read_on_leader(checkpoint, content, tree, model)
         models.load(model, saved_weights | state.pop("extra"))
 
         if parent is None:
@@ -106,16 +110,30 @@ class Checkpointer:
         return tree
 
     def _read_on_leader(
-        self, checkpoint: Path, content: Manifest, tree: dict[str, Any]
+        self, checkpoint: Path, content: Manifest, tree: dict[str, Any], model: nn.Module
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """Return the weights and the state. The leader sends them, so nodes need no shared file system."""
         stored = checkpoints.Stored(checkpoint, content) if self._world.is_leader else None
-        needed = {entry["key"] for entry in codec.tensor_entries(tree)}
-        saved_weights = sharing.from_leader(self._world, lambda: stored.model if stored else {})
-        tensors = sharing.from_leader(
-            self._world, lambda: stored.state() if stored else {}, lambda key, tensor: tensor if key in needed else None
-        )
-        return saved_weights, codec.decode(tree, lambda entry: self._copy_to_its_device(tensors[entry["key"]], entry))
+        needed = {entry["key"]: entry for entry in codec.tensor_entries(tree)}
+        held = models.entries(model)
+        parameters = {name: parameter for parameter, name in models.names(model).items()}
+
+        def keep_weight(key: str, whole: torch.Tensor) -> torch.Tensor:
+            return _rows_like(held[key], whole) if key in held and compat.is_sharded(held[key]) else whole
+
+        def keep_state(key: str, whole: torch.Tensor) -> torch.Tensor | None:
+            if key not in needed:
+                return None
+            parameter = parameters.get(needed[key].get("like", ""))
+            return _rows_like(parameter, whole) if parameter is not None and compat.is_sharded(parameter) else whole
+
+        def fetch(entry: dict[str, Any]) -> torch.Tensor:
+            tensor = tensors[entry["key"]]
+            return tensor if compat.is_sharded(tensor) else self._copy_to_its_device(tensor, entry)
+
+        saved_weights = sharing.from_leader(self._world, lambda: stored.model if stored else {}, keep_weight)
+        tensors = sharing.from_leader(self._world, lambda: stored.state() if stored else {}, keep_state)
+        return saved_weights, codec.decode(tree, fetch)
 
     def _read_on_each_rank(
         self, checkpoint: Path, content: Manifest, tree: dict[str, Any], model: nn.Module
@@ -318,6 +336,11 @@ class Checkpointer:
                 self._runtime.notices.warn(
                     f"{name} has been cut short, so it lacks rows from before step {self.step + 1}."
                 )
+
+
+def _rows_like(sharded: Any, whole: torch.Tensor) -> torch.Tensor:
+    """Return this rank's rows of a whole tensor, sharded as a weight is."""
+    return compat.sharded_like(sharded, whole[compat.rows_of(sharded)])
 
 
 def _aliases(model: nn.Module, tensors: Mapping[str, Any]) -> dict[str, str]:

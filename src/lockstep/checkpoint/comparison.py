@@ -13,7 +13,7 @@ from lockstep.text import listed
 _COPIES_OF_THE_RATE = ("initial_lr", "base_lrs", "last_lr")  # a scheduler makes these
 
 
-def check_resume(old: Facts, new: Facts, step: int, run_dir: Path, advice: Advice) -> None:
+def check_resume(old: Facts, new: Facts, step: int, run_dir: Path | str, advice: Advice) -> None:
     """Refuse to resume a run at this step if the job has changed, or if it now ends before that step."""
     changed = main_changes(old, new)
     length = new["length"]
@@ -71,7 +71,7 @@ def obstacles_to_branching(old: Facts, new: Facts) -> list[str]:
     return phrases
 
 
-def instead_of_a_branch(old: Facts, new: Facts, source: Path, advice: Advice) -> str:
+def instead_of_a_branch(old: Facts, new: Facts, source: Path | str, advice: Advice) -> str:
     """Return advice for a job that cannot be a branch. `source` is the run or the checkpoint with the old weights."""
     if _shapes(old) == _shapes(new):
         return f"To start a new run from its weights, with --init-from: {advice.new_run(init_from=str(source))}"

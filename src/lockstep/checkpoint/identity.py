@@ -150,7 +150,7 @@ class Identity:
     def branch_from(self, parent: Parent, changes: list[str]) -> None:
         """Record that the run is a new branch."""
         step = parent.manifest["step"]
-        self.branch = Branch(parent=str(parent.folder), parent_id=parent.id, step=step, changes=changes)
+        self.branch = Branch(parent=str(parent.location), parent_id=parent.id, step=step, changes=changes)
 
     def check_machine(self) -> None:
         """Say what would keep a rank from giving the bits of the others, or of the last launch. All ranks call this."""

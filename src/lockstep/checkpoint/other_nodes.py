@@ -8,6 +8,7 @@ from typing import NamedTuple
 from lockstep.cluster.world import World
 from lockstep.errors import InputError
 from lockstep.job.advice import Advice
+from lockstep.locations import Location
 from lockstep.run import files, manifest
 from lockstep.run.reader import read_header
 from lockstep.run.store import RunStore
@@ -20,12 +21,12 @@ class LocalRun(NamedTuple):
     step: int  # of its newest checkpoint, or 0
 
 
-def check(world: World, run_dir: Path, advice: Advice) -> None:
+def check(world: World, run_dir: Location, advice: Advice) -> None:
     """Refuse to repeat steps that another node has saved on its own disk. Every rank must call this."""
-    if len(set(world.hosts)) == 1:
+    if len(set(world.hosts)) == 1 or world.broadcast(isinstance(run_dir, str)):  # at a URL, every node finds the run
         return
     is_first_on_node = world.hosts.index(world.host) == world.rank
-    runs_by_rank = world.all_gather(_local_run(run_dir) if is_first_on_node else None)
+    runs_by_rank = world.all_gather(_local_run(Path(run_dir)) if is_first_on_node else None)
     rank = ahead_of_leader(runs_by_rank)
     if rank is None:
         return
@@ -49,7 +50,7 @@ def require_shared(world: World, store: RunStore) -> None:
         rank = sees_folder.index(False)
         raise InputError(
             f"fsdp needs a run folder that all ranks share, but rank {rank} on {world.hosts[rank]} "
-            f"cannot see {run_dir}. Put it on a shared file system, or use --strategy exact or ddp."
+            f"cannot see {run_dir}. Put it on a shared file system or at a URL, or use --strategy exact or ddp."
         )
 
 

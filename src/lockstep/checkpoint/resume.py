@@ -1,7 +1,5 @@
 """Going on from the run's own checkpoint, if this launch is the same job."""
 
-from pathlib import Path
-
 from lockstep.checkpoint import comparison
 from lockstep.checkpoint.checkpointer import Checkpointer
 from lockstep.checkpoint.identity import Identity
@@ -23,7 +21,7 @@ def restore(
     goal: Goal,
 ) -> None:
     """Refuse a job that has changed. Otherwise load the checkpoint, and warn of changes that a resume allows."""
-    run_dir = Path(runtime.config.run_dir)
+    run_dir = runtime.config.run_dir
     comparison.check_resume(saved["identity"], identity.as_compared_with(saved), saved["step"], run_dir, runtime.advice)
 
     order.load_state_dict(saved["order"], is_branch=False)

@@ -95,6 +95,7 @@ class RunRecord:
     def conclude(self, ending: Ending) -> None:
         """Write `summary`, and tell the user how the launch has ended."""
         self.store.write_summary(self.summary)
+        self.store.upload(in_a_hurry=ending.signal is not None)
         failures.attach(None)
         self._saved_steps = self.store.saved_steps()
         self._launch = {}

@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from lockstep import locations
 from lockstep.checkpoint import other_nodes
 from lockstep.cluster.replay_request import Replay
 from lockstep.config import Config
@@ -13,9 +14,13 @@ from lockstep.data.conventions import Conventions
 from lockstep.errors import InputError
 from lockstep.job.advice import Advice
 from lockstep.job.runtime import Runtime
+from lockstep.locations import Location
 from lockstep.run import layout, lineage, manifest
 from lockstep.run.manifest import Manifest
 from lockstep.run.reader import Run
+from lockstep.run.remote import download
+from lockstep.run.remote.bucket import StoreError
+from lockstep.run.remote_store import open_store
 from lockstep.run.store import RunStore
 from lockstep.run.tensors import checkpoints
 from lockstep.text import listed
@@ -31,7 +36,8 @@ class Validation(NamedTuple):
 class Parent(NamedTuple):
     """The run that a new branch starts from."""
 
-    folder: Path
+    location: Location
+    folder: Path  # that has its checkpoint, on the leader's machine
     id: str
     manifest: Manifest  # of the checkpoint at the fork
     validations: list[Validation]  # its ancestors' and its own, in order
@@ -66,12 +72,13 @@ def find(runtime: Runtime, replay: Replay | None) -> Iterator[StartingPoint]:
     """Give every rank the starting point. Load it inside the block, where no other job can prune the checkpoint."""
     config = runtime.config
     world = runtime.world
-    store = RunStore(Path(config.run_dir), world.restarted, runtime.console.say)
-    # A requeued job must not start again. Only the leader knows: a node that has just joined counts no restart.
-    fresh = world.on_leader(
-        lambda: config.fresh and (not world.restarted or store.is_stale(world.placement.restarted_by))
-    )
+    store = open_store(config.run_dir, world.restarted, runtime.console.say)
     try:
+        world.on_leader(store.connect)
+        # A requeued job must not start again. Only the leader knows: a node that has just joined counts no restart.
+        fresh = world.on_leader(
+            lambda: config.fresh and (not world.restarted or store.is_stale(world.placement.restarted_by))
+        )
         checkpoint, saved_steps = world.on_leader(lambda: _lock_and_read(runtime, store, fresh))
         if not fresh:
             other_nodes.check(world, store.shown, runtime.advice)
@@ -134,42 +141,51 @@ def _parent_to_start_from(config: Config, checkpoint: Manifest | None) -> Parent
     return None
 
 
-def _refuse_parents_folder(config: Config, parent_dir: Path) -> None:
-    run_dir = Path(config.run_dir).resolve()
+def _refuse_parents_folder(config: Config, parent_dir: Location) -> None:
+    run_dir = Path(locations.resolved(config.run_dir))
+    parents = Path(locations.resolved(parent_dir))
     problem = f"A branch is a new run, and cannot be in its parent's folder, {parent_dir}. Give another --run-dir"
-    if run_dir == parent_dir.resolve():
+    if run_dir == parents:
         raise InputError(f"{problem}: {Advice(config).new_run(branch_from=config.branch_from)}")
-    if run_dir.is_relative_to(parent_dir.resolve() / layout.CHECKPOINTS):
+    if run_dir.is_relative_to(parents / layout.CHECKPOINTS):
         raise InputError(f"{problem}.")
 
 
-def _refuse_other_fork(config: Config, checkpoint: Manifest, parent_dir: Path, step: int | None) -> None:
+def _refuse_other_fork(config: Config, checkpoint: Manifest, parent_dir: Location, step: int | None) -> None:
     """Refuse to resume a run that did not begin where `branch_from` says."""
     branch = checkpoint["branch"]
     if branch is None:
         began = "is no branch"
     else:
-        is_other_parent = (parent_dir / layout.HEADER).exists() and Run(parent_dir).id != branch["parent_id"]
+        is_other_parent = _id_of(parent_dir) not in (None, branch["parent_id"])
         if not is_other_parent and step in (None, branch["step"]):
             return
         began = f"branched from {branch['parent']}@{branch['step']}"
     advice = Advice(config)
     raise InputError(
-        f"branch_from is {config.branch_from}, but the run in {Path(config.run_dir)} {began}.\n"
+        f"branch_from is {config.branch_from}, but the run in {config.run_dir} {began}.\n"
         f"To resume that: {advice.again(branch_from=None)}\n"
         f"To branch into another --run-dir: {advice.new_run(branch_from=config.branch_from)}"
     )
 
 
-def _read_parent(folder: Path, step: int | None) -> Parent:
+def _id_of(location: Location) -> str | None:
+    """Return the id of the run that is there, if any. A branch that has saved needs neither it nor its store."""
+    with suppress(StoreError):
+        if download.has_run(location):
+            return Run(location).id
+    return None
+
+
+def _read_parent(folder: Location, step: int | None) -> Parent:
     run = Run(folder)
-    steps = [manifest.step_of(path) for path in run.checkpoints()]
+    steps = run.saved_steps()
     if not steps or (step is not None and step not in steps):
         missing = "no checkpoint" if step is None else f"no checkpoint of step {step}"
         others = f"It has those of the steps {listed(steps, 40)}." if steps else "It has none yet."
         raise InputError(f"{folder} has {missing} to branch from. {others} With keep_every, a run keeps more of them.")
 
-    checkpoint = manifest.folder_for(folder, steps[-1] if step is None else step)
+    checkpoint = run.checkpoint(steps[-1] if step is None else step)
     with reading_parent(checkpoint):
         fault = checkpoints.damage(checkpoint)
         if fault:
@@ -177,7 +193,8 @@ def _read_parent(folder: Path, step: int | None) -> Parent:
         content = manifest.read(checkpoint)
     ancestry = lineage.ancestry(run)
     known_from = lineage.start_of(ancestry[-1])
-    return Parent(folder.absolute(), run.id, content, _validations(ancestry), known_from, run.config)
+    validations = _validations(ancestry)
+    return Parent(locations.absolute(folder), run.path.absolute(), run.id, content, validations, known_from, run.config)
 
 
 def _validations(ancestry: list[Run]) -> list[Validation]:

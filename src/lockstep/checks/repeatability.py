@@ -10,7 +10,6 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +26,7 @@ from lockstep.job.replica import Replica
 from lockstep.job.runtime import Runtime
 from lockstep.job.state import PhaseState, TrainState
 from lockstep.run import summary
+from lockstep.run.remote import working_copy
 from lockstep.text import listed
 
 AUDIT_SHARE = 0.005  # of the time, unless audit_every is set
@@ -158,7 +158,7 @@ class Audits:
     def _last_launch_failed_an_audit(self) -> bool:
         if self._runtime.advice.holds_other_run:
             return False
-        last_summary = summary.read(Path(self._runtime.config.run_dir)) or {}
+        last_summary = summary.read(working_copy.folder_for(self._runtime.config.run_dir)) or {}
         return _FAILED in str(last_summary.get("reason"))
 
     def _stop_if_faulty(self, checksums_by_rank: list[list[Any]], step: int) -> None:

@@ -27,7 +27,7 @@ def diff(first: Path, second: Path, /) -> int:
         second: Another run folder.
     """
     runs = [Run(first), Run(second)]
-    names = [str(first), str(second)]
+    names = [str(run.location) for run in runs]
     result = comparing.diff(*runs)
     lines = [_verdict(result, names), *(line for run in runs for line in _origin(run)), ""]
     if result.differences:
@@ -57,7 +57,8 @@ def _origin(run: Run) -> Iterator[str]:
     if fork:
         parent = lineage.parent_of(run)
         changed = f"Changed: {listed(fork.changes, 8, '; ')}." if fork.changes else "Nothing was changed."
-        yield f"{run.path} branched from {parent.path if parent else fork.parent} at step {fork.step}. {changed}"
+        source = parent.location if parent else fork.parent
+        yield f"{run.location} branched from {source} at step {fork.step}. {changed}"
         if parent is None:
             yield "That parent is not at hand, so the losses up to there were not compared."
 

@@ -8,11 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
+from lockstep import locations
 from lockstep.cli.parsing.arguments import parse
 from lockstep.cluster import environment
 from lockstep.cluster.environment import Placement
 from lockstep.cluster.launch.entry import launch
 from lockstep.durations import to_seconds
+from lockstep.locations import Location
+from lockstep.run.remote import working_copy
 from lockstep.text import counted
 from lockstep.tools.doctor.findings import Facts, Finding, Timing, examine
 
@@ -33,7 +36,7 @@ def doctor(
     """Check this machine, or the job that torchrun, srun or mpirun starts. The status is 1 if there is a fault.
 
     Args:
-        run_dir: The run folder that the ranks should see. It need not exist yet.
+        run_dir: The run folder that the ranks should see, or a URL that each should reach. It need not exist yet.
         nproc: Processes to start on this machine. Unset: one for each GPU, else one.
         device: auto takes the GPUs if there are any.
         backend: What carries the timed all-reduce.
@@ -42,6 +45,7 @@ def doctor(
         local_rank: Accepted for torch.distributed.launch, and ignored.
     """
     seconds = to_seconds(timeout, "--timeout")
+    location = locations.parse(run_dir, "--run-dir")
     placement = environment.here()
     if dry_run:
         sys.stdout.write(describe(placement))  # one write, so that the ranks' blocks do not mix
@@ -51,7 +55,7 @@ def doctor(
         import torch
 
         nproc = torch.cuda.device_count() or 1
-    return launch(functools.partial(_check, run_dir, device, backend, seconds), nproc) or 0
+    return launch(functools.partial(_check, location, device, backend, seconds), nproc) or 0
 
 
 def describe(placement: Placement) -> str:
@@ -76,12 +80,13 @@ def describe(placement: Placement) -> str:
     return "".join(f"{name}: {value}\n" for name, value in rows.items())
 
 
-def _check(run_dir: Path, device: str, backend: str, seconds: float) -> int:
+def _check(location: Location, device: str, backend: str, seconds: float) -> int:
     from lockstep.cluster import world
     from lockstep.cluster.health.watchdog import Watchdog
     from lockstep.tools.doctor import measurements
 
     ranks = world.current()
+    run_dir = working_copy.folder_for(location)
     with Watchdog(ranks.monitor, seconds, print):
         link = ranks.connect(device, backend)
         facts = measurements.gather_facts(ranks, link.device, run_dir)
@@ -92,7 +97,13 @@ def _check(run_dir: Path, device: str, backend: str, seconds: float) -> int:
                 flush=True,
             )
         timing = measurements.time_all_reduce(ranks, link) if ranks.size > 1 else None
-    findings = examine(facts, timing) + [Finding("warning", note, "") for note in link.notes]
+    findings = examine(facts, timing, is_at_url=isinstance(location, str))
+    findings += [Finding("warning", note, "") for note in link.notes]
+    if isinstance(location, str):
+        store_faults = measurements.try_store(ranks, location)
+        findings = store_faults + findings
+        if ranks.is_leader and not store_faults:
+            print(f"store {location}: every host can write, read and remove objects, and keep a second job out")
     if ranks.is_leader:
         print("\n".join(_verdict(facts, timing, findings, run_dir)), flush=True)
     ranks.barrier()

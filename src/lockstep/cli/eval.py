@@ -45,10 +45,10 @@ def _validate(
         )
         trainer = recipe.build(config)
         try:
-            models.load(trainer.model, models.fitted(trainer.model, state, run.path))
+            models.load(trainer.model, models.fitted(trainer.model, state, run.location))
         except InputError as error:
             raise InputError(
-                f"The weights of {run.path} do not fit the model that {type(recipe).__name__} builds now. "
+                f"The weights of {run.location} do not fit the model that {type(recipe).__name__} builds now. "
                 f"Use the code and data that trained it. {str(error).partition(': ')[2].partition('. To use')[0]}."
             ) from None
         scores = trainer.evaluate()

@@ -91,8 +91,8 @@ def _recipe_for(run: Run, format: str, named: str | None) -> Recipe | None:
         return None
     if run.recipe is None and named is None:
         raise InputError(
-            f"{run.path} was trained by a script, so Lockstep cannot build its model. Use --format safetensors or hf, "
-            "or load `lockstep.Run(path).weights()` into the model in your script and export that."
+            f"{run.location} was trained by a script, so Lockstep cannot build its model. Use --format safetensors "
+            "or hf, or load `lockstep.Run(path).weights()` into the model in your script and export that."
         )
     recipe = recipes.of_run(run, named)
     if callable(getattr(recipe, "export", None)):

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from lockstep import locations
 from lockstep.cli.columns import table
 from lockstep.cli.parsing.arguments import parse
 from lockstep.errors import InputError
@@ -35,18 +36,18 @@ def ls(folder: Path | None = None, /, json: bool = False, mean_over: str | None 
     A state with a ? is a guess from the last write, for a run on another host whose lock does not show here.
 
     Args:
-        folder: Where to look. Unset: runs if there is such a folder, else the current one.
+        folder: Where to look, which may be a URL. Unset: runs if there is such a folder, else the current one.
         json: Print a JSON list with one object a row, for scripts.
         mean_over: A setting such as seed, or several with commas between them. Runs that differ only in it share a
             row, with the mean and the standard deviation of their best scores, and their count.
     """
-    folder = folder or Path("runs" if Path("runs").is_dir() else ".")
-    if not folder.is_dir():
-        cause = "is a file" if folder.exists() else "does not exist"
-        raise InputError(f"{folder} {cause}. Give a folder that has runs below it, such as runs.")
-    entries = list_runs(folder)
+    location = locations.parse(folder or ("runs" if Path("runs").is_dir() else "."), "The folder")
+    if isinstance(location, Path) and not location.is_dir():
+        cause = "is a file" if location.exists() else "does not exist"
+        raise InputError(f"{location} {cause}. Give a folder that has runs below it, such as runs.")
+    entries = list_runs(location)
     if not entries and not json:
-        print(printable(f"There are no runs below {folder.absolute()}."))
+        print(printable(f"There are no runs below {locations.absolute(location)}."))
         return 0
     if mean_over is None:
         _print_runs(entries, json)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from lockstep import locations
 from lockstep.cli import rerunning
 from lockstep.cli.columns import table
 from lockstep.durations import to_seconds
@@ -52,7 +53,8 @@ class _Command:
             raise InputError(f"--top is {top}. Give 1 or more.")
         rerunning.refuse_with_command(self.command, data=data)
         seconds = to_seconds(time_limit, "--time-limit")
-        plan = replaying.plan(Run(run), step)
+        opened = Run(run)
+        plan = replaying.plan(opened, step)
         line = rerunning.ProgressLine()
 
         def show_progress(done: int) -> None:
@@ -61,12 +63,13 @@ class _Command:
 
         replayer = Replayer(plan.run, self.command, None, data, show_progress)
         if replayer.obstacle:
+            with_command = advice.replay(opened.location, step, _recorded_command(plan.run))
             raise InputError(
-                f"Your own code trained {plan.run.path}, and Lockstep never runs code that only a run folder names. "
-                f"If you trust it, give its command: {advice.replay(run, step, _recorded_command(plan.run))}"
+                f"Your own code trained {plan.run.location}, and Lockstep never runs code that only a run folder "
+                f"names. If you trust it, give its command: {with_command}"
             )
         origin = f"the checkpoint of step {plan.start}" if plan.start else "the start"
-        print(printable(f"Replaying step {step} of {plan.run.path} from {origin}."), flush=True)
+        print(printable(f"Replaying step {step} of {plan.run.location} from {origin}."), flush=True)
         status = 0
         try:
             for phase in replaying.replay(plan, replayer, top, seconds, pdb):
@@ -83,10 +86,11 @@ class _Command:
 
     def _branch_past(self, plan: replaying.Plan, data: Path | None) -> str:
         run = plan.run
-        typed = self.command or ["lockstep", "train", str(run.recipe), "--config", str(run.path / "config.yaml")]
+        config_file = locations.join(run.location, "config.yaml")
+        typed = self.command or ["lockstep", "train", str(run.recipe), "--config", str(config_file)]
         starts = [at for at in range(len(typed)) if [Path(typed[at]).name, *typed[at + 1 : at + 2]] == _TRAIN]
         typed = [*_TRAIN, *typed[starts[0] + 2 :]] if starts else typed
-        adviser = advice.Advice(run.config, typed + (["--data", str(data)] if data else []))
+        adviser = advice.Advice(run.config, typed + (["--data", str(data)] if data else []), run.path)
         return adviser.branch(before=plan.step, skip_steps=adviser.skip_steps(plan.step))
 
 

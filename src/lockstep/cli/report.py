@@ -17,13 +17,16 @@ def report(runs: list[Path], /, out: Path | None = None) -> int:
     Args:
         runs: Run folders.
         out: The file to write, or a folder for it.
-            Unset: report.html in the run's folder, or in the current folder for several runs.
+            Unset: report.html in the run's folder, or in the current folder for a URL or several runs.
     """
+    from lockstep.run import layout
     from lockstep.run.reader import Run
     from lockstep.tools.report import render
 
     opened = [Run(path) for path in {path.resolve(): path for path in runs}.values()]
-    out = out or (opened[0].path if len(opened) == 1 else Path())
+    for run in opened:
+        run.fetch(layout.IMAGES)
+    out = out or (opened[0].path if len(opened) == 1 and isinstance(opened[0].location, Path) else Path())
     if out.is_dir() or not (out.suffix or out.exists()):
         out = out / "report.html"
     if out.is_file() and out.suffix.lower() not in (".html", ".htm"):

@@ -20,6 +20,7 @@ from lockstep.cli.parsing.values import is_switch
 from lockstep.cli.processes import idle_gpus
 from lockstep.durations import to_seconds
 from lockstep.errors import InputError, suggest
+from lockstep.run.remote import download
 from lockstep.tools import gpu_share, sbatch
 from lockstep.tools.sbatch import Directive
 
@@ -284,11 +285,7 @@ def _for_training(request: Request, passed: list[Directive], argv: list[str]) ->
     nproc = request.nproc or job.launch.nproc
     tasks = [int(value) for name, value in passed if name in ("-n", "--ntasks") and value and value.isdecimal()]
     ranks = tasks[-1] if tasks else request.nodes * (nproc or request.gpus or _gres_gpus(passed) or 1)
-    if (
-        ranks > 1
-        and config.micro_batch_size is None
-        and (config.fresh or not Path(config.run_dir, "run.json").exists())
-    ):
+    if ranks > 1 and config.micro_batch_size is None and (config.fresh or not download.has_run(config.run_dir)):
         size = next(size for size in range(max(1, config.batch_size // ranks), 0, -1) if config.batch_size % size == 0)
         raise InputError(
             f"{ranks} processes need micro-batches to share. Add --micro-batch-size {size} to the command."

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import lockstep
+from lockstep import locations
 from lockstep.cli.parsing import recipes
 from lockstep.cli.parsing.arguments import call, is_flag, read, require, value_of, wants_help
 from lockstep.cli.parsing.help import page, usage
@@ -82,7 +83,7 @@ class Command:
             return 0
         values = read(options, argv, prog)
         require(options, values, usage(prog, options))
-        if values["run"] != run.path:
+        if locations.parse(values["run"]) != run.location:
             raise InputError(f"Both {values['run']} and {path} could be RUN. Put the run right after `{prog}`.")
         setup = Setup(**{option.name: values[option.name] for option in self._common([]) if option.name in values})
         run.config = setup.applied_to(run.config)
@@ -120,8 +121,9 @@ class Command:
             return types.MethodType(self.fallback, recipe)
         others = [f"`lockstep {name}`" for name in ("predict", "sample") if hasattr(recipe, name)]
         raise InputError(
-            f"{run.path} comes from the recipe {recipes.short_name(run.recipe or '')}, which has no `{self.method}` "
-            f"method. Its runs work with {', '.join(['`lockstep eval`', *others])} and `lockstep export`."
+            f"{run.location} comes from the recipe {recipes.short_name(run.recipe or '')}, which has no "
+            f"`{self.method}` method. Its runs work with {', '.join(['`lockstep eval`', *others])} and "
+            "`lockstep export`."
         )
 
 

@@ -44,12 +44,12 @@ class _Command:
             for printed in finding.output.splitlines():
                 print(printable(f"{'':<15} | {printed}"))
         if counts[Verdict.FAILED]:
-            print(f"{run} failed verification.")
+            print(f"{opened.location} failed verification.")
             return 1
         if counts[Verdict.NOT_VERIFIABLE]:
-            print(f"{run} is not verifiable in full. Nothing that could be checked is wrong.")
+            print(f"{opened.location} is not verifiable in full. Nothing that could be checked is wrong.")
             return rerunning.NOT_VERIFIABLE
-        print(f"{run} is verified{', apart from what was skipped' if counts[Verdict.SKIPPED] else ''}.")
+        print(f"{opened.location} is verified{', apart from what was skipped' if counts[Verdict.SKIPPED] else ''}.")
         return 0
 
 

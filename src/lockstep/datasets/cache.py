@@ -9,15 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from lockstep.errors import InputError
+from lockstep.run.files import cache_dir as cache_dir
 from lockstep.run.locks import FileLock
-
-
-def cache_dir() -> Path:
-    """Return where downloads and decoded images are kept: $LOCKSTEP_CACHE, else lockstep in the user's cache folder."""
-    chosen = os.environ.get("LOCKSTEP_CACHE")
-    if chosen:
-        return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "lockstep"
 
 
 def once(path: str | Path, make: Callable[[Path], object]) -> Path:

@@ -10,11 +10,14 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from lockstep import locations
 from lockstep.config import Config, flag
 from lockstep.errors import InputError
+from lockstep.locations import Location
 from lockstep.run import manifest, secrets
 from lockstep.run.layout import KEEP
 from lockstep.run.reader import read_header
+from lockstep.run.remote import download, working_copy
 
 _SWITCH = "true|false|yes|no|on|off|0|1"
 _VALUES = {"--fresh": _SWITCH, "--sync-batchnorm": _SWITCH, "--skip-steps": r"[\d,]+"}  # other flags take any one word
@@ -75,9 +78,11 @@ def replay(run_dir: str | Path, step: int, trained_by: Sequence[str]) -> str:
 class Advice:
     """Spells out how to go on: for `lockstep train` as a whole command line, and for a script as fields of Config."""
 
-    def __init__(self, config: Config, typed: Sequence[str] | None = None) -> None:
+    def __init__(self, config: Config, typed: Sequence[str] | None = None, folder: Path | None = None) -> None:
+        """`folder` has the run's records. Unset, it is the one that a job trains in."""
         self._config = config
-        self._run_dir = Path(config.run_dir)
+        self._run_dir = config.run_dir
+        self._folder = folder or working_copy.folder_for(config.run_dir)
         self._typed = secrets.hide_in_command(typed or command())
         self.holds_other_run = False
         """Whether `fresh` has yet to move an earlier run out of the folder."""
@@ -116,17 +121,20 @@ class Advice:
             unset["fresh"] = False
         if self._config.branch_from:
             unset["branch_from"] = None
-        folder = self._run_dir.resolve() if self._run_dir.name in ("", "..") else self._run_dir
-        numbered = (folder.with_name(f"{folder.name}-{number}") for number in itertools.count(2))
-        free = next(path for path in itertools.chain([folder], numbered) if not path.exists())
+        first = self._run_dir
+        if isinstance(first, Path) and first.name in ("", ".."):
+            first = first.resolve()
+        numbered = (locations.parse(f"{first}-{number}") for number in itertools.count(2))
+        free = next(place for place in itertools.chain([first], numbered) if not _is_taken(place))
         return self._spell(unset | changes | {"run_dir": str(free)})
 
     def as_it_was(self) -> str | None:
         """Return the command with the last launch's settings, if `lockstep train` has run this recipe there."""
         with suppress(InputError):
-            recipe = read_header(self._run_dir)["recipe"]
+            recipe = read_header(self._folder)["recipe"]
             if recipe and self._typed[0] == "lockstep" and (recipe in self._typed or recipe.isidentifier()):
-                places = ["--config", str(self._run_dir / "config.yaml"), "--run-dir", str(self._run_dir)]
+                config_file = locations.join(self._run_dir, "config.yaml")
+                places = ["--config", str(config_file), "--run-dir", str(self._run_dir)]
                 launching = [word for name in _LAUNCH for word in _last_use(self._typed, name)]
                 return shlex.join(runnable(["lockstep", "train", recipe, *places, *launching]))
         return None
@@ -137,7 +145,7 @@ class Advice:
 
     def _saved_steps(self) -> list[int]:
         """Return the steps of the checkpoints that the folder will have once this launch has ended."""
-        found = {} if self.holds_other_run else _checkpoints(self._run_dir)
+        found = {} if self.holds_other_run else _checkpoints(self._folder)
         if self.saved is None:
             return list(found)
         newest = sorted({*found, self.saved})[-self._config.keep_checkpoints :]
@@ -149,11 +157,15 @@ class Advice:
         source = str(self._config.branch_from or "")
         if not self.holds_other_run:
             with suppress(InputError, TypeError, KeyError):  # there is no run yet, or it is no branch
-                source = "{parent}@{step}".format(**read_header(self._run_dir)["branch"])
+                source = "{parent}@{step}".format(**read_header(self._folder)["branch"])
         if not source:
             return "", []
-        folder, fork = manifest.parse_place(source)
-        return str(folder), [step for step in _checkpoints(folder) if not fork or step <= fork]
+        with suppress(InputError):  # its store cannot be reached
+            parent, fork = manifest.parse_place(source)
+            folder = download.records_of(parent) if locations.may_follow(parent) else None
+            if folder is not None:
+                return str(parent), [step for step in _checkpoints(folder) if not fork or step <= fork]
+        return "", []
 
     def _spell(self, changes: dict[str, object]) -> str:
         if self._typed[0] != "lockstep":
@@ -184,6 +196,14 @@ def _last_use(words: Sequence[str], name: str) -> list[str]:
             length = 1 if "=" in words[position] else 2
             return list(words[position : position + length])
     return []
+
+
+def _is_taken(location: Location) -> bool:
+    if isinstance(location, Path):
+        return location.exists()
+    with suppress(InputError):  # advice must not fail because the store has gone away
+        return download.has_run(working_copy.folder_for(location)) or download.has_run(location)
+    return False
 
 
 def _checkpoints(run_dir: Path) -> dict[int, Path]:

@@ -1,7 +1,6 @@
 """The values of the settings that a script has left unset."""
 
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from lockstep.cluster.notices import Notices
 from lockstep.compute import models
 from lockstep.config import Config, is_set, with_defaults
 from lockstep.run import manifest
+from lockstep.run.remote import download
 
 
 def fill_in(config: Config, train: Any) -> Config:
@@ -31,11 +31,11 @@ def of_run(config: Config) -> dict[str, Any]:
     config, replay = replay_request.for_replay(config)
 
     def find() -> dict[str, Any]:
-        folders = [] if config.fresh else [Path(config.run_dir)]
+        runs = [] if config.fresh else [config.run_dir]
         if config.branch_from is not None:
-            folders.append(manifest.parse_place(config.branch_from)[0])
-        for folder in folders:
-            for checkpoint in reversed(manifest.checkpoints(folder)):
+            runs.append(manifest.parse_place(config.branch_from)[0])
+        for folder in map(download.records_of, runs):
+            for checkpoint in reversed(manifest.checkpoints(folder) if folder else []):
                 with suppress(OSError, ValueError):  # the resume itself reports a checkpoint that it cannot read
                     return manifest.read(checkpoint)["defaults"]
         return replay.launch["defaults"] if replay and replay.launch else {}

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from lockstep import compat
+from lockstep import compat, locations
 from lockstep.compute import models
 from lockstep.compute.attributes import Attributes
 from lockstep.compute.step_function import StepFunction
@@ -20,8 +20,8 @@ from lockstep.job.arguments import Arguments
 from lockstep.job.differences import check_ranks
 from lockstep.job.runtime import Runtime
 from lockstep.parallel import sharing
-from lockstep.run import manifest
 from lockstep.run.reader import WEIGHT_FILES, Run, read_weights
+from lockstep.run.remote import download
 
 
 class Replica:
@@ -112,18 +112,17 @@ class Replica:
         """Give the model those weights for good."""
         models.load(self.model, self._weights_of(run_dir, which))
 
-    def refuse_unused_run(self, run_dir: Path) -> None:
+    def refuse_unused_run(self, run_dir: str | Path) -> None:
         """Raise if the folder has weights for this model, and the model has none of them.
 
         The user of a trainer that only evaluates may expect it to have loaded the run in its folder.
         """
-        if not (run_dir / "run.json").exists():
+        if not download.has_run(run_dir):
             return
         run = Run(run_dir)
         live = {key: value for key, value in models.entries(self.model).items() if torch.is_tensor(value)}
-        saved_steps = [manifest.step_of(path) for path in run.checkpoints()]
         fits = False
-        for step, which in itertools.product([None, *reversed(saved_steps)], WEIGHT_FILES):
+        for step, which in itertools.product([None, *reversed(run.saved_steps())], WEIGHT_FILES):
             with suppress(InputError):  # the run has no such weights, or they are another model's
                 stored = models.fitted(self.model, run.weights(which, step=step), run_dir)  # type: ignore[arg-type]
                 fits = True
@@ -152,7 +151,7 @@ class Replica:
 
     def _first_weights(self, init_from: str | Path | None) -> dict[str, torch.Tensor]:
         if init_from is not None:
-            return models.fitted(self.model, read_weights(Path(init_from)), init_from)
+            return models.fitted(self.model, read_weights(locations.parse(init_from)), init_from)
         return {key: value.detach() for key, value in models.entries(self.model).items() if torch.is_tensor(value)}
 
 

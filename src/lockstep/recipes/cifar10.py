@@ -79,5 +79,5 @@ class Cifar10(Classifier):
         splits = lockstep.datasets.cifar10(data or self.data, val_fraction=self.val_fraction)
         name = split or ("val" if "val" in splits else "test")
         if name not in splits:
-            raise lockstep.InputError(f"{run.path} trained on all the training images. Give --split test.")
+            raise lockstep.InputError(f"{run.location} trained on all the training images. Give --split test.")
         return name, splits[name]

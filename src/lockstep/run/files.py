@@ -20,6 +20,14 @@ _FIXES = {
 }
 
 
+def cache_dir() -> Path:
+    """Return where downloads and decoded images are kept: $LOCKSTEP_CACHE, else lockstep in the user's cache folder."""
+    chosen = os.environ.get("LOCKSTEP_CACHE")
+    if chosen:
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "lockstep"
+
+
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Turn a failed write into an error that names the path, the cause and the fix."""

@@ -1,13 +1,17 @@
 """Where a branch comes from. Its own files begin at the fork, and the steps before that are in its parent's."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
+from lockstep import locations
 from lockstep.errors import InputError
+from lockstep.locations import Location
 from lockstep.run import layout, manifest
 from lockstep.run.reader import Checksums, Run, read_checksums, read_header
+from lockstep.run.remote import download
 
 T = TypeVar("T")
 
@@ -15,7 +19,7 @@ T = TypeVar("T")
 class Fork(NamedTuple):
     """Where a run has branched from its parent."""
 
-    parent: str  # its folder, when the branch began
+    parent: str  # its folder or URL, when the branch began
     parent_id: str
     step: int
     changes: list[str]
@@ -43,10 +47,14 @@ def parent_of(run: Run) -> Run | None:
     fork = fork_of(run)
     if fork is None:
         return None
-    for path in _places_to_look(run, Path(fork.parent)):
-        with suppress(InputError, OSError):
-            if read_header(path)["id"] == fork.parent_id:
-                return Run(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+    with suppress(InputError):  # the store that it was in cannot be reached
+        for place in _places_to_look(run, locations.parse(fork.parent)):
+            if isinstance(place, Path) and place.is_relative_to(Path.cwd()):
+                place = place.relative_to(Path.cwd())
+            with suppress(InputError, OSError):
+                candidate = Run(place)
+                if candidate.id == fork.parent_id:
+                    return candidate
     return None
 
 
@@ -55,7 +63,7 @@ def parents_checkpoint(run: Run) -> Path | None:
     parent = parent_of(run)
     if parent is None:
         return None
-    checkpoint = manifest.folder_for(parent.path, start_of(run))
+    checkpoint = parent.checkpoint(start_of(run))
     return checkpoint if manifest.damage(checkpoint) is None else None
 
 
@@ -94,9 +102,14 @@ def _with_inherited(run: Run, read: Callable[[Run], dict[int, T]]) -> dict[int, 
     return by_step
 
 
-def _places_to_look(branch: Run, recorded: Path) -> Iterator[Path]:
+def _places_to_look(branch: Run, recorded: Location) -> Iterator[Location]:
     """Yield where the parent was. After a move or a --fresh, it may be beside the branch or beside that place."""
-    yield recorded
-    for home in (branch.path.resolve().parent, recorded.parent):
+    if isinstance(recorded, Path):
+        yield recorded
+    homes = [place.resolve().parent for place in (branch.location, recorded) if isinstance(place, Path)]
+    for home in homes:
         for header in home.glob(f"*/{layout.HEADER}"):
             yield header.parent
+    if isinstance(recorded, str) and locations.may_follow(recorded):
+        yield recorded
+        yield from itertools.takewhile(download.has_run, (f"{recorded}.old-{number}" for number in itertools.count(1)))

@@ -24,7 +24,7 @@ _HELD_BY_ANOTHER = (errno.EAGAIN, errno.EACCES)
 class FolderLock:
     """Keeps a second job out of a run folder. The system frees it however the process ends."""
 
-    def __init__(self, folder: Path, shown: Path, wait_seconds: float, say: Callable[[str], None]) -> None:
+    def __init__(self, folder: Path, shown: Path | str, wait_seconds: float, say: Callable[[str], None]) -> None:
         self._folder = folder
         self._shown = shown
         self._file = folder / layout.LOCK
@@ -34,6 +34,10 @@ class FolderLock:
         self._created: list[Path] = []  # by `acquire`, innermost first
         self._file_inode: int | None = None  # the file is held open, so no other can get this number
         self._folder_inode = 0
+
+    @property
+    def is_held(self) -> bool:
+        return self._descriptor is not None
 
     @property
     def is_same_folder(self) -> bool:
@@ -49,7 +53,7 @@ class FolderLock:
 
     def acquire(self, create: bool) -> None:
         """Take the lock, or refuse a folder that another job has. With `create`, make the folder if need be."""
-        if not create and not self._file.exists():
+        if self.is_held or (not create and not self._file.exists()):
             return
         try:
             self._created = [path for path in (self._file, *self._file.parents) if not path.exists()]
@@ -58,6 +62,11 @@ class FolderLock:
         except OSError as error:
             if not create:
                 return  # a run that may only be read can still be evaluated
+            if isinstance(self._shown, str):
+                raise InputError(
+                    f"Cannot write in {self._folder}, the local copy of {self._shown}: {error.strerror}. "
+                    "Set LOCKSTEP_CACHE to a writable folder."
+                ) from None
             raise InputError(f"Cannot write in {self._shown}: {error.strerror}. Give another --run-dir.") from None
 
         deadline = time.monotonic() + self._wait_seconds

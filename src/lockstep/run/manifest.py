@@ -10,7 +10,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict, cast
 
+from lockstep import locations
 from lockstep.errors import InputError
+from lockstep.locations import Location
 from lockstep.run import files, layout, upgrade
 from lockstep.run.upgrade import FORMAT
 
@@ -50,7 +52,7 @@ class Branch(TypedDict):
     """Where a run has branched from another."""
 
     parent: str
-    """The parent's folder, when the branch began."""
+    """The parent's folder or URL, when the branch began."""
     parent_id: str
     step: int
     changes: list[str]
@@ -110,7 +112,7 @@ class Manifest(StateEntries):
     """The `keys` and the `weights_sha256` of each file of frozen weights beside that folder."""
 
 
-def check_format(version: Any, path: Path) -> None:
+def check_format(version: Any, path: Location) -> None:
     """Refuse a file that a later release has written."""
     if not isinstance(version, int) or version > FORMAT:
         raise InputError(
@@ -123,17 +125,22 @@ def folder_for(run_dir: Path, step: int) -> Path:
     return run_dir / layout.CHECKPOINTS / f"step-{step:08}"
 
 
+def location_for(run: Location, step: int) -> Location:
+    """Return how the user would name that step's checkpoint."""
+    return locations.join(run, folder_for(Path(), step).as_posix())
+
+
 def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.removeprefix("step-"))
 
 
-def parse_place(place: str | Path) -> tuple[Path, int | None]:
-    """Return the run folder and the step in `runs/a@4000`, `runs/a/checkpoints/step-00004000` or `runs/a`."""
+def parse_place(place: str | Path) -> tuple[Location, int | None]:
+    """Return the run and the step in `runs/a@4000`, `runs/a/checkpoints/step-00004000` or `runs/a`."""
     text = str(place)
     match = re.fullmatch(r"(.+)/checkpoints/step-(\d+)/?", text) or re.fullmatch(r"(.+)@(\d+)", text)
     if match is None or Path(text, layout.HEADER).exists():
-        return Path(text), None
-    return Path(match[1]), int(match[2])
+        return locations.parse(text), None
+    return locations.parse(match[1]), int(match[2])
 
 
 def checkpoints(run_dir: Path) -> list[Path]:

@@ -9,9 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
+from lockstep import locations
 from lockstep.config import Config
 from lockstep.errors import InputError, suggest
+from lockstep.locations import Location
 from lockstep.run import files, layout, manifest, summary, upgrade
+from lockstep.run.remote import download
 from lockstep.text import listed
 
 WEIGHT_FILES = {"best": layout.BEST, "ema": layout.EMA, "last": layout.MODEL}
@@ -96,12 +99,13 @@ def read_checksums(path: Path) -> dict[int, Checksums]:
     return checksums
 
 
-def read_weights(path: Path) -> dict[str, Any]:
+def read_weights(location: Location) -> dict[str, Any]:
     """Return the last weights of a run folder, or those of a checkpoint, a safetensors file or a torch state dict."""
     from lockstep.run.tensors import integrity, torch_files
 
-    if (path / layout.HEADER).exists():
-        return Run(path).weights("last")
+    if download.has_run(location):
+        return Run(location).weights("last")
+    path = download.as_file(location)
     if path.is_dir():
         path = path / layout.MODEL
     if not path.is_file():
@@ -112,14 +116,17 @@ def read_weights(path: Path) -> dict[str, Any]:
 
 
 class Run:
-    """A run folder, finished or in progress. Reading never changes it.
+    """A run, finished or in progress. Reading never changes it.
+
+    A run at a URL is read as it was when this object was made. Its weights are downloaded when they are asked for.
 
     Example:
         run = Run("runs/digits")
         model.load_state_dict(run.weights("best"))
 
     Attributes:
-        path: The folder.
+        location: The folder, or the URL as a string.
+        path: The folder. For a URL it is a temporary one, with the run's records and what has been fetched.
         id: A random name that the run keeps through restarts and moves.
         config: The settings of the last launch.
         recipe: The recipe's name, or None for a script's run.
@@ -128,7 +135,9 @@ class Run:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(os.path.expanduser(path))
+        self.location = locations.parse(path)
+        self._copy: download.Copy | None = None
+        self.path = self.location if isinstance(self.location, Path) else self._copy_records(self.location)
         header = read_header(self.path)
         known = {field.name for field in dataclasses.fields(Config)}
         self.id: str = header["id"]
@@ -136,10 +145,10 @@ class Run:
         self.settings: dict[str, Any] = header["settings"]
         self.info: dict[str, Any] = header["info"]
         values = {name: value for name, value in header["config"].items() if name in known}
-        self.config = dataclasses.replace(Config(**values), run_dir=self.path)
+        self.config = dataclasses.replace(Config(**values), run_dir=self.location)
 
     def __repr__(self) -> str:
-        return f"Run({str(self.path)!r})"
+        return f"Run({str(self.location)!r})"
 
     @property
     def summary(self) -> dict[str, Any] | None:
@@ -168,8 +177,26 @@ class Run:
             raise InputError(f"{path} is damaged: {error}. Restore it from a copy.") from None
 
     def checkpoints(self) -> list[Path]:
-        """Return the checkpoints' folders, oldest first."""
+        """Return the checkpoints' folders, oldest first. For a run at a URL, this downloads all of them."""
+        self.fetch(layout.CHECKPOINTS)
         return manifest.checkpoints(self.path)
+
+    def saved_steps(self) -> list[int]:
+        """Return the steps that have a checkpoint, in order."""
+        return [manifest.step_of(path) for path in manifest.checkpoints(self.path)]
+
+    def fetch(self, name: str | Path = "") -> Path:
+        """Return the local path of one of the run's files or folders. For a URL it is downloaded first, if it exists.
+
+        Unset, `name` is the whole run.
+        """
+        if self._copy is not None:
+            self._copy.fetch("/".join(Path(name).parts))
+        return self.path / name
+
+    def checkpoint(self, step: int) -> Path:
+        """Return the folder of that step's checkpoint, which need not exist. For a URL it is downloaded first."""
+        return self.fetch(manifest.folder_for(Path(), step))
 
     def weights(
         self, which: Literal["best", "ema", "last"] | None = None, *, step: int | None = None
@@ -183,9 +210,12 @@ class Run:
             raise InputError(f"There are no {which!r} weights. {suggest(which, WEIGHT_FILES)}")
         choices = ["best", "ema", "last"] if step is None else ["ema", "last"]
         for choice in [which] if which else choices:
-            checkpoint = self._checkpoint_to_read(choice, step)
+            checkpoint = None
             try:
+                checkpoint = self._checkpoint_to_read(choice, step)
                 entries = self._read_weights(choice, checkpoint)
+            except download.PrunedError:
+                return Run(self.location).weights(which, step=step)
             except (InputError, OSError):
                 if checkpoint is None or checkpoint.exists():
                     raise
@@ -197,14 +227,20 @@ class Run:
         if which == "ema":
             cause += ", or ran without ema"
         missing = f"{which} weights" if which else "weights"
-        raise InputError(f"{self.path} has no {missing}: {cause}.")
+        raise InputError(f"{self.location} has no {missing}: {cause}.")
+
+    def _copy_records(self, url: str) -> Path:
+        self._copy = download.copy_of(url)
+        if self._copy is None:
+            raise InputError(download.explain_missing_run(url))
+        return self._copy.folder
 
     def _read_weights(self, which: str, checkpoint: Path | None) -> dict[str, Any] | None:
         """Return those weights from the checkpoint, or else from the top-level file. None if there are none."""
         from lockstep.run.tensors import checkpoints, integrity
 
         if checkpoint is None or which == "best":
-            path = (checkpoint or self.path) / WEIGHT_FILES[which]
+            path = checkpoint / layout.BEST if checkpoint else self.fetch(WEIGHT_FILES[which])
             if which == "last":
                 path = integrity.last_weights_file(self.path)
             return integrity.read_checked(path) if path.is_file() else None
@@ -220,7 +256,7 @@ class Run:
 
         best.safetensors always is. The other two are written only at a clean end, so a checkpoint may be newer.
         """
-        steps = [manifest.step_of(path) for path in self.checkpoints()]
+        steps = self.saved_steps()
         if step is None:
             ended = self.summary
             has_ended_cleanly = ended is not None and ended["status"] != "failed"
@@ -229,15 +265,15 @@ class Run:
             step = steps[-1]
         if step not in steps:
             raise InputError(
-                f"{self.path} has no checkpoint of step {step}. It has those of the steps: "
+                f"{self.location} has no checkpoint of step {step}. It has those of the steps: "
                 f"{listed(steps, 40) or 'none'}. With keep_every, a run keeps more of them."
             )
-        checkpoint = manifest.folder_for(self.path, step)
+        checkpoint = self.checkpoint(step)
         fault = manifest.damage(checkpoint)
         if fault and checkpoint.exists():
             raise InputError(
-                f"{checkpoint} is damaged: {fault}. Choose another of the steps {listed(steps, 40)}, or resume the "
-                "run, which goes back to a whole checkpoint."
+                f"{manifest.location_for(self.location, step)} is damaged: {fault}. Choose another of the steps "
+                f"{listed(steps, 40)}, or resume the run, which goes back to a whole checkpoint."
             )
         return checkpoint
 

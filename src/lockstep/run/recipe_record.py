@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from lockstep import params
+from lockstep import locations, params
 from lockstep.config import Config
 from lockstep.run import secrets
 
@@ -57,7 +57,7 @@ def settings_of(recipe: Any) -> dict[str, Any]:
 
 def _plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
-        return os.path.abspath(value)
+        return str(value).replace(":/", "://", 1) if locations.is_url(value) else os.path.abspath(value)
     if isinstance(value, enum.Enum):
         return value.name
     if isinstance(value, tuple | list):

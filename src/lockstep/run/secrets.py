@@ -1,5 +1,6 @@
 """Keeping passwords and access tokens out of a run folder, as people share those. This module does not import torch."""
 
+import os
 import re
 import sys
 from collections.abc import Mapping, Sequence
@@ -20,6 +21,7 @@ _SECRET_PATTERNS = re.compile(
     r"|(?P<before>://[^\s/:@]*:)[^\s/@]+(?=@)"
     r"|(?P<query>[?&][\w-]*(?i:token|signature|sig|api_?key|password|secret)=)[^\s&'\"]+"
 )
+_IN_ENVIRONMENT = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 _SHORTEST = 6  # a shorter secret would also be found inside ordinary words and numbers
 
 _from_settings: set[str] = set()
@@ -65,6 +67,7 @@ def _without_secrets(value: Any) -> Any:
 def hide(text: str) -> str:
     """Return the text without this process's secrets, which may turn up in a traceback or in a printed line."""
     known = {*_secrets_in(sys.argv).values(), *_from_settings}
+    known.update(os.environ.get(name, "") for name in _IN_ENVIRONMENT)
     for value in sorted(known, key=len, reverse=True):  # one secret may contain another
         if len(value) >= _SHORTEST:
             text = text.replace(value, HIDDEN)

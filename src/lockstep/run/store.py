@@ -14,6 +14,7 @@ import itertools
 import json
 import os
 import shutil
+import threading
 import uuid
 import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -23,11 +24,13 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.errors import InputError, RunError
+from lockstep.locations import Location
 from lockstep.run import files, layout, manifest, summary
 from lockstep.run.locks import FolderLock
 from lockstep.run.manifest import Manifest, StateEntries
 from lockstep.run.reader import read_header
 from lockstep.run.recipe_record import as_config_file
+from lockstep.run.remote.working_copy import folder_for
 from lockstep.run.tensors import checkpoints, frozen, weights
 from lockstep.run.tensors.checkpoints import Draft, Payload
 from lockstep.run.tensors.shards import Shards
@@ -38,16 +41,39 @@ class RunStore:
 
     Attributes:
         path: The absolute path, as the script may change its current folder later.
-        shown: The path as the user gave it, for messages.
+        shown: The path or the URL as the user gave it, for messages.
     """
 
-    def __init__(self, path: Path, restarted: bool, say: Callable[[str], None]) -> None:
-        self.path = path.absolute()
-        self.shown = path
+    def __init__(self, location: Location, restarted: bool, say: Callable[[str], None]) -> None:
+        self._as_given = folder_for(location)
+        self.path = self._as_given.absolute()
+        self.shown = location
         self._say = say
         # After a restart, the job's own earlier leader may still be finishing a save.
-        self._lock = FolderLock(self.path, path, wait_seconds=60.0 if restarted else 2.0, say=say)
+        self._lock = FolderLock(self.path, location, wait_seconds=60.0 if restarted else 2.0, say=say)
         self._earlier_launches: list[str] = []
+        self._changing = threading.RLock()  # held while checkpoints are renamed, so that an upload sees none of that
+
+    # For a run at a URL, remote_store.py fills these in. On a disk there is nothing to do.
+
+    def connect(self) -> None:
+        """Bring the folder into line with the URL. The leader calls this before it looks at the folder."""
+
+    def fetch(self, path: Path) -> None:
+        """Download a checkpoint or a file of weights, if only the URL has it."""
+
+    def hurry(self) -> None:
+        """Say that the next checkpoint is the last, so that it is uploaded before anything else."""
+
+    def upload(self, in_a_hurry: bool = False) -> None:
+        """Wait until the URL has the folder. `in_a_hurry` leaves out older checkpoints that are not kept for good."""
+
+    def upload_or_warn(self) -> None:
+        """Upload in a hurry, after a failure. Another error must not take the place of that."""
+        try:
+            self.upload(in_a_hurry=True)
+        except (InputError, RunError) as error:
+            self._say(f"Warning: {error}")
 
     # Looking at the folder, and taking it
 
@@ -118,7 +144,7 @@ class RunStore:
                     (target / name).rename(real / name)
         self.unlock()
         self.lock(create=True)
-        shown_target = self.shown.with_name(target.name) if real == self.path else target
+        shown_target = self._as_given.with_name(target.name) if real == self.path else target
         self._say(f"Moved the earlier run to {shown_target}.")
 
     @contextmanager
@@ -251,7 +277,7 @@ class RunStore:
         for replaced in self.path.glob(f"{layout.CHECKPOINTS}/step-*.replaced"):
             with suppress(OSError):  # its replacement is there, unless a kill came between the two renames of `commit`
                 os.rename(replaced, replaced.with_suffix(""))
-        newest = checkpoints.newest_whole(self.shown, self._say)
+        newest = checkpoints.newest_whole(self._as_given, self._say, self.fetch)
         return None if newest is None else manifest.read(newest)
 
     def open_shards(self, ranks: int, target: Path) -> Shards:
@@ -283,10 +309,11 @@ class RunStore:
 
         final = manifest.folder_for(self.path, entries["step"])
         replaced = final.with_suffix(".replaced")
-        if final.exists():  # no system call replaces a folder in one go
-            shutil.rmtree(replaced, ignore_errors=True)
-            os.rename(final, replaced)
-        os.rename(draft.folder, final)
+        with self._changing:
+            if final.exists():  # no system call replaces a folder in one go
+                shutil.rmtree(replaced, ignore_errors=True)
+                os.rename(final, replaced)
+            os.rename(draft.folder, final)
         files.sync(final.parent)
         shutil.rmtree(replaced, ignore_errors=True)
 
@@ -300,7 +327,7 @@ class RunStore:
                 continue
             # It is renamed first, so that a kill cannot leave half a checkpoint under a real name.
             doomed = checkpoint.with_name(f".tmp-old-{checkpoint.name}")
-            with suppress(OSError):
+            with self._changing, suppress(OSError):
                 checkpoint.rename(doomed)
             shutil.rmtree(doomed, ignore_errors=True)
         frozen.prune(self.path)
@@ -332,13 +359,15 @@ class RunStore:
 
     def distrust_after(self, step: int) -> None:
         """Take the later checkpoints out of use, and with them the best weights, which may come from one of them."""
-        self._set_aside_after(step, "untrusted")
-        best = self.path / layout.BEST
-        if best.exists():
-            best.rename(self.path / f"{layout.BEST}.untrusted")
-        trusted = manifest.checkpoints(self.path)
-        if trusted and (trusted[-1] / layout.BEST).exists():
-            self._copy_out(trusted[-1], layout.BEST)
+        with self._changing:
+            self._set_aside_after(step, "untrusted")
+            best = self.path / layout.BEST
+            if best.exists():
+                best.rename(self.path / f"{layout.BEST}.untrusted")
+            trusted = manifest.checkpoints(self.path)
+            if trusted and (trusted[-1] / layout.BEST).exists():
+                self._copy_out(trusted[-1], layout.BEST)
+        self.upload_or_warn()
 
     def _set_aside_after(self, step: int, reason: str) -> None:
         """Rename the checkpoints after a step, as training will need their names again."""
@@ -385,7 +414,7 @@ class RunStore:
         except (FileNotFoundError, ValueError):
             if manifest.checkpoints(self.path) or not self.is_run:
                 return {}
-        return read_header(self.shown if self.shown.absolute() == self.path else self.path)
+        return read_header(self._as_given if self._as_given.absolute() == self.path else self.path)
 
     def _refuse_foreign_files(self) -> None:
         clashes = [name for name in layout.OVERWRITTEN if (self.path / name).exists()]

@@ -34,12 +34,14 @@ def diff(first: Run, second: Run) -> Diff:
     start = max(min(map(lineage.start_of, lineage.ancestry(run))) for run in runs)
     for run, step in zip(runs, steps, strict=True):
         if not step:
-            raise InputError(f"{run.path} has no losses to compare: it has not finished a step. Try again once it has.")
+            raise InputError(
+                f"{run.location} has no losses to compare: it has not finished a step. Try again once it has."
+            )
     saved = _saved_weights(first), _saved_weights(second)
     if min(steps) <= start and not saved[0].keys() & saved[1].keys():
         raise InputError(
-            f"{first.path} and {second.path} have no step in common: one ends at step {min(steps)}, and the other is a "
-            f"branch whose steps before step {start + 1} are its parent's. Put that parent beside it."
+            f"{first.location} and {second.location} have no step in common: one ends at step {min(steps)}, and the "
+            f"other is a branch whose steps before step {start + 1} are its parent's. Put that parent beside it."
         )
     common = range(start + 1, min(steps) + 1)
     parting = compare.earliest(
@@ -59,9 +61,9 @@ def diff(first: Run, second: Run) -> Diff:
 
 def _saved_weights(run: Run) -> dict[int, Path]:
     """Return the weight files that the run has, by step. At its end, that is the one that people take away."""
-    paths = {manifest.step_of(folder): folder / WEIGHT_FILES["last"] for folder in run.checkpoints()}
+    paths = {step: run.fetch(manifest.folder_for(Path(), step) / WEIGHT_FILES["last"]) for step in run.saved_steps()}
     end = _end(run)
-    if end and (run.path / WEIGHT_FILES["last"]).is_file():
+    if end and run.fetch(WEIGHT_FILES["last"]).is_file():
         paths[end] = integrity.last_weights_file(run.path)
     return {step: path for step, path in paths.items() if path.is_file()}
 
@@ -93,7 +95,7 @@ def _in_averages(first: Run, second: Run) -> Iterator[Parting]:
 
     The moving average feeds no loss. The best weights are left out, as they follow eval_every.
     """
-    paths = [run.path / WEIGHT_FILES["ema"] for run in (first, second)]
+    paths = [run.fetch(WEIGHT_FILES["ema"]) for run in (first, second)]
     end = _end(first)
     if end and end == _end(second) and all(path.is_file() for path in paths):
         yield from compare.in_weights(paths[0], paths[1], end, "the averaged weights")

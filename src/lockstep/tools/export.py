@@ -92,7 +92,7 @@ def _weights(run: Run, which: Any) -> tuple[str, dict[str, Any]]:
     If `which` is unset, they are the best, or else the average, or else the last. In a run that has not ended, the
     average is only in the checkpoints.
     """
-    if which is None and (run.path / WEIGHT_FILES["best"]).is_file():
+    if which is None and run.fetch(WEIGHT_FILES["best"]).is_file():
         which = "best"
     elif which is None:
         which = "ema" if run.config.ema else "last"

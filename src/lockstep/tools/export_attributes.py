@@ -17,13 +17,14 @@ Changed = dict[str, dict[str, Any]]
 
 def of_run(run: Run) -> Changed:
     """Return those of the newest checkpoint."""
-    for folder in reversed(run.checkpoints()):
+    for step in reversed(run.saved_steps()):
+        folder = manifest.folder_for(run.path, step)
         try:
             content = manifest.read(folder)
         except (OSError, ValueError):
             continue
         saved = content["state"]["attributes"]
-        if codec.tensor_entries(saved) and manifest.damage(folder):
+        if codec.tensor_entries(saved) and manifest.damage(run.checkpoint(step)):
             continue
         return _decoded(saved, folder, content)
     return {}

@@ -46,16 +46,16 @@ def parts_of(run: Run) -> list[dict[str, Any]]:
     parts = read_header(run.path).get("pretrained")
     if parts is None:
         raise InputError(
-            f"{run.path} has no record of the model's config. Run its training command once "
+            f"{run.location} has no record of the model's config. Run its training command once "
             "more, which trains no further if the run has finished, and then export it."
         )
     if not parts:
         raise InputError(
-            f"The model of {run.path} has no transformers model or PEFT adapter in it. Use --format safetensors."
+            f"The model of {run.location} has no transformers model or PEFT adapter in it. Use --format safetensors."
         )
     for part in parts:
         if "problem" in part:
-            raise InputError(f"The model of {run.path} cannot be exported: {part['problem']}. {_IN_SCRIPT}")
+            raise InputError(f"The model of {run.location} cannot be exported: {part['problem']}. {_IN_SCRIPT}")
     return parts
 
 

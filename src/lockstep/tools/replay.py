@@ -31,22 +31,22 @@ def plan(run: Run, step: int) -> Plan:
     last = _last_step(run)
     if not 1 <= step <= last:
         have = f"Its steps are 1 to {last}." if last else "It has not finished one yet."
-        raise InputError(f"{run.path} has no step {step}. {have}")
+        raise InputError(f"{run.location} has no step {step}. {have}")
     owner = lineage.owner(run, step)
     if owner is None:
         fork = lineage.fork_of(lineage.ancestry(run)[-1])
         assert fork
         raise InputError(
-            f"Step {step} was trained before {run.path} branched, by a run that is no longer at {fork.parent}. "
+            f"Step {step} was trained before {run.location} branched, by a run that is no longer at {fork.parent}. "
             f"Put that beside it, or replay a step after {fork.step}."
         )
-    for checkpoint in reversed(owner.checkpoints()):
-        if manifest.step_of(checkpoint) < step and manifest.damage(checkpoint) is None:
-            return Plan(owner, step, manifest.step_of(checkpoint), checkpoint)
+    for saved in reversed(owner.saved_steps()):
+        if saved < step and manifest.damage(owner.checkpoint(saved)) is None:
+            return Plan(owner, step, saved, owner.checkpoint(saved))
     start = lineage.start_of(owner)
     if start and not lineage.parents_checkpoint(owner):
         raise InputError(
-            f"{owner.path} has no whole checkpoint before step {step}, and no parent at hand has that of its fork, "
+            f"{owner.location} has no whole checkpoint before step {step}, and no parent at hand has that of its fork, "
             f"step {start}. Restore one from a copy."
         )
     return Plan(owner, step, start, None)
@@ -109,11 +109,11 @@ def _failure(planned: Plan, replayer: Replayer, started: Replay) -> Exception:
     if started.first_launch() is None and replayer.lost_input:
         return InputError(f"Step {planned.step} cannot be replayed: {replayer.lost_input}.")
     text = f"The replay of step {planned.step} ended with status {started.status}."
-    output = started.output().replace(str(started.folder), str(planned.run.path))
+    output = started.output().replace(str(started.folder), str(planned.run.location))
     if started.status != 2:
         return RunError(f"{text}\n{output}".strip())
     cause = output.rpartition("error: ")[2].partition(" Put that back")[0]
-    return InputError(f"{text} It needs the command and the data that trained {planned.run.path}.\n{cause}".strip())
+    return InputError(f"{text} It needs the command and the data that trained {planned.run.location}.\n{cause}".strip())
 
 
 def _compare(planned: Plan, started: Replay, found: dict[str, Any]) -> tuple[Verdict, str]:

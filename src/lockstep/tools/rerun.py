@@ -17,6 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from lockstep import locations
 from lockstep.cluster import replay_request, signals
 from lockstep.errors import InputError
 from lockstep.job.strategies import DEFAULT_STRATEGY, STRATEGIES
@@ -92,7 +93,7 @@ class Replayer:
         if self.command or (isinstance(self.run.recipe, str) and self.run.recipe in BUILT_IN):
             return None
         example = "lockstep train file.py:Name" if self.run.recipe else "python train.py"
-        return f"your own code trained them, so give its command: lockstep verify {self.run.path} -- {example}"
+        return f"your own code trained them, so give its command: lockstep verify {self.run.location} -- {example}"
 
     @property
     def lost_input(self) -> str | None:
@@ -100,7 +101,7 @@ class Replayer:
         settings = {} if self.command else self.run.settings | {"init_from": self.run.config.init_from}
         for name in ("data", "weights", "init_from", "map_run"):
             path = self.data if name == "data" and self.data else settings.get(name)
-            if isinstance(path, str | Path) and not os.path.exists(path):
+            if isinstance(path, str | Path) and not os.path.exists(path) and not locations.is_url(path):
                 if name == "data":
                     return f"the data is not at {path}; say where it is now with --data"
                 return f"{path} is gone; put it back, or give the whole training command after --"
@@ -144,7 +145,7 @@ class Replayer:
         settings = {
             "skip_steps": sorted(listed),
             "on_nonfinite": "skip" if skipped - listed else "stop",
-            "branch_from": parent and f"{parent.path.absolute()}@{lineage.start_of(self.run)}",
+            "branch_from": parent and f"{locations.absolute(parent.location)}@{lineage.start_of(self.run)}",
         }
         # A run may have changed its strategy. That matters only if one of them clips to other bits than the default.
         strategy = _strategy_of(launch.get("config", {}))

@@ -172,6 +172,7 @@ class Session:
         is_replay = bool(self._plan.replay_steps)
         self._rescue.point = None
         self._launch.open()
+        self._launch.hurry()
         self._save()
         self._rescue.point = NOTHING_TO_UNDO
         self._has_saved_last_step = True
@@ -237,8 +238,10 @@ class Session:
                 # A fingerprint calls the step and reads the data. After a hang that may hang again, and lose the save.
                 world = self._runtime.world
                 has_hung = any(world.all_gather(world.monitor.hang is not None))
+                self._launch.hurry()
                 self._save(with_fingerprint=not has_hung)
             self._saves.wait()
+            self._launch.upload_after_failure()
         except Exception as error:  # it must not take the place of the user's
             say(f"Step {step} could not be saved: {error}")
             return False
@@ -361,7 +364,7 @@ class Launch:
             with runtime.watchdog.patient("saving"):
                 self._checkpointer.close()
                 self._reporter.close()
-            self._record.store.unlock()
+                self._record.store.unlock()
 
     def begin(self, plan: Plan, check_job: Callable[[], None]) -> None:
         """Lock the folder, say what is about to be trained, and run the checks."""
@@ -395,6 +398,15 @@ class Launch:
         self._record.update()
         self._reporter.flush()
 
+    def hurry(self) -> None:
+        """Say that the next checkpoint is this launch's last. For a run at a URL, it then goes before all else."""
+        self._record.store.hurry()
+
+    def upload_after_failure(self) -> None:
+        """Send what has been saved to the run's URL. All ranks wait, or a launcher might end the leader meanwhile."""
+        with self._runtime.watchdog.patient("saving"):
+            self._world.on_leader(self._record.store.upload_or_warn)
+
     def conclude(
         self,
         ending: Ending,
@@ -418,7 +430,8 @@ class Launch:
                 if may_requeue and slurm.requeue(None if ending.job_ending else ending.signal):
                     self._runtime.console.say("Slurm will run this job again.")
 
-        self._world.on_leader(conclude_on_leader)
+        with self._runtime.watchdog.patient("saving"):
+            self._world.on_leader(conclude_on_leader)
         self.release()
 
     def _first_line(self, plan: Plan) -> str:

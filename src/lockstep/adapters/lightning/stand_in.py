@@ -15,6 +15,7 @@ from lockstep.adapters.lightning.metric_objects import MetricObjects
 from lockstep.cluster.world import World
 from lockstep.config import Config
 from lockstep.errors import InputError
+from lockstep.run.remote import working_copy
 
 _PRECISIONS = {"fp32": "32-true", "bf16": "bf16-mixed", "fp16": "16-mixed"}
 _CANNOT_LOG = ("setup", "configure_model", "configure_optimizers", "on_fit_start", "on_train_end", "on_fit_end")
@@ -70,7 +71,7 @@ class StandIn(Refusing):
     def __init__(self, config: Config, world: World, datamodule: Any, refuse: Callable[[str], None]) -> None:
         fix = "Give the module that value as an argument, or do that work in a loop over trainer.steps()."
         super().__init__("self.trainer", fix)
-        folder = str(config.run_dir)
+        folder = str(working_copy.folder_for(config.run_dir))
         logger = _logger(folder)
         self.provide(changing={}, _refuse=refuse)  # `changing` has the attributes that differ from step to step
         self.provide(world_size=1, num_devices=1, num_nodes=1, accumulate_grad_batches=1)

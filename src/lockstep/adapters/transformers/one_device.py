@@ -1,9 +1,9 @@
 """Having transformers and Accelerate see one device in each process, whatever has launched it."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,12 +32,13 @@ def _noting(built: list[Any]) -> Callable[..., None]:
     original = transformers.Trainer.__init__
 
     def __init__(trainer: Any, model: Any = None, args: Any = None, *more: Any, **options: Any) -> None:
-        had_folder = args is None or os.path.exists(args.output_dir)
+        folder = Path(args.output_dir if args else ".")  # transformers takes a URL for a folder too
+        missing = [path for path in (folder, *folder.parents) if not path.exists()]
         original(trainer, model, args, *more, **options)
         built.append(trainer)
-        if not had_folder and args.should_save:
+        for path in missing if args and args.should_save else ():
             with suppress(OSError):  # a job that is refused must leave nothing
-                os.rmdir(args.output_dir)
+                path.rmdir()
 
     return __init__
 

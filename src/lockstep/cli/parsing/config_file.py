@@ -7,11 +7,13 @@ from typing import Any
 
 import yaml
 
+from lockstep import locations
 from lockstep.cli.parsing import params
 from lockstep.cli.parsing.hints import hint
 from lockstep.cli.parsing.options import Option
 from lockstep.cli.parsing.values import convert, is_mapping
 from lockstep.errors import InputError
+from lockstep.run.remote import download
 from lockstep.user_text import read_text
 
 MAX_BYTES = 256 * 1024
@@ -34,7 +36,7 @@ def read_entries(path: Path) -> dict[str, Entry]:
     """Return the file's settings, by field name."""
     if path.is_dir():
         raise InputError(f"--config {path} is a folder. Give a file, such as {path / 'config.yaml'}.")
-    text = read_text(path, MAX_BYTES)
+    text = read_text(download.as_file(locations.parse(path, "--config")), MAX_BYTES)
     return _entries(path, _LAYOUT.sub(lambda match: re.sub(r"\s", " ", match[0]), text))
 
 

@@ -48,18 +48,18 @@ def of_run(run: "Run", named: str | None) -> Recipe:
     """Return the recipe that trained a run, with the settings that it had. `named` is the user's --recipe."""
     if named is None and run.recipe is None:
         raise InputError(
-            f"{run.path} was trained by a script, not a recipe, so Lockstep cannot build its model. "
+            f"{run.location} was trained by a script, not a recipe, so Lockstep cannot build its model. "
             "In Python, load `lockstep.Run(path).weights()` into the model, and call `trainer.evaluate` or `predict`."
         )
     if named is None and run.recipe not in BUILT_IN:
         raise InputError(
-            f"{run.path} comes from your own recipe, and Lockstep never runs code that only a run folder names. "
+            f"{run.location} comes from your own recipe, and Lockstep never runs code that only a run folder names. "
             f"If you trust it, add: --recipe {shlex.quote(str(run.recipe))}"
         )
     name = named or str(run.recipe)
     kind = find(name)
     if run.recipe is not None and not is_same(run.recipe, name, kind):
-        raise InputError(f"{run.path} comes from the recipe {run.recipe}, not {name}. Name that one with --recipe.")
+        raise InputError(f"{run.location} comes from the recipe {run.recipe}, not {name}. Name that one with --recipe.")
     # A field that the recipe has since lost is ignored, and one that it has gained takes its default.
     options = options_of(kind)
     settings = {
@@ -70,7 +70,7 @@ def of_run(run: "Run", named: str | None) -> Recipe:
     for option in options:
         if option.default is REQUIRED and option.name not in settings:
             raise InputError(
-                f"{run.path} has no value for {option.name}. Give that field of {kind.__name__} a default."
+                f"{run.location} has no value for {option.name}. Give that field of {kind.__name__} a default."
             )
     return kind(**settings)
 

@@ -25,7 +25,7 @@ class Trained:
     def __init__(self, run: lockstep.Run, which: Any = None, step: int | None = None) -> None:
         if run.recipe != "motion":
             raise InputError(
-                f"{run.path} is a run of {run.recipe or 'a script'}, not of motion. "
+                f"{run.location} is a run of {run.recipe or 'a script'}, not of motion. "
                 "Give a run of lockstep train motion --stage map."
             )
         self.run = run
@@ -58,7 +58,7 @@ def check_pair(map_run: Trained, motion: Mapping[str, Any]) -> None:
 
     `motion` holds the second stage's settings, under the names of `Blueprint`.
     """
-    path = map_run.run.path
+    path = map_run.run.location
     first = vars(map_run.blueprint)
     if first["stage"] != "map":
         raise InputError(f"{path} is a run of --stage motion. Give --map-run a run of --stage map.")
@@ -133,16 +133,18 @@ class Pipeline:
         if self.has_motion:
             map_run = map_run or run.settings["map_run"]
             if not map_run:
-                raise InputError(f"{run.path} needs a predicted map. Give --map-run a run of --stage map.")
+                raise InputError(f"{run.location} needs a predicted map. Give --map-run a run of --stage map.")
             self.first = Trained.open(map_run, map_step)
             check_pair(self.first, vars(self.blueprint))
         elif map_run:
             raise InputError(
-                f"{run.path} is itself a run of --stage map. Name the run of --stage motion, and give this one "
+                f"{run.location} is itself a run of --stage map. Name the run of --stage motion, and give this one "
                 "to --map-run."
             )
         elif map_step is not None or plant_feet:
-            raise InputError(f"--map-step and --plant-feet are for a run of --stage motion, and {run.path} is of map.")
+            raise InputError(
+                f"--map-step and --plant-feet are for a run of --stage motion, and {run.location} is of map."
+            )
         self.plant_feet = plant_feet
         can_guide = self.has_motion and self.blueprint.drop_text > 0
         if guidance is None:

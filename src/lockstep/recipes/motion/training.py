@@ -177,7 +177,7 @@ def parts(recipe: Settings, config: lockstep.Config) -> Parts:
 
     notes = _reports(train, val) + ([checkpoint.describe()] if checkpoint else [])
     if mixed and (mixed.run.summary or {}).get("status") != "finished":
-        notes.append(f"{mixed.run.path} has not finished. If it trains on, this run cannot resume with it.")
+        notes.append(f"{mixed.run.location} has not finished. If it trains on, this run cannot resume with it.")
     training, validation = ([dataset(split) for split in splits] for splits in (train, val))
     return Parts(blueprint, model, optimizer, _mixed(training), _joined(validation) if val else None, notes)
 
@@ -259,7 +259,7 @@ def _earlier(config: lockstep.Config) -> lockstep.Run | None:
         run = lockstep.Run(config.run_dir)
     except InputError:
         return None
-    return run if run.recipe == "motion" and run.checkpoints() and not config.fresh else None
+    return run if run.recipe == "motion" and run.saved_steps() and not config.fresh else None
 
 
 def _check_same_maps(earlier: Blueprint, mixed: Trained | None, config: lockstep.Config) -> None:
@@ -276,7 +276,7 @@ def _check_same_maps(earlier: Blueprint, mixed: Trained | None, config: lockstep
         )
     if mixed and earlier.map_weights != mixed.weights_digest:
         raise InputError(
-            f"The run in {config.run_dir} cannot resume: the map run {mixed.run.path} has other weights than those "
+            f"The run in {config.run_dir} cannot resume: the map run {mixed.run.location} has other weights than those "
             f"it was trained with. Give --map-run the earlier run, or start again with --fresh.\n{branch}"
         )
 

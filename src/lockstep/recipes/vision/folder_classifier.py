@@ -171,7 +171,9 @@ class FolderClassifier(Classifier):
         everything = "To score the training images, give --split train."
         seen = provenance.were_trained_on(images, run.info)
         if seen.all():
-            raise lockstep.InputError(f"{run.path} trained on all these images. Give others with --data. {everything}")
+            raise lockstep.InputError(
+                f"{run.location} trained on all these images. Give others with --data. {everything}"
+            )
         if seen.any():
             options["say"](f"Leaving out {seen.sum():,} of the images, which the run trained on. {everything}")
             return name, images.where(~seen)
@@ -185,11 +187,11 @@ class FolderClassifier(Classifier):
                 is_own = read(only="val", **options | {"say": lambda note: None})["val"].fingerprint == fingerprint
         if name == "all" and is_own:
             fix = "Give --split val." if fingerprint else "Give others with --data."
-            raise lockstep.InputError(f"These include the images that {run.path} trained on. {fix} {everything}")
+            raise lockstep.InputError(f"These include the images that {run.location} trained on. {fix} {everything}")
         if images.held_out and images.fingerprint != fingerprint:
             raise lockstep.InputError(
-                f"The folder has changed, and {run.path} was split by position, so it has trained on some of today's "
-                "val images. Put the folder back as it was, or give a folder of new pictures with --data."
+                f"The folder has changed, and {run.location} was split by position, so it has trained on some of "
+                "today's val images. Put the folder back as it was, or give a folder of new pictures with --data."
             )
         return name, images
 
@@ -255,6 +257,6 @@ def _compare_with_source(source: Path, earlier: dict[str, Any], info: dict[str, 
 
 def _resumes(config: lockstep.Config) -> bool:
     try:
-        return not config.fresh and bool(lockstep.Run(config.run_dir).checkpoints())
+        return not config.fresh and bool(lockstep.Run(config.run_dir).saved_steps())
     except lockstep.InputError:
         return False

@@ -116,12 +116,16 @@ def damage(checkpoint: Path) -> str | None:
     return manifest.damage(checkpoint) or frozen.damage(checkpoint, manifest.read(checkpoint))
 
 
-def newest_whole(run_dir: Path, say: Callable[[str], None]) -> Path | None:
-    """Return the checkpoint to resume from, or None if the run has never saved. One that has is never started again."""
+def newest_whole(run_dir: Path, say: Callable[[str], None], fetch: Callable[[Path], None]) -> Path | None:
+    """Return the checkpoint to resume from, or None if the run has never saved. One that has is never started again.
+
+    `fetch` is called with each checkpoint before that is read.
+    """
     faults: list[str] = []
     candidates = manifest.checkpoints(run_dir)
     while candidates:
         checkpoint = candidates.pop()
+        fetch(checkpoint)
         fault = manifest.damage(checkpoint) or _damage_to_frozen(checkpoint, earlier=candidates)
         if fault is None:
             for line in faults:

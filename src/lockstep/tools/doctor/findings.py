@@ -43,9 +43,9 @@ class Finding:
     fix: str
 
 
-def examine(ranks: Sequence[Facts], timing: Timing | None) -> list[Finding]:
-    """Return everything that is wrong, faults first."""
-    found = [*_sameness(ranks), *_folder(ranks), *_hosts(ranks), *_link(ranks, timing)]
+def examine(ranks: Sequence[Facts], timing: Timing | None, is_at_url: bool = False) -> list[Finding]:
+    """Return everything that is wrong, faults first. A run that `is_at_url` needs no shared folder."""
+    found = [*_sameness(ranks), *_folder(ranks[:1] if is_at_url else ranks), *_hosts(ranks), *_link(ranks, timing)]
     return sorted(found, key=lambda finding: finding.level != "fault")
 
 

@@ -15,7 +15,8 @@ import torch.distributed as dist
 import lockstep
 from lockstep.cluster.world import Link, World
 from lockstep.run import files
-from lockstep.tools.doctor.findings import Facts, Timing
+from lockstep.run.remote.bucket import Bucket, StoreError
+from lockstep.tools.doctor.findings import Facts, Finding, Timing
 
 _LARGE = 2**22  # floats: 16 MiB, the gradient of a small model
 
@@ -52,6 +53,18 @@ def gather_facts(world: World, device: torch.device, run_dir: Path) -> list[Fact
         free_disk=shutil.disk_usage(folder).free,
     )
     return world.all_gather(facts)
+
+
+def try_store(world: World, url: str) -> list[Finding]:
+    """Return a fault for each host that could not keep a run at this URL. Any of them may become the leader's."""
+    problem = None
+    if world.hosts.index(world.host) == world.rank:
+        try:
+            Bucket(url).check_writable()
+        except StoreError as error:
+            problem = str(error)
+    problems = zip(world.hosts, world.all_gather(problem), strict=True)
+    return [Finding("fault", f"on {host}: {problem}", "") for host, problem in problems if problem]
 
 
 def time_all_reduce(world: World, link: Link) -> Timing:

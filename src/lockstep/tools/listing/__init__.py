@@ -7,17 +7,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from lockstep.errors import InputError
 from lockstep.run import manifest
+from lockstep.run.remote import download
+from lockstep.run.remote.bucket import Bucket, StoreError, in_parallel
 from lockstep.tools.listing.entry import Entry, read_entry
+from lockstep.tools.listing.state import State
 from lockstep.tools.provenance import shown
 
 _FILLED_BY_A_RUN = ("checkpoints", "images", "tensorboard", "wandb", "mlflow")
 
 
-def list_runs(folder: Path) -> list[Entry]:
-    """Return the runs in a folder, the oldest first, so that the newest is next to the prompt."""
-    entries = [entry for entry in map(read_entry, _candidates(folder, folder)) if entry]
-    return sorted(entries, key=lambda entry: (entry.updated, entry.path))
+def list_runs(folder: Path | str) -> list[Entry]:
+    """Return the runs below a folder or a URL, the oldest first, so that the newest is next to the prompt."""
+    found = map(read_entry, _candidates(folder, folder)) if isinstance(folder, Path) else _read_below_url(folder)
+    return sorted(filter(None, found), key=lambda entry: (entry.updated, entry.path))
 
 
 def differing_settings(entries: Sequence[Entry]) -> list[dict[str, Any]]:
@@ -33,6 +37,22 @@ def differing_settings(entries: Sequence[Entry]) -> list[dict[str, Any]]:
 def comparable(value: Any) -> Hashable:
     """Return a setting's value in a form that can be hashed, and that equals itself even if it is NaN."""
     return shown(value) if isinstance(value, list | dict) or value != value else value
+
+
+def _read_below_url(url: str) -> list[Entry | None]:
+    bucket = Bucket(url)
+    bucket.check_exists()
+
+    def read(run_url: str) -> Entry | None:
+        try:
+            copy = download.copy_of(run_url)
+        except StoreError:
+            raise
+        except InputError as error:
+            return Entry(run_url, 0.0, State("damaged", str(error)))
+        return None if copy is None else read_entry(copy.folder, run_url)
+
+    return in_parallel(read, list(download.runs_below(bucket)))
 
 
 def _candidates(folder: Path, root: Path) -> Iterator[Path]:

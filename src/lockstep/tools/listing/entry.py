@@ -26,7 +26,7 @@ _DAMAGE = (OSError, ValueError, TypeError, LookupError, AttributeError, Arithmet
 
 @dataclass
 class Entry:
-    path: Path
+    path: Path | str  # or the URL
     updated: float  # the time of the last write
     state: State
     step: int | None = None
@@ -38,13 +38,15 @@ class Entry:
     params: set[str] = field(default_factory=set)  # the names of those settings that come from its params
 
 
-def read_entry(path: Path) -> Entry | None:
+def read_entry(path: Path, url: str | None = None) -> Entry | None:
     """Read a run's row of the listing, or return None for another program's folder.
 
-    Damage shows in the state, with all else that could be read.
+    Damage shows in the state, with all else that could be read. With a `url`, the folder is a copy of the run there.
     """
-    locked = is_locked(path)  # before the summary, or a run that ends between the two would have neither
-    entry = Entry(path, max(_modified(path / name) for name in _WRITTEN_OFTEN) or _modified(path), State("damaged"))
+    # This comes before the summary, or a run that ends between the two would have neither.
+    locked = None if url else is_locked(path)
+    updated = max(_modified(path / name) for name in _WRITTEN_OFTEN) or _modified(path)
+    entry = Entry(url or path, updated, State("damaged"))
     with suppress(*_DAMAGE):
         entry.step = int(_last_line(path / "losses.csv").partition(b",")[0])
     try:
@@ -71,7 +73,7 @@ def read_entry(path: Path) -> Entry | None:
 
     ended = None if locked else summary.read(path)  # a resume removes the old one only after its first step
     try:
-        entry.state = _state(entry, locked, ended)
+        entry.state = _state(entry, path, locked, ended)
         if ended:
             entry.step = int(ended["step"])
             entry.best = ended.get("best") and _best(**ended["best"])
@@ -89,11 +91,11 @@ def read_entry(path: Path) -> Entry | None:
     return entry
 
 
-def _state(entry: Entry, locked: bool | None, ended: dict[str, Any] | None) -> State:
+def _state(entry: Entry, path: Path, locked: bool | None, ended: dict[str, Any] | None) -> State:
     if ended:
         reason = str(ended.get("reason") or "")
         return State(ended["status"], "" if reason == "all steps done" else reason)
-    if not locked and (entry.path / summary.NAME).exists() and summary.read(entry.path) is None:
+    if not locked and (path / summary.NAME).exists() and summary.read(path) is None:
         raise ValueError
     timeout = _DEFAULTS["hang_timeout"]
     with suppress(InputError):

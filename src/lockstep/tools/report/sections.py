@@ -59,7 +59,7 @@ def origin(run: Snapshot, runs: Sequence[Snapshot]) -> tuple[str, str | None]:
         return shown.name, None
     parent = lineage.parent_of(run.run)
     if parent:
-        return str(parent.path), shlex.join(["lockstep", "report", str(parent.path), str(run.run.path)])
+        return str(parent.location), shlex.join(["lockstep", "report", str(parent.location), str(run.run.location)])
     return run.fork.parent, None
 
 
@@ -85,7 +85,7 @@ def incidents(run: Snapshot) -> tuple[list[dict[str, Any]], list[str]]:
     }
     return [
         {"first": first, "last": last, "kind": kind, "text": text}
-        | {"command": advice.replay(run.run.path, first, trained_by)}
+        | {"command": advice.replay(run.run.location, first, trained_by)}
         for first, last, kind, text in sorted(rows)
     ], [counted(count, noun) for noun, count in left_out.items() if count > 0]
 

@@ -84,13 +84,13 @@ class Snapshot:
 
 def take_snapshots(runs: Sequence[Run]) -> list[Snapshot]:
     snapshots = []
-    for index, (run, name) in enumerate(zip(runs, short_names([run.path for run in runs]), strict=True)):
+    for index, (run, name) in enumerate(zip(runs, short_names([run.location for run in runs]), strict=True)):
         records = run.summary, run.launches(), run.losses(), run.metrics(), run.timing()
         snapshots.append(Snapshot(run, name, index % COLOURS, *records, lineage.fork_of(run)))
     return snapshots
 
 
-def short_names(paths: Sequence[Path]) -> list[str]:
+def short_names(paths: Sequence[Path | str]) -> list[str]:
     """Return the folders' names, with as many parents as it takes to tell them apart."""
     parts = [Path(os.path.abspath(path)).parts for path in paths]
     depth = 1

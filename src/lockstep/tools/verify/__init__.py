@@ -11,6 +11,7 @@ from lockstep.tools.verify import checksums, forks, spans
 
 def verify(run: Run, replayer: Replayer, full: bool) -> Iterator[Finding]:
     """Verify a run, and yield the findings as they come."""
+    run.fetch()
     summary = run.summary
     marks = yield from checksums.check(run, summary)
     if not marks:

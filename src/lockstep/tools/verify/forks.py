@@ -20,13 +20,15 @@ def check(run: Run, oldest: Mark, full: bool) -> Iterator[Finding]:
         return
     parent = lineage.parent_of(run)
     theirs = lineage.parents_checkpoint(run)
-    where = f"`lockstep verify {parent.path}` checks that run" if parent else f"that is no longer at {fork.parent}"
+    where = f"`lockstep verify {parent.location}` checks that run" if parent else f"that is no longer at {fork.parent}"
     yield Finding(Verdict.SKIPPED, span_name(0, fork.step), f"the parent trained them, and {where}")
     if oldest.step != fork.step or not (oldest.folder and oldest.content):
         return  # a replay from the start reads the parent's
     subject = f"the fork at step {fork.step}"
     if parent is None or theirs is None:
-        reason = f"{parent.path} no longer has that checkpoint" if parent else "there is no parent to compare it with"
+        reason = (
+            f"{parent.location} no longer has that checkpoint" if parent else "there is no parent to compare it with"
+        )
         yield Finding(Verdict.NOT_VERIFIABLE if full else Verdict.SKIPPED, subject, reason)
         return
     ours = checkpoints.Stored(oldest.folder, oldest.content)
