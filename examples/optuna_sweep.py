@@ -84,7 +84,7 @@ def main(argv=None):
     trials = study.trials
     study.sampler = optuna.samplers.TPESampler(seed=len(trials))  # a restart must not draw the first values again
     ended = (TrialState.COMPLETE, TrialState.PRUNED)
-    if trials and trials[-1].state in (TrialState.RUNNING, TrialState.FAIL):
+    if trials and trials[-1].state == TrialState.RUNNING:  # it was interrupted
         last = trials[-1]
         study.enqueue_trial(last.params, user_attrs={"resumes": last.user_attrs.get("resumes", last.number)})
 

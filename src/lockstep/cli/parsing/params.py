@@ -46,9 +46,10 @@ def from_node(node: yaml.Node, label: str) -> dict[str, Any]:
 
 def _composed(text: str, label: str) -> yaml.Node:
     try:
-        node: yaml.Node = yaml.compose(text, yaml.BaseLoader)
+        node = yaml.compose(text, yaml.BaseLoader)
     except (yaml.YAMLError, RecursionError, ValueError):
         raise InputError(f"{label} cannot be {text[:80]!r}. Close each bracket and quote, as in [1,2].") from None
+    assert node is not None, "the text begins with a bracket or a quote"
     return node
 
 
