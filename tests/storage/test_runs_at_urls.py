@@ -81,6 +81,7 @@ def test_every_command_takes_a_url(server, new_machine, tmp_path, monkeypatch, c
     assert output("eval", url) == output("eval", "local")
     [row] = json.loads(output("ls", "s3://bucket/all", "--json"))
     assert (row["run"], row["state"], row["step"]) == (url, "finished", 6)
+    assert json.loads(output("ls", "s3://bucket/all", "--mean-over", "seed", "--json"))[0]["runs"] == [url]
     assert output("report", url) == "Wrote report.html\n"
     output("export", url)
     exported, local = load_file("digits.safetensors"), lockstep.Run("local").weights()

@@ -83,7 +83,7 @@ def _group(entries: list[Entry], varied: list[str]) -> Group:
 def _why_not_counted(entry: Entry) -> str | None:
     """Return why a run's best score does not belong in a mean, or None if it does."""
     state = entry.state
-    if re.search(r"\.old-\d+$", entry.path.name):
+    if re.search(r"\.old-\d+$", str(entry.path)):
         return "moved aside by --fresh"
     if state.name != "finished" and not (state.name == "stopped" and state.note in _OWN_ENDINGS):
         return state.name
