@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
+import storage_soak
 import torch
 from safetensors.torch import load_file
 from support import seaweed, tiny_run
@@ -185,7 +186,7 @@ def test_training_ends_without_the_store_and_the_same_command_sends_it(link, unb
     assert_same(url, unbroken)
 
 
-def test_no_file_has_the_credentials_and_a_failure_is_uploaded(objects, server, new_machine):
+def test_no_file_has_the_credentials_and_a_failure_is_uploaded(objects, server, new_machine, monkeypatch):
     url = "s3://bucket/secrets"
     disk = new_machine()
 
@@ -201,6 +202,13 @@ def test_no_file_has_the_credentials_and_a_failure_is_uploaded(objects, server, 
     assert len(written) > 20
     for secret in (seaweed.KEY_ID, seaweed.SECRET, f"127.0.0.1:{server.port}"):
         assert not any(secret.encode() in content for content in written)
+
+    # Any commit would stop a job that is training there.
+    before = newest_commit(objects, url)
+    monkeypatch.setattr(tiny_run, "step", lambda model, batch: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        tiny_run.train(url)
+    assert newest_commit(objects, url) == before
 
 
 def test_a_store_that_cannot_be_used_is_refused_before_training(objects, new_machine, tmp_path, monkeypatch, capfd):
@@ -253,3 +261,8 @@ def test_two_hosts_with_no_shared_folder_shard_the_weights_and_swap_places(link,
         assert "at step 8" in train(hosts[::-1], epochs=2, strategy="fsdp")
         assert "at step 16" in train(hosts, strategy="fsdp")
     assert_same(url, unbroken)
+
+
+def test_after_one_fault_of_each_kind_the_run_is_that_of_an_unbroken_job_on_a_disk(server, tmp_path):
+    counts, _ = storage_soak.soak(tmp_path, server, "s3://bucket/soak", len(storage_soak.FAULTS), seed=1)
+    assert list(counts.values()) == [1] * 7

@@ -485,7 +485,9 @@ class Launch:
 
     def _record_failure(self, error: BaseException) -> None:
         """Write the error to the summary. Only the leader acts, and with no collective: the others may be gone."""
-        leaves_folder_alone = not self._is_open and (isinstance(error, InputError) or self._record.fresh)
+        # No lock shows whether a URL is in use, and a job that cannot train must not take the run from one that can.
+        is_at_url = isinstance(self._record.store.shown, str)
+        leaves_folder_alone = not self._is_open and (isinstance(error, InputError) or self._record.fresh or is_at_url)
         if not self._world.is_leader or leaves_folder_alone:
             return
         self._runtime.announce(alone=True)

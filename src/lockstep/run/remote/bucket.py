@@ -18,6 +18,7 @@ R = TypeVar("R")
 
 TIMEOUT_VARIABLE = "LOCKSTEP_STORE_TIMEOUT"
 _PARALLEL_REQUESTS = 4
+_CLOUD_VARIABLES = ("AWS_", "AZURE_", "GOOGLE_", "STORAGE_")
 _CHECK_ACCESS = "Check the credentials and the endpoint in the environment, and what they are allowed in that bucket."
 
 # Making one takes longer than most requests. After an error they are made anew, as the user may then change a key.
@@ -61,7 +62,8 @@ class Bucket:
         except ValueError:
             raise StoreError(f"{url} has a protocol that fsspec does not know. Give s3://, gs:// or a path.") from None
         # fsspec's own cache would keep the credentials of the first use, and its cached listings would hide other jobs.
-        key = (os.getpid(), protocol, url.split("/")[2], frozenset(os.environ.items()))
+        settings = frozenset(item for item in os.environ.items() if item[0].startswith(_CLOUD_VARIABLES))
+        key = (os.getpid(), protocol, url.split("/")[2], settings)
         self._files = _connections.get(key) or self._ask(lambda: fsspec.url_to_fs(url, skip_instance_cache=True)[0])
         self._files.dircache.use_listings_cache = False
         _connections[key] = self._files
