@@ -255,6 +255,73 @@ def test_a_kernel_that_is_not_deterministic_leaves_the_promise_and_is_no_error()
     assert notices.outside_promise == ["the step has a kernel that gives other bits each time"]
 
 
+def assign_weights(trainer):
+    for parameter in trainer.model.parameters():
+        parameter.data = parameter.data.clamp(-0.1, 0.1)
+
+
+def replace_momentum(trainer):
+    for state in trainer.optimizer.state.values():
+        state["momentum_buffer"] = torch.zeros_like(state["momentum_buffer"])
+
+
+@pytest.mark.parametrize("change", [assign_weights, replace_momentum])
+def test_no_graph_reads_memory_that_the_body_has_left(tmp_path, device, replays, change):
+    def train(graphs):
+        options = {"optimizer": lambda model: torch.optim.SGD(model.parameters(), 0.1, 0.9), "steps": 8}
+        trainer = toys.trainer(tmp_path / str(graphs), device=device, train=noisy(), graphs=graphs, **options)
+        for progress in trainer.steps():
+            if progress.step == 4:
+                change(trainer)
+                replays.clear()
+
+    train(graphs=False)
+    train(graphs=True)
+    assert {"step", "update"} <= set(replays)
+    assert toys.outcome(tmp_path / "True") == toys.outcome(tmp_path / "False")
+
+
+def test_a_graph_is_dropped_before_its_replay_once_a_weight_has_moved(null_gpu, tmp_path):
+    def main():
+        trainer = toys.trainer(tmp_path, device="cuda", train=noisy(), graphs=True, steps=5, val=None)
+        replayed = []
+        for progress in trainer.steps():
+            replayed.append(null_cuda.counters().replays)
+            if progress.step == 4:
+                assign_weights(trainer)
+        return replayed
+
+    *_, third, fourth, fifth = null_gpu.call(main).value
+    assert third < fourth == fifth
+
+
+def test_a_step_that_assigns_a_weight_is_not_recorded():
+    weight = nn.Parameter(torch.ones(3))
+    notices = Notices(world.current())
+    graphs = graph_replay.Graphs(recorder := TapeRecorder(), torch.device("cpu"), notices, [weight])
+    replayer = graph_replay.Replayer("step", graphs)
+
+    def clamp(x):
+        weight.data = weight.data.clamp(max=1)
+        return x * weight.detach()
+
+    for _ in range(3):
+        graphs.may_record = True
+        assert replayer.run(clamp, torch.ones(3), seed=0).tolist() == [1, 1, 1]
+    assert recorder.recorded == 0
+
+
+def test_checking_the_graphs_leaves_the_bodys_random_numbers_alone(tmp_path, device, monkeypatch):
+    check = graph_replay.Replayer.check
+    monkeypatch.setattr(graph_replay.Replayer, "check", lambda self, now=False: check(self, now=True))
+
+    def draws(graphs):
+        trainer = toys.trainer(tmp_path / str(graphs), device=device, train=noisy(), graphs=graphs, steps=5, val=None)
+        return [random.random() for _ in trainer.steps()]
+
+    assert draws(graphs=True) == draws(graphs=False)
+
+
 def test_steps_does_not_use_graphs_unless_asked(tmp_path, device, replays):
     assert len(list(toys.trainer(tmp_path, device=device, train=noisy()).steps())) == 20
     assert replays == []

@@ -122,18 +122,17 @@ class Checkpointer:
             return _rows_like(held[key], whole) if key in held and compat.is_sharded(held[key]) else whole
 
         def keep_state(key: str, whole: torch.Tensor) -> torch.Tensor | None:
+            """Move each tensor as it arrives, so that the host never holds all the state that belongs on a GPU."""
             if key not in needed:
                 return None
             parameter = parameters.get(needed[key].get("like", ""))
-            return _rows_like(parameter, whole) if parameter is not None and compat.is_sharded(parameter) else whole
-
-        def fetch(entry: dict[str, Any]) -> torch.Tensor:
-            tensor = tensors[entry["key"]]
-            return tensor if compat.is_sharded(tensor) else self._copy_to_its_device(tensor, entry)
+            if parameter is not None and compat.is_sharded(parameter):
+                return _rows_like(parameter, whole)
+            return self._copy_to_its_device(whole, needed[key])
 
         saved_weights = sharing.from_leader(self._world, lambda: stored.model if stored else {}, keep_weight)
         tensors = sharing.from_leader(self._world, lambda: stored.state() if stored else {}, keep_state)
-        return saved_weights, codec.decode(tree, fetch)
+        return saved_weights, codec.decode(tree, lambda entry: tensors[entry["key"]])
 
     def _read_on_each_rank(
         self, checkpoint: Path, content: Manifest, tree: dict[str, Any], model: nn.Module
@@ -151,9 +150,9 @@ class Checkpointer:
         return stored.model, codec.decode(tree, fetch)
 
     def _copy_to_its_device(self, tensor: torch.Tensor, entry: dict[str, Any]) -> torch.Tensor:
-        """Return a copy, as the mapped file will be pruned. A parameter's state is moved by whatever loads it."""
-        goes_to_gpu = entry["cuda"] and "like" not in entry
-        return tensor.to(self._runtime.device if goes_to_gpu else "cpu", copy=True)
+        """Return a copy, as the mapped file will be pruned. A parameter's state goes where the parameter is."""
+        goes_to_device = entry["cuda"] or "like" in entry
+        return tensor.to(self._runtime.device if goes_to_device else "cpu", copy=True)
 
     def _repair_frozen(self, content: Manifest, model: nn.Module) -> None:
         """Mend the one file of frozen weights that all checkpoints need. As a rule, the model has just loaded them."""

@@ -3,7 +3,13 @@
 Use them as `compat.NAME`. Only `patching.py` and `kernels.py` replace a library's functions.
 """
 
-from lockstep.compat.cuda import abandon_graph_pool, current_stream_id, free_cublas_workspaces
+from lockstep.compat.cuda import (
+    abandon_graph_pool,
+    cublas_workspace_bytes,
+    current_stream_id,
+    free_cublas_workspaces,
+    set_cublas_workspace,
+)
 from lockstep.compat.distributed import (
     all_gather_in_place,
     broadcast_each,
@@ -46,11 +52,15 @@ from lockstep.compat.optimizers import (
 )
 from lockstep.compat.patching import (
     filling_gpu_integers,
+    once_imported,
+    overlapping,
     plain_sync_batchnorm,
     replaced,
     replacing_batch_norm,
+    replacing_code,
     replacing_collectives,
     replacing_cross_entropy,
+    replacing_recurrent,
     torch_cross_entropy,
     torchmetrics_without_syncing,
     transformers_as_in_a_capture,
@@ -100,6 +110,7 @@ __all__ = [
     "child_schedulers",
     "copy_each",
     "copy_hooks",
+    "cublas_workspace_bytes",
     "current_stream_id",
     "empty_buffers",
     "end_loader_workers",
@@ -120,18 +131,23 @@ __all__ = [
     "mend_thread_pool",
     "norm_each",
     "norm_of_each",
+    "once_imported",
+    "overlapping",
     "plain_sync_batchnorm",
     "remove_ddp_hooks",
     "replaced",
     "replacing_batch_norm",
+    "replacing_code",
     "replacing_collectives",
     "replacing_cross_entropy",
     "replacing_kernels",
+    "replacing_recurrent",
     "reset_fsdp",
     "rows_by_rank",
     "rows_of",
     "run_ops_serially",
     "scale_each",
+    "set_cublas_workspace",
     "sharded_like",
     "silence_optimizer",
     "step",

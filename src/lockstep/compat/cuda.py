@@ -16,6 +16,19 @@ def free_cublas_workspaces() -> None:
     torch._C._cuda_clearCublasWorkspaces()
 
 
+def cublas_workspace_bytes() -> int | None:
+    """Return the size of cuBLAS's workspace that is in force. Older versions of torch do not tell."""
+    read = getattr(torch.backends.cuda, "cublas_workspace_size", None)
+    return None if read is None else read()
+
+
+def set_cublas_workspace(size: int) -> None:
+    """Give cuBLAS workspaces of so many bytes from now on, if torch can."""
+    if cublas_workspace_bytes() not in (None, size):
+        torch.backends.cuda.cublas_workspace_size(size)
+        free_cublas_workspaces()
+
+
 def current_stream_id(like: torch.Tensor) -> int:
     """Return a number for the current stream of that tensor's device, or 0 on a CPU.
 

@@ -1,9 +1,11 @@
 """Every function of torch or of another library that Lockstep replaces. Each is put back when its `with` block ends."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from functools import partial
+from functools import partial, wraps
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -49,6 +51,73 @@ def replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
 
 
 @contextmanager
+def replacing_code(function: Any, replacement: Any) -> Iterator[None]:
+    """Give a function another's body, which also reaches those who have imported it by name. Its globals stay."""
+    original = function.__code__
+    function.__code__ = replacement.__code__
+    try:
+        yield
+    finally:
+        function.__code__ = original
+
+
+@contextmanager
+def once_imported(name: str, change: Callable[[ModuleType], AbstractContextManager[None]]) -> Iterator[None]:
+    """Enter `change(module)` now, or as soon as the code inside the block imports the submodule with this name."""
+    with ExitStack() as stack:
+        if name in sys.modules:
+            stack.enter_context(change(sys.modules[name]))
+        else:
+            finder = _AfterImport(name, lambda module: stack.enter_context(change(module)))
+            sys.meta_path.insert(0, finder)
+            stack.callback(sys.meta_path.remove, finder)
+        yield
+
+
+class _AfterImport:
+    """An entry of `sys.meta_path` that has one submodule imported as usual, and then calls a function with it."""
+
+    def __init__(self, name: str, then: Callable[[ModuleType], object]) -> None:
+        self._name = name
+        self._then = then
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec: Any = PathFinder.find_spec(name, path, target) if name == self._name else None
+        if spec is None or not isinstance(spec.loader, SourceFileLoader):
+            return None
+
+        def execute(module: ModuleType) -> None:
+            del spec.loader.exec_module
+            spec.loader.exec_module(module)
+            self._then(module)
+
+        spec.loader.exec_module = execute  # type: ignore[method-assign]
+        return spec
+
+
+def overlapping(make: Callable[[], AbstractContextManager[None]]) -> Callable[[], AbstractContextManager[None]]:
+    """Let a context's blocks overlap, as the loops of two trainers do. The first enters it, and the last one leaves."""
+    entered = ExitStack()
+    users = 0
+
+    @wraps(make)
+    @contextmanager
+    def shared() -> Iterator[None]:
+        nonlocal users
+        if users == 0:
+            entered.enter_context(make())
+        users += 1
+        try:
+            yield
+        finally:
+            users -= 1
+            if users == 0:
+                entered.close()
+
+    return shared
+
+
+@contextmanager
 def replacing_collectives(function: Callable[..., None]) -> Iterator[None]:
     """Call `function` with a collective's name, in place of each collective of any process group."""
     group = torch.distributed.ProcessGroup
@@ -84,12 +153,17 @@ def replacing_cross_entropy(function: Callable[..., torch.Tensor]) -> AbstractCo
     return replaced(torch._C._nn, "cross_entropy_loss", function)
 
 
-def transformers_as_in_a_capture() -> AbstractContextManager[None]:
-    """Make transformers take the route that it takes while a CUDA graph is captured, if it has been imported."""
+def replacing_recurrent(name: str, function: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Have the layers of `torch.nn` call `function` in place of `torch.lstm`, or the relative with this name."""
+    return replaced(torch._VF, name, function)
+
+
+def transformers_as_in_a_capture(is_capturing: bool = True) -> AbstractContextManager[None]:
+    """Make transformers take the route that it takes while a CUDA graph is captured, or else the other one."""
     checks = sys.modules.get("transformers.utils.import_utils")
     if not hasattr(checks, "is_cuda_stream_capturing"):
         return nullcontext()
-    return replaced(checks, "is_cuda_stream_capturing", _say_yes)
+    return replaced(checks, "is_cuda_stream_capturing", _say_yes if is_capturing else _say_no)
 
 
 def trl_without_boolean_masks() -> AbstractContextManager[None]:
@@ -124,3 +198,7 @@ def _do_nothing(*arguments: Any, **options: Any) -> None:
 
 def _say_yes() -> bool:
     return True
+
+
+def _say_no() -> bool:
+    return False

@@ -20,7 +20,7 @@ _SUM = 2
 @contextmanager
 def avoiding_syncs(autocast: AbstractContextManager[Any]) -> Iterator[None]:
     """Enter `autocast`, and make torch and transformers take routes on which the host never waits for the GPU."""
-    # Outside a capture, transformers looks whether an attention mask hides anything.
+    # Outside a capture, transformers looks whether a mask hides anything. operators/libraries.py lets it, if long.
     with autocast, compat.replacing_cross_entropy(_cross_entropy), compat.transformers_as_in_a_capture():
         yield
 

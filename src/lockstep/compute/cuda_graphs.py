@@ -84,7 +84,8 @@ class CudaRecorder:
     def record(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
         # A module may later replace a cache, such as a table of positions, that this graph goes on reading.
         for module in self._model.modules():
-            self._kept += [held for held in (*vars(module).values(), *module.buffers(False)) if torch.is_tensor(held)]
+            held = (*vars(module).values(), *module.buffers(recurse=False))
+            self._kept += [tensor.detach() for tensor in held if torch.is_tensor(tensor)]
         try:
             with self._capturing() as graph:
                 outputs = function()

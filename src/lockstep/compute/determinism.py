@@ -1,12 +1,15 @@
 """torch's process-wide switches that decide the bits. They are set only while Lockstep works."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+
+from lockstep import compat
 
 # torch's debug modes for determinism
 _OFF = 0
@@ -24,7 +27,7 @@ def enforced(threads: int, device: torch.device) -> Iterator[None]:
     with kept():
         use_threads(threads)
         if device.type == "cuda":
-            os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+            _fix_workspace()
             torch.backends.cudnn.benchmark = False
         if device.type == "cuda" or threads > 1:
             # Not warn_only: with that, attention keeps its faster backward pass, which is not deterministic.
@@ -36,6 +39,17 @@ def enforced(threads: int, device: torch.device) -> Iterator[None]:
             use_threads(threads_before)
             torch.backends.cudnn.benchmark = benchmark_before
             options.fill_uninitialized_memory = fill_before
+
+
+def _fix_workspace() -> None:
+    """Give cuBLAS the workspace that the environment names, since its size decides which kernels run.
+
+    torch reads the variable only once, which may have been in a product before the Trainer was built.
+    """
+    setting = os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    blocks = re.findall(r":(\d+):(\d+)", setting)
+    if blocks:
+        compat.set_cublas_workspace(sum(int(kib) * 1024 * int(count) for kib, count in blocks))
 
 
 @contextmanager

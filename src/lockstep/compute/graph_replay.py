@@ -2,11 +2,12 @@
 
 A graph freezes everything that Python decided while it was recorded. So the first call with each shape runs eagerly,
 the second is run both ways from the same state and compared, and the comparison is repeated now and then.
+A graph also holds the addresses of the model's tensors, so those are looked at after any of the user's code has run.
 """
 
 import time
 import traceback
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -82,12 +83,45 @@ class _Graph:
 class Graphs:
     """All the graphs of one loop. They share their memory, so they are dropped together."""
 
-    def __init__(self, recorder: Recorder | None, device: torch.device, notices: Notices) -> None:
+    def __init__(
+        self, recorder: Recorder | None, device: torch.device, notices: Notices, weights: Iterable[torch.Tensor] = ()
+    ) -> None:
+        """`weights` are the model's parameters and buffers."""
         self.recorder = recorder
         self.device = device
         self.notices = notices
         self.replayers: list[Replayer] = []
         self.may_record = False  # not before the optimizer has made its state, which needs the memory more
+        self.may_have_moved = False
+        """Whether code that could give a weight other memory has run since `follow_moves`."""
+        self._weights = list(weights) if recorder is not None else []
+        self._addresses = addresses_of(self._weights)
+
+    def follow_moves(self) -> None:
+        """Drop the graphs if a weight has been given other memory, as by `parameter.data = ...`.
+
+        None is recorded for the rest of the step. So weights that move in every step do not cost a recording each time.
+        """
+        self.may_have_moved = False
+        addresses = addresses_of(self._weights)
+        if addresses == self._addresses:
+            return
+        self._addresses = addresses
+        self.may_record = False
+        if any(replayer.graphs for replayer in self.replayers):
+            self.drop()
+            self.notices.say(
+                "A weight has been given other memory, as by `.data = ...`, so the CUDA graphs are dropped. "
+                "With copy_() they could stay."
+            )
+
+    @contextmanager
+    def refusing_moves(self) -> Iterator[None]:
+        """Raise at the end if the code inside has given a weight other memory. A replay could not repeat that."""
+        before = [weight.detach() for weight in self._weights]  # held, so that no new tensor gets an old address
+        yield
+        if addresses_of(before) != addresses_of(self._weights):
+            raise _UnfitError("it gives a weight other memory, as `.data = ...` does and copy_() does not")
 
     def drop(self) -> bool:
         """Free their memory, and return False if they had none. Each is recorded again when it is next needed."""
@@ -130,6 +164,8 @@ class Replayer:
             eagerly: It is entered if no graph is replayed, but not for the runs that record or check one.
         """
         if self.active:
+            if self._owner.may_have_moved:
+                self._owner.follow_moves()
             tensors, shapes = _take_apart(inputs)
             graph = self.graphs.get((key, shapes))
             if graph is None:
@@ -139,6 +175,7 @@ class Replayer:
                 graph.checked = False
                 self._replay(graph, seed)
                 return graph.copy_outputs()
+        self._owner.may_have_moved = True
         while True:
             seeds.reseed(seed, self._owner.device)
             try:
@@ -164,7 +201,9 @@ class Replayer:
         began = time.monotonic()
         if began < self._next_check and not now:
             return
-        with self._or_giving_up():
+        self._owner.follow_moves()
+        # When a check is due depends on the clock, so the random numbers that a script draws next must not show it.
+        with seeds.preserved(self._owner.device), self._or_giving_up():
             for graph in [graph for graph in self.graphs.values() if not graph.checked]:
                 graph.checked = True
                 if self._still_matches(graph):
@@ -242,7 +281,8 @@ class Replayer:
         try:
             seeds.reseed(seed, self._owner.device)
             untouched = seeds.host_state()
-            expected = _outcome(graph, partial(recorder.rehearse, partial(self._eager, graph, seed)))
+            with self._owner.refusing_moves():
+                expected = _outcome(graph, partial(recorder.rehearse, partial(self._eager, graph, seed)))
             if seeds.host_state() != untouched:
                 raise _UnfitError("it draws random numbers on the host")
             if not recorder.has_room(copies):
@@ -287,8 +327,13 @@ class Replayer:
         return graph.outputs
 
     def _eager(self, graph: _Graph, seed: int) -> Any:
+        self._owner.may_have_moved = True
         seeds.reseed(seed, self._owner.device)
         return graph.function(_copy(graph.inputs))
+
+
+def addresses_of(tensors: Iterable[torch.Tensor]) -> tuple[int, ...]:
+    return tuple(map(torch.Tensor.data_ptr, tensors))
 
 
 def _take_apart(inputs: Any) -> tuple[list[torch.Tensor], Hashable]:

@@ -129,6 +129,11 @@ def is_about_layout(error: Exception) -> bool:
     return re.search("view size is not compatible|contiguous", str(error)) is not None
 
 
+def dense_tensors(model: nn.Module) -> list[torch.Tensor]:
+    """Return the parameters and the buffers, apart from sparse ones, which have no single address."""
+    return [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.layout == torch.strided]
+
+
 def check_parameters(model: nn.Module, built: Mapping[nn.Parameter, str]) -> None:
     """Refuse parameters that have changed since the model was built, since a resume builds it anew."""
     now = names(model)

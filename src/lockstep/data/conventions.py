@@ -23,4 +23,7 @@ class Conventions(NamedTuple):
     asks_scheduler_argument: bool = True
     """Whether a scheduler is refused if it is unclear what its `step` takes. Otherwise its first guess stands."""
     replaces_kernels: bool = True
-    """Whether the operators for which torch has no deterministic CUDA kernel get those of `compute/operators`."""
+    """Whether the operators for which torch has no deterministic CUDA kernel get those of `compute/operators`.
+
+    Attention, `roi_align` and recurrent dropout then take the routes that are chosen there too.
+    """

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from lockstep import compat
 from lockstep.cluster import numerics, processes
 from lockstep.cluster.world import World
 from lockstep.data.tensors import Tensors
@@ -57,6 +58,8 @@ def machine(device: torch.device) -> dict[str, Any]:
     found |= {name: known_versions[name] for name in _DECIDE_THE_BITS if name in known_versions}
     if device.type == "cuda":
         found |= {name: os.environ.get(name) for name in _GPU_VARIABLES}
+        found["cuBLAS's workspace"] = compat.cublas_workspace_bytes()
+        found["multiprocessors"] = torch.cuda.get_device_properties(device).multi_processor_count
         found["tf32"] = switches.pop("cuda.matmul.fp32_precision") == "tf32"
         found |= _starting_with("cu", switches)
     else:

@@ -1,8 +1,10 @@
 """This process's part in a job: its rank and device, its clock, and its way to the user."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
+
+import torch
 
 from lockstep import compat
 from lockstep.cluster import numerics, processes, world
@@ -74,12 +76,16 @@ class Runtime:
         for line in self.notices.collect(alone):
             self.console.say(line)
 
-    def _deterministic_operators(self) -> AbstractContextManager[None]:
-        if self.device.type != "cuda" or not self.conventions.replaces_kernels:
-            return nullcontext()
-        from lockstep.compute.operators import table  # a job on a CPU need not load these
+    @contextmanager
+    def _deterministic_operators(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if torch.are_deterministic_algorithms_enabled():
+                from lockstep.compute.operators import libraries, table  # a job on one thread need not load these
 
-        return table.in_place()
+                stack.enter_context(libraries.with_the_same_values())
+                if self.device.type == "cuda" and self.conventions.replaces_kernels:
+                    stack.enter_context(table.in_place())
+            yield
 
     def _has_trained_on_cpu(self) -> bool:
         with suppress(InputError, IndexError):

@@ -214,6 +214,8 @@ def _is_like(value: Any, parameter: nn.Parameter) -> bool:
 def _placed(value: torch.Tensor, parameter: nn.Parameter, optimizer: Optimizer) -> torch.Tensor:
     """Return a loaded tensor of state on the device, and in the layout, that the optimizer would give it."""
     if _is_like(value, parameter):
+        if type(value) is torch.Tensor and (value.device, value.stride()) == (parameter.device, parameter.stride()):
+            return value  # a copy would double the memory for the state while a checkpoint is loaded
         return torch.empty_like(parameter, dtype=value.dtype, requires_grad=False).copy_(value)
     # NAdam keeps a scalar on the host unless it is capturable.
     on_host = isinstance(optimizer, torch.optim.NAdam) and value.dim() == 0

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from lockstep import compat
 from lockstep.compute import metrics
-from lockstep.compute.graph_replay import Replayer
+from lockstep.compute.graph_replay import Replayer, addresses_of
 from lockstep.compute.metrics import Total
 from lockstep.compute.step_function import resolve_precision
 from lockstep.config import Config
@@ -336,7 +336,10 @@ class Update:
     def _graph_key(self, total: Total) -> Hashable:
         """Return all that a graph of the update would freeze. So, unlike the step's, it is never checked again."""
         groups = [group for optimizer in self.optimizers for group in optim.hyperparameters(optimizer)]
-        return repr([{**group, "lr": None} for group in groups]), total.used, total.averaging
+        # A script may replace the state's tensors, as by resetting the momentum or by `load_state_dict`.
+        states = [state for optimizer in self.optimizers for state in optimizer.state.values() if type(state) is dict]
+        addresses = addresses_of([slot for state in states for slot in state.values() if type(slot) is torch.Tensor])
+        return repr([{**group, "lr": None} for group in groups]), total.used, total.averaging, addresses
 
     def _changed_tensors(self, total: Total) -> list[torch.Tensor]:
         """Return all the tensors that the update changes in place."""

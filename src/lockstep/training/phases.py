@@ -65,7 +65,8 @@ class Phases:
         self._votes = votes
         self._find_nonfinite = find_nonfinite
         self._keep_layout()
-        self.graphs = Graphs(self._graph_recorder() if may_use_graphs else None, self._device, runtime.notices)
+        recorder = self._graph_recorder() if may_use_graphs else None
+        self.graphs = Graphs(recorder, self._device, runtime.notices, models.dense_tensors(state.model))
         self._throttle = cuda_graphs.Throttle(self._device) if self._device.type == "cuda" else None
         self.buffers = Buffers(state.model)
         self.passes: list[GradientPass] = []
@@ -93,6 +94,7 @@ class Phases:
 
     def begin_step(self, batch: Batch) -> StepReport:
         """Give the step functions the step's number. Return a report, which so far has only the learning rates."""
+        self.graphs.may_have_moved = True  # the user's code may have run since the last step
         report = StepReport({}, {}, [])
         for gradient_pass in self.passes:
             gradient_pass.runner.set_step(batch.step)

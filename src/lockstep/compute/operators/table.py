@@ -1,12 +1,12 @@
 """Which function stands in for which of torch's kernels, while Lockstep works on a GPU."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 from lockstep import compat
-from lockstep.compute.operators import indexing, losses, pooling, resizing, sampling
+from lockstep.compute.operators import indexing, libraries, losses, pooling, resizing, sampling
 
 # torch 2.11 to 2.14 all lack a deterministic kernel for each of these. Its docs are no guide to that:
 # they list reflection_pad2d, which has one, and leave out adaptive_max_pool3d, which has none.
@@ -46,21 +46,14 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "nanmedian.dim": indexing.median,
 }
 
-_replacements = ExitStack()
-_users = 0
 
-
+@compat.overlapping
 @contextmanager
 def in_place() -> Iterator[None]:
-    """Use these kernels on CUDA tensors. Blocks may overlap, as the loops of two trainers do; the last one ends it."""
-    global _users
-    _users += 1
-    try:
-        if _users == 1:
-            _replacements.enter_context(compat.replacing_kernels(KERNELS, "CUDA"))
-            _replacements.enter_context(compat.without_slow_decompositions())
+    """Use these kernels on CUDA tensors, and have other libraries take the routes that go with them."""
+    with (
+        compat.replacing_kernels(KERNELS, "CUDA"),
+        compat.without_slow_decompositions(),
+        libraries.with_other_kernels(),
+    ):
         yield
-    finally:
-        _users -= 1
-        if _users == 0:
-            _replacements.close()
