@@ -301,3 +301,30 @@ def test_an_object_that_each_validation_makes_anew_and_a_setting_that_changes_no
 
     for epochs in (1, 2):
         assert ours(Scoring, tmp_path, epochs=epochs).fit()["metrics"]["val"]["first"] == 7
+
+
+def test_schedulers_of_steps_advance_before_those_of_epochs(tmp_path):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.08)
+        decay = {"scheduler": schedulers.ExponentialLR(optimizer, 0.5), "interval": "epoch"}
+        warm_up = {"scheduler": schedulers.LambdaLR(optimizer, lambda step: min(1, (step + 1) / 2)), "interval": "step"}
+        return [optimizer], [decay, warm_up]
+
+    make = variant(configure_optimizers=configure_optimizers)
+    ours(make, tmp_path).fit()
+    assert_as_lightning(tmp_path, theirs(make))
+
+
+def test_the_hooks_that_move_a_batch_run_outside_autocast(tmp_path):
+    seen = set()
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        seen.add((torch.eye(2) @ torch.eye(2)).dtype)
+        return batch
+
+    make = variant(on_after_batch_transfer=on_after_batch_transfer)
+    theirs(make, precision="bf16-mixed", max_epochs=1)
+    expected = seen.copy()
+    seen.clear()
+    ours(make, tmp_path, precision="bf16", epochs=1).fit()
+    assert seen == expected == {torch.float32}

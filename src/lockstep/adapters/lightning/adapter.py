@@ -402,7 +402,8 @@ class LightningAdapter(Adapter):
 
     def _advance_early(self, schedules: Iterable[ModuleSchedule]) -> None:
         if self._driver.follows_lightning:
-            for schedule in schedules:
+            # Lightning advances those of steps first, in whatever order the module has listed them.
+            for schedule in sorted(schedules, key=lambda schedule: schedule.by_epoch):
                 schedule.advance_early(self._handle.step, *self._handle.epoch)
 
     def _step_scheduler(self, config: SchedulerConfig, steps: int, epochs: int, scores: Any) -> None:

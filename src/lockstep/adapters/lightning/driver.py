@@ -1,7 +1,7 @@
 """Calling a LightningModule's methods, and keeping what they leave on it the same on every rank and after a resume."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -157,6 +157,12 @@ class Driver:
         _, on_leader = gather_in_order(entries, self.world, device)[0]
         self.write(self.step, on_leader.writes)
         return on_leader
+
+    def outside_autocast(self) -> AbstractContextManager[Any]:
+        """Return a context for the hooks that move a batch, which Lightning calls before it enters autocast."""
+        kind = self.module.device.type
+        is_needed = self.follows_lightning and torch.is_autocast_enabled(kind)
+        return torch.autocast(kind, enabled=False) if is_needed else nullcontext()
 
     def transfer(self, batch: Any, dataloader_idx: int) -> Any:
         """Pass a batch, which is on the device already, through Lightning's three hooks for moving it there."""

@@ -66,7 +66,8 @@ class TrainingStep:
         driver = self._driver
         before = inspection.marks(vars(module), driver.read_by_hooks)
         with effects.recording("training_step", module, driver.metrics) as call:
-            batch = driver.transfer(batch, 0)
+            with driver.outside_autocast():
+                batch = driver.transfer(batch, 0)
             output = inspection.call_with_as_many(module.training_step, batch, self.batch_idx)
         self._check(call, inspection.changed(before, inspection.marks(vars(module), driver.read_by_hooks)))
 
