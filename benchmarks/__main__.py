@@ -18,6 +18,7 @@ import torch
 from benchmarks import (
     batchnorm,
     checks,
+    convolutions,
     exchange,
     host,
     jobs,
@@ -34,7 +35,7 @@ from benchmarks.measuring import DRY_RUN, Figure, cores, gpu_computes, isolated
 from benchmarks.recipes import JOBS
 
 OTHERS = overheads.PARTS | exchange.PARTS | step_kinds.PARTS | batchnorm.PARTS | checks.PARTS | reading.PARTS
-OTHERS |= sharding.PARTS
+OTHERS |= sharding.PARTS | convolutions.PARTS
 ON_A_GPU = {"streams": streams.measure, "operators": operators.measure_kernels, "models": operators.measure_models}
 
 
