@@ -33,6 +33,7 @@ _CPU_VARIABLES = (
 )
 _GPU_VARIABLES = ("NVIDIA_TF32_OVERRIDE", "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "CUBLAS_WORKSPACE_CONFIG")
 _ROUNDING = "the checksum of the CPU's kernels"
+_MULTIPROCESSORS = "multiprocessors"
 
 
 def describe_device(device: torch.device) -> str:
@@ -59,7 +60,7 @@ def machine(device: torch.device) -> dict[str, Any]:
     if device.type == "cuda":
         found |= {name: os.environ.get(name) for name in _GPU_VARIABLES}
         found["cuBLAS's workspace"] = compat.cublas_workspace_bytes()
-        found["multiprocessors"] = torch.cuda.get_device_properties(device).multi_processor_count
+        found[_MULTIPROCESSORS] = torch.cuda.get_device_properties(device).multi_processor_count
         found["tf32"] = switches.pop("cuda.matmul.fp32_precision") == "tf32"
         found |= _starting_with("cu", switches)
     else:
@@ -72,7 +73,8 @@ def machine(device: torch.device) -> dict[str, Any]:
 def machine_changes(old: dict[str, Any], new: dict[str, Any]) -> list[tuple[str, str, str]]:
     """Return the name and both values of each fact that two machines have recorded, and that differs."""
     names = [name for name in old if name in new and old[name] != new[name]]
-    causes = [name for name in names if name != _ROUNDING]  # other rounding follows from these, if there are any
+    # These two follow from the others, if there are any.
+    causes = [name for name in names if name not in (_ROUNDING, _MULTIPROCESSORS)]
     return [(name, show(old[name]), show(new[name])) for name in causes or names]
 
 
