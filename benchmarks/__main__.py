@@ -30,12 +30,13 @@ from benchmarks import (
     sharding,
     step_kinds,
     streams,
+    why,
 )
 from benchmarks.measuring import DRY_RUN, Figure, cores, gpu_computes, isolated
 from benchmarks.recipes import JOBS
 
 OTHERS = overheads.PARTS | exchange.PARTS | step_kinds.PARTS | batchnorm.PARTS | checks.PARTS | reading.PARTS
-OTHERS |= sharding.PARTS | convolutions.PARTS
+OTHERS |= sharding.PARTS | why.PARTS | convolutions.PARTS
 ON_A_GPU = {"streams": streams.measure, "operators": operators.measure_kernels, "models": operators.measure_models}
 
 

@@ -56,7 +56,7 @@ _AUDITED = ("tiny model", "digits", "19 M parameters")
 
 
 @contextmanager
-def _timing(functions: tuple[tuple[Any, str], ...]) -> Iterator[list[float]]:
+def timing(functions: tuple[tuple[Any, str], ...]) -> Iterator[list[float]]:
     """Time these functions, and give a list that gets the seconds of each call. None of them may call another."""
     calls: list[float] = []
 
@@ -95,7 +95,7 @@ def _step_times(name: str, before_step: Callable[[lockstep.Trainer], None], step
 def _start(name: str) -> tuple[float, float]:
     """Return the seconds in the checks, and in a later step."""
     checked = []
-    with _timing(_START_CHECKS) as calls:
+    with timing(_START_CHECKS) as calls:
         steps = _step_times(name, lambda trainer: checked.append(len(calls)), _JOBS[name][3])
     return sum(calls[: checked[_CHECKED_STEPS]]), statistics.fmean(steps[_CHECKED_STEPS:])
 

@@ -287,7 +287,7 @@ class Trainer:
         request = replay_request.inspection()
         if request is None:
             return loop.train_step
-        return Inspector(request, self._runtime, self._arguments, training.reporter.flush).run_step
+        return Inspector(request, self._runtime, self._arguments, training.reporter).run_step
 
     @contextmanager
     def _evaluating(self, datasets: Iterable[Any], weights: Which | None) -> Iterator[Evaluator]:

@@ -73,12 +73,13 @@ FLAGS = {
         " out recipe sampler samples scene seed temperature text text-encoder threads up weights"
         " step map-step plant-feet"
     ),
-    "export": "format out recipe weights",
+    "export": "data format out recipe step weights",
     "ls": "json mean-over",
     "report": "out",
     "verify": "data full nproc",
-    "replay": "data pdb step time-limit top",
+    "replay": "data pdb step time-limit top trace",
     "diff": "",
+    "why": "command-a command-b data step",
     "doctor": "backend device dry-run local-rank nproc run-dir timeout",
 }
 RECIPE_FIELDS = {

@@ -189,7 +189,8 @@ class Audits:
             )
         raise FaultyDeviceError(
             f"{_FAILED} {step} has failed: {what} The last step that passed is {self.passed}, and no later "
-            "checkpoint is trusted. Run the same command without that device to resume."
+            "checkpoint is trusted. Run the same command without that device to resume.\n"
+            f"To find the operator that it gets wrong: {self._runtime.advice.why(step)}"
         )
 
     def _give_up(self, judgement: Judgement) -> None:
@@ -207,6 +208,7 @@ class Audits:
             ranks = "the ranks give" if names_all else f"rank {judgement.ranks[0]} gives"
             reason = f"{ranks} other bits for the same micro-batch, so the step depends on its rank or its machine"
         self._runtime.notices.leave_promise(reason)
+        self._runtime.notices.say(f"To find the first operator that differs: {self._runtime.advice.why()}")
 
     def _leaders_input(self, item: Input | None) -> Input | None:
         """Return the leader's input on every rank, or None if it has none that can be sent."""

@@ -1,6 +1,7 @@
 """`lockstep diff RUN RUN`."""
 
 import re
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from lockstep.cli.parsing.arguments import parse
 from lockstep.run import lineage
 from lockstep.run.reader import Run
-from lockstep.text import counted, listed
+from lockstep.text import listed
 from lockstep.tools import diff as comparing
 from lockstep.tools.provenance import printable, shown
 
@@ -29,27 +30,17 @@ def diff(first: Path, second: Path, /) -> int:
     runs = [Run(first), Run(second)]
     names = [str(run.location) for run in runs]
     result = comparing.diff(*runs)
-    lines = [_verdict(result, names), *(line for run in runs for line in _origin(run)), ""]
+    lines = [result.verdict(names), *(line for run in runs for line in _origin(run)), ""]
     if result.differences:
         lines += _table(result.differences, names)
     else:
         lines.append("Their recorded settings, data, code and versions are the same.")
     if result.parting and not result.differences.keys() - {"launch"}:
         lines += ["", "The data's fingerprint may miss a few changed samples, and only the main code files are hashed."]
+    if result.parts_in_training:
+        lines += ["", f"To find the first sample or operator that differs: lockstep why {shlex.join(names)}"]
     print("\n".join(map(printable, lines)))
     return 0 if result.matches else 1
-
-
-def _verdict(result: comparing.Diff, names: list[str]) -> str:
-    if result.parting:
-        return f"The runs part at step {result.parting.step}: {result.parting.what}."
-    common = min(result.steps)
-    if not result.matches:
-        (_, shorter), (last, longer) = sorted(zip(result.steps, names, strict=True))
-        return f"The runs agree up to step {common}, where {shorter} ends. {longer} goes on to step {last}."
-    weights = ", and the weights" if result.same_weights else ". They do not both have weights at the last one"
-    steps = f"the {counted(common - result.start, 'step')} that both have" if result.start else f"all {common} steps"
-    return f"The runs agree bit for bit: the losses of {steps}{weights}."
 
 
 def _origin(run: Run) -> Iterator[str]:

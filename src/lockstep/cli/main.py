@@ -21,7 +21,8 @@ COMMANDS = {
     "report": "Write one HTML page about one or more runs",
     "verify": "Check a run's files, and replay it bit for bit",
     "replay": "Rebuild one step, and rank its samples",
-    "diff": "Find where two runs part, and why",
+    "diff": "Find the step at which two runs part",
+    "why": "Find the sample, operator or update that makes two runs differ",
     "doctor": "Check this machine or cluster",
 }
 # pathlib's is_dir() and exists() raise these, where they answer False for a path that is only missing.

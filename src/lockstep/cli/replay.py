@@ -1,6 +1,8 @@
 """`lockstep replay RUN --step N [-- COMMAND]`."""
 
 import math
+import os
+import shlex
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,8 +11,9 @@ from lockstep import locations
 from lockstep.cli import rerunning
 from lockstep.cli.columns import table
 from lockstep.durations import to_seconds
-from lockstep.errors import InputError
+from lockstep.errors import InputError, RunError
 from lockstep.job import advice
+from lockstep.replay import trace as traces
 from lockstep.run.reader import Run
 from lockstep.text import counted
 from lockstep.tools import replay as replaying
@@ -35,11 +38,12 @@ class _Command:
         time_limit: str = "1m",
         pdb: bool = False,
         data: Path | None = None,
+        trace: Path | None = None,
     ) -> int:
         """Rebuild one step on one process, and rank its micro-batches and samples by loss and gradient norm.
 
         For your own script or recipe, add its command: `lockstep replay RUN --step N -- python train.py`.
-        The exit status is 0 if the loss is the run's, 1 if it is not, and 3 if it is not but need not be.
+        The exit status is 0 if the step is the run's, 1 if it is not, and 3 if it is not but need not be.
 
         Args:
             run: A run folder. It is left as it is.
@@ -48,28 +52,30 @@ class _Command:
             time_limit: How long to go on measuring single samples, the likeliest first. Each takes one pass.
             pdb: Then stop inside your step function, on the micro-batch that has the first sample.
             data: Where a built-in recipe's data is now, if it has moved.
+            trace: Instead of ranking the samples, write this file, for `lockstep why` to compare with another.
         """
         if top < 1:
             raise InputError(f"--top is {top}. Give 1 or more.")
+        if trace is not None:
+            _check_trace_file(trace, pdb)
         rerunning.refuse_with_command(self.command, data=data)
         seconds = to_seconds(time_limit, "--time-limit")
         opened = Run(run)
         plan = replaying.plan(opened, step)
         line = rerunning.ProgressLine()
+        activity = "tracing" if trace else "ranking the samples of"
 
         def show_progress(done: int) -> None:
             if not pdb:  # the script then has the terminal
-                line.show(f"ranking the samples of step {step}" if done >= step - 1 else f"at step {done} of {step}")
+                line.show(f"{activity} step {step}" if done >= step - 1 else f"at step {done} of {step}")
 
         replayer = Replayer(plan.run, self.command, None, data, show_progress)
         if replayer.obstacle:
-            with_command = advice.replay(opened.location, step, _recorded_command(plan.run))
-            raise InputError(
-                f"Your own code trained {plan.run.location}, and Lockstep never runs code that only a run folder "
-                f"names. If you trust it, give its command: {with_command}"
-            )
-        origin = f"the checkpoint of step {plan.start}" if plan.start else "the start"
-        print(printable(f"Replaying step {step} of {plan.run.location} from {origin}."), flush=True)
+            with_command = advice.replay(opened.location, step, rerunning.recorded_command(plan.run))
+            raise rerunning.needs_command(plan.run, with_command)
+        print(printable(f"Replaying step {step} of {plan.run.location} from {plan.origin}."), flush=True)
+        if trace is not None:
+            return _write_trace(plan, replayer, trace, line)
         status = 0
         try:
             for phase in replaying.replay(plan, replayer, top, seconds, pdb):
@@ -77,7 +83,8 @@ class _Command:
                 if phase.verdict:
                     status = _STATUS[phase.verdict]
                     print(printable(phase.comparison))
-                print(_describe(phase.found, top), flush=True)
+                if phase.found:
+                    print(_describe(phase.found, top), flush=True)
         finally:
             line.clear()
         if status == 0 and math.isfinite(plan.run.losses().get(step, math.nan)):
@@ -98,11 +105,35 @@ def main(argv: list[str]) -> int:
     return rerunning.run(lambda command: _Command(command).replay, argv, "lockstep replay")
 
 
-def _recorded_command(run: Run) -> list[str]:
-    """Return the command of the run's last launch, or no words if that is not on record."""
-    launches = run.launches()
-    command = launches[-1].get("command") if launches else None
-    return [str(word) for word in command or ()]
+def _check_trace_file(file: Path, pdb: bool) -> None:
+    """Refuse before the replay what would fail after it, or would destroy a file."""
+    if pdb:
+        raise InputError("--trace and --pdb do not go together. Give one of them.")
+    if file.is_dir() or not os.access(file.parent, os.W_OK) or not file.parent.is_dir():
+        raise InputError(f"{file} cannot be written. Give --trace a file in a folder that exists, such as a.trace.")
+    if file.exists() and not traces.is_trace(file):
+        raise InputError(f"{file} exists, and is no trace. Give --trace another name.")
+
+
+def _write_trace(plan: replaying.Plan, replayer: Replayer, file: Path, line: rerunning.ProgressLine) -> int:
+    try:
+        trace = replaying.trace(plan, replayer)
+    finally:
+        line.clear()
+    try:
+        traces.write(file, trace)
+    except OSError as error:
+        raise RunError(f"{file} cannot be written: {error.strerror}.") from None
+    assert trace.record is not None
+    status = 0
+    verdict = "The replay has the run's bits."
+    if trace.record.mismatch:
+        status = rerunning.NOT_VERIFIABLE if trace.record.obstacle else 1
+        cause = f"They need not agree, as {trace.record.obstacle}." if trace.record.obstacle else replaying.HAS_CHANGED
+        verdict = f"The replay does not have the run's bits: {trace.record.mismatch}. {cause}"
+    print(printable(verdict))
+    print(printable(f"Wrote {file}. To compare it with a run or a trace: lockstep why {shlex.quote(str(file))} OTHER"))
+    return status
 
 
 def _describe(found: dict[str, Any], top: int) -> str:

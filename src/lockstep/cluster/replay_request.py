@@ -27,12 +27,24 @@ class Inspection(NamedTuple):
     seconds: float  # for measuring more
     pdb: bool
     file: str = "found.json"  # in a request, the whole path
+    traces: int = 0  # instead of ranking samples, record the step's operators so many times
+    one_process: bool = True  # else `launch` starts as many as it is told to
+
+    @property
+    def outcome_file(self) -> Path:
+        """Where the script leaves what the step has given when it was trained: its checksums, or its whole trace."""
+        return Path(self.file).with_name("outcome.json")
 
 
 def inspection() -> Inspection | None:
     """Return what `lockstep replay` asks for, if that command has started this process."""
     wanted = json.loads(os.environ.get(VARIABLE) or "{}").get("inspection")
     return Inspection(*wanted) if wanted else None
+
+
+def needs_one_process() -> bool:
+    wanted = inspection()
+    return wanted is not None and wanted.one_process
 
 
 def for_replay(config: Config) -> tuple[Config, Replay | None]:
@@ -55,7 +67,7 @@ def for_replay(config: Config) -> tuple[Config, Replay | None]:
         keep_checkpoints=len(save_at) + 1,
     )
     if inspection():  # it runs single samples, which needs the bare, whole model
-        config = dataclasses.replace(config, strategy="exact", grad_compression="none")
+        config = dataclasses.replace(config, strategy="exact", grad_compression="none", shard_optimizer=False)
     config = dataclasses.replace(config, **request.get("settings", {}))
     return config, Replay(save_at, request.get("launch"))
 
@@ -63,6 +75,9 @@ def for_replay(config: Config) -> tuple[Config, Replay | None]:
 def unless_replayed(result: Any) -> Any:
     """Return the ranks' result to the process that started them. After a replay, end its script instead."""
     request = os.environ.get(VARIABLE)
+    wanted = inspection()
+    if wanted and wanted.outcome_file.exists():
+        raise SystemExit(0)
     if request and Path(json.loads(request)["run_dir"], "summary.json").exists():
         raise SystemExit(0)
     return result

@@ -41,6 +41,7 @@ from lockstep.compat.modules import (
     treat_as_persistent,
     unsaved_buffers,
 )
+from lockstep.compat.operators import AroundOperators, describe_call, newest_autograd_node, running_autograd_node
 from lockstep.compat.optimizers import (
     child_schedulers,
     has_step_hooks,
@@ -94,6 +95,7 @@ from lockstep.compat.tensors import (
 )
 
 __all__ = [
+    "AroundOperators",
     "BeforeWrites",
     "abandon_graph_pool",
     "add_each",
@@ -112,6 +114,7 @@ __all__ = [
     "copy_hooks",
     "cublas_workspace_bytes",
     "current_stream_id",
+    "describe_call",
     "empty_buffers",
     "end_loader_workers",
     "filling_gpu_integers",
@@ -129,6 +132,7 @@ __all__ = [
     "local",
     "memory_format_of",
     "mend_thread_pool",
+    "newest_autograd_node",
     "norm_each",
     "norm_of_each",
     "once_imported",
@@ -146,6 +150,7 @@ __all__ = [
     "rows_by_rank",
     "rows_of",
     "run_ops_serially",
+    "running_autograd_node",
     "scale_each",
     "set_cublas_workspace",
     "sharded_like",

@@ -2,7 +2,7 @@
 
 import copy
 import traceback
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -56,6 +56,10 @@ class Feed:
     def transform(self, raw: Any) -> Any:
         """Turn what was uploaded into the step's batch. This runs after seeding, and inside a CUDA graph."""
         return raw
+
+    def before_transform(self, raw: Any) -> tuple[Any, Callable[[Any], Any]]:
+        """Return the samples that an upload stands for, and the part of `transform` that makes a batch of them."""
+        return raw, self.transform
 
 
 class Uploader:

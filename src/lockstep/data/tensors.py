@@ -194,6 +194,9 @@ class DeviceTensorFeed(Feed):
     def transform(self, raw: torch.Tensor) -> Any:
         return self._make_batch([take(tensor, raw) for tensor in self._tensors])
 
+    def before_transform(self, raw: torch.Tensor) -> tuple[Any, MakeBatch]:
+        return [take(tensor, raw) for tensor in self._tensors], self._make_batch
+
 
 def _upload_rows(tensor: torch.Tensor, rows: np.ndarray | range, device: torch.device) -> torch.Tensor:
     """Copy some rows to the device in pieces, so that a memory map never has to fit in the host's memory."""

@@ -66,13 +66,26 @@ def without(words: Sequence[str], flags: Collection[str]) -> list[str]:
 def replay(run_dir: str | Path, step: int, trained_by: Sequence[str]) -> str:
     """Return the command that replays a step. `trained_by` is what `command` gave in the run."""
     words = runnable(["lockstep", "replay", str(run_dir), "--step", str(step)])
+    command = command_to_rerun(trained_by)
+    return shlex.join([*words, "--", *command] if command else words)
+
+
+def why(run_dir: str | Path, step: int | None, trained_by: Sequence[str]) -> str:
+    """Return the command that looks for what does not repeat in a step."""
+    words = runnable(["lockstep", "why", str(run_dir), *([] if step is None else ["--step", str(step)])])
+    command = command_to_rerun(trained_by)
+    return shlex.join([*words, "--command-a", shlex.join(command)] if command else words)
+
+
+def command_to_rerun(trained_by: Sequence[str]) -> list[str]:
+    """Return the training command for a replay. A built-in recipe needs none."""
     is_built_in_recipe = list(trained_by[:2]) == ["lockstep", "train"] and "".join(trained_by[2:3]).isidentifier()
     if is_built_in_recipe:
-        return shlex.join(words)
+        return []
     has_no_script = not trained_by or trained_by[0] in ("", "-", "-c") or "ipykernel" in "".join(trained_by[:2])
     if has_no_script:
-        return shlex.join([*words, "--", "python", "YOUR_SCRIPT.py"])
-    return shlex.join([*words, "--", *runnable(secrets.hide_in_command(without(trained_by, _OTHER_NODES)))])
+        return ["python", "YOUR_SCRIPT.py"]
+    return runnable(secrets.hide_in_command(without(trained_by, _OTHER_NODES)))
 
 
 class Advice:
@@ -142,6 +155,10 @@ class Advice:
     def replay(self, step: int) -> str:
         """Return the command that replays a step of this run."""
         return replay(self._run_dir, step, self._typed)
+
+    def why(self, step: int | None = None) -> str:
+        """Return the command that looks for what does not repeat in this run."""
+        return why(self._run_dir, step, self._typed)
 
     def _saved_steps(self) -> list[int]:
         """Return the steps of the checkpoints that the folder will have once this launch has ended."""

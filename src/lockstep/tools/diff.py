@@ -9,6 +9,7 @@ from lockstep.errors import InputError
 from lockstep.run import lineage, manifest
 from lockstep.run.reader import WEIGHT_FILES, Run, shown_info
 from lockstep.run.tensors import integrity
+from lockstep.text import counted
 from lockstep.tools import compare
 from lockstep.tools.compare import Parting
 from lockstep.tools.provenance import covering, differing, facts
@@ -19,12 +20,25 @@ class Diff:
     steps: tuple[int, int]  # how far each run has come
     start: int  # the steps before the first that both have a loss for: a branch's parent may be gone
     parting: Parting | None
+    parts_in_training: bool  # and not only in a validation or the moving average
     same_weights: bool  # both have weights at their last step, and they are equal
     differences: dict[str, dict[str, list[Any]]]  # by topic and name
 
     @property
     def matches(self) -> bool:
         return self.parting is None and self.steps[0] == self.steps[1]
+
+    def verdict(self, names: list[str]) -> str:
+        """Return the result as a sentence or two, given the runs' names."""
+        if self.parting:
+            return f"The runs part at step {self.parting.step}: {self.parting.what}."
+        common = min(self.steps)
+        if not self.matches:
+            (_, shorter), (last, longer) = sorted(zip(self.steps, names, strict=True))
+            return f"The runs agree up to step {common}, where {shorter} ends. {longer} goes on to step {last}."
+        weights = ", and the weights" if self.same_weights else ". They do not both have weights at the last one"
+        steps = f"the {counted(common - self.start, 'step')} that both have" if self.start else f"all {common} steps"
+        return f"The runs agree bit for bit: the losses of {steps}{weights}."
 
 
 def diff(first: Run, second: Run) -> Diff:
@@ -49,6 +63,7 @@ def diff(first: Run, second: Run) -> Diff:
         _in_checkpoints(first, second),
         compare.in_checksums(lineage.checksums(first), lineage.checksums(second), common),
     )
+    parts_in_training = parting is not None
     # Other validation data, or another average, must not hide the step at which training itself parts.
     parting = parting or compare.earliest(
         compare.in_scores(first.metrics(), second.metrics()), _in_averages(first, second)
@@ -56,7 +71,8 @@ def diff(first: Run, second: Run) -> Diff:
     same_weights = parting is None and steps[0] == steps[1] and all(steps[0] in each for each in saved)
     tables = [_facts_at(run, parting.step if parting else step) for run, step in zip(runs, steps, strict=True)]
     topics = {topic: differing([table[topic] for table in tables]) for topic in tables[0]}
-    return Diff(steps, start, parting, same_weights, {topic: rows for topic, rows in topics.items() if rows})
+    differences = {topic: rows for topic, rows in topics.items() if rows}
+    return Diff(steps, start, parting, parts_in_training, same_weights, differences)
 
 
 def _saved_weights(run: Run) -> dict[int, Path]:

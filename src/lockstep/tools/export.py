@@ -23,6 +23,7 @@ from lockstep.run import codec, files
 from lockstep.run.reader import WEIGHT_FILES, Run, shown_info
 from lockstep.text import listed
 from lockstep.tools import export_attributes, export_hf
+from lockstep.tools.rebuild import SavedStep
 from lockstep.tools.weight_file import write_checked
 
 Inputs = tuple[Tensor, ...]
@@ -35,16 +36,19 @@ _CHECKED_BATCHES = (1, 5)
 _TOLERANCE = {"safetensors": 0.0, "pt2": 1e-5, "onnx": 1e-3}
 
 
-def export(run: Run, recipe: Any, path: Path, format: str, which: Any = None) -> list[str]:
-    """Write `path` and its description, and return the lines to print. pt2 and ONNX need a recipe."""
+def export(run: Run, recipe: Any, path: Path, format: str, which: Any = None, at: SavedStep | None = None) -> list[str]:
+    """Write `path` and its description, and return the lines to print. pt2 and ONNX need a recipe.
+
+    With `at`, the weights are those of that step.
+    """
     if format == "hf":
-        return _export_hf(run, path, which)
+        return _export_hf(run, path, which, at)
     if format == "onnx":
         _require_onnx()
-    which, state = _weights(run, which)
+    which, state = _weights(run, which, at)
     live = None if recipe is None else _live_model(recipe, run, state)
-    changed = export_attributes.of_run(run)
-    facts: dict[str, Any] = {"format": format, "weights": which}
+    changed = export_attributes.of_run(at.run, at.step) if at else export_attributes.of_run(run)
+    facts: dict[str, Any] = {"format": format, "weights": which} | ({"step": at.step} if at else {})
     with _staging(path) as staged:
         if format == "safetensors":
             stored = write_checked(staged, state)
@@ -67,10 +71,10 @@ def export(run: Run, recipe: Any, path: Path, format: str, which: Any = None) ->
     return lines + (export_attributes.lines(changed) if format == "safetensors" else [])
 
 
-def _export_hf(run: Run, folder: Path, which: Any) -> list[str]:
+def _export_hf(run: Run, folder: Path, which: Any, at: SavedStep | None) -> list[str]:
     parts = export_hf.parts_of(run)
-    which, state = _weights(run, which)
-    changed = export_attributes.of_run(run)
+    which, state = _weights(run, which, at)
+    changed = export_attributes.of_run(at.run, at.step) if at else export_attributes.of_run(run)
     # Those of the user's module around the parts. The parts' own are checked.
     prefixes = tuple(part["prefix"] for part in parts)
     outer = {layer: values for layer, values in changed.items() if not f"{layer}.".startswith(prefixes)}
@@ -81,17 +85,20 @@ def _export_hf(run: Run, folder: Path, which: Any) -> list[str]:
         size = sum(file.stat().st_size for file in written.values()) / 1e6
         checksums = {name: files.sha256(file) for name, file in written.items()}
         export_hf.check_no_leftovers(folder, written)
-        facts = {"format": "hf", "weights": which, "sha256": checksums}
+        facts = {"format": "hf", "weights": which, "sha256": checksums} | ({"step": at.step} if at else {})
         _describe(run, staged / "lockstep.json", facts | ({"attributes": codec.plain(outer)} if outer else {}))
     return [f"Wrote the folder {folder} ({which} weights, {size:.3g} MB).", *lines]
 
 
-def _weights(run: Run, which: Any) -> tuple[str, dict[str, Any]]:
+def _weights(run: Run, which: Any, at: SavedStep | None) -> tuple[str, dict[str, Any]]:
     """Return the name and the tensors of the weights to export.
 
     If `which` is unset, they are the best, or else the average, or else the last. In a run that has not ended, the
     average is only in the checkpoints.
     """
+    if at is not None:
+        which = which or ("ema" if at.run.config.ema else "last")
+        return which, at.run.weights(which, step=at.step)
     if which is None and run.fetch(WEIGHT_FILES["best"]).is_file():
         which = "best"
     elif which is None:

@@ -15,16 +15,16 @@ Changed = dict[str, dict[str, Any]]
 """The values of attributes, and of buffers that are not persistent, by their layer's name and their own."""
 
 
-def of_run(run: Run) -> Changed:
-    """Return those of the newest checkpoint."""
-    for step in reversed(run.saved_steps()):
-        folder = manifest.folder_for(run.path, step)
+def of_run(run: Run, step: int | None = None) -> Changed:
+    """Return those of this step's checkpoint, or else of the newest."""
+    for saved_step in reversed(run.saved_steps()) if step is None else [step]:
+        folder = manifest.folder_for(run.path, saved_step)
         try:
             content = manifest.read(folder)
         except (OSError, ValueError):
             continue
         saved = content["state"]["attributes"]
-        if codec.tensor_entries(saved) and manifest.damage(run.checkpoint(step)):
+        if codec.tensor_entries(saved) and manifest.damage(run.checkpoint(saved_step)):
             continue
         return _decoded(saved, folder, content)
     return {}

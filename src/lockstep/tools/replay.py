@@ -9,15 +9,18 @@ from typing import Any, NamedTuple
 
 from lockstep.cluster.replay_request import Inspection
 from lockstep.errors import InputError, RunError
+from lockstep.job.strategies import STRATEGIES
+from lockstep.replay import trace as traces
 from lockstep.run import lineage, manifest
-from lockstep.run.reader import Run
+from lockstep.run.reader import Checksums, Run, read_checksums
 from lockstep.tools import compare
 from lockstep.tools.findings import Verdict
-from lockstep.tools.provenance import covering, obstacle
+from lockstep.tools.provenance import Launch, covering, obstacle
 from lockstep.tools.rerun import Replay, Replayer
 
 _POLL_SECONDS = 0.05
 _ROUNDING = 1e-3  # of a loss that was summed in another order, or on another device
+HAS_CHANGED = "The code or the data has changed, so this is not the run's step."
 
 
 class Plan(NamedTuple):
@@ -26,9 +29,18 @@ class Plan(NamedTuple):
     start: int
     checkpoint: Path | None  # unset, it starts as the run did
 
+    @property
+    def origin(self) -> str:
+        return f"the checkpoint of step {self.start}" if self.start else "the start"
+
+    @property
+    def launches(self) -> list[Launch]:
+        """The launches that trained the steps which are to be replayed."""
+        return covering(self.run.launches(), self.start, self.step)
+
 
 def plan(run: Run, step: int) -> Plan:
-    last = _last_step(run)
+    last = last_step(run)
     if not 1 <= step <= last:
         have = f"Its steps are 1 to {last}." if last else "It has not finished one yet."
         raise InputError(f"{run.location} has no step {step}. {have}")
@@ -52,7 +64,7 @@ def plan(run: Run, step: int) -> Plan:
     return Plan(owner, step, start, None)
 
 
-def _last_step(run: Run) -> int:
+def last_step(run: Run) -> int:
     """Return the last step that can be replayed.
 
     The step that a run has failed in counts. After an exception, the last few losses before it are not written.
@@ -65,9 +77,12 @@ def _last_step(run: Run) -> int:
 
 
 class Phase(NamedTuple):
-    """What the step holds for one phase. The first has the comparison with the run."""
+    """What the step holds for one phase. The first has the comparison with the run.
 
-    found: dict[str, Any]
+    One without findings comes last, if only the step's own gradient or update has turned out not to be the run's.
+    """
+
+    found: dict[str, Any] | None
     verdict: Verdict | None = None
     comparison: str = ""
 
@@ -77,30 +92,94 @@ def replay(planned: Plan, replayer: Replayer, top: int, seconds: float, pdb: boo
 
     The script waits while the caller has a phase in hand.
     """
-    run = planned.run
     step = planned.step
-    launch = (covering(run.launches(), planned.start, step) or [{}])[0]
     wanted = Inspection(step, top, seconds, pdb)
-    with replayer.replay(planned.checkpoint, [step], launch, wanted) as started:
+    with replayer.replay(planned.checkpoint, [step], (planned.launches or [{}])[0], wanted) as started:
         file = started.folder.with_name(wanted.file)
         count = 0
+        must_repeat = False
         while True:
             status = started.status
             if status is not None:
                 break
             if file.exists():
                 found = json.loads(file.read_bytes())
-                yield Phase(found) if count else Phase(found, *_compare(planned, started, found))
+                phase = Phase(found) if count else Phase(found, *_compare(planned, started, found))
+                must_repeat |= phase.verdict is Verdict.PASSED and not obstacle(planned.launches, found["launch"])
+                yield phase
                 file.unlink()
                 count += 1
             elif not count:
                 started.show_progress()
             time.sleep(_POLL_SECONDS)
         if status or not count:
-            raise _failure(planned, replayer, started)
+            raise failure(planned, replayer, started)
+        outcome = started.folder.with_name(wanted.outcome_file.name)
+        if must_repeat and outcome.exists():
+            replayed = _by_step(json.loads(outcome.read_bytes()))
+            for parting in compare.in_checksums(read_checksums(planned.run.path), replayed, [step]):
+                yield Phase(None, Verdict.FAILED, f"But compared with the run, {parting.what}. {HAS_CHANGED}")
 
 
-def _failure(planned: Plan, replayer: Replayer, started: Replay) -> Exception:
+def trace(planned: Plan, replayer: Replayer, repeats: int = 1) -> traces.Trace:
+    """Replay a step, and return its trace. That has a graph for each of so many runs of its passes."""
+    run = planned.run
+    step = planned.step
+    launches = planned.launches or [{}]
+    # A fault of one rank shows only if the ranks are there. But the model must be whole on each, and the operators of
+    # sync_batchnorm depend on how many there are.
+    configs = [launch.get("config", {}) for launch in run.launches()]
+    strategies = [STRATEGIES.get(str(config.get("strategy"))) for config in configs]
+    is_sharded = any(strategy is not None and strategy.shards_weights for strategy in strategies)
+    wanted = Inspection(step, 0, 0, False, traces=repeats, one_process=is_sharded or bool(run.config.sync_batchnorm))
+    with replayer.replay(planned.checkpoint, [step], launches[0], wanted) as started:
+        while started.status is None:
+            started.show_progress()
+            time.sleep(_POLL_SECONDS)
+        outcome = started.folder.with_name(wanted.outcome_file.name)
+        if started.status or not outcome.exists():
+            raise failure(planned, replayer, started)
+        found = traces.read(outcome)
+        checksums = read_checksums(started.folder) | _by_step(found.checksums)
+        parting = _parting(planned, _losses(started) | {step: found.loss}, checksums)
+    recorded = read_checksums(run.path).get(step)
+    record = traces.Record(
+        run=str(run.location),
+        loss=run.losses().get(step),
+        checksums=recorded and list(recorded),
+        processes=launches[-1].get("world_size", 1),
+        mismatch=f"they part at step {parting.step}, where {parting.what}" if parting else "",
+        obstacle=obstacle(planned.launches, found.launch) or "",
+        is_in_promise=not any(launch.get("outside_promise") for launch in [*launches, found.launch]),
+    )
+    return found._replace(checksums={str(number): list(pair) for number, pair in checksums.items()}, record=record)
+
+
+def _by_step(checksums: dict[str, list[str]]) -> dict[int, Checksums]:
+    return {int(step): Checksums(*pair) for step, pair in checksums.items()}
+
+
+def _losses(started: Replay) -> dict[int, float]:
+    return Run(started.folder).losses() if (started.folder / "losses.csv").exists() else {}
+
+
+def _steps_on_record(planned: Plan, recorded: dict[int, float]) -> list[int]:
+    """Return the steps to compare. One that was skipped, or that ended the run, is vouched for by those before it."""
+    has_loss = not math.isnan(recorded.get(planned.step, math.nan))
+    return [number for number in range(planned.start + 1, planned.step + has_loss) if number in recorded]
+
+
+def _parting(planned: Plan, losses: dict[int, float], checksums: dict[int, Checksums]) -> compare.Parting | None:
+    """Return where a replay that has given these has parted from the run."""
+    recorded = planned.run.losses()
+    steps = _steps_on_record(planned, recorded)
+    return compare.earliest(
+        compare.in_losses(recorded, losses, steps),
+        compare.in_checksums(read_checksums(planned.run.path), checksums, steps),
+    )
+
+
+def failure(planned: Plan, replayer: Replayer, started: Replay) -> Exception:
     if started.status == 0:
         return InputError(
             f"The command ended before a lockstep.Trainer had come to step {planned.step}. Give the one that trained "
@@ -117,18 +196,15 @@ def _failure(planned: Plan, replayer: Replayer, started: Replay) -> Exception:
 
 
 def _compare(planned: Plan, started: Replay, found: dict[str, Any]) -> tuple[Verdict, str]:
-    """Compare the replay's losses with the run's, and return a verdict with its explanation.
-
-    A step that was skipped, or that ended the run, has no loss on record. The steps before it vouch for it.
-    """
+    """Compare the replay so far with the run, and return a verdict with its explanation."""
     run = planned.run
     step = planned.step
     loss = found["loss"]
     recorded = run.losses()
-    replayed = (Run(started.folder).losses() if (started.folder / "losses.csv").exists() else {}) | {step: loss}
+    replayed = _losses(started) | {step: loss}
     has_loss = not math.isnan(recorded.get(step, math.nan))
-    steps = [number for number in range(planned.start + 1, step + has_loss) if number in recorded]
-    parting = next(compare.in_losses(recorded, replayed, steps), None)
+    steps = _steps_on_record(planned, recorded)
+    parting = _parting(planned, replayed, read_checksums(started.folder))
     if has_loss:
         text = f"The loss is {loss!r}"
     elif step in recorded:
@@ -142,10 +218,10 @@ def _compare(planned: Plan, started: Replay, found: dict[str, Any]) -> tuple[Ver
             Verdict.PASSED,
             f"{text}{', and the losses before it are bit for bit those of the run' if steps else ''}.",
         )
-    reason = obstacle(covering(run.launches(), planned.start, step), found["launch"])
+    reason = obstacle(planned.launches, found["launch"])
     parted = f"the run and its replay part at step {parting.step}, where {parting.what}"
     if reason is None:
-        return Verdict.FAILED, f"{text}, but {parted}. The code or the data has changed, so this is not the run's step."
+        return Verdict.FAILED, f"{text}, but {parted}. {HAS_CHANGED}"
     last = max((number for number in steps if not math.isnan(recorded[number])), default=parting.step)
     if math.isclose(recorded[last], replayed.get(last, math.nan), rel_tol=_ROUNDING):
         close = (

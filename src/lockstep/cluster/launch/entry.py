@@ -9,7 +9,7 @@ from typing import Any
 from lockstep.cluster import environment, failures, processes, signals
 from lockstep.cluster.environment import Placement
 from lockstep.cluster.failures import Failure
-from lockstep.cluster.replay_request import inspection, unless_replayed
+from lockstep.cluster.replay_request import needs_one_process, unless_replayed
 from lockstep.errors import InputError, exit_status
 
 _MPI_GRACE = "OMPI_MCA_odls_base_sigkill_timeout"
@@ -36,7 +36,7 @@ def launch(main: Callable[[], Any], nproc: int | None = None, *, max_restarts: i
         placement = environment.here()
         processes.allow_open_files()
         failures.follow_launcher(placement)  # before the slow import of torch
-        if not placement.launched and inspection() is None:  # `lockstep replay` needs one process
+        if not placement.launched and not needs_one_process():  # as `lockstep replay` does
             count = _count_processes(placement, nproc)
             if max_restarts:
                 from lockstep.cluster.launch.elastic import launch_elastic
