@@ -17,7 +17,7 @@ from lockstep.data import seeds
 from lockstep.data.feeds import Feeds
 from lockstep.data.inputs import Input
 from lockstep.data.order import Batch, MicroBatch, Order, Pass
-from lockstep.job.adapter import Adapter, FinishedStep, gather_in_order
+from lockstep.job.adapter import Adapter, FinishedStep, for_other_ranks, from_other_ranks
 from lockstep.job.replica import Replica
 from lockstep.job.runtime import Runtime
 from lockstep.job.state import TrainState
@@ -64,7 +64,8 @@ class _BufferWithEffects(MetricBuffer):
         self._world = world
         self._device = device
         self._take_step = take_step
-        self._effects: list[tuple[Any, ...]] = []
+        self._effects: list[tuple[Any, ...]] = []  # this rank's, until they are sent
+        self._all_effects: dict[tuple[int, int], tuple[int, Any]] = {}  # by the step and the micro-batch's number
         self._examples: dict[int, int] = {}  # of each step that is waiting
 
     @property
@@ -80,14 +81,24 @@ class _BufferWithEffects(MetricBuffer):
         super().end_step(batch, report)
         self._examples[batch.step + 1] = batch.examples
 
+    def pack(self) -> Any:
+        return super().pack(), for_other_ranks(self._effects) if self._world.size > 1 else self._effects
+
+    def unpack(self, packed_by_rank: list[Any]) -> None:
+        super().unpack([values for values, _ in packed_by_rank])
+        self._effects = []
+        entries = [entry for _, of_rank in packed_by_rank for entry in of_rank]
+        for key, size, effects in from_other_ranks(entries, self._device) if self._world.size > 1 else entries:
+            self._all_effects[key] = (size, effects)
+
     def collect(self) -> dict[int, StepValues]:
         examples = self._examples
-        entries = self._effects
+        all_effects = self._all_effects
         self._examples = {}
-        self._effects = []
+        self._all_effects = {}
         collected = super().collect()
         effects_by_step = defaultdict(list)
-        for (step, _), size, effects in gather_in_order(entries, self._world, self._device):
+        for (step, _), (size, effects) in sorted(all_effects.items()):
             effects_by_step[step].append((size, effects))
         for step, values in collected.items():
             if values.fault is None:  # else the step is skipped, or ends the run

@@ -43,6 +43,13 @@ class OtherRankFailedError(RunError):
         super().__init__(message)
 
 
+class LostRankError(RuntimeError):
+    """Another rank has gone. This stands for the error that the next collective would raise."""
+
+    def __init__(self, message: str = "Lost contact with another rank.") -> None:
+        super().__init__(message)
+
+
 class Interrupted(SystemExit):
     """A signal stopped the run, and its checkpoint is on disk. Exit status 128 + the signal's number."""
 

@@ -244,15 +244,15 @@ class Trainer:
 
     @property
     def rank(self) -> int:
-        return self._runtime.world.rank
+        return self._runtime.world.placement.rank
 
     @property
     def world_size(self) -> int:
-        return self._runtime.world.size
+        return self._runtime.world.placement.size
 
     @property
     def is_leader(self) -> bool:
-        return self._runtime.world.is_leader
+        return self.rank == 0
 
     @property
     def step(self) -> int:

@@ -86,6 +86,8 @@ def test_a_frozen_rank_is_named_and_ended(start, tmp_path, rank):
     assert job.wait() == 1
     assert job.output.count("no sign of life") == 1 and f"error: Rank {rank} on " in job.output
     assert summary_of(tmp_path / "run")["error"]["rank"] == rank
+    # The survivor's fork for the step's fingerprint freezes too, if that rank has taken the leader's place.
+    assert job.output.count("Step 2 is saved") == 1 and (tmp_path / "run/checkpoints/step-00000002").exists()
 
 
 def test_a_long_save_evaluation_or_compile_is_not_a_hang(start):

@@ -8,7 +8,7 @@ import pytest
 from support.jobs import DIGITS, HELD_DIGITS, TORCHRUN, bits_of, command_line, held_pid, kill, rows_of, summary_of
 from torch.distributed.elastic.rendezvous import dynamic_rendezvous
 
-from lockstep import InputError, launch
+from lockstep import InputError, Run, launch
 from lockstep.cluster.launch.elastic import parse_endpoint, parse_nodes
 
 
@@ -104,6 +104,9 @@ def test_a_cut_cable_ends_both_hosts_with_a_reason(start, tmp_path, hosts):
     assert (leader.wait(), other.wait()) == (1, 1)
     assert "Rank 1 on beta has given no sign of life" in leader.output
     assert "Rank 0 on alpha has given no sign of life" in other.output
+    saved = Run(tmp_path / "run")
+    assert f"Step {max(saved.losses())} is saved" in leader.output + other.output
+    assert saved.checkpoints()[-1].name == f"step-{max(saved.losses()):08}"
 
 
 def test_a_frozen_rank_that_no_other_can_reach_ends_too(start, tmp_path, hosts):

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import signal
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,8 @@ from support.two_hosts import two_hosts
 from torch import nn
 
 import lockstep
+from lockstep.run.remote import commits
+from lockstep.run.remote.bucket import Bucket
 
 FILES = ("losses.csv", "metrics.jsonl", "model.safetensors", "best.safetensors")
 
@@ -266,3 +269,32 @@ def test_two_hosts_with_no_shared_folder_shard_the_weights_and_swap_places(link,
 def test_after_one_fault_of_each_kind_the_run_is_that_of_an_unbroken_job_on_a_disk(server, tmp_path):
     counts, _ = storage_soak.soak(tmp_path, server, "s3://bucket/soak", len(storage_soak.FAULTS), seed=1)
     assert list(counts.values()) == [1] * 7
+
+
+def test_a_rank_on_another_node_saves_and_uploads_when_the_leaders_node_is_lost(link, unbroken, new_machine, tmp_path):
+    url = "s3://bucket/survivor"
+
+    def die_on_the_leader(trainer, progress):
+        if trainer.is_leader and progress.step == 19:
+            wait_for(lambda: commits.newest(Bucket(url)), "the first commit")
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def main():
+        tiny_run.train(url, body=die_on_the_leader, checkpoint_every="10h")
+
+    with two_hosts(tmp_path) as hosts:
+        shared = {"WORLD_SIZE": 2, "MASTER_ADDR": hosts[0].name, "MASTER_PORT": 29500, "LOCKSTEP_CACHE": hosts[0].disk}
+        jobs = []
+        for rank, host in enumerate(hosts):
+            link.extend_to(host)
+            jobs.append(Job(host.function(main, host.disk), tmp_path / f"{host.name}.log", shared | {"RANK": rank}))
+        try:
+            assert [job.wait() for job in jobs] == [-signal.SIGKILL, 1], jobs[0].output + jobs[1].output
+        finally:
+            for job in jobs:
+                job.stop()
+    assert "Step 19 is saved" in jobs[1].output and lockstep.Run(url).saved_steps() == [19], jobs[1].output
+    new_machine()
+    tiny_run.train(url)
+    assert [launch["step"] for launch in lockstep.Run(url).launches()] == [0, 19]
+    assert_same(url, unbroken)

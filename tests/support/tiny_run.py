@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 import lockstep
+from lockstep.cluster import world
 
 ANSWERS = {"sync_batchnorm": False, "scheduler_interval": "epoch"}
 DEFAULTS = {"batch_size": 12, "micro_batch_size": 2, "checkpoint_every": 5, "log_every": 3, "trackers": ()}
@@ -62,12 +63,16 @@ def train(run_dir, nproc=1, *, lr=0.01, changed=None, changed_val=None, kill_at=
             val=Points(20, changed_val),
             info=info,
         )
+        pids = world.current().all_gather(os.getpid())
         for progress in trainer.steps():
             if body:
                 body(trainer, progress)
             if progress.step == kill_at:
                 _await_checkpoint(run_dir, kill_at - kill_at % config.checkpoint_every)
-                os.kill(os.getpid(), signal.SIGKILL)
+                if not trainer.is_leader:
+                    signal.pause()
+                for pid in reversed(pids):  # all at once, as a rank that survived would save
+                    os.kill(pid, signal.SIGKILL)
         return trainer
 
     if kill_at is None:

@@ -58,6 +58,7 @@ class Checkpointer:
 
         self.step = 0
         self._is_unfinished = False  # that checkpoint is from before its step's validation and loop body
+        self._newest_kept_step = 0  # of this launch's checkpoints
         self._log_sizes: dict[str, int] = {}
         self._parents_best: dict[str, Any] | None = None
         self._is_at_url = self._world.broadcast(isinstance(store.shown, str))
@@ -101,6 +102,15 @@ class Checkpointer:
         self._warn_of_shortened_logs()
         self._store.rewind(self.step, self._log_sizes, self._parents_best)
         self._parents_best = None
+
+    def take_over(self) -> None:
+        """Go on from what is on disk, in the place of a leader that may have been lost in the middle of a save."""
+        newest = max(self._store.saved_steps(), default=0)
+        if self._newest_kept_step > newest:
+            self._runtime.notices.warn(
+                f"the leader was lost while it saved step {self._newest_kept_step}, so keep_every lacks that one."
+            )
+        self.step = newest
 
     def _without_other_ranks_state(self, tree: dict[str, Any]) -> dict[str, Any]:
         tree = dict(tree)
@@ -264,13 +274,16 @@ class Checkpointer:
         parameter_keys = [key for key, value in tensors.items() if isinstance(value, nn.Parameter)]
         frozen_keys = frozen.worth_sharing(tensors, [key for key in parameter_keys if not tensors[key].requires_grad])
         extra_state = weights.encode_extra_state(extra)
+        keep = self._is_kept_for_good(entries)
+        if keep:
+            self._newest_kept_step = state.step
 
         def commit(payload: Payload) -> None:
             """This runs on the leader's writing thread, while training goes on."""
             with self._store.draft(entries["step"], frozen_keys) as draft:
                 draft.write(payload, extra_state)
                 self._check_finite(draft, parameter_keys, entries["step"])
-                self._store.commit(draft, entries, keep=self._is_kept_for_good(entries))
+                self._store.commit(draft, entries, keep)
             self._store.prune(self._runtime.config.keep_checkpoints, trusted_step)
 
         target = manifest.folder_for(self._run_dir, state.step)

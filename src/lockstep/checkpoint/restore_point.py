@@ -32,7 +32,7 @@ class RestorePoint:
     """A way back to an earlier state. This base class is for code that changes none, such as a forward pass."""
 
     def restore(self) -> bool:
-        """Put the state back as it was. Returns False if that cannot be done, because a tensor has changed."""
+        """Put the state back as it was. If a tensor has changed, that cannot be done: do nothing, and return False."""
         return True
 
 
@@ -56,13 +56,15 @@ class SchedulesPoint(RestorePoint):
                     self._watch_versions(value for value in group.values() if type(value) is torch.Tensor)
 
     def restore(self) -> bool:
+        if any(compat.version(tensor) != version for tensor, version in self._versions):
+            return False
         for container, content in self._copies.values():
             container.clear()
             if isinstance(container, list | deque):
                 container.extend(content)
             else:
                 container.update(content)
-        return all(compat.version(tensor) == version for tensor, version in self._versions)
+        return True
 
     def _watch_versions(self, tensors: Iterable[Any]) -> None:
         self._versions += [(tensor, compat.version(tensor)) for tensor in tensors if isinstance(tensor, torch.Tensor)]
@@ -113,7 +115,7 @@ class WholePoint(SchedulesPoint):
         self._summary = _summarise(self._tensors)
 
     def restore(self) -> bool:
-        if not super().restore() or not pytree.same_bits(self._summary, _summarise(self._tensors)):
+        if not pytree.same_bits(self._summary, _summarise(self._tensors)) or not super().restore():
             return False
         for parameter, requires_grad in self._requires_grad:
             parameter.requires_grad_(requires_grad)

@@ -83,6 +83,8 @@ class Trial:
         if tries_fork:
             with suppress(forking.ChildError):
                 return forking.run_in_child(in_fork, watchdog.move, watchdog.timeout, may_block=True)
+            if self._runtime.world.monitor.has_lost_ranks:
+                return None  # what has ended that rank, and now the fork, must not end the one that saves
         with suppress(Exception, SystemExit), torch.compiler.set_stance("force_eager"), one_thread(), self.undoing():
             result = work()
             if tries_fork:  # the step or the dataset needs threads, which a fork leaves behind

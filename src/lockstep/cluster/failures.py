@@ -19,12 +19,12 @@ from typing import NoReturn
 
 from lockstep.cluster import signals
 from lockstep.cluster.environment import Placement
-from lockstep.errors import ExplainedError, OtherRankFailedError, RunError, exit_status
+from lockstep.errors import ExplainedError, LostRankError, OtherRankFailedError, RunError, exit_status
 from lockstep.run import secrets
 
 _LOST_PEER = re.compile(
     r"Connection (closed|reset) by peer|gloo/transport|connectFullMesh|ncclRemoteError|remote process exit"
-    r"|NCCL communicator was aborted|Failed to recv, got 0 bytes"
+    r"|NCCL communicator was aborted|Failed to recv, got 0 bytes|timeout caused pair closure"
 )
 _PACKAGE = str(Path(__file__).parent)
 
@@ -69,6 +69,11 @@ class Failure:
         message = "".join(traceback.format_exception_only(error)).strip()
         return cls(rank, host, secrets.hide(message), secrets.hide(text), secondary=has_lost_peer(error))
 
+    @property
+    def is_loss(self) -> bool:
+        """Whether a rank has gone or frozen. Unlike an error, that casts no doubt on the other ranks' state."""
+        return self.secondary or bool(self.frozen)
+
     @classmethod
     def loads(cls, text: str | bytes) -> "Failure":
         return cls(**json.loads(text))
@@ -112,9 +117,10 @@ def post(name: str, content: bytes) -> bool:
     """Leave a file for the launcher, whole or not at all. Return False if there is no mailbox, or no room."""
     if mailbox is None:
         return False
+    temporary = mailbox / f".{name}-{os.getpid()}"
     try:
-        (mailbox / f".{name}").write_bytes(content)
-        (mailbox / f".{name}").replace(mailbox / name)
+        temporary.write_bytes(content)
+        temporary.replace(mailbox / name)
     except OSError:
         return False
     return True
@@ -154,5 +160,5 @@ def has_lost_peer(error: BaseException) -> bool:
     # A clean-up that meets a dead peer must not hide the error that it was cleaning up after.
     if isinstance(error.__context__, Exception) and not error.__suppress_context__:
         return has_lost_peer(error.__context__)
-    is_network = type(error).__name__ in ("DistNetworkError", "DistStoreError")
+    is_network = isinstance(error, LostRankError) or type(error).__name__ in ("DistNetworkError", "DistStoreError")
     return is_network or (isinstance(error, RuntimeError) and bool(_LOST_PEER.search(str(error))))

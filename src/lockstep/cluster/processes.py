@@ -80,6 +80,18 @@ def kill(process: str) -> bool:
     return True
 
 
+def has_ended(process: str) -> bool:
+    """Return whether the process with this `identity` ran on this machine, and runs no more."""
+    if not process or process.split()[2:] != identity(os.getpid()).split()[2:]:
+        return False
+    try:
+        return stat_fields(process.split()[0])[0] == "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return True
+    except OSError:  # such as too many open files, which tells nothing
+        return False
+
+
 def is_stopped(pid: int) -> bool:
     """Return whether SIGSTOP holds this process."""
     try:

@@ -3,11 +3,12 @@
 import ctypes
 import os
 import signal
+import socket
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from signal import Signals
 from types import FrameType
 
@@ -72,6 +73,33 @@ def catching() -> Iterator[Caught]:
         while _held:
             caught.note(_held.pop())
         yield caught
+
+
+class Arrivals:
+    """Lets any thread see that a stop signal has come. A handler cannot run while the main thread is stuck in C."""
+
+    def __init__(self) -> None:
+        self._receiver, self._sender = socket.socketpair()
+        self._receiver.setblocking(False)
+        self._sender.setblocking(False)
+        self._has_stop_signal = False
+        self._is_listening = threading.current_thread() is threading.main_thread()
+        if self._is_listening:
+            earlier = signal.set_wakeup_fd(self._sender.fileno(), warn_on_full_buffer=False)
+            if earlier != -1:  # an event loop needs it
+                signal.set_wakeup_fd(earlier)
+                self._is_listening = False
+
+    def has_stop_signal(self) -> bool:
+        with suppress(OSError):  # nothing has come, or it has been closed
+            self._has_stop_signal |= any(number in STOP_SIGNALS for number in self._receiver.recv(4096))
+        return self._has_stop_signal
+
+    def close(self) -> None:
+        if self._is_listening:
+            signal.set_wakeup_fd(-1)
+        self._receiver.close()
+        self._sender.close()
 
 
 def pass_on(caught: Signals | None) -> None:

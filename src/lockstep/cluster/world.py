@@ -1,11 +1,14 @@
 """The ranks of a job: the device that each takes, and the few things that they say to each other outside a step."""
 
 import atexit
+import itertools
+import operator
 import os
+import pickle
 import socket
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
@@ -24,15 +27,17 @@ from lockstep.text import counted
 T = TypeVar("T")
 _current: "World | None" = None
 _BETWEEN_LOOKS = timedelta(seconds=0.2)
+_UNUSED_TAG = 2**31 - 1
+_KEPT_ROOM_BITS = 12  # the room for a rank's parcel shrinks again only above 4 KiB
 
 
-@dataclass(frozen=True)
+@dataclass
 class Link:
     """A rank's device, and the group that carries its tensors."""
 
     device: torch.device
     group: dist.ProcessGroup | None
-    """None on one process."""
+    """None on one process, and inside `World.alone`."""
     backend: str
     notes: list[str]
     """Lines to tell the user."""
@@ -71,8 +76,10 @@ class World:
         """Each rank's host."""
         self.control: dist.ProcessGroup | None = None
         """The gloo group for all that is no gradient, such as the vote. None on one process."""
-        self.monitor = Monitor(placement)
+        self.monitor = Monitor(placement, self._disconnect)
         self.waits = self.monitor.waits
+        self._groups: list[tuple[str, dist.ProcessGroup]] = []  # all that have been made, each with its backend
+        self._room_bits = bytes(self.size)  # for each rank's parcel in `exchange`, the bits that its length may have
         self._links: dict[tuple[str, str], Link] = {}
 
     def join(self) -> None:
@@ -96,6 +103,7 @@ class World:
                 "gloo", store=meeting.store, rank=self.rank, world_size=self.size, timeout=rendezvous.PATIENCE
             )
             sys.excepthook = hook
+            self._groups.append(("gloo", cast(dist.ProcessGroup, dist.group.WORLD)))
         self.control = self._new_group("gloo")
 
     def all_gather(self, value: T) -> list[T]:
@@ -123,6 +131,32 @@ class World:
         self._wait_for(dist.all_reduce(tensor, dist.ReduceOp.MAX, self.control, async_op=True))
         return bytes(merged)
 
+    def exchange(self, flags: bytes, parcel: Any) -> tuple[bytes, list[Any]]:
+        """Return the `highest` flags, and each rank's parcel, which may be None.
+
+        Each rank fills its own part of one message. So this takes one collective, or two if a parcel has grown.
+        """
+        content = b"" if parcel is None else pickle.dumps(parcel)
+        header = len(flags) + self.size
+        while True:
+            rooms = (2**bits - 1 for bits in self._room_bits)
+            starts = list(itertools.accumulate(rooms, initial=header))
+            message = bytearray(starts[-1])
+            message[: len(flags)] = flags
+            message[len(flags) + self.rank] = len(content).bit_length()
+            if len(content).bit_length() <= self._room_bits[self.rank]:
+                message[starts[self.rank] : starts[self.rank] + len(content)] = content
+            merged = self.highest(bytes(message))
+
+            needed_bits = merged[len(flags) : header]
+            have_all_fitted = all(map(operator.le, needed_bits, self._room_bits))
+            kept_bits = (min(bits, _KEPT_ROOM_BITS) for bits in self._room_bits)
+            self._room_bits = bytes(map(max, needed_bits, kept_bits))
+            if have_all_fitted:
+                places = zip(needed_bits, itertools.pairwise(starts), strict=True)
+                parcels = [pickle.loads(merged[start:stop]) if bits else None for bits, (start, stop) in places]
+                return merged[: len(flags)], parcels
+
     def barrier(self) -> None:
         self.highest(b"\0")
 
@@ -132,12 +166,46 @@ class World:
         if not self.monitor.heartbeats.meet(self.monitor.note_progress):
             return False
         self.control = self._new_group("gloo")  # the old one is stuck in the collectives that were broken off
+        self._room_bits = bytes(self.size)
         return True
 
     def start_over(self) -> bool:
         """Like `regroup`, for a script that goes on to another run. That run gets new groups for its tensors too."""
         self._links.clear()
         return self.regroup()
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        """Be the leader of a job of one rank, for the length of the block. This is for a rank that has lost others."""
+        placed = self.rank, self.size, self.is_leader, self.hosts, self.control, self._room_bits
+        groups = [(link, link.group) for link in self._links.values()]
+        self.rank = 0
+        self.size = 1
+        self.is_leader = True
+        self.hosts = [self.host]
+        self.control = None
+        self._room_bits = bytes(1)
+        for link, _ in groups:
+            link.group = None
+        try:
+            yield
+        finally:
+            # A script that catches the error must not train on as if it had been started alone.
+            self.rank, self.size, self.is_leader, self.hosts, self.control, self._room_bits = placed
+            for link, group in groups:
+                link.group = group
+
+    def _disconnect(self) -> None:
+        """Make every collective raise, including one that is under way. Any thread may call this."""
+        # gloo comes first: an aborted NCCL sum is garbage, and no vote may pass after it.
+        for group in (group for backend, group in self._groups if backend == "gloo"):
+            # gloo has no abort, but closes all of a group's connections once a receive has timed out.
+            for peer in set(range(self.size)) - {self.rank}:
+                with suppress(RuntimeError):
+                    group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG).wait(timedelta(milliseconds=1))
+        for group in (group for backend, group in self._groups if backend == "nccl"):
+            with suppress(RuntimeError):
+                group.abort()
 
     def _wait_for(self, work: Any) -> None:
         """Wait for a collective, unless another rank calls `regroup` meanwhile."""
@@ -191,7 +259,9 @@ class World:
         return Link(device, group, backend, notes, describe_unusable_gpu(all_devices))
 
     def _new_group(self, backend: str) -> dist.ProcessGroup:
-        return cast(dist.ProcessGroup, dist.new_group(backend=backend, timeout=rendezvous.PATIENCE))
+        group = cast(dist.ProcessGroup, dist.new_group(backend=backend, timeout=rendezvous.PATIENCE))
+        self._groups.append((backend, group))
+        return group
 
     def leave(self, status: int) -> None:
         """Tell the other ranks that this one is done. After a clean end, shut NCCL down as it asks."""

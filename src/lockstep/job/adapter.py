@@ -210,6 +210,10 @@ class Adapter:
     def take_step(self, step: FinishedStep) -> None:
         """Take in a step's values and effects, when the logs are next written. One that was not finite is left out."""
 
+    def has_leaders_state(self) -> bool:
+        """Return whether this rank's state may be saved for a leader that is lost. It needs no other rank."""
+        return True
+
     def around_trial(self) -> AbstractContextManager[None]:
         """Return what to enter while a check calls the step, at the start of a launch or for a checkpoint."""
         return nullcontext()
@@ -221,17 +225,20 @@ class Adapter:
 
 def gather_in_order(entries: list[tuple[Any, ...]], world: World, device: torch.device) -> list[tuple[Any, ...]]:
     """Return all ranks' entries, sorted by their first items. Tensors that were on a GPU arrive on this rank's."""
-
-    def pack(leaf: Any) -> Any:
-        return _FromGpu(leaf.cpu()) if getattr(leaf, "is_cuda", False) else leaf
-
-    def unpack(leaf: Any) -> Any:
-        return leaf.tensor.to(device) if isinstance(leaf, _FromGpu) else leaf
-
     if world.size > 1:
-        entries_by_rank = world.all_gather(pytree.map_leaves(pack, entries))
-        entries = pytree.map_leaves(unpack, [entry for of_rank in entries_by_rank for entry in of_rank])
+        entries_by_rank = world.all_gather(for_other_ranks(entries))
+        entries = from_other_ranks([entry for of_rank in entries_by_rank for entry in of_rank], device)
     return sorted(entries, key=lambda entry: entry[0])
+
+
+def for_other_ranks(value: Any) -> Any:
+    """Return the value with its tensors on the host, so that it can be sent."""
+    return pytree.map_leaves(lambda leaf: _FromGpu(leaf.cpu()) if getattr(leaf, "is_cuda", False) else leaf, value)
+
+
+def from_other_ranks(value: Any, device: torch.device) -> Any:
+    """Undo `for_other_ranks`, with this rank's GPU in place of the sender's."""
+    return pytree.map_leaves(lambda leaf: leaf.tensor.to(device) if isinstance(leaf, _FromGpu) else leaf, value)
 
 
 class _FromGpu:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from lockstep.cluster.world import World
 from lockstep.durations import describe
 from lockstep.errors import RunError
 from lockstep.run import secrets
@@ -24,8 +25,8 @@ def describe_values(values: Mapping[str, Any]) -> str:
 class Console:
     """Prints on the leader. The other ranks may call it too, to no effect."""
 
-    def __init__(self, is_leader: bool) -> None:
-        self._is_leader = is_leader
+    def __init__(self, world: World) -> None:
+        self._world = world
         self._store: RunStore | None = None
         self._unlogged: list[str] = []
         self._bar: Any = None
@@ -33,7 +34,7 @@ class Console:
 
     def say(self, text: str, end: str = "\n") -> None:
         """Print a line, and write it to train.log."""
-        if not self._is_leader:
+        if not self._world.is_leader:
             return
         # A closed pipe or terminal must not end the run.
         with suppress(OSError):
@@ -58,7 +59,7 @@ class Console:
         self, step: int, total: int | None, share: float, loss: float, rate: float, left: float | None
     ) -> None:
         """Show where the run stands. `share` is how much of the run is done, by steps or by time."""
-        if not self._is_leader:
+        if not self._world.is_leader:
             return
         place = f"step {step}" if total is None else f"step {step}/{total}"
         speed = f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"

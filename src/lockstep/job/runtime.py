@@ -32,9 +32,12 @@ class Runtime:
         self.config = config
         self.world = world.current()
         self.strategy = STRATEGIES[config.strategy]
+        is_whole = self.strategy.promises_equal_bits and not self.strategy.shards_weights and not config.shard_optimizer
+        self.has_survivors = is_whole and self.world.size > 1
+        """Whether there are several ranks, each with the same whole state, so that one can save if another dies."""
         self.advice = Advice(config)
         self.clock = Clock()
-        self.console = Console(self.world.is_leader)
+        self.console = Console(self.world)
         self.notices = Notices(self.world)
         timeout = None if config.hang_timeout is None else to_seconds(config.hang_timeout)
         self.watchdog = Watchdog(self.world.monitor, timeout, self.console.say)

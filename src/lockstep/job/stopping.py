@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from signal import SIGUSR1, Signals
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 from lockstep.cluster import signals, slurm
 from lockstep.config import Config
@@ -116,10 +116,10 @@ class Timers:
         """Start the time until the next checkpoint again."""
         self._last_save = self._now()
 
-    def ballot(self, seconds_used: float, known: Ballot = Ballot()) -> Ballot:  # noqa: B008
+    def ballot(self, seconds_used: float, known: Ballot = Ballot(), may_report: bool = True) -> Ballot:  # noqa: B008
         """Return what the rank has `known`, with what is due now."""
         now = self._now()
-        report = now - self._last_report >= _REPORT_SECONDS
+        report = may_report and now - self._last_report >= _REPORT_SECONDS
         if report:
             self._last_report = now
         out_of_time = self._time_limit is not None and seconds_used >= self._time_limit
@@ -128,11 +128,22 @@ class Timers:
         return known._replace(out_of_time=out_of_time, job_ending=job_ending, save=save, report=report)
 
 
+class Parcels(Protocol):
+    """What travels with the ballots, so that it needs no message of its own."""
+
+    def pack(self) -> Any:
+        """Return what this rank has to send, or None. If the message does not arrive, it is asked for again."""
+
+    def unpack(self, parcels: list[Any], /) -> None:
+        """Take in what each rank has sent."""
+
+
 class Votes:
     """Collects what this rank has to put on its ballot, and merges the ballots of all ranks."""
 
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, parcels: Parcels) -> None:
         self._runtime = runtime
+        self._parcels = parcels
         self._world = runtime.world
         self.caught = signals.Caught()
         self.timers = Timers(runtime.config, None)
@@ -154,6 +165,11 @@ class Votes:
             self.read_error = None
             self._cast = None
 
+    @property
+    def is_report_due(self) -> bool:
+        """Whether the ballots that have been cast in this step ask for the logs to be written after it."""
+        return self._cast is not None and Ballot.decode(self._cast).report
+
     def cast(self, flags: bytes) -> bytes:
         """Merge the ballots during a step. Other flags can travel in the same message, and are returned merged.
 
@@ -161,7 +177,8 @@ class Votes:
         """
         if self._world.size > 1:
             ballot = self._ballot().encode()
-            merged = self._world.highest(ballot + flags)
+            merged, parcels = self._world.exchange(ballot + flags, self._parcels.pack())
+            self._parcels.unpack(parcels)
             self._cast = _merge(self._cast, merged[: len(ballot)])
             flags = merged[len(ballot) :]
         if self.read_error or (self._cast and Ballot.decode(self._cast).read_failed):
@@ -175,8 +192,12 @@ class Votes:
         votes = self._cast
         self._cast = None
         while again or votes is None:
-            merged = self._world.highest(self._ballot()._replace(stepping=True).encode())
+            # A report is asked for during a step if that can be done, so that `is_report_due` knows of it.
+            ballot = self._ballot(may_report=votes is None)._replace(stepping=True)
+            merged, parcels = self._world.exchange(ballot.encode(), self._parcels.pack())
             again = self._is_split(merged)  # the others now close their loops, and vote to stop
+            if not again:
+                self._parcels.unpack(parcels)
             votes = _merge(votes, merged)
         return Ballot.decode(votes)
 
@@ -185,11 +206,12 @@ class Votes:
 
         A `break` does not close a generator that something else still holds, so the loop itself cannot tell.
         """
-        return self._is_split(self._world.highest(Ballot(elsewhere=True).encode()))
+        merged, _ = self._world.exchange(Ballot(elsewhere=True).encode(), None)
+        return self._is_split(merged)
 
-    def _ballot(self) -> Ballot:
+    def _ballot(self, may_report: bool = True) -> Ballot:
         known = Ballot(self.caught.signal, self.stop_asked, self.write_failed, bool(self.read_error), self.wants_audit)
-        return self.timers.ballot(self._runtime.clock.used, known) if self._world.is_leader else known
+        return self.timers.ballot(self._runtime.clock.used, known, may_report) if self._world.is_leader else known
 
     def _is_split(self, votes: bytes) -> bool:
         """Return whether some ranks are in the loop and others have left it, and if so, say that."""

@@ -97,6 +97,7 @@ class Inspector:
         """Leave the checksums of the step that has just been trained for the command, in its trace if there is one."""
         step = self._request.step
         self._reporter.metrics.end_step(batch, report)
+        self._reporter.share(in_step=True)
         values = self._reporter.metrics.collect()[step]
         checksums = {str(step): [f"{each:016x}" for each in values.checksums]} if values.checksums else {}
         loss = metrics.means(values.sums).get(f"{prefix(state.phases[0].name)}loss", math.nan)

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,6 +14,7 @@ from lockstep.data.order import Batch, MicroBatch
 from lockstep.optim.update import NO_CHECKSUMS, Stats
 from lockstep.text import listed
 
+_Key = tuple[int, str, int]  # the step, the phase's prefix and the micro-batch's number
 _Entry = tuple[int, str, MicroBatch, Metrics]  # the step, the phase's prefix, the micro-batch and its values
 
 
@@ -43,12 +44,19 @@ class StepValues(NamedTuple):
 
 
 class MetricBuffer:
-    """Holds the values of the steps since the last report, so that no step has to wait for the device."""
+    """Holds the values of the steps since the last report, so that no step has to wait for the device.
+
+    A rank's values stay on its device until it packs them. Every rank then unpacks those of all ranks.
+    """
 
     def __init__(self, world: World) -> None:
         self._world = world
         self._entries: list[_Entry] = []
+        self._suspects: list[Fault] = []
         self._reports: list[tuple[Batch, StepReport]] = []
+        # Of all ranks. A micro-batch that is run again, for a rank that has been lost, must still count once.
+        self._sums: dict[_Key, Sums] = {}
+        self._faults: list[Fault] = []
 
     def add(self, step: int, prefix: str, micro: MicroBatch, values: Metrics) -> None:
         """Keep a micro-batch's values. `prefix` is that of its phase."""
@@ -56,29 +64,39 @@ class MetricBuffer:
 
     def end_step(self, batch: Batch, report: StepReport) -> None:
         self._reports.append((batch, report))
+        for micro in report.suspects:
+            self._suspects.append(self._gradient_fault(batch, micro))
 
     def returned(self) -> set[str]:
         """Return the names of the values that are waiting."""
-        return {prefix + name for _, prefix, _, values in self._entries for name in values.names}
+        on_device = {prefix + name for _, prefix, _, values in self._entries for name in values.names}
+        return on_device.union(*self._sums.values())
+
+    def pack(self) -> Any:
+        """Return the values that this rank has not sent yet. This waits for the device."""
+        sums, faults = self._read_micro_batches(self._entries)
+        return sums, faults + self._suspects
+
+    def unpack(self, packed_by_rank: list[Any]) -> None:
+        """Take in what each rank has packed, this one included."""
+        self._entries = []
+        self._suspects = []
+        for sums, faults in packed_by_rank:
+            self._sums |= sums
+            self._faults += faults
 
     def collect(self) -> dict[int, StepValues]:
-        """Return the values of each step since the last call. All ranks must call this. It waits for the device."""
-        entries = self._entries
-        reports = self._reports
-        self._entries = []
-        self._reports = []
-
-        local_sums, local_faults = self._read_micro_batches(entries)
-        for batch, report in reports:
-            local_faults += [self._gradient_fault(batch, micro) for micro in report.suspects]
-
+        """Return the values of each step since the last call, which must all be unpacked. It waits for the device."""
         sums_by_step: dict[int, list[Sums]] = defaultdict(list)
+        for (step, _, _), sums in self._sums.items():
+            sums_by_step[step].append(sums)
         first_faults: dict[int, Fault] = {}
-        for sums_of_rank, faults_of_rank in self._world.all_gather((local_sums, local_faults)):
-            for step, sums in sums_of_rank:
-                sums_by_step[step].append(sums)
-            for fault in faults_of_rank:
-                first_faults[fault.step] = min(fault, first_faults.get(fault.step, fault))
+        for fault in self._faults:
+            first_faults[fault.step] = min(fault, first_faults.get(fault.step, fault))
+        reports = self._reports
+        self._reports = []
+        self._sums = {}
+        self._faults = []
 
         collected = {}
         stats_by_step = _read_stats([report for _, report in reports])
@@ -93,18 +111,18 @@ class MetricBuffer:
             collected[step] = StepValues(sums, first_faults.get(step), checksums_of_step(stats_by_phase.values()))
         return collected
 
-    def _read_micro_batches(self, entries: list[_Entry]) -> tuple[list[tuple[int, Sums]], list[Fault]]:
-        """Return the step and the sums of each of this rank's micro-batches, and the faults in their losses."""
+    def _read_micro_batches(self, entries: list[_Entry]) -> tuple[dict[_Key, Sums], list[Fault]]:
+        """Return the sums of each of this rank's micro-batches, and the faults in their losses."""
         all_sums = metrics.read([values for _, _, _, values in entries])
-        sums_with_steps = []
+        sums_by_key = {}
         faults = []
         for (step, prefix, micro, values), sums in zip(entries, all_sums, strict=True):
             loss = sum(sums["loss"])  # the total and the count, as either may be at fault
             if not math.isfinite(loss):
                 faults.append(self._loss_fault(step, prefix, loss, micro, values))
             named = {prefix + name: pair for name, pair in sums.items()} if prefix else sums
-            sums_with_steps.append((step, named))
-        return sums_with_steps, faults
+            sums_by_key[step, prefix, micro.number] = named
+        return sums_by_key, faults
 
     def _loss_fault(self, step: int, prefix: str, loss: float, micro: MicroBatch, values: Metrics) -> Fault:
         samples = micro.indices

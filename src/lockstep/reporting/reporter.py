@@ -11,6 +11,7 @@ from lockstep.errors import InputError, RunError, suggest
 from lockstep.job.arguments import prefix
 from lockstep.job.runtime import Runtime
 from lockstep.job.state import TrainState
+from lockstep.reporting.log_copy import LogCopy
 from lockstep.reporting.logged_values import as_loggable, as_picture
 from lockstep.reporting.metric_buffer import MetricBuffer, StepReport, StepValues
 from lockstep.reporting.nonfinite import NonfinitePolicy
@@ -39,8 +40,12 @@ class Reporter:
 
     All ranks call the same methods. Only the leader writes, and only once `open` has given it the folder.
 
+    Where one rank may have to save without the others, all keep what that needs. So each vote carries a parcel: the
+    rank's values if they can be read without waiting, and the leader's new lines, rows and pictures.
+
     Attributes:
         metrics: Where each micro-batch's values wait, on the device.
+        votes_carry_values: Whether every rank has all values of a step once that step's vote is over.
     """
 
     def __init__(self, runtime: Runtime, state: TrainState, total_steps: int | None) -> None:
@@ -51,7 +56,13 @@ class Reporter:
         self._nonfinite = NonfinitePolicy(runtime, state, total_steps)
         self._speed = Speed(runtime, total_steps)
         self._examples = 0  # that this Trainer has trained on
+        self._world = runtime.world
         self.metrics = MetricBuffer(runtime.world)
+        self.votes_carry_values = runtime.has_survivors and runtime.link.backend == "gloo"  # NCCL leaves the host ahead
+        self._shared_step = state.step  # otherwise, the last step whose values every rank has
+        self._copy: LogCopy | None = None
+        self._shared_rows = 0  # so many of the queued rows and pictures are the leader's on every rank
+        self._shared_pictures = 0
 
         self._steps: list[_Step] = []
         self._rows: list[Row] = []
@@ -101,6 +112,8 @@ class Reporter:
 
     def flush(self) -> None:
         """Write all that is queued. If a step was not finite and ends the run, every rank raises an error."""
+        if self._steps and (self._world.size == 1 or not self.has_all_values):
+            self.share()  # first, so that nothing is lost if that fails
         steps = self._steps
         self._steps = []
         values_by_step = self.metrics.collect() if steps else {}
@@ -124,9 +137,7 @@ class Reporter:
                 self._state.window = {}
 
         self._rows = [*training_rows, *self._rows]
-        if self._store is not None and checksums:  # first, so that a reader who finds a loss finds its checksums too
-            self._store.append_checksums(checksums)
-        self._write(losses, timings)
+        self._write(losses, timings, checksums)
         if error is not None:
             raise error
         if steps:
@@ -141,7 +152,7 @@ class Reporter:
         step, epoch, rates = self._state.last_logged
         self._rows.append(self._training_row(step, epoch, rates))
         has_trained = self._examples > self._speed.timed_examples
-        self._write({}, [self._speed.timing_row(step, self._examples)] if has_trained else [])
+        self._write({}, [self._speed.timing_row(step, self._examples)] if has_trained else [], {})
 
     def add(self, step: int, split: str, values: Mapping[str, Any]) -> Row:
         """Queue a row of metrics.jsonl, and return its values as they will be written."""
@@ -169,8 +180,70 @@ class Reporter:
         if self._start_trackers is not None:
             self._rows_after_run += self._rows
             self._trackers = self._start_trackers(step)
-            self._write({}, [])
+            self._write({}, [], {})
             self.close()
+
+    # What the ranks tell each other
+
+    @property
+    def has_all_values(self) -> bool:
+        """Whether this rank has every rank's values, for all finished steps. It can then flush without the others."""
+        return self.votes_carry_values or not self._steps or self._steps[-1].number <= self._shared_step
+
+    def share(self, in_step: bool = False) -> None:
+        """Exchange parcels now, with the values. This waits for the device. `in_step` is for after a gradient pass."""
+        if self._world.size == 1:  # also a survivor, which has no leader to hear from any more
+            self.metrics.unpack([self.metrics.pack()])
+        else:
+            self.unpack(self._world.all_gather((self.metrics.pack(), self._pack_leaders_logs())))
+        self._shared_step = self._state.step + in_step
+
+    def pack(self) -> Any:
+        """Return this rank's parcel for a vote."""
+        values = self.metrics.pack() if self.votes_carry_values else None
+        logs = self._pack_leaders_logs()
+        return None if values is None and logs is None else (values, logs)
+
+    def unpack(self, parcels: list[Any]) -> None:
+        """Take in each rank's parcel."""
+        leaders_values, leaders_logs = parcels[0] or (None, None)
+        if leaders_values is not None:
+            self.metrics.unpack([values for values, _ in parcels])
+        if self._copy is None:
+            return
+        lines, rows, pictures = leaders_logs or ({}, [], [])
+        self._copy.take_in(lines)
+        if self._store is None:
+            self._rows[self._shared_rows :] = rows
+            self._pictures[self._shared_pictures :] = pictures
+        self._shared_rows = len(self._rows)
+        self._shared_pictures = len(self._pictures)
+
+    def begin_copy(self) -> LogCopy:
+        """Have every rank keep a copy of the logs' ends from now on, and return this rank's. The folder is open."""
+        self._copy = LogCopy(self._store)
+        self._shared_rows = 0
+        self._shared_pictures = 0
+        self.share()
+        return self._copy
+
+    def end_copy(self) -> None:
+        """Leave the copy as it is now. All ranks must call this, unless the loop is ending."""
+        self._copy = None
+
+    def write_in_leaders_place(self, store: RunStore) -> None:
+        """Write to a folder that this rank has taken over. The trackers catch up at the next launch."""
+        if self._copy is None:  # these rows belong after the last checkpoint
+            self.keep_only([])
+        self._copy = None
+        self._store = store
+        self._console.log_to(store)
+
+    def _pack_leaders_logs(self) -> Any:
+        if self._copy is None or self._store is None:
+            return None
+        logs = self._copy.new_lines(), self._rows[self._shared_rows :], self._pictures[self._shared_pictures :]
+        return logs if any(logs) else None
 
     def _add_to_window(self, step: _Step, values: StepValues) -> float:
         """Add a step's values to those of the next training row, and return its loss. A skipped step adds nothing."""
@@ -189,19 +262,28 @@ class Reporter:
         row = {"step": step, "split": "train", "epoch": epoch, "lr": first_rate, **rates, self._loss_name: math.nan}
         return files.finite(row | metrics.means(self._state.window))
 
-    def _write(self, losses: dict[int, float], timings: list[Row]) -> None:
-        """Write these, and the queued rows and pictures. Without a folder, as on the other ranks, they are dropped."""
+    def _write(self, losses: dict[int, float], timings: list[Row], checksums: Mapping[int, tuple[int, int]]) -> None:
+        """Write these, and the queued rows and pictures. The other ranks have no folder, and at most keep a copy."""
         rows = sorted(self._rows, key=lambda row: row["step"])
         pictures = self._pictures
         self._rows = []
         self._pictures = []
-        if self._store is None or not (losses or rows or timings or pictures):
+        self._shared_rows = 0
+        self._shared_pictures = 0
+        if not (losses or rows or timings or pictures):
             return
 
-        self._store.append_logs(losses, rows, timings)
-        picture_files = [(step, self._store.write_picture(name, step, image)) for name, step, image in pictures]
-        if self._trackers is not None:
-            for row in sorted([*rows, *timings], key=lambda row: row["step"]):
-                self._trackers.scalars(row["step"], row.get("split", "timing"), row)
-            for step, path in picture_files:
-                self._trackers.image(step, path)
+        def write(store: RunStore) -> None:
+            store.append_checksums(checksums)  # first, so that a reader who finds a loss finds its checksums too
+            store.append_logs(losses, rows, timings)
+            picture_files = [(step, store.write_picture(name, step, image)) for name, step, image in pictures]
+            if self._trackers is not None:
+                for row in sorted([*rows, *timings], key=lambda row: row["step"]):
+                    self._trackers.scalars(row["step"], row.get("split", "timing"), row)
+                for step, path in picture_files:
+                    self._trackers.image(step, path)
+
+        if self._store is not None:
+            write(self._store)
+        if self._copy is not None:
+            self._copy.note_write(write)

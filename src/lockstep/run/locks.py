@@ -53,15 +53,23 @@ class FolderLock:
 
     def acquire(self, create: bool) -> None:
         """Take the lock, or refuse a folder that another job has. With `create`, make the folder if need be."""
+        if not self._acquire(create, self._wait_seconds):
+            raise InputError(f"{self._shown} is in use by another job. Stop that job, or give another --run-dir.")
+
+    def acquire_if_free(self) -> bool:
+        """Take the lock for training, unless another process has it. Return whether it has been taken."""
+        return self._acquire(create=True, wait_seconds=0)
+
+    def _acquire(self, create: bool, wait_seconds: float) -> bool:
         if self.is_held or (not create and not self._file.exists()):
-            return
+            return True
         try:
             self._created = [path for path in (self._file, *self._file.parents) if not path.exists()]
             self._folder.mkdir(parents=True, exist_ok=True)
             descriptor = os.open(self._file, os.O_RDWR | os.O_CREAT, 0o666)
         except OSError as error:
             if not create:
-                return  # a run that may only be read can still be evaluated
+                return True  # a run that may only be read can still be evaluated
             if isinstance(self._shown, str):
                 raise InputError(
                     f"Cannot write in {self._folder}, the local copy of {self._shown}: {error.strerror}. "
@@ -69,18 +77,19 @@ class FolderLock:
                 ) from None
             raise InputError(f"Cannot write in {self._shown}: {error.strerror}. Give another --run-dir.") from None
 
-        deadline = time.monotonic() + self._wait_seconds
+        deadline = time.monotonic() + wait_seconds
         while not self._try_to_lock(descriptor):
             if time.monotonic() > deadline:
                 os.close(descriptor)
                 self._created = []
-                raise InputError(f"{self._shown} is in use by another job. Stop that job, or give another --run-dir.")
+                return False
             time.sleep(0.05)
         self._descriptor = descriptor
         _folder_locks.add(self)
         if create:
             self._file_inode = os.fstat(descriptor).st_ino
             self._folder_inode = self._folder.stat().st_ino
+        return True
 
     def keep_folder(self) -> None:
         """Have `release` leave what `acquire` has created."""
@@ -126,6 +135,24 @@ def _leave_locks_to_the_parent() -> None:
 
 
 os.register_at_fork(after_in_child=_leave_locks_to_the_parent)
+
+
+def is_locked(run_dir: Path) -> bool | None:
+    """Return whether a job holds the folder. None if this machine cannot ask.
+
+    A job that starts meanwhile waits two seconds for the lock, so asking cannot turn it away.
+    """
+    try:
+        descriptor = os.open(run_dir / layout.LOCK, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError as error:
+        return False if error.errno == errno.ENOENT else None
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return True if error.errno in _HELD_BY_ANOTHER else None
+    finally:
+        os.close(descriptor)
+    return False
 
 
 class FileLock:

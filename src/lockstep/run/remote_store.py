@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from lockstep.locations import Location
+from lockstep.run import layout
 from lockstep.run.manifest import StateEntries
 from lockstep.run.remote.bucket import Bucket
 from lockstep.run.remote.contents import Backlog
@@ -23,6 +24,7 @@ def open_store(location: Location, restarted: bool, say: Callable[[str], None]) 
 class RemoteStore(RunStore):
     """Only the rank that has called `connect` uses the network."""
 
+    is_at_url = True
     _working_copy: WorkingCopy
     _uploader: Uploader | None = None
     _has_unsent_changes = False
@@ -51,6 +53,16 @@ class RemoteStore(RunStore):
         # Once a launch has cut the folder back, what it lacks has been removed on purpose.
         if self._uploader is not None and not self._has_begun:
             self._working_copy.fetch(path.relative_to(self.path).as_posix())
+
+    def take_over(self, launch: tuple[int, float] | None) -> bool:
+        if not self._lock.acquire_if_free():
+            return False
+        self.connect()
+        super().take_over(launch)
+        if not (self.path / layout.BEST).exists():
+            self.fetch(self.path / layout.BEST)  # a checkpoint holds a copy
+        self._has_begun = True
+        return True
 
     def move_aside(self) -> None:
         self._working_copy.begin_new_run()

@@ -21,7 +21,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lockstep.errors import InputError, RunError
 from lockstep.locations import Location
@@ -36,6 +36,13 @@ from lockstep.run.tensors.checkpoints import Draft, Payload
 from lockstep.run.tensors.shards import Shards
 
 
+class LogEnd(NamedTuple):
+    """The bytes of a log from some offset on."""
+
+    start: int
+    content: bytearray
+
+
 class RunStore:
     """One job's run folder. Only the leader writes, from the loop's thread and from the one that saves.
 
@@ -43,6 +50,9 @@ class RunStore:
         path: The absolute path, as the script may change its current folder later.
         shown: The path or the URL as the user gave it, for messages.
     """
+
+    is_at_url = False
+    """Whether any node can reach the run, even one that does not see this folder."""
 
     def __init__(self, location: Location, restarted: bool, say: Callable[[str], None]) -> None:
         self._as_given = folder_for(location)
@@ -128,6 +138,24 @@ class RunStore:
         """Let other jobs in. If no launch has begun, remove the folders and the file that `lock` has made."""
         self._lock.release()
 
+    def last_launch(self) -> tuple[int, float] | None:
+        """Return the number and the time of the newest launch, which tell it from any other."""
+        lines = files.complete_lines(self.path / layout.LAUNCHES)
+        try:
+            return len(lines), json.loads(lines[-1])["time"]
+        except (IndexError, ValueError, TypeError, KeyError):
+            return None
+
+    def take_over(self, launch: tuple[int, float] | None) -> bool:
+        """Lock the folder in the place of that launch's leader. Return False while another process has it."""
+        if not self._lock.acquire_if_free():
+            return False
+        if self.last_launch() != launch:
+            self.unlock()
+            raise RunError(f"another launch has begun in {self.shown}.")
+        self._remove_leftovers()
+        return True
+
     def move_aside(self) -> None:
         """Rename the run to NAME.old-N, and lock a new folder in its place. The user's files stay where they were."""
         real = self.path.resolve()
@@ -183,11 +211,7 @@ class RunStore:
 
         with files.writing(self.path):
             (self.path / layout.SUMMARY).unlink(missing_ok=True)
-            for path in layout.leftovers(self.path):
-                if path.is_dir():
-                    shutil.rmtree(path, ignore_errors=True)
-                else:
-                    path.unlink()
+        self._remove_leftovers()
         return lasting["id"]
 
     def record_launch(self, launch: dict[str, Any]) -> None:
@@ -234,6 +258,33 @@ class RunStore:
     def log_sizes(self) -> dict[str, int]:
         """Return the size of each log that a resume cuts back, for a checkpoint to record."""
         return {name: (self.path / name).stat().st_size for name in layout.STEP_LOGS if (self.path / name).exists()}
+
+    def read_log_ends(self, starts: Mapping[str, int]) -> dict[str, LogEnd]:
+        """Return each of those logs from its offset on, unless it ends just there."""
+        ends = {}
+        for name in layout.STEP_LOGS:
+            with suppress(OSError), (self.path / name).open("rb") as log:
+                size = log.seek(0, os.SEEK_END)
+                if size != starts.get(name):
+                    start = log.seek(min(size, starts.get(name, 0)))
+                    ends[name] = LogEnd(start, bytearray(log.read()))
+        return ends
+
+    def replace_log_ends(self, ends: Mapping[str, LogEnd]) -> None:
+        """Make the logs end so. What agrees already is not touched, as a checkpoint may count on it."""
+        sizes = self.log_sizes()
+        for name, end in ends.items():
+            if sizes.get(name, 0) < end.start:
+                raise RunError(f"{name} in {self.shown} lacks more rows than this rank has kept.")
+        for name, (start, content) in ends.items():
+            path = self.path / name
+            with files.writing(path), path.open("a+b") as log:
+                log.seek(start)
+                agreed = log.read(len(content))
+                if not content.startswith(agreed):
+                    agreed = agreed[: next(place for place, byte in enumerate(agreed) if byte != content[place])]
+                log.truncate(start + len(agreed))
+                log.write(content[len(agreed) :])
 
     def write_picture(self, name: str, step: int, picture: Any) -> Path:
         """Save a PIL image, and return its path."""
@@ -368,6 +419,14 @@ class RunStore:
             if trusted and (trusted[-1] / layout.BEST).exists():
                 self._copy_out(trusted[-1], layout.BEST)
         self.upload_or_warn()
+
+    def _remove_leftovers(self) -> None:
+        with files.writing(self.path):
+            for path in layout.leftovers(self.path):
+                if path.is_dir():
+                    shutil.rmtree(path, ignore_errors=True)
+                else:
+                    path.unlink()
 
     def _set_aside_after(self, step: int, reason: str) -> None:
         """Rename the checkpoints after a step, as training will need their names again."""

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from signal import Signals
 from typing import Any
 
@@ -72,6 +73,15 @@ class BatchSource:
     def read_again(self, batch: Batch) -> Stream:
         """Read this rank's part of a batch once more, without disturbing what has been read ahead."""
         return self.feed.stream(self._share(batch))
+
+    def all_inputs(self, batch: Batch) -> Iterable[Input]:
+        """Read the micro-batches of all ranks, for one that has to finish a step without the others."""
+        with closing(self.feed.stream(batch.micro_batches)) as stream:
+            inputs = list(stream)
+        for item in inputs:
+            if item.error is not None:
+                raise item.error
+        return _Repeatable(inputs if self._adapter is None else self._adapter.prepare_inputs(iter(inputs)))
 
     def reload(self) -> bool:
         """Let new loader workers see the dataset as it is now. Return whether it was copied to the device again."""

@@ -129,6 +129,7 @@ def build(
         saved_fingerprint,
         branch_changes,
     )
+    reporter = Reporter(runtime, state, total_steps)
     return Training(
         runtime=runtime,
         arguments=arguments,
@@ -138,9 +139,9 @@ def build(
         state=state,
         record=RunRecord(runtime, arguments, start, identity),
         checkpointer=checkpointer,
-        reporter=Reporter(runtime, state, total_steps),
+        reporter=reporter,
         checks=checks,
-        votes=Votes(runtime),
+        votes=Votes(runtime, reporter),
     )
 
 

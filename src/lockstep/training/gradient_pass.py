@@ -1,6 +1,6 @@
 """Summing the gradient of one loss over a whole batch."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from lockstep.compute.metrics import Total
 from lockstep.compute.micro_batch import Runner
@@ -21,12 +21,23 @@ class GradientPass:
     """
 
     def __init__(
-        self, runtime: Runtime, phase: PhaseState, runner: Runner, reducer: Reducer, metrics: MetricBuffer, votes: Votes
+        self,
+        runtime: Runtime,
+        phase: PhaseState,
+        runner: Runner,
+        reducer: Reducer,
+        metrics: MetricBuffer,
+        votes: Votes,
+        go_on_alone: Callable[[Exception, Batch], bool],
     ) -> None:
+        """`go_on_alone` is asked after an error. If it returns True, it has prepared the pass to run on one rank."""
         self.phase = phase
         self.prefix = prefix(phase.name)
         self.runner = runner
         self.reducer = reducer
+        self.all_inputs: Iterable[Input] | None = None
+        """Those of all ranks, while this one finishes a step without the others."""
+        self._go_on_alone = go_on_alone
         self._metrics = metrics
         self._votes = votes
         self._clock = runtime.clock
@@ -37,21 +48,26 @@ class GradientPass:
         """Return the batch's summed gradient and loss, and its count. Every rank must call this."""
         runner = self.runner
         reducer = self.reducer
-        reducer.begin(batch)
-        for item in runner.prepare(inputs, batch):  # with a batch_loss, this makes a first pass
-            slot = reducer.slot(item.micro)  # the micro-batch's place in the sum
-            values, used = runner.run(item, slot)  # seed, transform, forward, backward, add to the slot
-            reducer.add(used)
-            reported = runner.reported(item, values) if log_values else None
-            if item.micro.filler:
-                continue
-            if reported is not None:
-                self._metrics.add(batch.step + 1, self.prefix, item.micro, reported)
-            self._note_progress(batch.step)
-        reducer.exchange()  # the sum over all ranks
-        # One small message between the hosts: which parameters had a gradient, and whether to save or stop.
-        used_by_any_rank = self._votes.cast(reducer.used)
-        total = runner.complete(reducer.finish(used_by_any_rank))
+        try:
+            reducer.begin(batch)
+            for item in runner.prepare(self.all_inputs or inputs, batch):  # with a batch_loss, this makes a first pass
+                slot = reducer.slot(item.micro)  # the micro-batch's place in the sum
+                values, used = runner.run(item, slot)  # seed, transform, forward, backward, add to the slot
+                reducer.add(used)
+                reported = runner.reported(item, values) if log_values else None
+                if item.micro.filler:
+                    continue
+                if reported is not None:
+                    self._metrics.add(batch.step + 1, self.prefix, item.micro, reported)
+                self._note_progress(batch.step)
+            reducer.exchange()  # the sum over all ranks
+            # One small message between the hosts: which parameters had a gradient, and whether to save or stop.
+            used_by_any_rank = self._votes.cast(reducer.used)
+            total = runner.complete(reducer.finish(used_by_any_rank))
+        except Exception as error:
+            if not self._go_on_alone(error, batch):
+                raise
+            return self.run(batch, inputs, log_values)
         self._clock.lap("communication")
         return total
 

@@ -1,11 +1,13 @@
 """The training loop. `train_step` is what happens to a batch, and `train` is what happens between two of them."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from lockstep.checkpoint.rescue import Rescue
+from lockstep.checkpoint.takeover import Takeover
+from lockstep.data.inputs import Input
 from lockstep.data.order import Batch, MicroBatch
 from lockstep.data.sampling.samplers import SamplerOrder
 from lockstep.job.adapter import Adapter
@@ -51,7 +53,7 @@ def train_step(state: TrainState, source: BatchSource, phases: Phases, session: 
     inputs = source.inputs(batch, repeatable=phases.repeat_inputs)  # this rank's data, read as it is needed
     for gradient_pass in phases.due(batch, report):  # a plain run has one phase, and a skipped step none
         total = gradient_pass.run(batch, inputs)  # forward, backward, and the sum over all ranks
-        session.before_state_changes()
+        session.before_update()
         phases.update(gradient_pass, batch, inputs, total, report)  # divide by the count, clip, step, average
     session.before_state_changes()
     state.step += 1
@@ -156,10 +158,18 @@ def _running(
         def find_nonfinite(phase: PhaseState, batch: Batch) -> list[MicroBatch]:
             return checks.audits.find_nonfinite(phase, source.read_again(batch))
 
+        takeover = Takeover(runtime, state, training.record.store, training.checkpointer, reporter)
+        rescue = Rescue(runtime, arguments, state, reporter, takeover, has_body)
+
+        def inputs_alone(error: Exception, batch: Batch) -> Iterable[Input] | None:
+            return source.all_inputs(batch) if rescue.go_on_alone(error) else None
+
         wants_graphs = not has_body if runtime.config.graphs is None else runtime.config.graphs
         may_use_graphs = wants_graphs and not checks.is_stateful
-        phases = Phases(runtime, plan, replica, state, reporter.metrics, votes, find_nonfinite, may_use_graphs)
-        saves = Saves(runtime, state, launch, training.checkpointer, checks, phases.check_graphs, has_body)
+        phases = Phases(
+            runtime, plan, replica, state, reporter.metrics, votes, find_nonfinite, inputs_alone, may_use_graphs
+        )
+        saves = Saves(runtime, state, launch, training.checkpointer, takeover, checks, phases.check_graphs, has_body)
         validator = None
         if arguments.is_validated:
             validator = Validator(
@@ -184,7 +194,7 @@ def _running(
             reporter,
             checks,
             votes,
-            Rescue(runtime, arguments, state, reporter, has_body),
+            rescue,
             adapter,
             has_user_code=has_body or arguments.has_adapter,
             may_stop_between_steps=has_body or arguments.adapter.may_stop,

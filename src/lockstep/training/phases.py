@@ -50,9 +50,13 @@ class Phases:
         metrics: MetricBuffer,
         votes: Votes,
         find_nonfinite: Callable[[PhaseState, Batch], list[MicroBatch]],
+        inputs_alone: Callable[[Exception, Batch], Iterable[Input] | None],
         may_use_graphs: bool,
     ) -> None:
-        """`find_nonfinite` returns this rank's micro-batches whose gradient is not finite, for the error message."""
+        """`find_nonfinite` returns this rank's micro-batches whose gradient is not finite, for the error message.
+
+        `inputs_alone` returns a whole batch's inputs, if after that error this rank is to finish the step alone.
+        """
         models.check_parameters(state.model, state.names)
         self._runtime = runtime
         self._config = runtime.config
@@ -67,6 +71,7 @@ class Phases:
         self._keep_layout()
         recorder = self._graph_recorder() if may_use_graphs else None
         self.graphs = Graphs(recorder, self._device, runtime.notices, models.dense_tensors(state.model))
+        self._inputs_alone = inputs_alone
         self._throttle = cuda_graphs.Throttle(self._device) if self._device.type == "cuda" else None
         self.buffers = Buffers(state.model)
         self.passes: list[GradientPass] = []
@@ -251,9 +256,30 @@ class Phases:
             runner = self._runner_for(phase, parameters, label)
             self._state.model.zero_grad()
             reducer = self._replica.engine.reducer(parameters, self.buffers)
-            passes.append(GradientPass(self._runtime, phase, runner, reducer, self._metrics, self._votes))
+            passes.append(
+                GradientPass(self._runtime, phase, runner, reducer, self._metrics, self._votes, self._go_on_alone)
+            )
             self._update_replayers[phase.name] = Replayer(f"{label}update", self.graphs, repeatable=False)
         self.passes = passes
+
+    def _go_on_alone(self, error: Exception, batch: Batch) -> bool:
+        """If a pass has lost a rank when the step has made an update already, prepare all passes to run on one rank.
+
+        The update cannot be taken back, but one process gives the same bits as many, so the step can be finished.
+        """
+        all_inputs = self._inputs_alone(error, batch)
+        if all_inputs is None:
+            return False
+        passes = self.passes  # they must stay, as the step is going through them
+        self._release()
+        self._build_passes()
+        for gradient_pass, rebuilt in zip(passes, self.passes, strict=True):
+            gradient_pass.runner = rebuilt.runner
+            gradient_pass.reducer = rebuilt.reducer
+            gradient_pass.runner.set_step(batch.step)
+            gradient_pass.all_inputs = all_inputs
+        self.passes = passes
+        return True
 
     def _runner_for(self, phase: PhaseState, parameters: list[nn.Parameter], label: str) -> Runner:
         """Return the kind of `Runner` that this phase's step needs."""

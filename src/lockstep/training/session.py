@@ -9,9 +9,10 @@ from typing import Any, NoReturn
 
 from lockstep import params
 from lockstep.checkpoint.checkpointer import Checkpointer
-from lockstep.checkpoint.rescue import Rescue, is_worth_saving_after
+from lockstep.checkpoint.rescue import Rescue
 from lockstep.checkpoint.restore_point import NOTHING_TO_UNDO
 from lockstep.checkpoint.run_record import RunRecord
+from lockstep.checkpoint.takeover import Takeover
 from lockstep.checks.repeatability import FaultyDeviceError
 from lockstep.checks.start import Checks
 from lockstep.cluster import failures, open_loops, signals, slurm
@@ -35,7 +36,7 @@ from lockstep.reporting.explanations import add_advice
 from lockstep.reporting.metric_buffer import StepReport
 from lockstep.reporting.profiling import Profile
 from lockstep.reporting.reporter import Reporter
-from lockstep.run import codec, files
+from lockstep.run import codec, files, layout
 from lockstep.run.recipe_record import config_of
 from lockstep.text import counted
 from lockstep.training.validation import Scores, Validator
@@ -73,7 +74,7 @@ class Session:
         self._rescue = rescue
         self._adapter = adapter
         has_schedulers = any(schedule.scheduler is not None for schedule in state.schedules)
-        self._user_code_follows_step = has_user_code or has_schedulers
+        self._needs_restore_points = has_user_code or has_schedulers or runtime.has_survivors
         self._may_stop_between_steps = may_stop_between_steps
         self._save_intervals = [
             every for every in (self._config.checkpoint_every, self._config.keep_every) if isinstance(every, int)
@@ -93,10 +94,15 @@ class Session:
             return None
         return self._ending(self._votes.count()._replace(job_ending=False))
 
-    # The next four keep a way back to a whole state, in case the user's code fails. See `saving_after_failure`.
+    # The next five keep a way back to a whole state, in case a rank fails or is lost. See `saving_after_failure`.
 
     def begin_step(self) -> None:
         self._rescue.point = NOTHING_TO_UNDO  # if a forward pass fails, the steps before it can be saved
+
+    def before_update(self) -> None:
+        if self._runtime.has_survivors and self._votes.is_report_due:
+            self._rescue.before_waiting_update()
+        self.before_state_changes()
 
     def before_state_changes(self) -> None:
         """Prepare for an update or a new step number. Neither can be taken back, and no save may still be reading."""
@@ -108,7 +114,7 @@ class Session:
         self._rescue.before_validation()
 
     def before_schedules(self, ends_epoch: bool, was_validated: bool) -> None:
-        if self._user_code_follows_step:
+        if self._needs_restore_points:
             self._rescue.before_schedules(ends_epoch, was_validated)
         else:
             self._rescue.point = None
@@ -135,15 +141,19 @@ class Session:
                 validator.check_best_metric(self._reporter.metrics.returned())
             self._launch.open()
             self._saves.prepare()
+            self._rescue.after_opening()
             if self._state.validation_pending and self._state.step == self._launch.first_step:
                 self._restore_generators()
         # A GPU is not waited for, so there the next report notices.
         for stats in self._last_report.stats.values():
             if isinstance(stats, Stats) and stats.nonfinite:
+                if self._config.on_nonfinite == "stop":
+                    self._reporter.share()  # a rank may have found the samples that are at fault
                 self._reporter.flush()
 
     def decide(self) -> Ending | None:
         """Audit, write the logs or save, if that is due. Return why the run ends here, or None if it goes on."""
+        self._rescue.is_at_rest = True
         votes = self._votes
         audits = self._checks.audits
         votes.write_failed = self._saves.may_be_writing and self._saves.has_failed()
@@ -164,6 +174,7 @@ class Session:
             self._save()  # it writes the logs too
         elif vote.report or self._reporter.full:
             self._launch.report()
+        self._rescue.is_at_rest = False
         return ending
 
     def finish(self, ending: Ending, validator: Validator | None) -> None:
@@ -171,10 +182,11 @@ class Session:
         state = self._state
         is_replay = bool(self._plan.replay_steps)
         self._rescue.point = None
+        self._rescue.is_at_rest = True
         self._launch.open()
         self._launch.hurry()
         self._save()
-        self._rescue.point = NOTHING_TO_UNDO
+        self._rescue.after_last_checkpoint(wait_for_it=self._saves.wait)
         self._has_saved_last_step = True
 
         best = state.best
@@ -212,29 +224,29 @@ class Session:
 
     @contextmanager
     def saving_after_failure(self, abandon_step: Callable[[], None]) -> Iterator[None]:
-        """Save the finished steps if the user's code or data fails on any rank. Then the error goes on as it is."""
-        try:
-            yield
-        except ReadError as failure:
-            self._say_how_to_go_on(failure, is_saved=self._save_finished_steps(abandon_step))
-            failure.raise_cause()
-        except BaseException as error:
-            if is_worth_saving_after(error) and self._save_finished_steps(abandon_step):
-                self._runtime.console.say(f"Step {self._state.step} is saved, so no finished step is lost.")
-            raise
+        """Save the finished steps if the user's code or data fails, or a rank is lost. The error then goes on."""
+        with self._rescue.active():
+            try:
+                yield
+            except ReadError as failure:
+                self._say_how_to_go_on(failure, is_saved=self._save_finished_steps(failure, abandon_step))
+                failure.raise_cause()
+            except BaseException as error:
+                if self._rescue.is_worth_saving_after(error) and self._save_finished_steps(error, abandon_step):
+                    self._runtime.console.say(f"Step {self._state.step} is saved, so no finished step is lost.")
+                raise
 
-    def _save_finished_steps(self, abandon_step: Callable[[], None]) -> bool:
-        """Return whether the current step is on disk afterwards."""
+    def _save_finished_steps(self, error: BaseException, abandon_step: Callable[[], None]) -> bool:
+        """Return whether this rank has seen the current step onto the disk."""
         if not self._launch.may_write or self._votes.caught.insistent:
             return False
         step = self._state.step
-        say = self._runtime.console.say
         self._runtime.watchdog.move()
         try:
-            if not self._rescue.go_back(abandon_step):
-                say(f"Step {step} is not saved, as the ranks cannot all go back to a state from before the failure.")
+            if not self._rescue.go_back(error, abandon_step):
                 return False
-            if not self._has_saved_last_step:  # what a closing validation logs belongs after that checkpoint
+            # What a closing validation logs belongs after the last checkpoint.
+            if not self._has_saved_last_step or self._saves.newest_step != step:
                 # A fingerprint calls the step and reads the data. After a hang that may hang again, and lose the save.
                 world = self._runtime.world
                 has_hung = any(world.all_gather(world.monitor.hang is not None))
@@ -242,8 +254,8 @@ class Session:
                 self._save(with_fingerprint=not has_hung)
             self._saves.wait()
             self._launch.upload_after_failure()
-        except Exception as error:  # it must not take the place of the user's
-            say(f"Step {step} could not be saved: {error}")
+        except Exception as second_error:  # it must not take the place of the first
+            self._runtime.console.say(f"Step {step} could not be saved: {second_error}")
             return False
         return True
 
@@ -486,7 +498,7 @@ class Launch:
     def _record_failure(self, error: BaseException) -> None:
         """Write the error to the summary. Only the leader acts, and with no collective: the others may be gone."""
         # No lock shows whether a URL is in use, and a job that cannot train must not take the run from one that can.
-        is_at_url = isinstance(self._record.store.shown, str)
+        is_at_url = self._record.store.is_at_url
         leaves_folder_alone = not self._is_open and (isinstance(error, InputError) or self._record.fresh or is_at_url)
         if not self._world.is_leader or leaves_folder_alone:
             return
@@ -510,6 +522,7 @@ class Saves:
         state: TrainState,
         launch: Launch,
         checkpointer: Checkpointer,
+        takeover: Takeover,
         checks: Checks,
         check_graphs: Callable[[], None],
         has_body: bool,
@@ -518,6 +531,7 @@ class Saves:
         self._state = state
         self._launch = launch
         self._checkpointer = checkpointer
+        self._takeover = takeover
         self._checks = checks
         self._check_graphs = check_graphs
         self._has_body = has_body
@@ -556,7 +570,10 @@ class Saves:
         state = self._state
         self.may_be_writing = True
         with state.modes.using(training=False):
-            self._checkpointer.save_weights(name, state.average.entries(models.entries(state.model)))
+            entries = state.average.entries(models.entries(state.model))
+            self._checkpointer.save_weights(name, entries)
+            if name == layout.BEST:
+                self._takeover.keep_best(entries)
 
     def reclaim(self) -> None:
         """Wait until no save is reading the optimizers' tensors any more."""

@@ -106,6 +106,7 @@ class Validator:
             scores = self._evaluator.evaluate(self._validation.sets, step, self._caught, check_graphs=check_graphs)
             if self._validation.more_scores is not None:
                 scores |= self._users_scores(self._validation.more_scores, scores)
+                self._reporter.share()  # it may have logged on the leader alone
         runtime.clock.lap("validation")
 
         best = state.best

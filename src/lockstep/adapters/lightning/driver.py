@@ -154,7 +154,12 @@ class Driver:
             raise InputError("on_train_batch_start returned -1, but epochs cannot end early. Use a shorter sampler.")
         self.metrics.find()
         entries = [(0, call.effects)] if self.world.is_leader else []
-        _, on_leader = gather_in_order(entries, self.world, device)[0]
+        try:
+            _, on_leader = gather_in_order(entries, self.world, device)[0]
+        except RuntimeError as error:
+            if not self.world.monitor.can_put_off(error):
+                raise
+            on_leader = call.effects  # the loop goes on to a place where it can save
         self.write(self.step, on_leader.writes)
         return on_leader
 

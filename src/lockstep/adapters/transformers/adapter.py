@@ -398,6 +398,9 @@ class TransformersAdapter(Adapter):
 
     # Checkpoints
 
+    def has_leaders_state(self) -> bool:
+        return self._callbacks.are_alike
+
     def state_dict(self) -> dict[str, Any]:
         trainer = self._trainer
         state = {name: getattr(trainer.state, name) for name in _SAVED_OF_STATE}

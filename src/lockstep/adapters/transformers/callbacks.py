@@ -57,6 +57,8 @@ class Callbacks:
         self._scripts = [callback for callback in all_callbacks if type(callback) is not DefaultFlowCallback]
         self._events = {event for callback in self._scripts for event in events_of(callback)}
         self._as_built = [{name: _mark(value) for name, value in values.items()} for values in self._attributes()]
+        self.are_alike = True
+        """Whether they seemed to remember the same on all ranks, when they last acted."""
 
     def act_on(self, *events: str) -> bool:
         """Return whether a callback of the script's acts on any of these events."""
@@ -85,7 +87,18 @@ class Callbacks:
         if event not in self._events:
             return
         control = self._trainer.control
-        flags = self._world.highest(bytes(bool(getattr(control, name)) for name in _FLAGS))
+        flags = bytes(bool(getattr(control, name)) for name in _FLAGS)
+        # The highest of a byte and of its complement show whether all ranks have the same one.
+        outline = self._outline().to_bytes(4)
+        outline += bytes(255 - byte for byte in outline)
+        try:
+            merged = self._world.highest(flags + outline)
+        except RuntimeError as error:
+            if not self._world.monitor.can_put_off(error):
+                raise
+        else:
+            flags = merged[: len(flags)]
+            self.are_alike = merged[len(flags) :] == outline
         vars(control).update(zip(_FLAGS, map(bool, flags), strict=True))
         if control.should_epoch_stop and not control.should_training_stop:
             raise InputError(
@@ -119,6 +132,13 @@ class Callbacks:
     def names(self) -> list[str]:
         """Return a name for each entry of `state_dict`."""
         return ["the trainer", *(type(callback).__name__ for callback in self._scripts)]
+
+    def _outline(self) -> int:
+        """Return a checksum of the callbacks' numbers and texts, and of the lengths of their lists. It is quick."""
+        values = [value for callback in self._scripts for value in vars(callback).values()]
+        scalars = [value for value in values if type(value) in _SCALARS]
+        lengths = [len(value) for value in values if isinstance(value, list | dict | set)]
+        return zlib.crc32(repr((scalars, lengths)).encode())
 
     def _attributes(self) -> Iterator[dict[str, Any]]:
         """Yield the trainer's numbers and texts, and then each callback's plain data and other models."""

@@ -53,8 +53,7 @@ def _choose_first(
     if first is not None:
         return first, first == failure
     # With the leader gone or frozen, every other rank has the same to say, so only the next one does.
-    is_seen_by_all = failure.secondary or bool(failure.frozen)
-    return failure, placement.rank <= 1 or not is_seen_by_all
+    return failure, placement.rank <= 1 or not failure.is_loss
 
 
 def _explain(failure: Failure, placement: Placement, heartbeats: Heartbeats, store_answers: bool) -> Failure:
@@ -83,7 +82,7 @@ def _record(first: Failure, heartbeats: Heartbeats, prints: bool) -> None:
         heartbeats.mark("recorded")
         return
     # A launcher may kill the leader as soon as any rank exits.
-    leader_is_lost = first.rank == 0 and (first.secondary or first.frozen)
+    leader_is_lost = first.rank == 0 and first.is_loss
     is_recorded = not leader_is_lost and heartbeats.wait_for("recorded", 1, 3)
     if prints and not is_recorded:
         first.record(heartbeats.reports()[0].run_dir)

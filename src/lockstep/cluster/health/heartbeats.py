@@ -1,4 +1,4 @@
-"""What the ranks tell each other through the store: their reports, the first failure, and calls to regroup.
+"""What the ranks tell each other through the store: their reports, the first failure, and calls to meet or to part.
 
 Nothing here uses a collective, as those are what hangs. No call blocks for long, as the store may be frozen too.
 """
@@ -22,6 +22,8 @@ T = TypeVar("T")
 # How long a rank that has failed waits for the others: in all, and for those that are stuck in a collective.
 _MEETING_SECONDS = 60.0
 _STUCK_SECONDS = 3.0
+SAVING = "saving"
+"""A rank that has outlived another keeps raising this counter in the store, and writing this file in the mailbox."""
 
 
 class Heartbeats:
@@ -35,7 +37,10 @@ class Heartbeats:
         self.size = len(meeting.hosts)
         self.first_failure: Failure | None = None
         """The first failure of any rank, once this rank has read it."""
+        self.has_loss = False
+        """Whether any rank has called `announce_loss`, as far as this one has read."""
         self._store = meeting.store.clone()  # a separate connection, as a call that waits holds up its connection
+        self._unprefixed_store = getattr(self._store, "_underlying_non_prefix_store", self._store)
         # torch prints a C++ stack for every call to a dead store. This idle connection closes when the store does.
         self._idle_connection = socket.create_connection(meeting.server) if meeting.server else None
 
@@ -88,7 +93,7 @@ class Heartbeats:
 
         def is_decided() -> bool:
             on_each_look()
-            if self.first_failure is not None:
+            if self.first_failure is not None or self.has_loss:
                 return True
             # A rank that has long been waiting comes as soon as it hears of the call, so at first none counts as stuck.
             is_overdue = time.monotonic() - began > _STUCK_SECONDS
@@ -103,6 +108,19 @@ class Heartbeats:
         self._poll(is_decided, _MEETING_SECONDS)
         self._meetings_over += 1
         return self._ask(3, outcome) == b"met"
+
+    def announce_loss(self) -> None:
+        """Tell the other ranks that one has gone, as they may be waiting where they would never notice."""
+        self.mark("loss")
+
+    def announce_saving(self) -> None:
+        """Tell the launcher that serves the store, which may be on another node, not to start the job again yet."""
+        self._ask(1, lambda: self._unprefixed_store.add(SAVING, 1))
+
+    def are_silent(self, host: str) -> bool:
+        """Return whether no rank on that host has been heard of for some seconds."""
+        overdue = _STUCK_SECONDS + self.size / 32  # large jobs read each other's reports less often
+        return all(report.silent > overdue for report in self.reports() if report.host == host)
 
     def refresh(self) -> bool:
         """Read the store now, and return whether it has answered."""
@@ -181,6 +199,7 @@ class Heartbeats:
         """Read what the other ranks have posted. Return True, which `_ask` turns into None if there is no answer."""
         if self._store.check(["failure"]):
             self.first_failure = Failure.loads(self._store.get("failure"))
+        self.has_loss = self._store.check(["loss"])
         meeting = self._meetings_over
         if self._store.check([f"meeting {meeting}"]):
             self._last_meeting_called = meeting

@@ -5,15 +5,17 @@ import signal
 import socket
 import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import NoReturn
 
-from lockstep.cluster import failures, processes
+from lockstep.cluster import failures, processes, signals
 from lockstep.cluster.environment import Placement
 from lockstep.cluster.failures import Failure
 from lockstep.cluster.health import diagnosis, first_failure, stacks
 from lockstep.cluster.health.diagnosis import Report
-from lockstep.cluster.health.heartbeats import Heartbeats
+from lockstep.cluster.health.heartbeats import SAVING, Heartbeats
 from lockstep.cluster.health.watchdog import DEFAULT_TIMEOUT, INTERRUPT, Progress, to_stderr
 from lockstep.durations import describe
 from lockstep.errors import OtherRankFailedError
@@ -22,14 +24,18 @@ GRACE = 5.0
 """Seconds that a rank gets to end by itself after another has failed."""
 _PATIENCE = 12  # times the timeout, for work that may rightly take long
 _CAUSE_SECONDS = 180.0  # for a rank that has failed to close its workers and trackers, and to report
+_SILENCE_AFTER_SIGNAL = 10.0  # before a rank is given up. Whoever has sent a stop signal will not wait for the timeout
 
 
 class Monitor(Progress):
     """Looks at the training thread twice a second, and settles how this process ends."""
 
-    def __init__(self, placement: Placement) -> None:
+    def __init__(self, placement: Placement, disconnect: Callable[[], None]) -> None:
+        """`disconnect` makes every collective of this rank raise, including one that it is waiting in."""
         super().__init__()
         self.placement = placement
+        self.has_lost_ranks = False
+        """Whether this rank has given the others up."""
         self.heartbeats: Heartbeats | None = None
         """The connection to the other ranks, if there are any."""
         self.status: int | None = None
@@ -47,6 +53,11 @@ class Monitor(Progress):
         self._is_running = False
         self._starting = threading.Lock()
         self._ending = threading.Lock()
+
+        self._disconnect = disconnect
+        self._outliving_loops: list[signals.Arrivals] = []  # one for each that is inside `outliving_others`
+        self._cause_of_loss: Failure | None = None  # if that was a hang
+        self._giving_up = threading.Lock()
 
     def start(self) -> None:
         """Start the thread, unless it is running. With one process, it stops again when no Watchdog is entered."""
@@ -70,7 +81,10 @@ class Monitor(Progress):
         """Report an exception of this rank, unless another rank failed first. Return the status to exit with."""
         if isinstance(error, OtherRankFailedError) and self.heartbeats is not None:
             self.heartbeats.wait_for_cause(_CAUSE_SECONDS)
-        return self._settle(Failure.of(error, self.placement.rank))
+        failure = Failure.of(error, self.placement.rank)
+        if failure.secondary and self._cause_of_loss is not None:
+            failure = self._cause_of_loss
+        return self._settle(failure)
 
     def leave(self, status: int) -> bool:
         """Tell the other ranks that this one's work is over. Return whether theirs is too."""
@@ -87,6 +101,75 @@ class Monitor(Progress):
             if all_left and self.placement.serves_store:
                 self.heartbeats.wait_for("done", self.placement.size, 2)  # the others still use this rank's store
             return all_left
+
+    # Outliving the other ranks, for checkpoint/rescue.py
+
+    @contextmanager
+    def outliving_others(self) -> Iterator[None]:
+        """Inside this, the loss of a rank does not end the process. The training thread gets an exception instead."""
+        with closing(signals.Arrivals()) as arrivals:
+            self._outliving_loops = [*self._outliving_loops, arrivals]
+            try:
+                yield
+            finally:
+                self._outliving_loops = [other for other in self._outliving_loops if other is not arrivals]
+
+    def can_put_off(self, error: BaseException) -> bool:
+        """Return whether an error is a rank's loss, which code may ignore. The next collective then raises it again."""
+        if not self._outliving_loops or not failures.has_lost_peer(error):
+            return False
+        self._lose_ranks()  # a collective that pairs up with another kind would make gloo abort the process
+        return True
+
+    def give_up_others(self) -> bool:
+        """Part from the other ranks. Return False if one has reported an error, which may concern the state."""
+        assert self.heartbeats is not None
+        self._lose_ranks()
+        self.must_notice_loss = False
+        self.note_progress()
+        self.heartbeats.refresh()
+        failure = self.heartbeats.first_failure
+        return failure is None or failure.is_loss
+
+    def kill_frozen_leader(self) -> bool:
+        """Return whether the leader has been found frozen. If it is on this machine, end it, which frees its lock."""
+        assert self.heartbeats is not None
+        is_frozen = self._cause_of_loss is not None and 0 in self._cause_of_loss.frozen
+        if is_frozen:
+            processes.kill(self.heartbeats.reports()[0].process)
+        return is_frozen
+
+    def _lose_ranks(self, hang: Failure | None = None) -> None:
+        """Make the training thread raise, wherever it waits for the others. Only the first call does anything."""
+        assert self.heartbeats is not None
+        with self._giving_up:
+            if self.has_lost_ranks:
+                return
+            self.has_lost_ranks = True
+            self.must_notice_loss = True
+            # If another rank has just found one frozen, this one was about to.
+            frozen = self._find_frozen(self.heartbeats.reports(), self.timeout / 2) if self.timeout else None
+            self._cause_of_loss = hang or self.hang or frozen
+            self._disconnect()
+        self.heartbeats.announce_loss()
+
+    def _keep_launchers_waiting(self) -> None:
+        """Say that this rank is on its way to a save. That must be repeated, so that a frozen rank holds nobody up."""
+        assert self.heartbeats is not None
+        if failures.post(SAVING, b""):
+            self.heartbeats.announce_saving()
+
+    def _is_a_rank_gone(self, reports: list[Report]) -> bool:
+        """Return whether another rank has announced a loss, or one on this machine has ended without a word."""
+        assert self.heartbeats is not None
+        if self.heartbeats.has_loss:
+            return True
+        if not any(processes.has_ended(report.process) for report in reports if report.host == self._report.host):
+            return False
+        self.heartbeats.refresh()  # it may have left in good order since the last report
+        return any(report.left is None and processes.has_ended(report.process) for report in self.heartbeats.reports())
+
+    # The background thread
 
     def _watch(self) -> None:
         """Be the background thread."""
@@ -167,8 +250,13 @@ class Monitor(Progress):
     def _react(self) -> None:
         """End the process after a failure or a hang on any rank. Otherwise the leader tells of slow ranks."""
         reports = self.heartbeats.reports() if self.heartbeats else [self._report]
-        if self.heartbeats and self.heartbeats.first_failure:
-            self._follow(self.heartbeats.first_failure)
+        failure = self.heartbeats.first_failure if self.heartbeats else None
+        if self._outliving_loops and (self.has_lost_ranks or failure is None or failure.is_loss):
+            if failure is not None or self.has_lost_ranks or self._is_a_rank_gone(reports):
+                self._lose_ranks()
+                self._keep_launchers_waiting()
+        elif failure is not None:
+            self._follow(failure)
         hang = self._find_hang(reports)
         if hang is not None:
             self._abort(hang)
@@ -178,9 +266,17 @@ class Monitor(Progress):
                 say(line)
 
     def _find_hang(self, reports: list[Report]) -> Failure | None:
-        timeout = self.timeout
-        if timeout is None:
-            return None
+        hang = None if self.timeout is None else self._diagnose(reports, self.timeout)
+        has_stop_signal = any(arrivals.has_stop_signal() for arrivals in self._outliving_loops)
+        if hang is None and has_stop_signal and not self.has_lost_ranks:
+            return self._find_frozen(reports, _SILENCE_AFTER_SIGNAL)
+        return hang
+
+    def _find_frozen(self, reports: list[Report], timeout: float) -> Failure | None:
+        hang = self._diagnose(reports, timeout)
+        return hang if hang is not None and hang.frozen else None
+
+    def _diagnose(self, reports: list[Report], timeout: float) -> Failure | None:
         unanswered = self.heartbeats.unanswered if self.heartbeats else 0.0
         return diagnosis.find_hang(reports, self.placement.rank, timeout, unanswered)
 
@@ -211,7 +307,12 @@ class Monitor(Progress):
             self._end_of_grace = time.monotonic() + GRACE
             if self._report.in_user_code or self._report.place.endswith(stacks.FOR_A_LOADER):
                 signal.pthread_kill(self.thread, INTERRUPT)
-        elif time.monotonic() > self._end_of_grace:
+        elif time.monotonic() <= self._end_of_grace:
+            return
+        elif self._outliving_loops and not self.has_lost_ranks:
+            self._lose_ranks(self.hang or hang)
+            self._end_of_grace = time.monotonic() + GRACE
+        else:
             failures.exit_now(self._settle(self.hang or hang))
 
     def _follow(self, failure: Failure) -> NoReturn:

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from lockstep.cluster.failures import Failure
-from lockstep.errors import HangError
+from lockstep.errors import HangError, LostRankError
 
 DEFAULT_TIMEOUT = 600.0
 INTERRUPT = signal.SIGURG
@@ -86,6 +86,8 @@ class Progress(ABC):
         """Whether the training thread has a handler for `INTERRUPT`."""
         self.hang: Failure | None = None
         """The hang for which the monitor has interrupted the training thread."""
+        self.must_notice_loss = False
+        """Whether the monitor has found a rank gone, and the training thread has yet to learn of it."""
 
     def note_progress(self) -> None:
         self.moves += 1
@@ -126,6 +128,8 @@ class Watchdog:
         progress.step = step
         progress.busy = busy_seconds
         progress.beats += 1
+        if progress.must_notice_loss:  # a long validation would otherwise outlast the time that a launcher gives
+            raise LostRankError
 
     def move(self) -> None:
         """Note any other progress."""

@@ -212,7 +212,8 @@ class _Agent(SimpleElasticAgent):
             return
         # Under Slurm, ranks take TERM for a preemption and requeue the job.
         group.send(signal.SIGINT if "SLURM_JOB_ID" in os.environ else signal.SIGTERM)
-        group.wait(_SECONDS_TO_SAVE)
+        while not group.wait(_SECONDS_TO_SAVE) and group.is_saving():
+            to_stderr("Waiting for a rank that is still saving.")
         self._group = None
         group.close()
         if self._caught.signal and self.get_worker_group().state == WorkerState.HEALTHY:

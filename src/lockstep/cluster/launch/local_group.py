@@ -19,6 +19,7 @@ import torch.multiprocessing
 
 from lockstep.cluster import forking, processes, rendezvous, signals
 from lockstep.cluster.failures import Failure
+from lockstep.cluster.health.heartbeats import SAVING
 from lockstep.cluster.health.monitor import GRACE
 from lockstep.cluster.launch import replies, start_method, worker
 
@@ -46,7 +47,9 @@ class LocalGroup:
         self._unreported: Failure | None = None  # the first rank that died or froze without a word
         self._deadline = math.inf  # for the others to end, once a rank has failed
         self._last_active = math.inf
-        self._store: object = None
+        self._signs_of_saving = (0, 0)
+        self._last_saving = -math.inf
+        self._store: Any = None
         self._mailbox = Path(tempfile.mkdtemp(prefix="lockstep-"))
 
     def start(
@@ -94,6 +97,15 @@ class LocalGroup:
                 reply.receive()
         return True
 
+    def is_saving(self) -> bool:
+        """Return whether a rank has outlived another, and is on its way to a save. Its watchdog limits the time."""
+        sign = self._mailbox / SAVING
+        signs = (sign.stat().st_mtime_ns if sign.exists() else 0, self._store.add(SAVING, 0) if self._store else 0)
+        if signs != self._signs_of_saving:
+            self._signs_of_saving = signs
+            self._last_saving = time.monotonic()
+        return time.monotonic() - self._last_saving < GRACE
+
     def result(self, caught: signal.Signals | None) -> GroupResult:
         """End what is left, record any failure in the run folder, and return the outcome.
 
@@ -136,7 +148,11 @@ class LocalGroup:
         if self._deadline < math.inf:
             failure = self._first_failure()
             frozen = set(failure.frozen if failure else ())
-            return now > self._deadline or self._running.keys() <= frozen
+            # A new leader must not begin while a rank on another node saves in the place of this node's.
+            awaits_other_nodes = 0 in self.ranks and len(self.ranks) < self.size and self._unreported is not None
+            if self._running.keys() <= frozen and not awaits_other_nodes:
+                return True
+            return not self.is_saving() and now > self._deadline
         if self._running and len(self._running) < len(self.ranks):
             # No rank is left that would notice a frozen one.
             if not all(processes.is_stopped(process.pid or 0) for process in self._running.values()):

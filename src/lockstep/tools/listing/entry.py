@@ -16,8 +16,9 @@ from lockstep.durations import to_seconds
 from lockstep.errors import InputError
 from lockstep.optim.best import Best, direction
 from lockstep.run import manifest, summary
+from lockstep.run.locks import is_locked
 from lockstep.run.reader import read_header
-from lockstep.tools.listing.state import State, is_locked, without_summary
+from lockstep.tools.listing.state import State, without_summary
 
 _DEFAULTS = Config().to_dict()
 _WRITTEN_OFTEN = ("losses.csv", "train.log", summary.NAME, "run.json")

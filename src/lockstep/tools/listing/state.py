@@ -1,9 +1,5 @@
 """Whether a job is still at work on a run that has no summary."""
 
-import errno
-import fcntl
-import os
-from pathlib import Path
 from typing import NamedTuple
 
 
@@ -11,24 +7,6 @@ class State(NamedTuple):
     name: str
     note: str = ""
     certain: bool = True
-
-
-def is_locked(run_dir: Path) -> bool | None:
-    """Return whether a job holds the folder. None if this machine cannot ask.
-
-    A job that starts meanwhile waits two seconds for the lock, so asking cannot turn it away.
-    """
-    try:
-        descriptor = os.open(run_dir / ".lock", os.O_RDONLY | os.O_NONBLOCK)
-    except OSError as error:
-        return False if error.errno == errno.ENOENT else None
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return True if error.errno in (errno.EAGAIN, errno.EACCES) else None
-    finally:
-        os.close(descriptor)
-    return False
 
 
 def without_summary(locked: bool | None, host: str | None, here: str, silent: float, hang_timeout: float) -> State:
