@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset
 
 from lockstep.checks import pools, split
@@ -22,6 +23,8 @@ Verdicts = list[tuple[str, split.Verdict]]
 
 def check(runtime: Runtime, replica: Replica, datasets: Iterable[Any], key: int = 0) -> None:
     """Refuse scores that depend on the cut, and settle how scalars are weighted. Every rank must call this."""
+    if runtime.device.type == "cuda":
+        torch.cuda.empty_cache()  # training's cached blocks have other sizes, so the check's would come on top of them
     trial = Trial(runtime, replica)
     verdicts = trial.run_on_leader(partial(examine, runtime.config, replica, trial, list(datasets), key)) or []
     refuse_faults(runtime.config, replica, verdicts)
