@@ -105,7 +105,9 @@ def test_a_run_that_the_first_release_sharded_on_two_ranks_resumes_on_three(tmp_
         optimizer.step()
     plain.assert_close(run.path, model)
     launches = [(launch["step"], bool(launch["outside_promise"])) for launch in run.launches()]
-    assert launches == [(0, True), (3, torch.__version__ != "2.14.1+cu130")]  # the version that began it
+    began_on = ("2.14.1+cu130", "AVX512")
+    is_elsewhere = (torch.__version__, torch.backends.cpu.get_cpu_capability()) != began_on
+    assert launches == [(0, True), (3, is_elsewhere)]
 
 
 # What the release of format 2 gives for each script when nothing interrupts it.
