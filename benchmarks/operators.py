@@ -255,7 +255,7 @@ def plain_loop(model: Model, watch: Stopwatch) -> dict[str, float]:
 
 
 def lockstep_loop(model: Model, watch: Stopwatch, run_dir: Path, graphs: bool) -> dict[str, float]:
-    settings = {"steps": watch.total, "batch_size": model.inputs[0], "graphs": graphs}
+    settings = {"steps": watch.total, "batch_size": model.inputs[0], "precision": "bf16", "graphs": graphs}
     trainer = lockstep.Trainer(
         lockstep.Config(run_dir=run_dir, device="cuda", trackers=(), fresh=True, **settings),
         model=model.build,
