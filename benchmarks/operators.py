@@ -19,6 +19,7 @@ from benchmarks.measuring import Figure, Stopwatch, alternate, isolated, ratios
 from lockstep.compute import determinism
 from lockstep.compute.operators import table
 
+_aten = torch.ops.aten
 _CUDA = torch.device("cuda")
 _LARGEST_ERROR = 1e-3  # of the largest value. A sum of thousands of terms in any order stays well inside that
 
@@ -78,6 +79,7 @@ CASES = {
     "average pooling in 3-D": _case(F.avg_pool3d, _VIDEO, kernel_size=3, stride=2, padding=1),
     "average pooling in 3-D, with no overlap": _case(F.avg_pool3d, _VIDEO, kernel_size=2),
     "max pooling in 3-D": _case(F.max_pool3d, _VIDEO, kernel_size=3, stride=2, padding=1),
+    "max pooling in 3-D, with indices": _case(lambda x: F.max_pool3d_with_indices(x, 3, 2, 1)[0], _VIDEO),
     "max pooling in 3-D, with wide windows": _case(F.max_pool3d, (2, 64, 16, 28, 28), kernel_size=5, stride=1),
     "max pooling in 3-D, with no overlap": _case(F.max_pool3d, _VIDEO, kernel_size=2),
     "fractional max pooling": _case(F.fractional_max_pool2d, _FEATURES, kernel_size=2, output_size=45),
@@ -92,9 +94,10 @@ CASES = {
     "antialiased bicubic resizing": _case(F.interpolate, (1, 768, 37, 37), size=16, mode="bicubic", antialias=True),
     "reflection padding in 1-D": _case(F.pad, _SOUND, pad=(3, 3), mode="reflect"),
     "reflection padding in 3-D": _case(F.pad, _VIDEO, pad=(1,) * 6, mode="reflect"),
-    "replication padding in 1-D": _case(F.pad, _SOUND, pad=(3, 3), mode="replicate"),
-    "replication padding": _case(F.pad, _FEATURES, pad=(1,) * 4, mode="replicate"),
-    "replication padding in 3-D": _case(F.pad, _VIDEO, pad=(1, 1, 1, 1, 2, 0), mode="replicate"),
+    # F.pad does not reach these kernels in deterministic mode. TorchScript does.
+    "replication padding in 1-D": _case(_aten.replication_pad1d, _SOUND, padding=(3, 3)),
+    "replication padding": _case(_aten.replication_pad2d, _FEATURES, padding=(1,) * 4),
+    "replication padding in 3-D": _case(_aten.replication_pad3d, _VIDEO, padding=(1, 1, 1, 1, 2, 0)),
     "grid_sample": _case(_sample, _FEATURES, (8, 64, 64, 2)),
     "grid_sample, by cuDNN": _case(_sample, _FEATURES, (8, 64, 64, 2), align_corners=True),
     "grid_sample, nearest": _case(_sample, _FEATURES, (8, 64, 64, 2), mode="nearest"),
@@ -195,6 +198,10 @@ class Model:
     inputs: tuple[int, ...]
     labels: tuple[int, ...]
 
+    def on_gpu(self) -> nn.Module:
+        with _CUDA:
+            return self.build()
+
 
 def _deeplab() -> nn.Module:
     from torchvision.models.segmentation import deeplabv3_resnet50
@@ -241,7 +248,7 @@ def _peaks() -> dict[str, float]:
 
 
 def plain_loop(model: Model, watch: Stopwatch) -> dict[str, float]:
-    network = model.build().cuda()
+    network = model.on_gpu()
     optimizer = _optimizer(network)
     batch = [tensor.cuda() for tensor in _batch(model)]
     for _ in range(watch.total):
@@ -258,7 +265,7 @@ def lockstep_loop(model: Model, watch: Stopwatch, run_dir: Path, graphs: bool) -
     settings = {"steps": watch.total, "batch_size": model.inputs[0], "precision": "bf16", "graphs": graphs}
     trainer = lockstep.Trainer(
         lockstep.Config(run_dir=run_dir, device="cuda", trackers=(), fresh=True, **settings),
-        model=model.build,
+        model=model.on_gpu,
         optimizer=_optimizer,
         step=lambda network, batch: {"loss": _loss(network, batch)},
         train=lockstep.Tensors(*_batch(model)),

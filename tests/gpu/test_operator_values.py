@@ -24,9 +24,18 @@ aten = torch.ops.aten
 
 
 @contextmanager
-def replaced(device, scratch_bytes=sums.SCRATCH_BYTES):
+def replaced(device, scratch_bytes=sums.SCRATCH_BYTES, most_turns=pooling._MOST_TURNS):
+    add = pooling._add_to_distinct_cells
+
+    def add_if_distinct(cells, places, values):
+        # A CPU gives the same bits even where two values meet in a cell. A GPU would not.
+        assert places.is_cuda or places.sort().values.diff().all()
+        add(cells, places, values)
+
     with (
         compat.replaced(sums, "SCRATCH_BYTES", scratch_bytes),
+        compat.replaced(pooling, "_MOST_TURNS", most_turns),
+        compat.replaced(pooling, "_add_to_distinct_cells", add_if_distinct),
         determinism.enforced(1, torch.device(device)),
         table.in_place() if device == "cuda" else compat.replacing_kernels(CPU_KERNELS, "CPU"),
     ):
@@ -58,12 +67,12 @@ def pictures(data, sizes, may_lack_batch=True):
     return batch[0] if kind == "single" else batch
 
 
-def agrees(data, device, function, *inputs, dtypes=FLOATS, roundings=1, may_overflow=True):
+def agrees(data, device, function, *inputs, dtypes=FLOATS, roundings=1, takes_any_layout=True):
     """Compare the value and the gradients with those of torch's kernels, which work in 32 bits or more."""
     dtype = data.draw(st.sampled_from(dtypes))
     inputs = [tensor.to(device, dtype) for tensor in inputs]
-    poison = data.draw(st.sampled_from([None, None, math.nan, math.inf])) if may_overflow else None
-    is_reversed = data.draw(st.booleans())
+    poison = data.draw(st.sampled_from([None, None, math.nan, math.inf]))
+    is_reversed = takes_any_layout and data.draw(st.booleans())
 
     def outcome(work_type, grad=None):
         leaves = [tensor.to(work_type).detach().requires_grad_() for tensor in inputs]
@@ -78,7 +87,8 @@ def agrees(data, device, function, *inputs, dtypes=FLOATS, roundings=1, may_over
         return grad, [value.detach(), *torch.autograd.grad(value, leaves, grad.to(work_type))]
 
     grad, expected = outcome(sums.wide(dtype))
-    with replaced(device, data.draw(st.sampled_from([sums.SCRATCH_BYTES, 3000, 300]))):
+    scratch_bytes = data.draw(st.sampled_from([sums.SCRATCH_BYTES, 3000, 300]))
+    with replaced(device, scratch_bytes, most_turns=data.draw(st.sampled_from([1000, 0]))):
         found = outcome(dtype, grad)[1]
         again = outcome(dtype, grad)[1]
     if device == "cuda":
@@ -138,16 +148,19 @@ def test_resizing(device, name, data):
 
 
 @on_each_device
-@pytest.mark.parametrize(("mode", "axes"), [("reflect", 1), ("reflect", 3), *[("replicate", n) for n in (1, 2, 3)]])
+@pytest.mark.parametrize(
+    ("mode", "axes"), [("reflection", 1), ("reflection", 3), *[("replication", n) for n in (1, 2, 3)]]
+)
 @given(data=st.data())
 def test_padding(device, mode, axes, data):
     sizes = several(data, axes, 1, 6)
     padding = []
     for size in reversed(sizes):
-        before = data.draw(st.integers(1 - size, size - 1 if mode == "reflect" else 9))
-        after = data.draw(st.integers(1 - size - min(before, 0), size - 1 if mode == "reflect" else 9))
+        before = data.draw(st.integers(1 - size, size - 1 if mode == "reflection" else 9))
+        after = data.draw(st.integers(1 - size - min(before, 0), size - 1 if mode == "reflection" else 9))
         padding += [before, after]
-    agrees(data, device, lambda x: F.pad(x, padding, mode), pictures(data, sizes))
+    pad = getattr(aten, f"{mode}_pad{axes}d")
+    agrees(data, device, lambda x: pad(x, padding), pictures(data, sizes))
 
 
 @on_each_device
@@ -210,7 +223,8 @@ def test_max_pooling_in_3d(device, data):
     def pool(x):
         return F.max_pool3d(x, *options, return_indices=True)[0] if with_indices else F.max_pool3d(x, *options)
 
-    agrees(data, device, pool, x)
+    # Without a batch axis, torch's CPU kernel refuses a gradient that looks channels-last.
+    agrees(data, device, pool, x, takes_any_layout=x.ndim == 5)
 
 
 @given(data=st.data())
@@ -271,6 +285,19 @@ def test_fractional_max_pooling(device, axes, data):
 
     # torch places the windows in the input's type, so those of a half type are others.
     agrees(data, device, fractional, x, dtypes=FLOATS[:2])
+
+
+def test_fractional_pooling_whose_last_two_windows_rounding_has_put_at_one_place():
+    x = torch.arange(81.0).view(1, 1, 9, 9).requires_grad_()
+    draws = torch.full((1, 1, 2), 1 - 2**-24)
+
+    def gradient():
+        return torch.autograd.grad(F.fractional_max_pool2d(x, 1, 9, _random_samples=draws).sum(), x)[0]
+
+    expected = gradient()
+    assert expected.max() == 4
+    with replaced("cpu"):
+        assert torch.equal(gradient(), expected)
 
 
 @on_each_device
@@ -363,6 +390,8 @@ def test_the_loss_over_pixels(device, data):
 
     def loss(scores):
         weights = None if weight is None else weight.to(scores.dtype)
+        if device == "cpu":
+            scores = scores.contiguous()  # torch's backward pass takes no other layout there
         return F.nll_loss(-scores.abs(), target.to(device), weights, ignore_index=ignored, reduction=reduction)
 
     agrees(data, device, loss, scores, roundings=4)

@@ -12,6 +12,7 @@ from torch import nn
 
 import lockstep
 from benchmarks import operators
+from benchmarks.measuring import Stopwatch, isolated
 from lockstep import compat
 from lockstep.checkpoint import starting_point
 from lockstep.compute import determinism
@@ -74,6 +75,19 @@ def test_at_real_sizes_a_kernel_has_torchs_layout_and_little_more_memory_and_is_
     assert [name for name, case in operators.CASES.items() if ours[name][1] and not case.waits] == []
     more_bytes = {name: ours[name][2] - theirs[name][2] for name in ours}
     assert {name: more >> 20 for name, more in more_bytes.items() if more > 1.5 * sums.SCRATCH_BYTES} == {}
+
+
+@pytest.mark.parametrize("name", [name for name in operators.MODELS if "ViT" not in name])  # its checkpoint has 1 GB
+def test_a_real_model_trains_on_a_gpu_that_has_a_tenth_more_memory_than_a_plain_loop_takes(null_gpu, tmp_path, name):
+    def plain():
+        return operators.plain_loop(operators.MODELS[name], Stopwatch(1, 1))
+
+    def ours():
+        return operators.lockstep_loop(operators.MODELS[name], Stopwatch(2, 1), tmp_path, graphs=True)
+
+    theirs = null_gpu.call(plain).value
+    peaks = null_gpu.call(ours, memory_mb=int(1.1 * theirs["reserved"]) >> 20).value
+    assert peaks["reserved"] <= 1.1 * theirs["reserved"]
 
 
 class Segmenter(nn.Module):
@@ -161,4 +175,4 @@ def test_the_compiler_leaves_a_replaced_kernel_alone():
             counts = torch.compile(count, backend=backend)(torch.tensor([0, 2, 2]), torch.tensor([1.0, 2.0, 3.0]))
         return counts.tolist(), len(graphs)
 
-    assert operators.isolated(main) == ([1.0, 0.0, 5.0], 0)
+    assert isolated(main) == ([1.0, 0.0, 5.0], 0)

@@ -53,7 +53,7 @@ def unchecked_determinism() -> Iterator[None]:
 
 @contextmanager
 def without_slow_decompositions() -> Iterator[None]:
-    """Make linear resizing, replication padding and `max_pool3d` with indices call their usual kernels.
+    """Make linear resizing and `max_pool3d` with indices call their usual kernels.
 
     In deterministic mode `torch.nn.functional` builds these from indexing, for the sake of its backward pass.
     That takes several times the memory, and sorts every value of the result.
@@ -62,7 +62,6 @@ def without_slow_decompositions() -> Iterator[None]:
 
     usual: dict[str, Callable[..., Any]] = {
         "_upsample_linear_vec": _resize_linearly,
-        "_replication_pad": partial(torch._C._nn.pad, mode="replicate"),
         "max_pool3d_with_indices": torch._C._nn.max_pool3d_with_indices,
     }
     with ExitStack() as stack:
