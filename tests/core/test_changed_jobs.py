@@ -149,3 +149,15 @@ def test_a_value_of_the_script_that_a_resume_would_lose_is_refused(tmp_path):
         run(restores=False)
     run(restores=True)
     assert lockstep.Run(tmp_path).summary["step"] == 8
+
+
+def test_the_checks_run_no_larger_micro_batch_than_a_small_dataset_gives(tmp_path):
+    def step(model, batch):
+        with (tmp_path / "sizes").open("a") as sizes:  # the checks run in other processes
+            print(len(batch[0]), file=sizes)
+        return toys.classify(model, batch)
+
+    options = {"batch_size": 32, "micro_batch_size": 32, "drop_last": False, "steps": 1, "val": None}
+    toys.fit(tmp_path / "run", step=step, train=toys.Pictures(3), **options)
+    sizes = (tmp_path / "sizes").read_text().split()
+    assert len(sizes) > 1 and set(sizes) == {"3"}

@@ -228,8 +228,11 @@ class Checks:
 
     def _fixed_micro_batches(self) -> list[Input]:
         """Read two micro-batches that are the same in every launch."""
-        # Only a batch sampler knows how many samples fit together.
-        size = self._order.micro_batch_size if self._arguments.batch_sampler is None else 2
+        size = self._order.micro_batch_size
+        if self._arguments.batch_sampler is not None:
+            size = 2  # only the sampler knows how many samples fit together
+        elif type(self._order) is Order:
+            size = min(size, self._order.length)  # a check must not need more memory than a step
         return self._trial.examples(self._arguments.train, size, count=2)
 
     # What follows from them.
