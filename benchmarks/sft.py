@@ -6,14 +6,17 @@ import random
 import statistics
 import tempfile
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import null_cuda
 import torch
 
 import lockstep
 from benchmarks.measuring import Figure, Stopwatch, alternate, cores, ratios
+from lockstep import compat
 
 _ACCUMULATION = 4  # over all processes
 
@@ -81,8 +84,15 @@ def through_lockstep(make: Callable[[], Any], processes: int) -> None:
     lockstep.from_transformers(make, devices=processes).fit()
 
 
+def without_graphs(make: Callable[[], Any], processes: int) -> None:
+    """Train as Lockstep does on a GPU that has no room for CUDA graphs. That shows the least memory that it needs."""
+    lockstep.from_transformers(make, devices=processes, graphs=False).fit()
+
+
 def through_own_train(make: Callable[[], Any], processes: int) -> None:
-    make().train()
+    # The null runtime's masks are all false, so TRL's output layer would get no token, and take no memory.
+    with compat.trl_without_boolean_masks() if null_cuda.is_active() else nullcontext():
+        make().train()
 
 
 def run(job: Job, train: Callable[..., None], processes: int = 1, threads: int = 1, logs: int = 4) -> dict[str, float]:
@@ -122,11 +132,13 @@ def measure(options: argparse.Namespace) -> tuple[list[Figure], list[str]]:
 
 def _on_gpu(options: argparse.Namespace) -> tuple[list[Figure], list[str]]:
     logs = 1 if options.dry_run else 4
-    sides = {train.__name__: partial(run, ON_GPU, train, logs=logs) for train in (through_lockstep, through_own_train)}
-    ours, theirs = alternate(sides, options.repeats).values()
-    memory = f"{ours[0]['memory'] / 2**20:,.0f} MB of GPU memory against {theirs[0]['memory'] / 2**20:,.0f} MB"
+    ways = (through_lockstep, without_graphs, through_own_train)
+    results = alternate({train.__name__: partial(run, ON_GPU, train, logs=logs) for train in ways}, options.repeats)
+    ours, _, theirs = results.values()
+    megabytes = [f"{runs[0]['memory'] / 2**20:,.0f} MB {name.replace('_', ' ')}" for name, runs in results.items()]
+    memory = f"sft: the most GPU memory held is {', '.join(megabytes)}"
     if options.dry_run:
-        return [], [f"sft: dry run, no time measured. Both sides reached their ends, with {memory}."]
+        return [], ["sft: dry run, no time measured. All sides reached their ends.", memory]
     return [_speed("a GPU", [run["step"] for run in ours], [run["step"] for run in theirs], ON_GPU, 1.3)], [memory]
 
 

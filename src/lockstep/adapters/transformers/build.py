@@ -36,8 +36,8 @@ def build_trainer(make_trainer: Callable[[], Any], devices: int, given: Mapping[
             _refuse_copy(trainer, ranks)
         one_device.forget_other_devices(trainer)
         settings.write_into_arguments(trainer, given, devices)
-        _begin_training(trainer)
         transformers.set_seed(trainer.args.seed)  # Accelerate takes the order's seed from torch's
+        _begin_training(trainer)
         data = settings.training_data(trainer, devices)
         config = settings.config_for(trainer, data, given)
         _check_evaluation(trainer, config)
