@@ -7,7 +7,7 @@ import statistics
 import tempfile
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -131,9 +131,9 @@ def measure(options: argparse.Namespace) -> tuple[list[Figure], list[str]]:
 
 
 def _on_gpu(options: argparse.Namespace) -> tuple[list[Figure], list[str]]:
-    logs = 1 if options.dry_run else 4
+    job, logs = (replace(ON_GPU, steps_between_logs=2), 1) if options.dry_run else (ON_GPU, 4)
     ways = (through_lockstep, without_graphs, through_own_train)
-    results = alternate({train.__name__: partial(run, ON_GPU, train, logs=logs) for train in ways}, options.repeats)
+    results = alternate({train.__name__: partial(run, job, train, logs=logs) for train in ways}, options.repeats)
     ours, _, theirs = results.values()
     megabytes = [f"{runs[0]['memory'] / 2**20:,.0f} MB {name.replace('_', ' ')}" for name, runs in results.items()]
     memory = f"sft: the most GPU memory held is {', '.join(megabytes)}"

@@ -150,6 +150,12 @@ def test_a_trainer_from_before_the_launch_is_refused_as_it_would_stay_untrained(
     with pytest.raises(lockstep.InputError, match=r"built before lockstep\.launch"):
         lockstep.launch(lambda: lockstep.from_transformers(lambda: trainer).fit(), 2, reraise=True)
 
+    def main():
+        trainer = classifier("ours")
+        return lockstep.from_transformers(lambda: trainer).total_steps
+
+    assert lockstep.launch(main, 2, reraise=True) == 4
+
 
 def test_early_stopping_and_the_best_model_are_the_trainers_also_across_a_kill():
     def make(folder):
@@ -200,6 +206,43 @@ def test_other_arguments_and_the_callbacks_events_are_as_in_the_trainer(argument
     assert events.events == expected_events.events
 
 
+def with_model_init_and_two_evaluations(folder):
+    data = hf_trainers.splits(hf_trainers.labelled, list)
+    data["eval_dataset"] = {"all": data["eval_dataset"], "few": data["eval_dataset"][:3]}
+    args = transformers.TrainingArguments(folder, **hf_trainers.ARGUMENTS, metric_for_best_model="few_loss")
+    return transformers.Trainer(None, args, model_init=lambda: hf_trainers.bert(), **data)
+
+
+def on_a_stream(folder):
+    trainer = hf_trainers.language_model(folder)
+    trainer.train_dataset = trainer.train_dataset.to_iterable_dataset()
+    return trainer
+
+
+class Ramp(transformers.Trainer):
+    def factor(self):
+        return self.state.global_step
+
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs)
+        loss = self.factor() * outputs.loss
+        return (loss, outputs) if return_outputs else loss
+
+
+class CountsCalls(Ramp):
+    calls = 0
+
+    def factor(self):
+        self.calls += 1
+        return self.calls
+
+
+@pytest.mark.parametrize("make", [with_model_init_and_two_evaluations, on_a_stream, partial(classifier, kind=Ramp)])
+def test_other_ways_to_build_a_trainer_give_its_own_result(make):
+    expected = theirs(make)
+    assert_same_training(ours(make)[1], expected)
+
+
 def test_config_fields_take_the_place_of_the_arguments():
     same = {"max_steps": 3, "gradient_accumulation_steps": 1, "per_device_train_batch_size": 4, "max_grad_norm": 0.1}
     expected = theirs(partial(classifier, seed=5, **same))
@@ -242,6 +285,7 @@ def grpo(folder):
         (partial(classifier, accelerator_config={"split_batches": True}), {}, "cannot honour split_batches"),
         (partial(classifier, kind=OwnStep), {}, "OwnStep has its own training_step"),
         (partial(classifier, callbacks=[OnSave]), {}, "OnSave has on_save"),
+        (partial(classifier, kind=CountsCalls), {}, "(?s)depends on its earlier calls.*self.state.global_step"),
         (lambda folder: None, {}, "returned a NoneType"),
         (classifier, {"devices": 0}, "devices is 0"),
         (classifier, {"batch_size": 5}, "batch_size 5 is not a multiple"),

@@ -289,10 +289,11 @@ class Checks:
         self.audits.are_on = False
         if self._refuses_state and is_shared_out:
             alone = "Or train on one process" + (", with micro_batch_size unset." if self._is_cut else ".")
+            ways_of_a_script = f"{problem.fix}\n{alone} Under strategy='ddp' it runs as it would under DDP."
+            ways = self._replica.wording.way_to_carry_state or ways_of_a_script
             raise InputError(
                 f"The step {problem.what}. Each process runs only some of a batch's micro-batches, so that would give "
-                f"another result than a plain loop does.\n{problem.fix}\n"
-                f"{alone} Under strategy='ddp' it runs as it would under DDP."
+                f"another result than a plain loop does.\n{ways}"
             )
         if self._runtime.strategy.promises_equal_bits:
             self._runtime.notices.leave_promise(f"the step {problem.what}, so it has no equal on more processes")

@@ -133,6 +133,11 @@ def garbage_frozen() -> Iterator[None]:
             gc.unfreeze()
 
 
+def is_inherited(thing: object) -> bool:
+    """Return whether an instance of a class is from before the last fork, which has frozen all that existed."""
+    return not any(thing is other for other in gc.get_objects())
+
+
 def start_pool(
     size: int, on_stop_signal: OnStopSignal, initializer: Callable[[], None] | None = None
 ) -> tuple[ProcessPoolExecutor, set[BaseProcess]]:

@@ -29,6 +29,8 @@ class Wording:
     """Where a loss can see the whole batch."""
     way_to_validate = "Give the Trainer a val dataset, or validate=."
     """What gives a run a validation."""
+    way_to_carry_state: str | None = None
+    """What to do in place of a step that depends on its earlier calls, if a script's ways are not open to the user."""
 
     def name_of(self, value: str) -> str:
         """Return the name under which the user knows one of the step's values."""

@@ -39,6 +39,10 @@ _SAVED_OF_STATE = ("epoch", "global_step", "num_input_tokens_seen", "total_flos"
 class _TrainersWording(Wording):
     place_for_scores = "compute_metrics"
     way_to_validate = "Give the trainer an eval_dataset, and its TrainingArguments an eval_strategy."
+    way_to_carry_state = (
+        "In compute_loss, take the step's number from self.state.global_step, and keep a running mean in a buffer of "
+        "the model. Change parameters in a callback's on_step_end."
+    )
 
 
 class _TrainersSchedule(Schedule):
@@ -176,13 +180,13 @@ class TransformersAdapter(Adapter):
         step = self._handle.step
         starts_epoch = self._order.place(step).start == 0
         if self._progress.last_step_begun <= step:
-            self._progress.last_step_begun = step + 1
             with self._running_script():
                 if step == 0 and trainer.args.eval_on_start:
                     self._handle.log(0, [("epoch", 0), *self._scores().items()], "val")
                 if starts_epoch:
                     callbacks.call("on_epoch_begin")
                 callbacks.call("on_step_begin")
+            self._progress.last_step_begun = step + 1
         if hasattr(trainer.optimizer, "train"):  # the trainer's evaluation takes such an optimizer out of that mode
             trainer.optimizer.train()
         if not callbacks.act_on(*refusals.EVENTS):

@@ -9,7 +9,7 @@ from lockstep import compat
 from lockstep.adapted_trainer import AdaptedTrainer
 from lockstep.adapters.transformers import callbacks, one_device, refusals, settings
 from lockstep.adapters.transformers.adapter import TransformersAdapter
-from lockstep.cluster import world
+from lockstep.cluster import forking, world
 from lockstep.compute import determinism
 from lockstep.compute.step_function import resolve_precision
 from lockstep.config import Config
@@ -69,7 +69,11 @@ def _check_arguments(make_trainer: Any, devices: Any, given: Mapping[str, Any]) 
 
 def _refuse_copy(trainer: Any, ranks: world.World) -> None:
     """Refuse a trainer from before `launch`. The script would go on to save and evaluate one that has not trained."""
-    if ranks.launcher == "spawn" and trainer.args.world_size < ranks.size:
+    args = trainer.args
+    if ranks.launcher != "spawn" or args.world_size == ranks.size:
+        return
+    # On a CPU, Accelerate looks for other ranks only under use_cpu. So a trainer that this rank has built may see none.
+    if args.use_cpu or args.device.type != "cpu" or forking.is_inherited(trainer):
         raise InputError(
             "The trainer or its arguments were built before lockstep.launch. Only the ranks' copies would be trained, "
             "and the script's own trainer would keep its first weights. Build both in the function that you launch, "
