@@ -93,8 +93,9 @@ class StepChecksums:
         self._weights_fold.add_up(self._weights, self._counted_weights)
         if self._group is not None:
             dist.all_reduce(self._rows, group=self._group)
-        if self._host_rows is None:
+        if self._device_factors is not None:
             return (self._rows * self._device_factors).sum(1)
+        assert self._host_rows is not None
         width = max(self._gradient_fold.width, self._weights_fold.width)  # a small model leaves the rest at zero
         of_gradient, of_weights = self._host_rows[:, :width].dot(_factors()[:width]).tolist()
         return of_gradient, of_weights

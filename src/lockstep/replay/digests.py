@@ -34,7 +34,7 @@ def of_tensor(tensor: torch.Tensor) -> Digest:
             is_finite = np.isfinite(values)
             nonfinite = len(values) - int(is_finite.sum())
             norm, sketch = _norm_and_sketch(np.where(is_finite, values, 0))
-    return Digest(str(tensor.dtype).removeprefix("torch."), list(tensor.shape), bits, norm, sketch, nonfinite)
+    return Digest(str(tensor.dtype).removeprefix("torch."), list(dense.shape), bits, norm, sketch, nonfinite)
 
 
 def of_text(text: str) -> Digest:

@@ -12,10 +12,9 @@ from typing import Literal
 import torch
 from torch import nn
 
-import lockstep
 from lockstep.replay.trace import Place
 
-_LOCKSTEP = Path(lockstep.__file__).parent
+_LOCKSTEP = Path(__file__).parents[1]
 _TORCH = Path(torch.__file__).parent
 # The stack is read up to these. Beyond them is the code that has started the training, or the backward pass.
 _OUTERMOST = (_LOCKSTEP / "replay" / "tracing.py", _TORCH / "autograd" / "graph.py")
