@@ -24,7 +24,7 @@ from torch import nn
 import lockstep
 
 RANKS = 3
-STEPS_A_KILL = 20
+STEPS_A_KILL = 24
 _DATA = torch.Generator().manual_seed(0)
 X = torch.randn(120, 6, generator=_DATA)
 Y = X.sum(1).sin()
@@ -90,17 +90,21 @@ def run_kills(folder, kills, seed, say=print):
     def begun(launch):
         return max((int(path.read_text() or 0) for path in notes.glob(f"{launch}-*")), default=0)
 
+    def wait_for_step(launch, step):
+        while begun(launch) < step:
+            assert job.status is None, job.output
+            time.sleep(0.002)
+        return time.monotonic()
+
     def main():
         lockstep.launch(lambda: train(folder / "killed", steps, notes), RANKS, max_restarts=kills)
 
     job = Job(main, folder / "log", cwd=folder)
     try:
         for launch, victim in enumerate(victims):
-            step = begun(launch - 1) + chance.randrange(1, STEPS_A_KILL // 2 + 1)
-            while begun(launch) < step:
-                assert job.status is None, job.output
-                time.sleep(0.002)
-            time.sleep(chance.uniform(0, 0.03))
+            step = begun(launch - 1) + chance.randrange(1, STEPS_A_KILL // 4)
+            step_began = wait_for_step(launch, step)
+            time.sleep(chance.uniform(0, 2) * (wait_for_step(launch, step + 1) - step_began))  # at any point of a step
             [note] = notes.glob(f"{launch}-{victim}-*")
             psutil.Process(int(note.name.split("-")[-1])).send_signal(signal.SIGKILL)
             job.wait_until(lambda launch=launch: begun(launch + 1), "the restart")

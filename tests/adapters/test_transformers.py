@@ -97,6 +97,29 @@ def test_a_trainer_gives_its_own_result_with_equal_bits_on_three_ranks_and_acros
     assert lockstep.Run("resumed").metrics() == lockstep.Run("ours").metrics()
 
 
+class KillLeader(transformers.TrainerCallback):
+    def __init__(self, step, counts_on_leader):
+        self.step, self.counts_on_leader, self.count = step, counts_on_leader, 0
+
+    def on_step_end(self, args, state, control, **_):
+        is_leader = os.environ["RANK"] == "0"
+        self.count += is_leader or not self.counts_on_leader
+        if state.global_step == self.step and is_leader:
+            wait_for(Path(args.output_dir, "checkpoints/step-00000002").exists, "the thread that writes it")
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize(("counts_on_leader", "saved"), [(False, 3), (True, 2)])
+def test_a_rank_saves_for_a_lost_leader_unless_its_callbacks_remember_other_things(counts_on_leader, saved):
+    with pytest.raises(SystemExit):
+        lockstep.launch(lambda: ours(classifier, "resumed", KillLeader(3, counts_on_leader)), 2)
+    assert lockstep.Run("resumed").saved_steps()[-1] == saved
+    if saved == 3:
+        (summary, trainer), (resumed_summary, resumed) = ours(classifier), ours(classifier, "resumed")
+        assert resumed_summary["weights_sha256"] == summary["weights_sha256"] and history(resumed) == history(trainer)
+        assert lockstep.Run("resumed").metrics() == lockstep.Run("ours").metrics()
+
+
 def test_dropout_noisy_embeddings_and_a_grouped_order_keep_their_bits_in_bf16():
     arguments = {"neftune_noise_alpha": 5, "train_sampling_strategy": "group_by_length", "bf16": True, "use_cpu": True}
     make = partial(classifier, model=partial(hf_trainers.bert, 0.2), gradient_checkpointing=True, **arguments)

@@ -18,6 +18,7 @@ from lockstep.checkpoint.takeover import deputies
 from lockstep.cluster import world
 from lockstep.cluster.health.monitor import GRACE
 from lockstep.errors import RunError
+from lockstep.job import stopping
 from lockstep.parallel.exact.engine import FixedSum
 from lockstep.reporting.log_copy import joined
 from lockstep.run import locks
@@ -132,6 +133,14 @@ def test_a_lightning_module_keeps_its_metrics_and_its_hooks_run_once(start, tmp_
     assert kills.outcome(tmp_path / "run") == kills.outcome(tmp_path / "unbroken")
 
 
+def test_a_log_s_first_row_is_not_written_twice_if_the_leader_dies_just_after_writing_it(start, tmp_path, monkeypatch):
+    monkeypatch.setattr(stopping, "_REPORT_SECONDS", 0)
+    options = {"steps": 4, "log_every": 2, "val": None}
+    restarted(start, lambda: toys.trainer("run", **options), [on({0}, die_in_pass, 3)])
+    assert first_steps(tmp_path / "run") == [0, 2]
+    assert [row["step"] for row in lockstep.Run(tmp_path / "run").metrics()] == [2, 4]
+
+
 def test_the_launcher_waits_for_a_save_that_takes_longer_than_its_grace(start, tmp_path):
     def main():
         on({0}, die_in_pass, 5)()
@@ -214,8 +223,6 @@ def test_the_best_weights_are_copied_by_a_rank_on_another_node_too():
 @pytest.mark.parametrize("is_slow", [True, False])
 def test_with_nccl_a_step_is_saved_only_if_the_gpu_has_no_update_queued_on_a_missing_sum(null_gpu, tmp_path, is_slow):
     def main():
-        from lockstep.job import stopping
-
         stopping._REPORT_SECONDS = 0 if is_slow else 1000
         on({0}, die_in_pass, 5)()
         data = lockstep.Tensors(torch.randn(96, 1, 6, 6), torch.randint(3, (96,)))

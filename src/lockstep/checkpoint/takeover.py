@@ -75,7 +75,7 @@ class Takeover:
         if not self._keeps_best:
             return
         self._best = None  # so that there are never two copies
-        kept = {}
+        kept: dict[str, Any] = {}
         frozen = []
         for key, value in entries.items():
             if isinstance(value, nn.Parameter) and not value.requires_grad:

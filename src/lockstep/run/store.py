@@ -260,14 +260,13 @@ class RunStore:
         return {name: (self.path / name).stat().st_size for name in layout.STEP_LOGS if (self.path / name).exists()}
 
     def read_log_ends(self, starts: Mapping[str, int]) -> dict[str, LogEnd]:
-        """Return each of those logs from its offset on, unless it ends just there."""
+        """Return each of those logs from its offset on. An end may be empty, and then still says where it is."""
         ends = {}
         for name in layout.STEP_LOGS:
             with suppress(OSError), (self.path / name).open("rb") as log:
                 size = log.seek(0, os.SEEK_END)
-                if size != starts.get(name):
-                    start = log.seek(min(size, starts.get(name, 0)))
-                    ends[name] = LogEnd(start, bytearray(log.read()))
+                start = log.seek(min(size, starts.get(name, 0)))
+                ends[name] = LogEnd(start, bytearray(log.read()))
         return ends
 
     def replace_log_ends(self, ends: Mapping[str, LogEnd]) -> None:
