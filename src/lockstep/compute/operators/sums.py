@@ -65,7 +65,8 @@ class Spread:
     def __call__(self, values: Tensor, axis: int = 0) -> Tensor:
         """Return the sums, in the weights' type. They have the cells on the axis on which `values` has the rows."""
         # The other axes keep their order in memory, which makes the copy fast.
-        others = sorted(set(range(values.ndim)) - {axis}, key=lambda other: -values.stride(other))
+        strides = values.stride()
+        others = sorted(set(range(values.ndim)) - {axis}, key=lambda other: -strides[other])
         order = [axis, *others]
         values = values.permute(order)
         table = self._weights.new_empty(len(values) + 1, *values.shape[1:])
