@@ -24,7 +24,7 @@ from benchmarks.measuring import Figure, alternate
 
 _WIDTH = 1024  # so a checkpoint has 25 MB
 _LINK_BYTES_A_SECOND = 8e6
-_SECONDS = 14.0
+_SECONDS = 12.0
 _WARM_UP_STEPS = 10
 _STEPS_A_SAMPLE = 5
 
