@@ -82,6 +82,7 @@ def test_every_command_takes_a_url(server, new_machine, tmp_path, monkeypatch, c
     assert f"are in {url}." in output(*train, "--run-dir", url)
     output(*train, "--run-dir", "local")
     assert "agree bit for bit" in output("diff", url, "local")
+    assert "agree" in output("why", url, "local")
     assert output("eval", url) == output("eval", "local")
     [row] = json.loads(output("ls", "s3://bucket/all", "--json"))
     assert (row["run"], row["state"], row["step"]) == (url, "finished", 6)
