@@ -30,7 +30,8 @@ def build_trainer(make_trainer: Callable[[], Any], devices: int, given: Mapping[
         # The arguments' own seed is not known yet, and all ranks must draw the same for a new layer or a split.
         transformers.set_seed(given.get("seed", transformers.TrainingArguments.seed))
         trainer, is_new = one_device.build(make_trainer, ranks, device)
-        callbacks.remove_replaced(trainer)
+        if isinstance(trainer, transformers.Trainer):  # anything else is refused next
+            callbacks.remove_replaced(trainer)
         refusals.check_trainer(trainer)
         if not is_new:
             _refuse_copy(trainer, ranks)

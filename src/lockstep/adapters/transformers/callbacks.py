@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import transformers
 from torch import nn
 from transformers import DefaultFlowCallback, TrainerControl
 
@@ -36,8 +35,6 @@ _PASSING = ("is_in_train", "model_preparation_time", "current_gradient_accumulat
 
 def remove_replaced(trainer: Any) -> None:
     """Take out the callbacks whose work Lockstep does: the progress bar, three trackers and the save on a signal."""
-    if not isinstance(trainer, transformers.Trainer):
-        return
     for callback in list(trainer.callback_handler.callbacks):
         kind = type(callback)
         if kind.__name__ in _REPLACED_BY_LOCKSTEP and kind.__module__.startswith("transformers."):

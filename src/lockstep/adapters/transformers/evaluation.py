@@ -90,7 +90,7 @@ def _shared_loop(
         compat.replaced(trainer, "prediction_step", lambda *arguments, **options: next(outputs)),
         compat.replaced(trainer, "preprocess_logits_for_metrics", None),
     ):
-        replay = _Replay(dataloader, [result.inputs for result in results])
+        replay: Any = _Replay(dataloader, [result.inputs for result in results])
         output = _evaluation_loop(trainer, replay, description, prediction_loss_only, ignore_keys, metric_key_prefix)
     trainer.callback_handler.eval_dataloader = dataloader
     return output

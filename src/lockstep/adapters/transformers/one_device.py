@@ -21,7 +21,7 @@ _SPREAD_OVER_GPUS = ("auto", "balanced", "balanced_low_0", "sequential", "cuda")
 
 def build(make_trainer: Callable[[], Any], world: World, device: torch.device) -> tuple[Any, bool]:
     """Call `make_trainer`. Return the trainer, and whether that call has built it."""
-    built = []
+    built: list[Any] = []
     with _seeing_only(device, world), compat.replaced(transformers.Trainer, "__init__", _noting(built)):
         trainer = make_trainer()
     return trainer, any(trainer is other for other in built)

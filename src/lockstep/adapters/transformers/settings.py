@@ -162,7 +162,7 @@ def config_for(trainer: Any, data: TrainingData, given: Mapping[str, Any]) -> Co
     """Return the Config with which Lockstep trains as the trainer would, apart from the `given` fields."""
     args = trainer.args
     accelerator = trainer.accelerator
-    fields = FIXED | data.fields
+    fields: dict[str, Any] = FIXED | data.fields
     fields |= {
         "run_dir": args.output_dir,
         "seed": args.seed,
