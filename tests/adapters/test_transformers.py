@@ -260,7 +260,9 @@ class CountsCalls(Ramp):
         return self.calls
 
 
-@pytest.mark.parametrize("make", [with_model_init_and_two_evaluations, on_a_stream, partial(classifier, kind=Ramp)])
+@pytest.mark.parametrize(
+    "make", [with_model_init_and_two_evaluations, on_a_stream, partial(classifier, kind=Ramp), hf_trainers.dpo_lora]
+)
 def test_other_ways_to_build_a_trainer_give_its_own_result(make):
     expected = theirs(make)
     assert_same_training(ours(make)[1], expected)

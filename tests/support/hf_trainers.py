@@ -156,4 +156,4 @@ def reward(folder, **arguments):
     return trl.RewardTrainer(model, args, **splits(pair), peft_config=lora("SEQ_CLS"))
 
 
-TRAINERS = [classifier, with_compute_loss, seq2seq, sft, sft_packed_lora, dpo, dpo_lora, reward]
+TRAINERS = [with_compute_loss, seq2seq, sft, sft_packed_lora, dpo, reward]
