@@ -102,10 +102,12 @@ def test_an_unchanged_branch_matches_its_parent_and_without_it_the_steps_that_bo
 def test_diff_names_a_skipped_step_and_looks_into_the_parent_for_earlier_ones(capfd):
     result = lockstep_here(capfd, "diff", "same", "changed")
     assert result.status == 1
-    assert lines(result)[0] == (
-        f"The runs part at step 12: the loss is {Run('same').losses()[12]} against none (the step was skipped)."
-    )
+    # The new rate is first used in step 11, which comes before the step that the branch skips.
+    assert lines(result)[0].startswith("The runs part at step 11: the gradient is the same, but the weights differ")
     assert "the optimizer's group lr was 0.01 and is now 1e-06" in result.out
     train("unskipped", ema=0.9)
     result = lockstep_here(capfd, "diff", "changed", "unskipped")
-    assert result.out.startswith("The runs part at step 3") and "skip_steps [3] []" in lines(result)
+    assert lines(result)[0] == (
+        f"The runs part at step 3: the loss is none (the step was skipped) against {Run('unskipped').losses()[3]}."
+    )
+    assert "skip_steps [3] []" in lines(result)
