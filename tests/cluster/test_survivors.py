@@ -102,7 +102,7 @@ def test_the_survivors_write_what_the_leader_had_not_written_yet(start, tmp_path
     ]
     output = restarted(start, lambda: toys.trainer("run", **options), faults)
     assert first_steps(tmp_path / "run") == [0, 6, 7, 24]
-    assert output.count("is saved, so no finished step is lost") == 3, output
+    assert output.count("is saved, so no finished step is lost") == 3 and "not be" not in output, output
     assert not list((tmp_path / "run/checkpoints").glob(".tmp*"))
 
     toys.fit(tmp_path / "unbroken", **options)

@@ -25,6 +25,7 @@ from lockstep.run.store import RunStore
 # For the lock. NFS frees that of a lost node after 90 s, but a frozen leader on another node keeps its own.
 _WAIT_SECONDS = 120.0
 _WAIT_FOR_FROZEN_SECONDS = 5.0
+_HEAD_START_SECONDS = 5.0  # of the ranks with the best weights, as one without them can only say so
 
 
 class _BestWeights(NamedTuple):
@@ -92,14 +93,16 @@ class Takeover:
         monitor = self._world.monitor
         assert monitor.heartbeats is not None
         is_leader_frozen = monitor.kill_frozen_leader()
-        deadline = time.monotonic() + (_WAIT_FOR_FROZEN_SECONDS if is_leader_frozen else _WAIT_SECONDS)
+        lacks_best = self._best is None and self._state.best.step != self._best_at_start
+        first_try = time.monotonic() + (_HEAD_START_SECONDS if lacks_best else 0)
+        deadline = first_try + (_WAIT_FOR_FROZEN_SECONDS if is_leader_frozen else _WAIT_SECONDS)
         while time.monotonic() < deadline:
             if self._shares_folder and self._is_saved():
                 return False
             # A rank on the leader's node has the leader's copy of the run, so it goes first.
             may_try = self._shares_folder or monitor.heartbeats.are_silent(self._leaders_host)
             with self._runtime.watchdog.patient("saving"):
-                if may_try and self._store.take_over(self._launch):
+                if may_try and time.monotonic() >= first_try and self._store.take_over(self._launch):
                     return not self._is_saved()
             time.sleep(0.05)
         return False
