@@ -261,15 +261,25 @@ def plain_loop(model: Model, watch: Stopwatch) -> dict[str, float]:
     return watch.result() | _peaks()
 
 
-def lockstep_loop(model: Model, watch: Stopwatch, run_dir: Path, graphs: bool) -> dict[str, float]:
-    settings = {"steps": watch.total, "batch_size": model.inputs[0], "precision": "bf16", "graphs": graphs}
-    trainer = lockstep.Trainer(
+def _trainer(model: Model, run_dir: Path, **settings: Any) -> lockstep.Trainer:
+    settings |= {"batch_size": model.inputs[0], "precision": "bf16"}
+    return lockstep.Trainer(
         lockstep.Config(run_dir=run_dir, device="cuda", trackers=(), fresh=True, **settings),
         model=model.on_gpu,
         optimizer=_optimizer,
         step=lambda network, batch: {"loss": _loss(network, batch)},
         train=lockstep.Tensors(*_batch(model)),
     )
+
+
+def default_fit(model: Model, run_dir: Path) -> dict[str, float]:
+    """Return the peaks of `fit()`, which decides by itself whether to record graphs."""
+    _trainer(model, run_dir, steps=4).fit()
+    return _peaks()
+
+
+def lockstep_loop(model: Model, watch: Stopwatch, run_dir: Path, graphs: bool) -> dict[str, float]:
+    trainer = _trainer(model, run_dir, steps=watch.total, graphs=graphs)
     for _ in trainer.steps():
         watch.tick(float)
     outside = lockstep.Run(run_dir).launches()[0]["outside_promise"]
@@ -285,15 +295,18 @@ def measure_models(options: argparse.Namespace, scratch: Path) -> tuple[list[Fig
         watch = Stopwatch(3, 1) if options.dry_run else Stopwatch(5, 30, "cuda")
         sides = {
             "plain": partial(plain_loop, model, watch),
+            "default": partial(default_fit, model, scratch / "run"),
             "eager": partial(lockstep_loop, model, watch, scratch / "run", False),
             "graphs": partial(lockstep_loop, model, watch, scratch / "run", True),
         }
         results = alternate(sides, options.repeats)
-        for side, words in (("eager", "without graphs"), ("graphs", "with graphs")):
-            for kind in ("allocated", "reserved") if options.dry_run else ("allocated", "reserved", "step"):
+        for side, words in (("default", "by default"), ("eager", "with graphs=False"), ("graphs", "with graphs=True")):
+            is_timed = side != "default" and not options.dry_run
+            for kind in ("allocated", "reserved", "step") if is_timed else ("allocated", "reserved"):
                 ours, plain = ([run[kind] for run in results[each]] for each in (side, "plain"))
                 what = "a step's time" if kind == "step" else f"peak {kind} memory"
                 size = f"{1e3 * statistics.median(plain):.3g} ms" if kind == "step" else f"{plain[0] >> 20} MiB"
                 title = f"{name}, {words}: {what} against a plain loop's"
-                figures.append(Figure(title, ratios(ours, plain), at_most=1.1, detail=f"which is {size}"))
+                target = None if side == "graphs" and kind != "step" else 1.1  # graphs that are asked for take memory
+                figures.append(Figure(title, ratios(ours, plain), at_most=target, detail=f"which is {size}"))
     return figures, []

@@ -120,7 +120,7 @@ class Config:
     compile: bool = False
     """Run the step through torch.compile."""
     graphs: bool | None = None
-    """Replay steps as CUDA graphs on a GPU. Unset, fit() does and steps() does not."""
+    """Replay steps as CUDA graphs on a GPU. Unset, fit() does unless the job is large, and steps() does not."""
     channels_last: bool = True
     """Keep convolution weights in the faster channels-last layout, if a trial step works with it."""
     threads: int = 1

@@ -90,6 +90,14 @@ def test_a_real_model_trains_on_a_gpu_that_has_a_tenth_more_memory_than_a_plain_
     assert peaks["reserved"] <= 1.1 * theirs["reserved"]
 
 
+def test_by_default_a_real_model_takes_a_tenth_more_memory_at_most_although_more_is_free(null_gpu, tmp_path):
+    model = operators.MODELS["a 3-D ResNet-18 on 32 x 16 x 112 x 112"]
+    theirs = null_gpu.call(lambda: operators.plain_loop(model, Stopwatch(1, 1))).value
+    ours = null_gpu.call(lambda: operators.default_fit(model, tmp_path))
+    assert ours.value["reserved"] <= 1.1 * theirs["reserved"]
+    assert "Set graphs=True" in ours.output
+
+
 class Segmenter(nn.Module):
     """It has a kernel of each family that torch refuses."""
 

@@ -15,6 +15,9 @@ from lockstep.compute.capturable import forget_autograd_history
 from lockstep.compute.graph_replay import Recorder
 
 STEPS_AHEAD = 3
+# A kernel that reads two tensors of this size and writes a third takes about as long as its launch: 6 us at 3 TB/s.
+_LARGE_TENSOR_BYTES = 6 * 2**20
+_LARGE_STEP_BYTES = 2**30
 
 
 def recorder_for(device: torch.device, model: nn.Module) -> Recorder | None:
@@ -41,6 +44,22 @@ def fits(free: int, need: int, pooled: int, copies: int) -> bool:
     growth_of_pool = max(0, need - pooled)
     eager_run = max(need, pooled)
     return 1.1 * (growth_of_pool + eager_run) + copies <= free
+
+
+def temporaries(device: torch.device) -> tuple[int, int]:
+    """Return how many tensors this process has freed on the GPU so far, and their bytes in all."""
+    stats = torch.cuda.memory_stats(device)
+    return stats.get("allocation.all.freed", 0), stats.get("allocated_bytes.all.freed", 0)
+
+
+def keeps_gpu_busy(before: tuple[int, int], after: tuple[int, int]) -> bool:
+    """Return whether the work between two readings of `temporaries` is so large that a graph would not speed it up.
+
+    A graph saves only the time of launching kernels, which the host has to spare while the GPU works on large tensors.
+    """
+    count = after[0] - before[0]
+    size = after[1] - before[1]
+    return size >= max(_LARGE_STEP_BYTES, count * _LARGE_TENSOR_BYTES)
 
 
 class CudaRecorder:

@@ -71,6 +71,8 @@ class Phases:
         self._keep_layout()
         recorder = self._graph_recorder() if may_use_graphs else None
         self.graphs = Graphs(recorder, self._device, runtime.notices, models.dense_tensors(state.model))
+        may_choose = recorder is not None and self._config.graphs is None and self._device.type == "cuda"
+        self._temporaries_at_start = cuda_graphs.temporaries(self._device) if may_choose else None
         self._inputs_alone = inputs_alone
         self._throttle = cuda_graphs.Throttle(self._device) if self._device.type == "cuda" else None
         self.buffers = Buffers(state.model)
@@ -137,6 +139,8 @@ class Phases:
             reseed(derive(seed, next(closure_calls)), self._device)  # or draws would follow this rank's micro-batches
             return new_total
 
+        if self._temporaries_at_start is not None:
+            self._keep_graphs_if_useful(self._temporaries_at_start)
         phase.update.set_step(batch.step, phase.every)
         # The probe is finite if the gradient is. Only on a CPU can it be read without waiting.
         probe = total.probe() if is_host(self._device) and not phase.update.fp16 else None
@@ -233,6 +237,17 @@ class Phases:
             return recorder
         self._runtime.notices.say("The model is large, so it runs without CUDA graphs, which would mostly cost memory.")
         return None
+
+    def _keep_graphs_if_useful(self, temporaries_at_start: tuple[int, int]) -> None:
+        """Decide on graphs, once the first gradient pass has shown how large the step's tensors are."""
+        self._temporaries_at_start = None
+        if cuda_graphs.keeps_gpu_busy(temporaries_at_start, cuda_graphs.temporaries(self._device)):
+            self.turn_graphs_off()
+            self.graphs.recorder = None
+            self._runtime.notices.say(
+                "The step's tensors are large, so it runs without CUDA graphs, which would mostly cost memory. "
+                "Set graphs=True to record them anyway."
+            )
 
     def _keep_layout(self) -> None:
         """Make the weights channels-last again, as a resume would, if the script has assigned other tensors to them."""
