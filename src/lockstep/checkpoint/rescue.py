@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, Protocol
 
 import torch
 
@@ -18,13 +19,29 @@ from lockstep.errors import HangError, LostRankError, OtherRankFailedError, RunE
 from lockstep.job.arguments import Arguments
 from lockstep.job.runtime import Runtime
 from lockstep.job.state import TrainState
-from lockstep.reporting.reporter import Reporter
 
 # A restore point may take this long in every step. Beyond that, the points are spaced out to this share of the time.
 _FREE_SECONDS = 0.002
 _SHARE_OF_TIME = 0.05
 
 _NO_COMMON_STATE = "the ranks cannot all go back to a state from before the failure"
+
+
+class QueuedRows(Protocol):
+    """The rows that wait in the `Reporter`. Those of code that is taken back must be taken back too."""
+
+    votes_carry_values: bool
+
+    @property
+    def has_all_values(self) -> bool: ...
+
+    def share(self, in_step: bool = False) -> None: ...
+
+    def flush(self) -> None: ...
+
+    def queued(self) -> list[Any]: ...
+
+    def keep_only(self, earlier: list[Any]) -> None: ...
 
 
 class Rescue:
@@ -35,7 +52,7 @@ class Rescue:
         runtime: Runtime,
         arguments: Arguments,
         state: TrainState,
-        reporter: Reporter,
+        reporter: QueuedRows,
         takeover: Takeover,
         has_body: bool,
     ) -> None:

@@ -7,7 +7,7 @@ A run at a URL can also be saved from another node. There the store's numbered c
 import copy
 import time
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -17,8 +17,6 @@ from lockstep.checkpoint.checkpointer import Checkpointer
 from lockstep.errors import RunError
 from lockstep.job.runtime import Runtime
 from lockstep.job.state import TrainState
-from lockstep.reporting.log_copy import LogCopy
-from lockstep.reporting.reporter import Reporter
 from lockstep.run import layout, locks
 from lockstep.run.store import RunStore
 
@@ -34,11 +32,21 @@ class _BestWeights(NamedTuple):
     frozen: list[tuple[nn.Parameter, int]]  # those that have not been copied, each with its version
 
 
+class CopiedLogs(Protocol):
+    """The part of the `Reporter` that keeps a copy of the leader's logs on every rank."""
+
+    def begin_copy(self) -> None: ...
+
+    def end_copy(self) -> None: ...
+
+    def write_in_leaders_place(self, store: RunStore) -> None: ...
+
+
 class Takeover:
     """Keeps, on the other ranks, what only the leader writes: the logs' ends and the best weights."""
 
     def __init__(
-        self, runtime: Runtime, state: TrainState, store: RunStore, checkpointer: Checkpointer, reporter: Reporter
+        self, runtime: Runtime, state: TrainState, store: RunStore, checkpointer: Checkpointer, reporter: CopiedLogs
     ) -> None:
         self._runtime = runtime
         self._world = runtime.world
@@ -51,7 +59,6 @@ class Takeover:
         self._leaders_host = runtime.world.hosts[0]
         self._shares_folder = False
         self._uses_url = False
-        self._logs: LogCopy | None = None
         self._keeps_best = False
         self._best: _BestWeights | None = None
 
@@ -64,7 +71,7 @@ class Takeover:
         self._keeps_best = world.rank in deputies(world.hosts)
         is_elsewhere = world.host != self._leaders_host
         self._uses_url = self._store.is_at_url and is_elsewhere and self._keeps_best and not self._shares_folder
-        self._logs = self._reporter.begin_copy()
+        self._reporter.begin_copy()
 
     def end(self) -> None:
         """Leave the copies as they are now. What a loop writes after its last checkpoint does not belong in that."""
@@ -109,9 +116,7 @@ class Takeover:
 
     def catch_up(self) -> None:
         """Write what the leader may have left unwritten. This rank has the folder, and is back at a whole state."""
-        assert self._logs is not None
         best = self._best_to_write()
-        self._logs.write_to(self._store)
         self._reporter.write_in_leaders_place(self._store)
         self._checkpointer.take_over()
         if best is not None:

@@ -60,7 +60,8 @@ class Reporter:
         self.metrics = MetricBuffer(runtime.world)
         self.votes_carry_values = runtime.has_survivors and runtime.link.backend == "gloo"  # NCCL leaves the host ahead
         self._shared_step = state.step  # otherwise, the last step whose values every rank has
-        self._copy: LogCopy | None = None
+        self._copy: LogCopy | None = None  # while it is kept up to date
+        self._last_copy: LogCopy | None = None  # also after that
         self._shared_rows = 0  # so many of the queued rows and pictures are the leader's on every rank
         self._shared_pictures = 0
 
@@ -219,20 +220,22 @@ class Reporter:
         self._shared_rows = len(self._rows)
         self._shared_pictures = len(self._pictures)
 
-    def begin_copy(self) -> LogCopy:
-        """Have every rank keep a copy of the logs' ends from now on, and return this rank's. The folder is open."""
+    def begin_copy(self) -> None:
+        """Have every rank keep a copy of the logs' ends from now on. The folder is open."""
         self._copy = LogCopy(self._store)
+        self._last_copy = self._copy
         self._shared_rows = 0
         self._shared_pictures = 0
         self.share()
-        return self._copy
 
     def end_copy(self) -> None:
         """Leave the copy as it is now. All ranks must call this, unless the loop is ending."""
         self._copy = None
 
     def write_in_leaders_place(self, store: RunStore) -> None:
-        """Write to a folder that this rank has taken over. The trackers catch up at the next launch."""
+        """Complete the logs in a folder that this rank has taken over. The trackers catch up at the next launch."""
+        assert self._last_copy is not None
+        self._last_copy.write_to(store)
         if self._copy is None:  # these rows belong after the last checkpoint
             self.keep_only([])
         self._copy = None
