@@ -76,7 +76,9 @@ def test_replays_give_the_eager_bits_with_a_changing_learning_rate(tmp_path, dev
     )
     assert "eagerly" not in capsys.readouterr().out
     assert replays.count("step") >= 50
-    assert replays.count("update") >= 18
+    # Of 20 updates, five are eager: two in the first launch, whose first makes the optimizer's state, one in the
+    # second, and two for short batches. Each launch adds a replay that checks its graph.
+    assert replays.count("update") >= 20 - 5 + 2
     assert replays.count("validation step") >= 20
 
 
