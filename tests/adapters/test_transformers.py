@@ -156,6 +156,7 @@ def test_a_script_that_builds_its_trainer_on_all_ranks_goes_on_to_evaluate_and_s
         torch.testing.assert_close(loaded.state_dict(), expected.model.state_dict(), rtol=0, atol=1e-5)
         assert transformers.AutoTokenizer.from_pretrained(folder)("a c")["input_ids"] == [3, 5]
     assert lockstep.Run("ours").weights(step=4)  # the checkpoint is whole
+    assert "FAILED" not in lockstep_here(capfd, "verify", "ours").out
 
 
 def test_an_exported_adapter_loads_with_its_tokenizer(capfd):

@@ -39,6 +39,8 @@ def check_resume(old: Facts, new: Facts, step: int, run_dir: Path | str, advice:
         f"The run in {run_dir} cannot resume: {listed(changed, 4, '; ')}. Put that back to resume, or start a new run "
         "with another run_dir (--run-dir), or with fresh=True (--fresh), which moves this one aside."
     ]
+    if changed == _data_changes(old["data"], new["data"]):
+        lines.append("If the script draws or splits its data at random, seed that first. Config.seed comes too late.")
     has_other_settings = any(differences(old["settings"], new["settings"], shared=True))
     has_other_params = old.get("params") != new.get("params")
     old_command = advice.as_it_was() if has_other_settings or has_other_params else None

@@ -39,6 +39,7 @@ def diff(first: Path, second: Path, /) -> int:
         lines += ["", "The data's fingerprint may miss a few changed samples, and only the main code files are hashed."]
     if result.parts_in_training:
         lines += ["", f"To find the first sample or operator that differs: lockstep why {shlex.join(names)}"]
+        lines.append('If your own scripts trained them, add --command-a "python A.py" --command-b "python B.py".')
     print("\n".join(map(printable, lines)))
     return 0 if result.matches else 1
 

@@ -248,7 +248,10 @@ def _write_base_config(base: dict[str, Any], folder: Path) -> str:
     if not names:
         return ""
     (folder / BASE_CONFIG).write_text(json.dumps(base["config"], indent=2), "utf-8")
-    return f" The base was trained with another {listed(names, 5)}: load it that way, or with config={BASE_CONFIG}."
+    return (
+        f" In this run the base had another {listed(names, 5)} than its published config has. "
+        f"Load it that way, or with the folder's {BASE_CONFIG} as config=."
+    )
 
 
 def _different_weights(weights: dict[str, Any], loaded: nn.Module) -> list[str]:

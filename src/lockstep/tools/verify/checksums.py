@@ -77,13 +77,14 @@ def _unreadable(path: Path) -> str:
 
 
 def _last_fault(run: Run, summary: dict[str, Any], last: Mark | None, marks: list[Mark]) -> str | None:
-    fault = _hash_fault(integrity.last_weights_file(run.path), summary["weights_sha256"], "summary.json")
+    last_weights = integrity.last_weights_file(run.path)
+    fault = _hash_fault(last_weights, summary["weights_sha256"], "summary.json")
     if fault:
         return fault
     if last and last.content:
         if summary.get("checkpoint_sha256") == last.content["weights_sha256"]:
             return None  # a LightningModule's last hooks have changed the weights since
-        return _hash_fault(run.path / MODEL, last.content["weights_sha256"], "the last checkpoint")
+        return _hash_fault(last_weights, last.content["weights_sha256"], "the last checkpoint")
     if marks and marks[-1].step > summary["step"] and run.summary == summary:  # else a new launch has begun
         return f"summary.json ends at step {summary['step']}, before the last checkpoint"
     return None
