@@ -168,6 +168,8 @@ class Session:
                 audits.run_if_due(vote.audit)
             except FaultyDeviceError:
                 self._saves.distrust_after(audits.passed)
+                with suppress(RunError):  # a NaN from that device must not hide the cause
+                    self._launch.report()  # `lockstep why` can only examine a step that the logs have
                 raise
         ending = self._ending(vote)
         if ending is None and (vote.save or self._is_step_to_save(self._state.step)):
