@@ -36,7 +36,7 @@ def with_activations(mib, check=lambda loss: None):
 
 def test_a_step_that_waits_for_the_gpu_and_fills_most_of_it(null_gpu, tmp_path):
     step = with_activations(lambda batch: 1300, lambda loss: bool(loss.isnan().any()))
-    assert f"The step {EAGER}: it waits for the GPU" in fit(null_gpu, tmp_path, 2000, step=step).output
+    assert f"The step {EAGER}: it waits for the GPU" in fit(null_gpu, tmp_path, 2000, step=step, graphs=True).output
 
 
 @pytest.mark.parametrize("shows_in_the_shape", [True, False])
@@ -45,7 +45,8 @@ def test_graphs_give_way_to_a_later_batch_that_needs_their_memory(null_gpu, tmp_
     if not shows_in_the_shape:
         short, long = (*short[:2], torch.ones(4, 1)), (*long[:2], torch.ones(1, 4))
     step = with_activations(lambda batch: 400 * batch[2].shape[-1])
-    outcome = fit(null_gpu, tmp_path, 2000, step=step, train=[short] * 18 + [long] * 18, val=None, shuffle=False)
+    options = {"train": [short] * 18 + [long] * 18, "val": None, "shuffle": False, "graphs": True}
+    outcome = fit(null_gpu, tmp_path, 2000, step=step, **options)
     assert outcome.counters.replays
 
 
