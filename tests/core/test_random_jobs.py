@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import losses, toys
 from torch import nn, optim
@@ -224,7 +224,22 @@ def plain_loop(job):
     return dict(model.state_dict())
 
 
+REPEATED_NOISY_SAMPLE = SimpleNamespace(
+    dataset="random augmentation",
+    batch="a namespace",
+    layers=["LayerNorm"],
+    loss="one for each example",
+    optimizer="SGD",
+    scheduler="none",
+    micro_batch_size=2,
+    drop_last=False,
+    clip=None,
+    stop=1,
+)
+
+
 @settings(max_examples=40)
+@example(job=REPEATED_NOISY_SAMPLE)
 @given(job=JOBS)
 def test_a_random_job_matches_a_plain_loop_and_keeps_its_bits_or_is_refused(tmp_path_factory, job):
     whole, resumed = tmp_path_factory.mktemp("whole"), tmp_path_factory.mktemp("resumed")

@@ -1,6 +1,7 @@
 """Sets of examples from which the split check can put micro-batches together in any way."""
 
 import enum
+import itertools
 import math
 from collections.abc import Mapping
 from contextlib import suppress
@@ -57,9 +58,14 @@ class Pool:
         """Return a batch of these examples, and how many it has."""
         return _take(self._batch, self.layout, rows), len(rows)
 
-    def can_swap(self) -> bool:
-        """Return whether it can be cut into four parts that are put together in two ways."""
-        return self.size >= 4
+    def swaps(self) -> list[list[int]]:
+        """Cut it into four parts, and return the rows of (a, b), (c, d), (a, d) and (c, b). Or none, if it cannot."""
+        if self.size < 4:
+            return []
+        half = self.size // 2
+        quarter = half // 2
+        a, b, c, d = (range(*ends) for ends in itertools.pairwise((0, quarter, half, half + quarter, 2 * half)))
+        return [[*left, *right] for left, right in ((a, b), (c, d), (a, d), (c, b))]
 
 
 class _RereadPool(Pool):
@@ -80,12 +86,16 @@ class _RereadPool(Pool):
             raise NothingLeftError
         return self._trial.batch_of(items[0]), items[0].size
 
-    def can_swap(self) -> bool:
-        """Return False also if collate mixes the examples, because they would then interact whatever the step does."""
-        if not super().can_swap():
-            return False
-        ab, cd, ad, cb = (_sum_of_squares(self.take(rows)[0]) for rows in ([0, 1], [2, 3], [0, 3], [2, 1]))
-        return math.isclose(ab + cd, ad + cb, rel_tol=1e-6)
+    def swaps(self) -> list[list[int]]:
+        """Return none also if the examples themselves change with their company, whatever the step does.
+
+        They do if collate mixes them, or if a randomly augmented sample comes twice and so gets other draws.
+        """
+        swaps = super().swaps()
+        if not swaps:
+            return []
+        ab, cd, ad, cb = (_sum_of_squares(self.take(rows)[0]) for rows in swaps)
+        return swaps if math.isclose(ab + cd, ad + cb, rel_tol=1e-6) else []
 
 
 class _WholePool(Pool):

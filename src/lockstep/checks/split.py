@@ -12,7 +12,6 @@ cannot be made, as when the step fails on a piece, it gives no verdict: a false 
 checks/pools.py provides the examples, and checks/readings.py runs the step on them.
 """
 
-import itertools
 import math
 from collections.abc import Iterable
 from contextlib import suppress
@@ -109,13 +108,8 @@ class _Experiment:
 
     def swap_halves(self, pool: Pool) -> None:
         """Test whether examples interact."""
-        if not pool.can_swap():
-            return
-        half = pool.size // 2
-        quarter = half // 2
-        a, b, c, d = (range(*ends) for ends in itertools.pairwise((0, quarter, half, half + quarter, 2 * half)))
-        runs = [self.run(pool, [*left, *right], seed=0) for left, right in ((a, b), (c, d), (a, d), (c, b))]
-        if any(run.draws != runs[0].draws for run in runs):
+        runs = [self.run(pool, rows, seed=0) for rows in pool.swaps()]
+        if not runs or any(run.draws != runs[0].draws for run in runs):
             return
         epsilon = max(run.epsilon for run in runs)
         for reading in readings_of(runs):
