@@ -42,6 +42,13 @@ def cache_folder(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def no_seed_from_an_earlier_test():
+    """A Trainer would warn of an earlier test's `torch.manual_seed`. A seed this large is not taken for a script's."""
+    if torch.initial_seed() < 2**32:
+        torch.default_generator.manual_seed(2**40)
+
+
 @pytest.fixture(scope="session")
 def data_dir():
     """The folder of real data sets. CONTRIBUTING.md lists what it holds."""

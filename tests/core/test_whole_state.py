@@ -1,4 +1,4 @@
-"""A resume, and every weights file, holds all the state. What cannot be kept is said."""
+"""A resume, and every weights file, holds all the state. What cannot be kept is refused."""
 
 import os
 import shutil
@@ -185,19 +185,14 @@ def test_what_the_body_sets_on_a_module_is_restored(tmp_path):
     assert toys.outcome(tmp_path / "b") == toys.outcome(tmp_path / "a")
 
 
-def test_a_plain_tensor_that_the_body_changes_and_state_that_differs_between_ranks_are_said(tmp_path, capfd):
-    def model():
-        (network := toys.network()).temperature = torch.ones(())
-        return network
-
+def test_state_that_differs_between_ranks_is_refused(tmp_path, capfd):
     def body(trainer, progress):
-        trainer.model.temperature = trainer.model.temperature * 0.9
-        own.bias.data += trainer.rank
+        teacher.bias.data += trainer.rank
 
-    own = nn.Linear(1, 1)
-    lockstep.launch(lambda: run_with(body, tmp_path, model=model, state={"own": own}, steps=3), nproc=2)
-    printed = capfd.readouterr().out
-    assert "Warning: the tensor temperature has changed" in printed and "Warning: state['own'] differs" in printed
+    teacher = nn.Linear(1, 1)
+    with pytest.raises(SystemExit, match="2"):
+        lockstep.launch(lambda: run_with(body, tmp_path, state={"teacher": teacher}, steps=3), nproc=2)
+    assert "state['teacher'] differs between the ranks" in capfd.readouterr().err
 
 
 SCRIPT = """
@@ -211,7 +206,7 @@ def step(model, batch):  # {}
 def test_an_edited_step_is_refused_but_not_an_edit_elsewhere(tmp_path, capsys):
     def fit(*blanks):
         exec(compile(SCRIPT.format(*blanks), str(tmp_path / "train.py"), "exec"), script := {})
-        toys.fit(tmp_path / "run", **plain.job(step=script["step"]))
+        toys.trainer(tmp_path / "run", **plain.job(step=script["step"])).fit()
         return capsys.readouterr().out
 
     assert "Warning" not in fit(0, "a comment") + fit(0, "another comment\n\n")
