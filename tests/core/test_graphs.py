@@ -190,7 +190,7 @@ def test_a_step_that_takes_most_of_the_memory_runs_eagerly_to_the_end(tmp_path, 
         torch.empty(size, dtype=torch.uint8, device="cuda")
         return toys.classify(model, batch)
 
-    assert toys.fit(tmp_path, device="cuda", train=noisy(), step=step, val=None)["status"] == "finished"
+    assert toys.fit(tmp_path, device="cuda", train=noisy(), step=step, val=None, graphs=True)["status"] == "finished"
     assert "The step runs eagerly, not as a CUDA graph: the GPU has no room" in capsys.readouterr().out
 
 
