@@ -19,6 +19,7 @@ from lockstep import compat, pytree
 from lockstep.cluster import forking
 from lockstep.compute.buffers import Buffers
 from lockstep.compute.checksum import checksum
+from lockstep.compute.heap import reusing_memory
 from lockstep.compute.metrics import measure
 from lockstep.compute.micro_batch import batch_of, forward
 from lockstep.compute.rows import check_rows, join_rows
@@ -76,7 +77,7 @@ class Trial:
         def in_fork(beat: Callable[[], None]) -> T:
             self.is_forked = True
             self._beat = beat
-            with torch.compiler.set_stance("force_eager"):
+            with torch.compiler.set_stance("force_eager"), reusing_memory():
                 return work()
 
         tries_fork = may_fork and self._can_fork and self._wrapper is None
