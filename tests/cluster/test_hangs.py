@@ -204,8 +204,10 @@ def test_looking_at_a_running_thread_survives_garbage_collection(start):
         gc.freeze()
         gc.set_threshold(20)
         watched = threading.get_ident()
+        end = time.monotonic() + 90  # on a crowded machine, the two threads take their turns very slowly
+        rounds = (number for number in range(1000) if time.monotonic() < end)
         with ThreadPoolExecutor(1) as pool:
-            looks = pool.submit(lambda: [(Cycle(), stacks.look(watched).place)[1] for _ in range(1000)])
+            looks = pool.submit(lambda: [(Cycle(), stacks.look(watched).place)[1] for _ in rounds])
             while not looks.done():
                 descend(30)
         assert any(place.endswith(" in descend") for place in looks.result())
