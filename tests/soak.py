@@ -31,6 +31,7 @@ from support.jobs import Job, alive, command_line, free_ports, rows_of, summary_
 from lockstep.run import manifest
 
 RECIPE = ["train", "digits", "--width", 16, "--trackers", "none", "--device", "cpu"]
+CONTIGUOUS = ["--no-channels-last"]  # without it, fsdp and exact round convolutions differently, and say so
 LAYOUTS = {"replicated": [], "shard_optimizer": ["--shard-optimizer"], "fsdp": ["--strategy", "fsdp"]}
 _CLONE_NEWNS = 0x20000
 
@@ -42,6 +43,7 @@ class Soak:
         self.jobs, self.kept, self.nproc = [], 0, 0
         self.steps = 10**6  # until the last launch, so that the run is never over before a fault
         self.layouts, self.layout = self.in_turns(layouts), layouts[0]
+        self.recipe = RECIPE + CONTIGUOUS if "fsdp" in layouts else RECIPE
         self.skipped, self.branches, self.on_nonfinite = set(), 0, "stop"
         self.parent, self.fork, self.inherited = None, 0, []  # the last is the losses up to the fork
 
@@ -70,8 +72,9 @@ class Soak:
         return self.add(*flags)
 
     def add(self, *flags):
-        words = [*RECIPE, "--run-dir", self.run, "--steps", self.steps, "--checkpoint-every", 4, "--nproc", self.nproc]
-        words += ["--keep-every", 500, "--on-nonfinite", self.on_nonfinite, *self.skip_flags(), *LAYOUTS[self.layout]]
+        words = [*self.recipe, "--run-dir", self.run, "--steps", self.steps, "--nproc", self.nproc]
+        words += ["--checkpoint-every", 4, "--keep-every", 500, "--on-nonfinite", self.on_nonfinite]
+        words += [*self.skip_flags(), *LAYOUTS[self.layout]]
         if self.parent:
             words += ["--branch-from", f"{self.parent}@{self.fork}"]
         self.jobs.append(Job(command_line(*words, *flags), self.folder / f"{len(self.jobs)}.log"))
@@ -123,6 +126,7 @@ class Soak:
         for job in self.jobs:
             job.wait()
             assert "Traceback" not in job.output and "damaged" not in job.output, job.output
+            assert "Outside the promise" not in job.output, job.output
         assert self.newest() >= self.kept, f"checkpoint {self.kept} is lost"
         self.jobs, self.kept = [], self.newest()
         if self.parent and self.kept:
@@ -262,7 +266,7 @@ def run(folder, count, seed, layouts):
         summary, losses = summary_of(soak.run), soak.inherited + losses_of(soak.run)
     assert not alive(psutil.Process().children(recursive=True))
 
-    words = [*RECIPE, "--run-dir", folder / "unbroken", "--steps", soak.steps, "--nproc", 1, *soak.skip_flags()]
+    words = [*soak.recipe, "--run-dir", folder / "unbroken", "--steps", soak.steps, "--nproc", 1, *soak.skip_flags()]
     assert Job(command_line(*words), folder / "unbroken.log").wait() == 0
     weights = summary["weights_sha256"]
     assert weights == summary_of(folder / "unbroken")["weights_sha256"], "the weights differ from the unbroken run's"

@@ -156,6 +156,14 @@ def test_a_resume_under_fsdp_says_that_the_bits_change(tmp_path):
     assert "makes convolutions channels-last" in lockstep.Run(tmp_path).launches()[-1]["outside_promise"][0]
 
 
+def test_a_run_that_began_under_fsdp_keeps_its_bits_under_exact(tmp_path):
+    toys.fit_until(2, tmp_path / "switched", **job(strategy="fsdp"))
+    toys.fit(tmp_path / "switched", **job())
+    toys.fit(tmp_path / "unbroken", **job(strategy="fsdp"))
+    assert toys.outcome(tmp_path / "switched") == toys.outcome(tmp_path / "unbroken")
+    assert not lockstep.Run(tmp_path / "switched").launches()[-1]["outside_promise"]
+
+
 def test_the_trial_leaves_no_trace_in_the_script(tmp_path):
     calls = []
 

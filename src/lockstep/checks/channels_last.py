@@ -41,11 +41,14 @@ def choose(
 ) -> bool:
     """Make the convolutions' weights channels-last where that may be done. Every rank must call this.
 
-    Return False if the step has ruled it out. The run then records that, so that an edit cannot change its bits.
+    Return False if the step, or the strategy that the run begins with, has ruled it out. The run then records that,
+    so that neither an edit nor another strategy changes its bits.
     """
     kernels = replica.faster_as_channels_last()
-    if not kernels or not runtime.strategy.supports_channels_last or not _allow_it(all_optimizers):
+    if not kernels or not _allow_it(all_optimizers):
         return True
+    if not runtime.strategy.supports_channels_last:
+        return not is_new
 
     trial = Trial(runtime, replica)
     size = micro_batch_size if arguments.batch_sampler is None else 2  # only the sampler knows how many fit together

@@ -15,7 +15,7 @@ class Conventions(NamedTuple):
     warms_up_average: bool = True
     """Whether the moving average of the weights starts with a lower decay."""
     channels_last_on: str = "any"
-    """On which devices convolutions may be channels-last: "any", "cuda", or "none" if the trial step has failed so."""
+    """On which devices convolutions may be channels-last: "any", "cuda", or "none" if its start has ruled that out."""
     right_by_default: bool = True
     """Whether the run is under the checks of being right by default, and has its scalars weighted by their counts."""
     follows_lightning: bool = True
