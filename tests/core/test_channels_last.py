@@ -150,6 +150,15 @@ def test_a_run_that_began_without_it_on_a_cpu_goes_on_so(tmp_path, monkeypatch):
     assert toys.outcome(tmp_path / "old") == toys.outcome(tmp_path / "without")
 
 
+def test_a_step_that_needs_a_whole_micro_batch_is_tried_on_one(tmp_path):
+    def step(model, batch):
+        assert len(batch[0]) == 8
+        return toys.classify(model, batch)
+
+    trainer = toys.trainer(tmp_path, **job(step=step, batch_size=8, micro_batch_size=8, val=None))
+    assert is_channels_last(trainer.model)
+
+
 def test_a_resume_under_fsdp_says_that_the_bits_change(tmp_path):
     toys.fit_until(2, tmp_path, **job())
     toys.fit(tmp_path, **job(strategy="fsdp"))
