@@ -1,13 +1,12 @@
 """What the checksums of each step cost, and how long `lockstep why` takes. On one CPU core."""
 
-import itertools
 import shlex
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -16,9 +15,10 @@ from benchmarks.checks import timing
 from benchmarks.measuring import Figure, alternate
 from benchmarks.recipes import config_for, recipe_for
 from lockstep.compute.checksum import StepChecksums
+from lockstep.compute.metrics import Total
 from lockstep.training import loop
 
-_TIMED_STEPS = 3
+_TIMED_STEPS = {"nice": 6, "cifar10": 1}  # with checksums, and as many without
 
 # The script writes down how long each step takes, traced or not. All the rest of its time is the start.
 _RESNET = """
@@ -56,24 +56,30 @@ lockstep.Trainer(
 
 
 def _checksum_and_step(name: str, scratch: Path) -> tuple[float, float]:
-    """Return the seconds in the checksums of a step, and in the whole step, with the recipe's own settings."""
+    """Return the seconds that the checksums add to a step, and the whole step's, with the recipe's own settings.
+
+    The gradient's checksum shares a pass with the test for NaNs. So every other step makes only that test.
+    """
     original_job = recipe_for(name, None, scratch, large=False)
     recipe = type(original_job)(data=original_job.data)
     config = config_for(recipe, steps=1000, run_dir=tempfile.mkdtemp(dir=scratch), device="cpu", trackers=())
-    starts = []
+    steps = []
+    reading = []  # the seconds in those passes, for each step
     train_step = loop.train_step
 
-    def marked(*arguments: object) -> None:
-        starts.append(time.perf_counter())
-        if len(starts) == _TIMED_STEPS + 2:
+    def timed_step(*arguments: object) -> None:
+        if len(steps) == 1 + 2 * _TIMED_STEPS[name]:
             raise TimeoutError  # the closing validation would take longer than the steps
-        train_step(*arguments)
+        without_checksums = patch.object(Total, "checksums", None) if len(steps) % 2 else nullcontext()
+        began = time.perf_counter()
+        with timing(((Total, "read_and_probe"), (StepChecksums, "finish"))) as calls, without_checksums:
+            train_step(*arguments)
+        steps.append(time.perf_counter() - began)
+        reading.append(sum(calls))
 
-    timed = ((StepChecksums, "read_gradient"), (StepChecksums, "finish"))
-    with timing(timed) as calls, patch.object(loop, "train_step", marked), suppress(TimeoutError):
+    with patch.object(loop, "train_step", timed_step), suppress(TimeoutError):
         recipe.build(config).fit()
-    steps = [end - start for start, end in itertools.pairwise(starts[1:])]
-    return sum(calls[len(timed) :]) / _TIMED_STEPS, statistics.fmean(steps)
+    return statistics.fmean(reading[2::2]) - statistics.fmean(reading[1::2]), statistics.fmean(steps[2::2])
 
 
 def checksums(repeats: int) -> list[Figure]:

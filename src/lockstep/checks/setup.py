@@ -26,11 +26,6 @@ _DROPOUT_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.Alph
 _DROPOUT_RATES = ("dropout", "attention_dropout", "drop_prob")  # as in attention, recurrent layers and timm
 
 
-def all_optimizers(state: TrainState) -> list[torch.optim.Optimizer]:
-    """Return the optimizers of all phases."""
-    return [optimizer for phase in state.phases for optimizer in phase.update.optimizers]
-
-
 def check_micro_batch_size(config: Config, ranks: int) -> None:
     """Refuse a new run on several processes whose batch is a single micro-batch."""
     if ranks > 1 and config.micro_batch_size is None:
@@ -58,7 +53,7 @@ def check_state(runtime: Runtime, given: Arguments, state: TrainState, goal: Goa
         needs = "Early stopping (patience)" if config.patience else "ReduceLROnPlateau"
         raise InputError(f"{needs} watches a validation value. {given.adapter.wording.way_to_validate}")
     features = [name for name in ("phases", "batch_loss") if getattr(given, name) is not None]
-    runtime.strategy.check_job(config, features, all_optimizers(state), notices)
+    runtime.strategy.check_job(config, features, state.optimizers, notices)
     for name, holder in given.state.items():
         codec.encode(holder.state_dict(), {}, f"state[{name!r}]")
     has_batchnorm = any(getattr(module, "track_running_stats", 0) for module in state.model.modules())
@@ -160,7 +155,7 @@ def ask_about_batchnorm(config: Config, model: nn.Module) -> None:
 
 def ask_about_eval_mode(state: TrainState) -> None:
     """Refuse a part of the model that would train with its dropout in eval mode."""
-    trained = set(optimizers.trained_by(all_optimizers(state), state.model.parameters()))
+    trained = set(optimizers.trained_by(state.optimizers, state.model.parameters()))
     part = _part_without_dropout(state.model, "", trained)
     if part is not None:
         raise InputError(
@@ -206,7 +201,7 @@ def ends_with_a_lone_example(config: Config, order: Order) -> bool:
 
 def coarse_weights(state: TrainState) -> str | None:
     """After the first step, return a warning if 16-bit weights would round their updates away."""
-    for optimizer in filter(optimizers.is_torch_own, all_optimizers(state)):  # another may keep the lost digits
+    for optimizer in filter(optimizers.is_torch_own, state.optimizers):  # another may keep the lost digits
         for group in optimizer.param_groups:
             rate = max(float(group.get(name) or 0) for name in ("lr", "initial_lr", "max_lr"))
             for parameter in group["params"]:

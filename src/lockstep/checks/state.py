@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from lockstep import pytree
-from lockstep.checks import setup
 from lockstep.compute import models
 from lockstep.compute.checksum import checksum
 from lockstep.errors import InputError
@@ -90,7 +89,7 @@ class StateChecks:
             return {}
         names = models.names(self._state.model)
         marks: Marks = {}
-        for optimizer in setup.all_optimizers(self._state):
+        for optimizer in self._state.optimizers:
             if optimizers.is_torch_own(optimizer):
                 continue
             for parameter in optimizers.parameters_of(optimizer):

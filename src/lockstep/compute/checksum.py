@@ -18,6 +18,7 @@ _SAMPLED_VALUES = 4096
 _ALIGN = 64  # each tensor starts at a multiple of this, as in parallel/flat.py
 _ROW = _ALIGN * 1021  # it fits a CPU's cache, and a prime keeps it out of step with the rows of any usual matrix
 _WORDS = {1: torch.int8, 2: torch.int16}  # by a value's size. Wider ones are read as int32
+_ROWS_IN_CACHE = 8
 _FEWEST_ROWS_IN_PLACE = 8
 _MOST_ROWS_AT_ONCE = 256  # it bounds the memory for copies
 
@@ -77,12 +78,19 @@ class StepChecksums:
         self._host_rows = self._rows.numpy() if on_host else None
         self._device_factors = None if on_host else torch.from_numpy(_factors()).to(device)
 
-    def read_gradient(self, grads: Sequence[torch.Tensor], used: bytes, vector: torch.Tensor | None) -> None:
-        """Read the gradients that `used` flags. If they are views of one `vector`, that is quicker to read."""
-        if vector is not None and self._has_usual_layouts and 0 not in used:
-            self._gradient_fold.add_up([vector], b"\x01")
+    def read_gradient(self, grads: Sequence[torch.Tensor], used: bytes, vector: torch.Tensor | None) -> float | None:
+        """Read the gradients that `used` flags. If they are views of one `vector`, that is quicker to read.
+
+        On the host, that also returns the sum of the vector's values, which spares `Total.probe` a pass of its own.
+        """
+        fold = self._gradient_fold
+        if vector is None or not self._has_usual_layouts or 0 in used:
+            fold.add_up(grads, used)
+        elif isinstance(fold, _HostFold):
+            return fold.add_up_and_sum(vector)
         else:
-            self._gradient_fold.add_up(grads, used)
+            fold.add_up([vector], b"\x01")
+        return None
 
     def forget_gradient(self, unless: torch.Tensor) -> None:
         """Count the gradient as nothing, unless this flag is true. A NaN's bits may depend on the number of ranks."""
@@ -118,6 +126,14 @@ class _Fold:
 
     def add_up(self, tensors: Sequence[torch.Tensor], counted: bytes) -> None:
         """Overwrite the row. A tensor that is not `counted` keeps its place, but adds nothing."""
+        self._follow(tensors, counted)
+        self._run()
+
+    def forget(self) -> None:
+        self._plan([])
+        self._planned_for = None
+
+    def _follow(self, tensors: Sequence[torch.Tensor], counted: bytes) -> None:
         on_this_rank = map(compat.local, tensors) if self._is_sharded else tensors
         places = (counted, *map(torch.Tensor.data_ptr, on_this_rank))
         if places != self._planned_for:
@@ -125,11 +141,6 @@ class _Fold:
             self.width = max(self.width, min(length, _ROW))
             self._plan(pieces)
             self._planned_for = places if are_views else None
-        self._run()
-
-    def forget(self) -> None:
-        self._plan([])
-        self._planned_for = None
 
     def _plan(self, pieces: list[_Piece]) -> None:
         raise NotImplementedError
@@ -141,8 +152,22 @@ class _Fold:
 class _HostFold(_Fold):
     """Adds row by row with NumPy, which needs no memory, and whose calls cost a fraction of torch's."""
 
+    def add_up_and_sum(self, vector: torch.Tensor) -> float:
+        """Add up one vector, and return the sum of its values. Each block is summed while it is still in the cache."""
+        self._follow([vector], b"\x01")
+        if not self._blocks:
+            self._blocks = vector.split(_ROWS_IN_CACHE * _ROW * self._row.itemsize // vector.itemsize)
+        self._used_part.fill(0)
+        total = 0.0
+        for number, block in enumerate(self._blocks):
+            for target, part in self._pairs[number * _ROWS_IN_CACHE : (number + 1) * _ROWS_IN_CACHE]:
+                np.add(target, part, target)
+            total += block.sum().item()
+        return total
+
     def _plan(self, pieces: list[_Piece]) -> None:
         row = self._row.numpy()
+        self._blocks: Sequence[torch.Tensor] = ()
         self._used_part = row[: self.width]
         self._pairs = []
         for start, words in pieces:

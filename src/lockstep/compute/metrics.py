@@ -2,11 +2,11 @@
 
 import math
 import numbers
+from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -73,6 +73,16 @@ class Total(NamedTuple):
     largest: Callable[[], torch.Tensor] | None = None  # their largest magnitude, if each rank has only a part
     checksums: StepChecksums | None = None  # a sum whose bits depend on the launch has none
 
+    def read_gradient(self) -> float | None:
+        """Take the gradient's checksum. Return a probe, if that has shown the gradient to be finite."""
+        quick = None if self.checksums is None else self.checksums.read_gradient(self.grads, self.used, self.vector)
+        return quick if quick is not None and math.isfinite(quick) else None
+
+    def read_and_probe(self) -> float:
+        """On the host, take the gradient's checksum and return its `probe`, in one pass where that can be done."""
+        quick = self.read_gradient()
+        return self.probe() if quick is None else quick
+
     def probe(self) -> Any:
         """Return a number that is finite if the gradients are: a float on the host, and a tensor on a GPU."""
         on_host = is_host(self.loss.device)
@@ -101,7 +111,8 @@ def measure(output: Any, size: int, device: torch.device, source: str = "The ste
     loss = output.get("loss")
     losses = loss.data if isinstance(loss, torch.Tensor) and loss.dim() else None
     if is_host(device):  # there, reading the numbers is several times as fast as stacking them
-        row = torch.from_numpy(np.array([size if part is None else part.item() for part in parts], np.float64))
+        numbers_read = array("d", [size if part is None else part.item() for part in parts])
+        row = torch.frombuffer(numbers_read, dtype=torch.float64)
     else:
         examples = _sum("count", size, device)
         row = torch.stack([examples if part is None else part.detach() for part in parts])

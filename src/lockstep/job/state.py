@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from lockstep.compute import models
 from lockstep.compute.attributes import Attributes
@@ -80,6 +81,10 @@ class TrainState:
     @property
     def schedules(self) -> list[Schedule]:
         return [schedule for phase in self.phases for schedule in phase.schedules]
+
+    @property
+    def optimizers(self) -> list[Optimizer]:
+        return [optimizer for phase in self.phases for optimizer in phase.update.optimizers]
 
     @property
     def is_validated(self) -> bool:

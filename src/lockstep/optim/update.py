@@ -88,8 +88,7 @@ class Update:
         self._skips = config.on_nonfinite == "skip"
         are_capturable = [optim.tune(optimizer, self._on_host) for optimizer in optimizers]
         self._capturable = all(are_capturable)
-        # Another library's optimizer may keep a gradient, whose memory the next step uses again.
-        self._copies_gradients = not all(map(optim.is_torch_own, optimizers))
+        self._has_other_optimizers = not all(map(optim.is_torch_own, optimizers))
         self.sharding = shard(optimizers)  # after tuning, as it tries the kernels that will run
         self.closure = ClosureNeed(optimizers, self.fp16)
         self._closure_probe: Any = None  # a number that is finite if the results of the closure's last pass are
@@ -116,6 +115,12 @@ class Update:
         self._groups = groups
         return groups
 
+    @property
+    def may_draw(self) -> bool:
+        """Whether an update runs code that may draw random numbers, which torch's own optimizers never do."""
+        has_hooks = any(map(compat.has_step_hooks, self.optimizers))
+        return has_hooks or self._has_other_optimizers or self.closure.is_possible
+
     def set_step(self, step: int, every: int) -> None:
         """Prepare for the update that follows so many steps, in a phase that runs every so many."""
         self._average.set_step(step, every, None if self._on_host else self._device)
@@ -126,7 +131,7 @@ class Update:
         """Make the update, and return its `Stats`.
 
         Args:
-            probe: `total.probe()`, if the caller knows that already.
+            probe: `total.read_and_probe()`, if the caller has done that already.
             again: It runs the whole batch once more, for an optimizer that needs a closure.
         """
         if replayer.active and self._needs_the_host():
@@ -148,6 +153,8 @@ class Update:
         `again` computes the gradient anew, for a closure. A graph is given inputs last, and this one has none.
         """
         loss, count = total.loss.tolist() if self._on_host else total.loss
+        if probe is None:
+            total.read_gradient()
         if self.fp16:
             probe = loss  # a gradient that overflows only lowers the loss scale
         elif probe is None and (self._skips or not self._config.clip_grad_norm):
@@ -162,8 +169,6 @@ class Update:
                 return SKIPPED
 
         total.buffers.commit(total.buffer_change, total.averaging, unless=skip)
-        if total.checksums is not None:
-            total.checksums.read_gradient(total.grads, total.used, total.vector)
         norm = self._set_gradients(total, count)
         if self.fp16:
             if total.checksums is not None:
@@ -200,7 +205,8 @@ class Update:
             if not used:
                 parameter.grad = None
                 continue
-            if self._copies_gradients or grad.dtype != parameter.dtype:
+            # Another library's optimizer may keep a gradient, whose memory the next step uses again.
+            if self._has_other_optimizers or grad.dtype != parameter.dtype:
                 grad = grad.to(parameter.dtype, copy=True)
             parameter.grad = grad
             grads.append(grad)

@@ -143,7 +143,7 @@ class Phases:
             self._keep_graphs_if_useful(self._temporaries_at_start)
         phase.update.set_step(batch.step, phase.every)
         # The probe is finite if the gradient is. Only on a CPU can it be read without waiting.
-        probe = total.probe() if is_host(self._device) and not phase.update.fp16 else None
+        probe = total.read_and_probe() if is_host(self._device) and not phase.update.fp16 else None
         if probe is not None and not math.isfinite(probe) and self._config.on_nonfinite == "stop":
             report.suspects.extend(self._find_nonfinite(phase, batch))
         replayer = self._update_replayers[phase.name]
@@ -252,8 +252,7 @@ class Phases:
     def _keep_layout(self) -> None:
         """Make the weights channels-last again, as a resume would, if the script has assigned other tensors to them."""
         if self._replica.channels_last:
-            all_optimizers = [optimizer for phase in self._state.phases for optimizer in phase.update.optimizers]
-            optimizers.make_channels_last(self._replica.channels_last, all_optimizers)
+            optimizers.make_channels_last(self._replica.channels_last, self._state.optimizers)
 
     def _what_is_trained(self) -> list[int]:
         """Return a list that changes when a parameter is frozen or unfrozen, or a phase gets a parameter group."""
