@@ -1,15 +1,21 @@
 """When the user's own code fails, its error is shown, the finished steps are saved, and the mended script goes on."""
 
 import itertools
+import random
 import sys
+from collections import OrderedDict
 
 import null_cuda
+import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import plain, toys
 from torch.optim.lr_scheduler import ExponentialLR, LambdaLR, SequentialLR
 
 import lockstep
+from lockstep.checkpoint.restore_point import KeptCopies
 from lockstep.cluster import world
 
 
@@ -123,6 +129,64 @@ def test_ranks_on_gpus_save_with_calls_that_pair_up(null_gpu, tmp_path, place):
     outcome = null_gpu.call(main, gpus=3)
     assert saved_steps(tmp_path) == [5] and f"a typo in {place}" in outcome.output, outcome.output
     assert not null_cuda.unpaired(outcome.nccl)
+
+
+@pytest.mark.parametrize("has_noisy_update", [False, True])
+def test_a_body_that_fails_after_quiet_steps_gets_the_same_state_and_draws_again(tmp_path, has_noisy_update):
+    def draw():
+        return torch.rand(1).item() + abs(np.random.randn()) + random.random()
+
+    def noisy_hook(*arguments):
+        draw()
+
+    def optimizer(model):
+        made = toys.plain_sgd(model)
+        if has_noisy_update:
+            made.register_step_post_hook(noisy_hook)
+        return made
+
+    def train(run_dir, fails=False):
+        trainer = toys.trainer(run_dir, steps=6, optimizer=optimizer, val=None)
+        for progress in trainer.steps():
+            if progress.step == 4:
+                trainer.model[4].p *= draw() / 5
+                if fails:
+                    raise Typo
+
+    train(tmp_path / "unbroken")
+    with pytest.raises(Typo):
+        train(tmp_path / "mended", fails=True)
+    assert saved_steps(tmp_path / "mended") == [4]
+    train(tmp_path / "mended")
+    assert toys.outcome(tmp_path / "mended") == toys.outcome(tmp_path / "unbroken")
+
+
+CHANGES = [
+    lambda model: None,
+    lambda model: model.waiting.append(model.done.pop(0) if model.done else 1),
+    lambda model: model.done.append(model.waiting.pop() if model.waiting else []),
+    lambda model: [item.append(2) for item in model.done if isinstance(item, list)],
+    lambda model: model.table.update(key=len(model.table)),
+    lambda model: model.names.update({f"{name}'": model.names.pop(name) for name in list(model.names)}),
+    lambda model: setattr(model, "number", {int: 1.0, float: True, bool: 1}[type(model.number)]),
+    lambda model: model.append(torch.nn.Dropout()),
+    lambda model: setattr(model[-1], "p", model[-1].p / 2),
+]
+
+
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.tuples(st.sampled_from(CHANGES), st.booleans()), max_size=12))
+def test_copies_that_are_kept_from_step_to_step_take_back_only_the_last_change(changes):
+    model = torch.nn.Sequential(torch.nn.Dropout())
+    vars(model).update(waiting=[], done=[], table=OrderedDict(), names={"a": 1}, number=1)
+    kept = KeptCopies()
+    for change, is_taken_back in changes:
+        before = repr(vars(model))
+        copies = kept.of_model(model)
+        change(model)
+        if is_taken_back:
+            copies.put_back()
+            assert repr(vars(model)) == before
 
 
 def test_a_scheduler_that_runs_out_under_fit_loses_no_step(tmp_path):

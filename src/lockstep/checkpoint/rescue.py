@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 import torch
 
-from lockstep.checkpoint.restore_point import NOTHING_TO_UNDO, RestorePoint, SchedulesPoint, WholePoint
+from lockstep.checkpoint.restore_point import NOTHING_TO_UNDO, KeptCopies, RestorePoint, SchedulesPoint, WholePoint
 from lockstep.checkpoint.takeover import Takeover
 from lockstep.cluster import failures
 from lockstep.errors import HangError, LostRankError, OtherRankFailedError, RunError
@@ -68,11 +68,14 @@ class Rescue:
         # A step that is one CUDA graph must not get more kernels, and a restore point needs a few.
         self._spares_the_gpu = bool(runtime.config.graphs) and runtime.device.type == "cuda"
         self._schedules = [schedule for schedule in self._state.schedules if schedule.scheduler is not None]
+        self._copies = KeptCopies()
         self._last_cost = 0.0
         self._next_time = 0.0
         self._queued = self._reporter.queued()
         self.point: RestorePoint | None = None
         """The way back to a whole state. It is None while there is none, as during an update."""
+        self.unused_seed: int | None = None
+        """The random generators' last seed, if no code that may draw from them has run since."""
         self.is_at_rest = False
         """Whether the state is whole as it is. That counts only after a rank's loss, as an error may be about it."""
         self._until_loop_ends = ExitStack()
@@ -88,6 +91,7 @@ class Rescue:
 
     def after_opening(self) -> None:
         """Prepare to outlive the other ranks, now that there is a folder to save in. Every rank must call this."""
+        self.unused_seed = None  # the checks and the trackers have run
         if self._runtime.has_survivors:
             self._until_loop_ends.callback(self._takeover.end)
             self._takeover.begin()
@@ -115,17 +119,18 @@ class Rescue:
         """Take a restore point, if the validation runs code that may change the state."""
         self.stop_if_alone()
         self._flush_at_rest()
-        self._set(WholePoint(self._state) if self._has_validate or self._has_hooks else NOTHING_TO_UNDO)
+        self._set(WholePoint(self._state, self._copies) if self._has_validate or self._has_hooks else NOTHING_TO_UNDO)
 
     def before_schedules(self, ends_epoch: bool, was_validated: bool) -> None:
         """Take a restore point that lasts through an adapter's hooks, the schedulers and the loop's body."""
         self.stop_if_alone()
         if self._has_hooks and ends_epoch:
             self._flush_at_rest()  # the hooks would, and that changes their state in a way that must not be undone
-            self._set(WholePoint(self._state))
+            self._set(WholePoint(self._state, self._copies))
         elif self._has_body:
             is_due = not self._spares_the_gpu and time.monotonic() >= self._next_time
-            self._set(self._timed_point() if is_due or ends_epoch or was_validated else None)
+            unused_seed = None if self._has_hooks or was_validated else self.unused_seed
+            self._set(self._timed_point(unused_seed) if is_due or ends_epoch or was_validated else None)
         elif any(ends_epoch or not schedule.by_epoch for schedule in self._schedules):
             self._set(SchedulesPoint(self._state))
         else:
@@ -228,11 +233,13 @@ class Rescue:
         self.point = point
         self._queued = self._reporter.queued()
 
-    def _timed_point(self) -> RestorePoint:
+    def _timed_point(self, unused_seed: int | None) -> RestorePoint:
         """Take a restore point, and put the next one off if this one has taken long."""
-        began = time.thread_time()
-        point = WholePoint(self._state)
-        cost = time.thread_time() - began
+        # Waiting for a busy CPU must not count. But the clock that leaves that out is too slow to read every time.
+        now = time.thread_time if self._last_cost > _FREE_SECONDS else time.perf_counter
+        began = now()
+        point = WholePoint(self._state, self._copies, unused_seed)
+        cost = now() - began
         # The lower of two, as a garbage collection may have fallen into one of them.
         self._next_time = time.monotonic() + (min(cost, self._last_cost) - _FREE_SECONDS) / _SHARE_OF_TIME
         self._last_cost = cost

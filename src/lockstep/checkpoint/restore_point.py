@@ -1,12 +1,16 @@
 """Taking back what the user's code has half done between two steps, so that the state can still be saved.
 
 A restore point is taken before every call of the loop's body, so it must be cheap. It copies the Python containers that
-hold the state, but no tensor. Of the tensors it only keeps enough to tell whether one has changed.
+hold the state, but no tensor. Of the tensors it only keeps enough to tell whether one has changed. Most containers do
+not change from step to step, so a point takes over those copies from the point before it.
 """
 
+import ctypes
 import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from itertools import chain
+from operator import is_
 from types import NoneType
 from typing import Any
 
@@ -25,7 +29,8 @@ _MAPPINGS = frozenset({dict, OrderedDict, defaultdict, Counter})
 _COLLECTIONS = frozenset({list, set, deque})
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
-_MOST_COPIED = 2**16  # values of an integer tensor
+_MOST_COPIED = 2**16  # values of an integer tensor on a GPU, and bytes of any tensor on the host
+_MOST_BYTES_HELD = 2**23  # by copies that are kept through a step, which may replace the tensors in them
 
 
 class RestorePoint:
@@ -43,113 +48,215 @@ class SchedulesPoint(RestorePoint):
     """Covers the schedulers, and the settings that they give the optimizers."""
 
     def __init__(self, state: TrainState) -> None:
-        self._copies: dict[int, tuple[Any, Any]] = {}  # each container and its content, by its id
+        self._schedules = _Copies()
         self._versions: list[tuple[torch.Tensor, int]] = []
         for phase in state.phases:
             for schedule in phase.schedules:
                 if schedule.scheduler is not None:
-                    self._watch_versions(self._copy(vars(schedule.scheduler)))
+                    self._schedules.add([schedule.scheduler])
             for optimizer in phase.update.optimizers:
-                self._copies[id(optimizer.param_groups)] = optimizer.param_groups, optimizer.param_groups.copy()
+                self._schedules.add_alone(optimizer.param_groups)
                 for group in optimizer.param_groups:
-                    self._copies[id(group)] = group, group.copy()
-                    self._watch_versions(value for value in group.values() if type(value) is torch.Tensor)
+                    self._schedules.add_alone(group)
+                    self._watch_versions([value for value in group.values() if type(value) is torch.Tensor])
+        self._watch_versions(self._schedules.tensors)
 
     def restore(self) -> bool:
         if any(compat.version(tensor) != version for tensor, version in self._versions):
             return False
+        self._schedules.put_back()
+        return True
+
+    def _watch_versions(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            self._versions.append((tensor, compat.version(tensor)))
+
+
+class WholePoint(SchedulesPoint):
+    """Covers all that a checkpoint holds and that a script may change."""
+
+    def __init__(self, state: TrainState, kept: "KeptCopies", unused_seed: int | None = None) -> None:
+        """Give the generators' last seed if nothing has drawn from them since. It is quicker to keep than a state."""
+        super().__init__(state)
+        self._device = state.device
+        self._seed = unused_seed
+        self._random = seeds.state(self._device) if unused_seed is None else None
+        self._requires_grad = [(parameter, parameter.requires_grad) for parameter in state.names]
+        self._optimizers = kept.of_optimizers(state)
+        self._watch_versions(self._optimizers.tensors)
+        if not (state.average.tensors or state.modes.optimizers):  # with these, an evaluation writes to the weights
+            self._watch_versions(state.names)
+
+        # A write through `.data` raises no version, and an evaluation raises those of buffers. So these go by value.
+        self._user_states = [(holder, holder.state_dict()) for holder in state.user.values()]
+        self._by_value = [kept.of_model(state.model)]
+        if self._user_states:
+            self._by_value.append(_WatchedCopies([saved for _, saved in self._user_states]))
+        self._summaries = [copies.summary() for copies in self._by_value]
+
+    def restore(self) -> bool:
+        summaries = [copies.summary() for copies in self._by_value]
+        if not pytree.same_bits(self._summaries, summaries) or not super().restore():
+            return False
+        for copies in (self._optimizers, *self._by_value):
+            copies.put_back()
+        for parameter, requires_grad in self._requires_grad:
+            parameter.requires_grad_(requires_grad)
+        for holder, saved in self._user_states:
+            holder.load_state_dict(_as_from_a_checkpoint(saved))
+        if self._seed is not None:
+            seeds.reseed(self._seed, self._device)
+        if self._random is not None:
+            seeds.set_state(self._random, self._device)
+        return True
+
+
+class KeptCopies:
+    """The copies of the model's and the optimizers' containers, which serve for as long as those do not change."""
+
+    def __init__(self) -> None:
+        self._of_model: _WatchedCopies | None = None
+        self._of_optimizers: _WatchedCopies | None = None
+
+    def of_model(self, model: nn.Module) -> "_WatchedCopies":
+        copies = self._of_model
+        if copies is None or not copies.are_current():  # a module that has been added shows in its parent's
+            copies = _WatchedCopies(list(map(vars, model.modules())))
+            self._of_model = copies.keep()
+        return copies
+
+    def of_optimizers(self, state: TrainState) -> "_WatchedCopies":
+        states = [optimizer.state for optimizer in state.optimizers]  # `load_state_dict` makes a new one
+        copies = self._of_optimizers
+        if copies is None or not all(map(is_, states, copies.roots)) or not copies.are_current():
+            copies = _WatchedCopies(states)
+            self._of_optimizers = copies.keep()
+        return copies
+
+
+class _Copies:
+    """Copies of some containers, and of those inside them. Tensors and arrays are not copied, but listed."""
+
+    def __init__(self) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self._arrays: list[np.ndarray] = []
+        self._copies: dict[int, tuple[Any, Any]] = {}  # each container and its content, by its id
+        self._empty: list[OrderedDict[Any, Any]] = []  # every module has many empty tables of hooks
+
+    def add(self, values: Iterable[Any]) -> None:
+        for value in values:
+            kind = type(value)
+            if kind in _PLAIN:
+                continue
+            if kind is OrderedDict and not value:
+                self._empty.append(value)
+            elif kind is tuple:
+                self.add(value)
+            elif kind in _MAPPINGS or kind in _COLLECTIONS:
+                if id(value) not in self._copies:
+                    self.add_alone(value)
+                    self.add(value.values() if kind in _MAPPINGS else value)
+            elif isinstance(value, torch.Tensor):
+                self.tensors.append(value)
+            elif isinstance(value, np.ndarray):
+                self._arrays.append(value)
+            elif isinstance(value, LRScheduler):
+                self.add([vars(value)])
+
+    def add_alone(self, container: Any) -> None:
+        """Copy a container, but none inside it."""
+        self._copies[id(container)] = container, container.copy()
+
+    def put_back(self) -> None:
+        for container in self._empty:
+            container.clear()
         for container, content in self._copies.values():
             container.clear()
             if isinstance(container, list | deque):
                 container.extend(content)
             else:
                 container.update(content)
-        return True
-
-    def _watch_versions(self, tensors: Iterable[Any]) -> None:
-        self._versions += [(tensor, compat.version(tensor)) for tensor in tensors if isinstance(tensor, torch.Tensor)]
-
-    def _copy(self, container: Any) -> list[Any]:
-        """Copy a container and those inside it, and return the tensors and arrays in them."""
-        tensors: list[Any] = []
-        self._copy_and_collect(container, tensors)
-        return tensors
-
-    def _copy_and_collect(self, container: Any, tensors: list[Any]) -> None:
-        kind = type(container)
-        if kind is not tuple:
-            if id(container) in self._copies:
-                return
-            self._copies[id(container)] = container, container.copy()
-        values = container.values() if kind in _MAPPINGS else container
-        for value in values:
-            kind = type(value)
-            if kind in _PLAIN or (kind is OrderedDict and not value):  # every module has many empty tables of hooks
-                continue
-            if kind in _MAPPINGS or kind in _COLLECTIONS or kind is tuple:
-                self._copy_and_collect(value, tensors)
-            elif isinstance(value, (torch.Tensor, np.ndarray)):
-                tensors.append(value)
-            elif isinstance(value, LRScheduler):
-                self._copy_and_collect(vars(value), tensors)
 
 
-class WholePoint(SchedulesPoint):
-    """Covers all that a checkpoint holds and that a script may change."""
+class _WatchedCopies(_Copies):
+    """Copies that can tell whether their containers, and the tensors in those, have changed."""
 
-    def __init__(self, state: TrainState) -> None:
-        super().__init__(state)
-        self._device = state.device
-        self._random = seeds.state(state.device)
-        self._requires_grad = [(parameter, parameter.requires_grad) for parameter in state.names]
-        self._user_states = [(holder, holder.state_dict()) for holder in state.user.values()]
-        for phase in state.phases:
-            for optimizer in phase.update.optimizers:
-                self._watch_versions(self._copy((optimizer.state,)))
-        if not (state.average.tensors or state.modes.optimizers):  # with these, an evaluation writes to the weights
-            self._watch_versions(state.names)
+    def __init__(self, roots: list[Any]) -> None:
+        super().__init__()
+        self.roots = roots
+        self.add(roots)
+        # These are set by `keep`.
+        self._views: list[Collection[Any]] = []  # of each container, and of each mapping's values
+        self._lengths: list[int] = []
+        self._items: list[Any] = []
+        # These are set by `_sort_tensors`.
+        self._addresses: list[int] | None = None
+        self._ordinary: list[torch.Tensor] = []
+        self._small_storages: list[torch.UntypedStorage] = []
+        self._groups: list[list[torch.Tensor]] = []  # each of one device and dtype
+        self._others: list[torch.Tensor] = []
 
-        # A write through `.data` raises no version, and an evaluation raises those of buffers. So these go by value.
-        holders = (*map(vars, state.model.modules()), *(saved for _, saved in self._user_states))
-        self._tensors = self._copy(holders)
-        self._summary = _summarise(self._tensors)
+    def keep(self) -> "_WatchedCopies | None":
+        """Prepare for `are_current`. Return None instead if keeping the copies could keep much memory in use."""
+        replaceable = [tensor for tensor in self.tensors if not isinstance(tensor, nn.Parameter)]
+        if sum(tensor.numel() * tensor.itemsize for tensor in replaceable) > _MOST_BYTES_HELD:
+            return None
+        containers = [container for container, _ in self._copies.values()]
+        self._views = containers + [container.values() for container in containers if type(container) in _MAPPINGS]
+        self._lengths = list(map(len, self._views))
+        self._items = list(chain.from_iterable(self._views))
+        return self
 
-    def restore(self) -> bool:
-        if not pytree.same_bits(self._summary, _summarise(self._tensors)) or not super().restore():
+    def are_current(self) -> bool:
+        """Return whether each container still holds the very objects that its copy does."""
+        if any(self._empty) or list(map(len, self._views)) != self._lengths:
             return False
-        for parameter, requires_grad in self._requires_grad:
-            parameter.requires_grad_(requires_grad)
-        for holder, saved in self._user_states:
-            holder.load_state_dict(_as_from_a_checkpoint(saved))
-        seeds.set_state(self._random, self._device)
-        return True
+        return all(map(is_, chain.from_iterable(self._views), self._items))
+
+    def summary(self) -> list[Any]:
+        """Return something that differs once one of the tensors or arrays has changed. It does not wait for a GPU."""
+        if list(map(torch.Tensor.data_ptr, self._ordinary)) != self._addresses:  # as after assigning to `.data`
+            self._sort_tensors()
+        summary: list[Any] = [self._addresses]
+        summary += [zlib.crc32(array.tobytes()) for array in self._arrays]
+        # One call of torch would take longer than copying all of a small model's memory does.
+        summary += [ctypes.string_at(storage.data_ptr(), storage.nbytes()) for storage in self._small_storages]
+        summary += map(compat.version, self._others)
+        summary += map(_summarise_on_device, self._groups)
+        return summary
+
+    def _sort_tensors(self) -> None:
+        """Decide how to summarise each tensor."""
+        self._ordinary = []
+        self._others = []
+        small_storages = {}  # several tensors may share one
+        groups = defaultdict(list)
+        for tensor in map(compat.local, self.tensors):
+            if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout is not torch.strided:
+                self._others.append(tensor)
+                continue
+            self._ordinary.append(tensor)
+            if tensor.is_cpu and tensor.untyped_storage().nbytes() <= _MOST_COPIED:
+                small_storages[compat.storage_id(tensor)] = tensor.untyped_storage()
+            elif tensor.dtype in _FLOATS or (tensor.dtype in _INTEGERS and tensor.numel() <= _MOST_COPIED):
+                groups[tensor.device, tensor.dtype].append(tensor)
+            else:
+                self._others.append(tensor)
+        self._small_storages = list(small_storages.values())
+        self._groups = list(groups.values())
+        is_sharded = any(map(compat.is_sharded, self.tensors))  # such a tensor can swap its local part unseen
+        self._addresses = None if is_sharded else list(map(torch.Tensor.data_ptr, self._ordinary))
+
+
+@torch.no_grad()
+def _summarise_on_device(tensors: list[torch.Tensor]) -> Any:
+    dtype = tensors[0].dtype
+    if dtype in _FLOATS:
+        return compat.norm_of_each(tensors, torch.promote_types(dtype, torch.float32))
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
 def _as_from_a_checkpoint(saved: Any) -> Any:
     """Return a state in new containers, as it may hold the very list that `load_state_dict` clears and refills."""
     tensors: dict[str, torch.Tensor] = {}
     return codec.decode(codec.encode(saved, tensors), lambda entry: tensors[entry["key"]])
-
-
-@torch.no_grad()
-def _summarise(values: list[Any]) -> list[Any]:
-    """Return something that differs once one of these tensors or arrays has changed. It does not wait for a GPU."""
-    summary: list[Any] = []
-    groups = defaultdict(list)
-    for value in values:
-        if isinstance(value, np.ndarray):
-            summary.append(zlib.crc32(value.tobytes()))
-            continue
-        tensor = value if type(value) in (torch.Tensor, nn.Parameter) else compat.local(value)
-        is_ordinary = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout is torch.strided
-        is_small_integer = tensor.dtype in _INTEGERS and tensor.numel() <= _MOST_COPIED
-        if is_ordinary and (tensor.dtype in _FLOATS or is_small_integer):
-            groups[tensor.device, tensor.dtype].append(tensor)
-        else:
-            summary.append(compat.version(tensor))
-    for (_, dtype), tensors in groups.items():
-        if dtype in _FLOATS:
-            summary.append(compat.norm_of_each(tensors, torch.promote_types(dtype, torch.float32)))
-        else:
-            summary.append(torch.cat([tensor.reshape(-1) for tensor in tensors]))
-    return summary

@@ -124,6 +124,8 @@ class Session:
         state = self._state
         state.stats = next(iter(report.stats.values()), SKIPPED)
         self._last_report = report
+        if self._needs_restore_points:
+            self._rescue.unused_seed = None if len(state.phases) > 1 or state.phases[0].update.may_draw else batch.seed
         self._runtime.watchdog.reached(state.step)
         self._reporter.end_step(batch, report)
         if self._config.profile:
