@@ -49,10 +49,15 @@ def compare(name: str, repeats: int, side: int = 128, steps: int = 4) -> list[Fi
     seconds = interleave(sides, repeats, steps, 1)
     detail = ", ".join(f"{who} {statistics.median(times):.3g} s" for who, times in seconds.items())
     ours = seconds["lockstep"]
+    name = f"{name} on {side} pixels"
     return [
         speed(f"{name}: speed against a plain loop", ours, seconds["plain"], most_time=1 / 1.3, detail=detail),
         speed(f"{name}: against one with channels-last and a fused optimizer", ours, seconds["tuned"], most_time=1),
     ]
 
 
-PARTS = {"resnet": partial(compare, "resnet18"), "mobilenet": partial(compare, "mobilenet_v2")}
+def resnet(repeats: int) -> list[Figure]:
+    return compare("resnet18", repeats) + compare("resnet18", repeats, side=32, steps=10)
+
+
+PARTS = {"resnet": resnet, "mobilenet": partial(compare, "mobilenet_v2")}

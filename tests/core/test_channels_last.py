@@ -6,10 +6,14 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 from support import plain, toys
 from torch import nn
 
 import lockstep
+from lockstep import compat
+from lockstep.compute.operators import convolutions
 from lockstep.data.conventions import Conventions
 
 GENERATOR = torch.Generator().manual_seed(0)
@@ -148,6 +152,56 @@ def test_a_run_that_began_without_it_on_a_cpu_goes_on_so(tmp_path, monkeypatch):
     toys.fit(tmp_path / "old", **job(model=noisy))
     toys.fit(tmp_path / "without", **job(model=noisy, channels_last=False))
     assert toys.outcome(tmp_path / "old") == toys.outcome(tmp_path / "without")
+
+
+def wide():
+    layers = [nn.Conv2d(3, 128, 3), nn.Tanh(), nn.Conv2d(128, 128, 3, stride=2, padding=1), nn.Tanh()]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(512, 3))
+
+
+def test_wide_convolutions_give_a_plain_loop_s_weights_and_equal_bits(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")  # the products work on any CPU
+    products = []
+    original = convolutions._weight_gradient
+    monkeypatch.setattr(convolutions, "_weight_gradient", lambda *given: products.append(1) or original(*given))
+    options = job(model=wide, optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.05), val=None)
+    toys.fit(tmp_path / "one", **options)
+    assert len(products) == 4 * 3
+
+    model = plain.seeded(wide)
+    optimizer = options["optimizer"](model)
+    for _ in range(4):
+        optimizer.zero_grad()
+        F.cross_entropy(model(IMAGES), LABELS).backward()
+        optimizer.step()
+    plain.assert_close(tmp_path / "one", model)
+    assert len(products) == 4 * 3  # torch has its own kernel back
+
+    toys.fit_until(2, tmp_path / "three", **options)
+    toys.fit(tmp_path / "three", 3, **options)
+    assert toys.outcome(tmp_path / "three") == toys.outcome(tmp_path / "one")
+
+
+def pairs(least, most):
+    return st.tuples(st.integers(least, most), st.integers(least, most))
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(pairs(1, 7), pairs(1, 4), pairs(1, 3), pairs(0, 3), pairs(1, 2), st.integers(0, 2), st.booleans())
+def test_the_products_give_torch_s_gradients(size, kernel, stride, padding, dilation, examples, has_bias):
+    assume(all(size[axis] + 2 * padding[axis] > dilation[axis] * (kernel[axis] - 1) for axis in (0, 1)))
+    torch.manual_seed(0)
+    layer = nn.Conv2d(128, 130, kernel, stride, padding, dilation, bias=has_bias)
+    x = torch.randn(examples, 128, *size)
+
+    def gradients(dtype):
+        layer.to(dtype, memory_format=torch.channels_last)
+        given = x.to(dtype).requires_grad_()
+        return [found.float() for found in torch.autograd.grad(layer(given).sin().sum(), [given, *layer.parameters()])]
+
+    expected = gradients(torch.float64)
+    with compat.replacing_kernels({"convolution_backward": convolutions.convolution_backward}, "CPU"):
+        torch.testing.assert_close(gradients(torch.float32), expected, rtol=1e-4, atol=1e-4)
 
 
 def test_a_step_that_needs_a_whole_micro_batch_is_tried_on_one(tmp_path):

@@ -68,6 +68,7 @@ def choose(
     # Without a verdict the step has failed for a reason of its own. A run that has begun then stays as it was.
     if verdict == _WORKS or (verdict is None and not is_new):
         replica.channels_last = kernels
+        runtime.is_channels_last = True
         optimizers.make_channels_last(kernels, all_optimizers)
         return True
     if verdict is not None:

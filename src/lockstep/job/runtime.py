@@ -11,6 +11,7 @@ from lockstep.cluster import numerics, processes, world
 from lockstep.cluster.health.watchdog import Watchdog
 from lockstep.cluster.notices import Notices
 from lockstep.compute import determinism
+from lockstep.compute.operators import convolutions
 from lockstep.config import Config
 from lockstep.data.conventions import Conventions
 from lockstep.durations import to_seconds
@@ -51,6 +52,8 @@ class Runtime:
             self.notices.say(note)
         self.conventions = Conventions()
         """Those of a new run, until a run that has begun is opened."""
+        self.is_channels_last = False
+        """Whether Lockstep has made the model's convolutions channels-last."""
         self._numerics: dict[str, Any] = {}
         self.agree_on_numerics()
 
@@ -64,7 +67,7 @@ class Runtime:
     @contextmanager
     def working(self) -> Iterator[None]:
         """Watch for hangs, and hold torch to the settings that give equal bits."""
-        with self.watchdog, self.deterministic(), self._deterministic_operators():
+        with self.watchdog, self.deterministic(), self._replaced_operators():
             yield
 
     @contextmanager
@@ -80,7 +83,7 @@ class Runtime:
             self.console.say(line)
 
     @contextmanager
-    def _deterministic_operators(self) -> Iterator[None]:
+    def _replaced_operators(self) -> Iterator[None]:
         with ExitStack() as stack:
             if torch.are_deterministic_algorithms_enabled():
                 from lockstep.compute.operators import libraries, table  # a job on one thread need not load these
@@ -88,6 +91,8 @@ class Runtime:
                 stack.enter_context(libraries.with_the_same_values())
                 if self.device.type == "cuda" and self.conventions.replaces_kernels:
                     stack.enter_context(table.in_place())
+            if self.is_channels_last and self.device.type == "cpu":
+                stack.enter_context(convolutions.in_place())
             yield
 
     def _has_trained_on_cpu(self) -> bool:
