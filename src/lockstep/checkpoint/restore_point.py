@@ -8,7 +8,7 @@ not change from step to step, so a point takes over those copies from the point 
 import ctypes
 import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from itertools import chain
 from operator import is_
 from types import NoneType
@@ -141,7 +141,7 @@ class _Copies:
         self.tensors: list[torch.Tensor] = []
         self._arrays: list[np.ndarray] = []
         self._copies: dict[int, tuple[Any, Any]] = {}  # each container and its content, by its id
-        self._empty: list[OrderedDict[Any, Any]] = []  # every module has many empty tables of hooks
+        self._empty: list[Any] = []  # every module has many empty tables of hooks
 
     def add(self, values: Iterable[Any]) -> None:
         for value in values:
@@ -186,13 +186,14 @@ class _WatchedCopies(_Copies):
         self.roots = roots
         self.add(roots)
         # These are set by `keep`.
-        self._views: list[Collection[Any]] = []  # of each container, and of each mapping's values
+        self._containers: list[Any] = []  # those that have items
+        self._views: list[Iterable[Any]] = []  # of each of those, and of a mapping's values
         self._lengths: list[int] = []
         self._items: list[Any] = []
         # These are set by `_sort_tensors`.
         self._addresses: list[int] | None = None
         self._ordinary: list[torch.Tensor] = []
-        self._small_storages: list[torch.UntypedStorage] = []
+        self._small_memories: list[Any] = []
         self._groups: list[list[torch.Tensor]] = []  # each of one device and dtype
         self._others: list[torch.Tensor] = []
 
@@ -202,14 +203,16 @@ class _WatchedCopies(_Copies):
         if sum(tensor.numel() * tensor.itemsize for tensor in replaceable) > _MOST_BYTES_HELD:
             return None
         containers = [container for container, _ in self._copies.values()]
-        self._views = containers + [container.values() for container in containers if type(container) in _MAPPINGS]
-        self._lengths = list(map(len, self._views))
+        self._containers = list(filter(None, containers))
+        self._empty += [container for container in containers if not container]
+        self._views = self._containers + [each.values() for each in self._containers if type(each) in _MAPPINGS]
+        self._lengths = list(map(len, self._containers))
         self._items = list(chain.from_iterable(self._views))
         return self
 
     def are_current(self) -> bool:
         """Return whether each container still holds the very objects that its copy does."""
-        if any(self._empty) or list(map(len, self._views)) != self._lengths:
+        if any(self._empty) or list(map(len, self._containers)) != self._lengths:
             return False
         return all(map(is_, chain.from_iterable(self._views), self._items))
 
@@ -220,7 +223,7 @@ class _WatchedCopies(_Copies):
         summary: list[Any] = [self._addresses]
         summary += [zlib.crc32(array.tobytes()) for array in self._arrays]
         # One call of torch would take longer than copying all of a small model's memory does.
-        summary += [ctypes.string_at(storage.data_ptr(), storage.nbytes()) for storage in self._small_storages]
+        summary.append(b"".join(self._small_memories))
         summary += map(compat.version, self._others)
         summary += map(_summarise_on_device, self._groups)
         return summary
@@ -242,10 +245,17 @@ class _WatchedCopies(_Copies):
                 groups[tensor.device, tensor.dtype].append(tensor)
             else:
                 self._others.append(tensor)
-        self._small_storages = list(small_storages.values())
+        self._small_memories = [_memory_of(storage) for storage in small_storages.values()]
         self._groups = list(groups.values())
         is_sharded = any(map(compat.is_sharded, self.tensors))  # such a tensor can swap its local part unseen
         self._addresses = None if is_sharded else list(map(torch.Tensor.data_ptr, self._ordinary))
+
+
+def _memory_of(storage: torch.UntypedStorage) -> Any:
+    """Return a view of the bytes, which is valid until they move. After `numpy()`, the storage could never grow."""
+    view: Any = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+    view.owner = storage  # so that no other tensor gets this address
+    return view
 
 
 @torch.no_grad()

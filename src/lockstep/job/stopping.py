@@ -125,6 +125,8 @@ class Timers:
         out_of_time = self._time_limit is not None and seconds_used >= self._time_limit
         job_ending = self._time_to_leave is not None and now >= self._time_to_leave
         save = self._save_seconds is not None and now - self._last_save >= self._save_seconds
+        if not (out_of_time or job_ending or save or report):
+            return known
         return known._replace(out_of_time=out_of_time, job_ending=job_ending, save=save, report=report)
 
 
