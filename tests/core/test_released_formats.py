@@ -20,11 +20,12 @@ from lockstep.run.reader import read_header
 STORED = Path(__file__).with_name("released_formats")
 
 
-def trainer(run_dir, steps):
+def trainer(run_dir, steps, **settings):
     """The stored runs are 3 steps of this. Every gradient is -1, and every number is exact in binary."""
     data = lockstep.Tensors(torch.ones(4))
+    settings |= {"batch_size": 2, "ema": 0.5, "log_every": 2, "trackers": (), "device": "cpu"}
     return lockstep.Trainer(
-        lockstep.Config(run_dir=run_dir, steps=steps, batch_size=2, ema=0.5, log_every=2, trackers=(), device="cpu"),
+        lockstep.Config(run_dir=run_dir, steps=steps, **settings),
         model=toys.Scalar,
         optimizer=lambda model: torch.optim.SGD(model.parameters(), lr=1.0, momentum=0.5),
         scheduler=lambda optimizer: torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5),
@@ -35,7 +36,7 @@ def trainer(run_dir, steps):
     )
 
 
-@pytest.mark.parametrize("version", range(1, FORMAT))
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
 def test_a_stored_run_opens_and_resumes(tmp_path, version):
     # The momentum is 1, 1.5, 1.75, 1.875 and 1.9375, and the rate 1, 1, 0.5, 0.5 and 0.25.
     run = lockstep.Run(shutil.copytree(STORED / str(version), tmp_path / "run"))
@@ -68,7 +69,7 @@ def entries_of(run):
     return {name: set(record) for name, record in records.items()}
 
 
-@pytest.mark.parametrize("stored", ["1", "1-fsdp", "2", "2-habits"])
+@pytest.mark.parametrize("stored", ["1", "1-fsdp", "2", "2-habits", "3"])
 def test_a_stored_run_is_read_with_just_the_entries_of_a_new_one(new_run, stored):
     assert entries_of(lockstep.Run(STORED / stored)) == entries_of(new_run)
 
