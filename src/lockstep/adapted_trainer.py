@@ -143,7 +143,7 @@ class _Handle:
 
     @property
     def is_step_complete(self) -> bool:
-        return not self._state.validation_pending
+        return not self._state.is_step_unfinished
 
     def was_skipped(self, step: int) -> bool:
         return step in self._state.skipped

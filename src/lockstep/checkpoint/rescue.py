@@ -166,7 +166,7 @@ class Rescue:
         if may_meet and (self._world.size == 1 or self._regroup(abandon_step)):
             is_whole = self._restore()
             state = self._state
-            place = state.step, state.validation_pending, state.is_validated
+            place = state.step, state.is_step_unfinished, state.is_validated
             places = self._world.all_gather(place if is_whole else None)
             return set(places) == {place} or self._refuse(_NO_COMMON_STATE)
         if not self._is_alone and not self._part_from_others():
@@ -198,7 +198,7 @@ class Rescue:
         if self.point is not NOTHING_TO_UNDO:
             self._reporter.keep_only(self._queued)
         if isinstance(self.point, SchedulesPoint):
-            self._state.validation_pending = True  # so a resume advances the schedules, and runs the body for this step
+            self._state.is_step_unfinished = True  # so a resume advances the schedules, and runs the body for this step
         return True
 
     def _refuse(self, reason: str) -> bool:

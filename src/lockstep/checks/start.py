@@ -140,7 +140,7 @@ class Checks:
 
     def _moment(self) -> tuple[int, bool]:
         """Return something that changes whenever the weights or the script's values may have."""
-        return self._state.step, self._state.validation_pending
+        return self._state.step, self._state.is_step_unfinished
 
     @property
     def _is_cut(self) -> bool:

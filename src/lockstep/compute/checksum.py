@@ -152,19 +152,6 @@ class _Fold:
 class _HostFold(_Fold):
     """Adds row by row with NumPy, which needs no memory, and whose calls cost a fraction of torch's."""
 
-    def add_up_and_sum(self, vector: torch.Tensor) -> float:
-        """Add up one vector, and return the sum of its values. Each block is summed while it is still in the cache."""
-        self._follow([vector], b"\x01")
-        if not self._blocks:
-            self._blocks = vector.split(_ROWS_IN_CACHE * _ROW * self._row.itemsize // vector.itemsize)
-        self._used_part.fill(0)
-        total = 0.0
-        for number, block in enumerate(self._blocks):
-            for target, part in self._pairs[number * _ROWS_IN_CACHE : (number + 1) * _ROWS_IN_CACHE]:
-                np.add(target, part, target)
-            total += block.sum().item()
-        return total
-
     def _plan(self, pieces: list[_Piece]) -> None:
         row = self._row.numpy()
         self._blocks: Sequence[torch.Tensor] = ()
@@ -180,6 +167,19 @@ class _HostFold(_Fold):
         self._used_part.fill(0)
         for target, part in self._pairs:
             np.add(target, part, target)
+
+    def add_up_and_sum(self, vector: torch.Tensor) -> float:
+        """Add up one vector, and return the sum of its values. Each block is summed while it is still in the cache."""
+        self._follow([vector], b"\x01")
+        if not self._blocks:
+            self._blocks = vector.split(_ROWS_IN_CACHE * _ROW * self._row.itemsize // vector.itemsize)
+        self._used_part.fill(0)
+        total = 0.0
+        for number, block in enumerate(self._blocks):
+            for target, part in self._pairs[number * _ROWS_IN_CACHE : (number + 1) * _ROWS_IN_CACHE]:
+                np.add(target, part, target)
+            total += block.sum().item()
+        return total
 
 
 class _DeviceFold(_Fold):

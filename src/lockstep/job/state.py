@@ -71,7 +71,7 @@ class TrainState:
     step: int = 0
     stats: Stats | torch.Tensor = Stats(0, 0, 0, 1)  # of the last step's first phase  # noqa: RUF009
     skipped: list[int] = field(default_factory=list)
-    validation_pending: bool = False  # the update is done, but not yet the validation, schedules and body that follow
+    is_step_unfinished: bool = False  # the update is done, but not yet the validation, schedules and body that follow
     random: Any = None  # after a resume from such a point, the generators' state as that step left it
     validation: tuple[int, dict[str, float]] | None = None  # the last one, with its step
     best: Best = field(default_factory=Best)  # without the final validation, so an extended run equals a longer one
@@ -137,7 +137,7 @@ class TrainState:
                 saved[phase.key("scheduler", number)] = schedule.state_dict()
         # Between whole steps no generator matters, as the next step seeds them all.
         random = None
-        if self.validation_pending:
+        if self.is_step_unfinished:
             random = self.random or seeds.state(self.device)
         return saved | {
             "average": self.average.state_dict(),
@@ -149,7 +149,7 @@ class TrainState:
             "user": {name: holder.state_dict() for name, holder in self.user.items()},
             "loss": list(Stats.of(self.stats)[:2]),
             "skipped": self.skipped,
-            "unfinished": self.validation_pending,
+            "unfinished": self.is_step_unfinished,
             "random": random,
             "validation": self.validation,
             "best": astuple(self.best),
@@ -191,5 +191,5 @@ class TrainState:
         self.step = step
         self.stats = Stats(total, count, probe=0, gradient_norm=1)
         self.skipped = saved["skipped"]
-        self.validation_pending = saved["unfinished"]
+        self.is_step_unfinished = saved["unfinished"]
         self.random = saved["random"]

@@ -153,7 +153,7 @@ class Votes:
         self.write_failed = False
         self.wants_audit = False
         self.read_error: Exception | None = None
-        self._cast: bytes | None = None  # the merged ballots of this step, until they are counted
+        self._cast: bytes | None = None  # the merged ballots of this step, until they are tallied
 
     @contextmanager
     def open(self) -> Iterator[None]:
@@ -187,7 +187,7 @@ class Votes:
             raise ReadError(self.read_error, "step")
         return flags
 
-    def count(self, again: bool = True) -> Ballot:
+    def tally(self, again: bool = True) -> Ballot:
         """Return what has been cast in this step. With `again`, add what the ranks have learnt since."""
         if self._world.size == 1:
             return self._ballot()

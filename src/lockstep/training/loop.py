@@ -57,7 +57,7 @@ def train_step(state: TrainState, source: BatchSource, phases: Phases, session: 
         phases.update(gradient_pass, batch, inputs, total, report)  # divide by the count, clip, step, average
     session.before_state_changes()
     state.step += 1
-    state.validation_pending = True
+    state.is_step_unfinished = True
     session.end_step(batch, report)
 
 
@@ -75,7 +75,7 @@ def train(training: Training, run_step: TrainStep, has_body: bool) -> Generator[
             ending = session.ending_at_start()
             while ending is None:
                 # Train on a batch, unless the last launch was cut short between that and the rest of this loop.
-                if not state.validation_pending:
+                if not state.is_step_unfinished:
                     changes = None if adapter is None else adapter.before_step()
                     if changes is not None:
                         phases.follow_changes(changes.between_epochs, drop_graphs=changes.outdate_graphs)
@@ -98,7 +98,7 @@ def train(training: Training, run_step: TrainStep, has_body: bool) -> Generator[
                 if adapter is not None:
                     adapter.after_validation()
                 state.advance_schedules(epoch, ends_epoch, scores)
-                state.validation_pending = False
+                state.is_step_unfinished = False
 
                 # Let the caller's code run, and take in what it has changed.
                 if has_body:

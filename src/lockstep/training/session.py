@@ -90,9 +90,9 @@ class Session:
             self._launch.open()  # a new branch saves at once, and from then on does not need its parent
             self._save()
             self._saves.wait()
-        if state.validation_pending or state.step == 0:
+        if state.is_step_unfinished or state.step == 0:
             return None
-        return self._ending(self._votes.count()._replace(job_ending=False))
+        return self._ending(self._votes.tally()._replace(job_ending=False))
 
     # The next five keep a way back to a whole state, in case a rank fails or is lost. See `saving_after_failure`.
 
@@ -144,7 +144,7 @@ class Session:
             self._launch.open()
             self._saves.prepare()
             self._rescue.after_opening()
-            if self._state.validation_pending and self._state.step == self._launch.first_step:
+            if self._state.is_step_unfinished and self._state.step == self._launch.first_step:
                 self._restore_generators()
         # A GPU is not waited for, so there the next report notices.
         for stats in self._last_report.stats.values():
@@ -161,7 +161,7 @@ class Session:
         votes.write_failed = self._saves.may_be_writing and self._saves.has_failed()
         votes.wants_audit = audits.are_on and audits.is_wanted
         # The vote that was cast during the step stands, unless much may have happened since.
-        vote = votes.count(again=self._may_stop_between_steps or self._state.is_validated)
+        vote = votes.tally(again=self._may_stop_between_steps or self._state.is_validated)
         self._rescue.point = None
         if vote.write_failed:
             self._saves.wait()  # raises the writer's error on every rank
@@ -563,7 +563,7 @@ class Saves:
         self.may_be_writing = True
         with state.modes.using(training=False):
             # Before the loop's body has run for this step, the script's values are not those that a resume would set.
-            is_comparable = not (self._has_body and state.validation_pending)
+            is_comparable = not (self._has_body and state.is_step_unfinished)
             fingerprint = checks.fingerprint() if with_fingerprint and is_comparable else None
             last_audited_step = checks.audits.passed if checks.audits.are_on else None
             self._checkpointer.save(state, fingerprint, last_audited_step)
