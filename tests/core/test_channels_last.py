@@ -1,5 +1,6 @@
 """Convolutions become channels-last on a CPU, where that changes nothing but the rounding."""
 
+import itertools
 import json
 
 import pytest
@@ -204,13 +205,11 @@ def test_the_products_give_torch_s_gradients(size, kernel, stride, padding, dila
         torch.testing.assert_close(gradients(torch.float32), expected, rtol=1e-4, atol=1e-4)
 
 
-def test_a_step_that_needs_a_whole_micro_batch_is_tried_on_one(tmp_path):
-    def step(model, batch):
-        assert len(batch[0]) == 8
-        return toys.classify(model, batch)
-
-    trainer = toys.trainer(tmp_path, **job(step=step, batch_size=8, micro_batch_size=8, val=None))
-    assert is_channels_last(trainer.model)
+def test_two_loops_may_take_turns_and_end_in_any_order(tmp_path):
+    loops = [toys.trainer(tmp_path / str(steps), **job(model=wide, steps=steps, val=None)).steps() for steps in (1, 4)]
+    list(itertools.zip_longest(*loops))
+    toys.fit(tmp_path / "alone", **job(model=wide, val=None))
+    assert toys.outcome(tmp_path / "4") == toys.outcome(tmp_path / "alone")
 
 
 def test_a_resume_under_fsdp_says_that_the_bits_change(tmp_path):

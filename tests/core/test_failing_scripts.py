@@ -4,6 +4,7 @@ import itertools
 import random
 import sys
 from collections import OrderedDict
+from types import SimpleNamespace
 
 import null_cuda
 import numpy as np
@@ -12,6 +13,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import plain, toys
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.optim.lr_scheduler import ExponentialLR, LambdaLR, SequentialLR
 
 import lockstep
@@ -136,19 +138,18 @@ def test_a_body_that_fails_after_quiet_steps_gets_the_same_state_and_draws_again
     def draw():
         return torch.rand(1).item() + abs(np.random.randn()) + random.random()
 
-    def noisy_hook(*arguments):
-        draw()
-
-    def optimizer(model):
-        made = toys.plain_sgd(model)
-        if has_noisy_update:
-            made.register_step_post_hook(noisy_hook)
-        return made
-
     def train(run_dir, fails=False):
-        trainer = toys.trainer(run_dir, steps=6, optimizer=optimizer, val=None)
+        def draw_once(*arguments):
+            draw()
+            hooks.pop().remove()
+
+        hooks = []
+        trainer = toys.trainer(run_dir, steps=6, optimizer=toys.plain_sgd, val=None)
         for progress in trainer.steps():
+            if progress.step == 3 and has_noisy_update:
+                hooks.append(trainer.optimizer.register_step_post_hook(draw_once))
             if progress.step == 4:
+                trainer.model.share_memory()  # the values stay the same
                 trainer.model[4].p *= draw() / 5
                 if fails:
                     raise Typo
@@ -189,6 +190,26 @@ def test_copies_that_are_kept_from_step_to_step_take_back_only_the_last_change(c
             assert repr(vars(model)) == before
 
 
+@pytest.mark.parametrize(
+    "hold", [lambda large: large[:4], lambda large: SimpleNamespace(cache=large), torch.Tensor.numpy]
+)
+def test_kept_copies_do_not_hold_on_to_much_memory(hold):
+    model = torch.nn.Identity()
+    large = torch.empty(2**22)
+    model.scratch, memory = hold(large), StorageWeakRef(large.untyped_storage())
+    kept = KeptCopies()
+    kept.of_model(model).summary()
+    model.scratch = large = None
+    assert memory.expired()
+
+
+def test_a_tensor_that_torch_func_leaves_in_the_model_can_be_watched():
+    model = torch.nn.Identity()
+    torch.func.grad(lambda x: setattr(model, "last", x.detach()) or x.sum())(torch.ones(2))
+    copies = KeptCopies().of_model(model)
+    assert copies.tensors[0] is model.last and copies.summary() == copies.summary()
+
+
 def test_a_scheduler_that_runs_out_under_fit_loses_no_step(tmp_path):
     def fit(run_dir, rates):
         job = plain.job(scheduler=lambda optimizer: LambdaLR(optimizer, lambda count: rates[count]))
@@ -211,10 +232,11 @@ def test_a_scheduler_that_runs_out_under_fit_loses_no_step(tmp_path):
         lambda trainer: trainer.model[0].weight.data.mul_(0.999),
         lambda trainer: setattr(trainer.model[0].weight, "data", trainer.model[0].weight.data * 0.999),
         lambda trainer: trainer.model[0].weight.detach().neg_(),
+        lambda trainer: setattr(trainer.model[1].bias, "data", trainer.model[1].bias.data[:-1]),
         lambda trainer: trainer.model[1].num_batches_tracked.add_(1),
         lambda trainer: trainer.optimizer.state[trainer.model[0].weight]["exp_avg"].mul_(0.5),
     ],
-    ids=["through data", "assigned", "negated", "a counter", "momentum"],
+    ids=["through data", "assigned", "negated", "shortened", "a counter", "momentum"],
 )
 def test_a_body_that_has_changed_a_tensor_before_it_fails_is_not_saved(tmp_path, capsys, change):
     trainer = toys.trainer(tmp_path, checkpoint_every=2)

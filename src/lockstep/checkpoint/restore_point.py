@@ -142,6 +142,7 @@ class _Copies:
         self._arrays: list[np.ndarray] = []
         self._copies: dict[int, tuple[Any, Any]] = {}  # each container and its content, by its id
         self._empty: list[Any] = []  # every module has many empty tables of hooks
+        self._has_unknown_objects = False  # such as a cache, which may hold any amount of memory
 
     def add(self, values: Iterable[Any]) -> None:
         for value in values:
@@ -162,6 +163,8 @@ class _Copies:
                 self._arrays.append(value)
             elif isinstance(value, LRScheduler):
                 self.add([vars(value)])
+            elif not callable(value) and not isinstance(value, torch.dtype | torch.device):
+                self._has_unknown_objects = True
 
     def add_alone(self, container: Any) -> None:
         """Copy a container, but none inside it."""
@@ -191,8 +194,9 @@ class _WatchedCopies(_Copies):
         self._lengths: list[int] = []
         self._items: list[Any] = []
         # These are set by `_sort_tensors`.
-        self._addresses: list[int] | None = None
         self._ordinary: list[torch.Tensor] = []
+        self._addresses: list[int] | None = None
+        self._layouts: list[Any] = []
         self._small_memories: list[Any] = []
         self._groups: list[list[torch.Tensor]] = []  # each of one device and dtype
         self._others: list[torch.Tensor] = []
@@ -200,7 +204,10 @@ class _WatchedCopies(_Copies):
     def keep(self) -> "_WatchedCopies | None":
         """Prepare for `are_current`. Return None instead if keeping the copies could keep much memory in use."""
         replaceable = [tensor for tensor in self.tensors if not isinstance(tensor, nn.Parameter)]
-        if sum(tensor.numel() * tensor.itemsize for tensor in replaceable) > _MOST_BYTES_HELD:
+        if self._has_unknown_objects or not all(map(_is_ordinary, replaceable)):
+            return None
+        sizes = {compat.storage_id(tensor): tensor.untyped_storage().nbytes() for tensor in replaceable}
+        if sum(sizes.values()) + sum(array.nbytes for array in self._arrays) > _MOST_BYTES_HELD:
             return None
         containers = [container for container, _ in self._copies.values()]
         self._containers = list(filter(None, containers))
@@ -218,9 +225,10 @@ class _WatchedCopies(_Copies):
 
     def summary(self) -> list[Any]:
         """Return something that differs once one of the tensors or arrays has changed. It does not wait for a GPU."""
-        if list(map(torch.Tensor.data_ptr, self._ordinary)) != self._addresses:  # as after assigning to `.data`
+        addresses = list(map(torch.Tensor.data_ptr, self._ordinary))
+        if addresses != self._addresses or _layouts_of(self._ordinary) != self._layouts:  # as after assigning `.data`
             self._sort_tensors()
-        summary: list[Any] = [self._addresses]
+        summary: list[Any] = [self._layouts]
         summary += [zlib.crc32(array.tobytes()) for array in self._arrays]
         # One call of torch would take longer than copying all of a small model's memory does.
         summary.append(b"".join(self._small_memories))
@@ -231,30 +239,48 @@ class _WatchedCopies(_Copies):
     def _sort_tensors(self) -> None:
         """Decide how to summarise each tensor."""
         self._ordinary = []
+        self._small_memories = []
         self._others = []
-        small_storages = {}  # several tensors may share one
         groups = defaultdict(list)
         for tensor in map(compat.local, self.tensors):
-            if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout is not torch.strided:
+            if not _is_ordinary(tensor):
                 self._others.append(tensor)
                 continue
             self._ordinary.append(tensor)
-            if tensor.is_cpu and tensor.untyped_storage().nbytes() <= _MOST_COPIED:
-                small_storages[compat.storage_id(tensor)] = tensor.untyped_storage()
+            if tensor.is_cpu and _bytes_spanned(tensor) <= _MOST_COPIED:
+                self._small_memories.append(_memory_of(tensor))
             elif tensor.dtype in _FLOATS or (tensor.dtype in _INTEGERS and tensor.numel() <= _MOST_COPIED):
                 groups[tensor.device, tensor.dtype].append(tensor)
             else:
                 self._others.append(tensor)
-        self._small_memories = [_memory_of(storage) for storage in small_storages.values()]
         self._groups = list(groups.values())
+        self._layouts = _layouts_of(self._ordinary)
         is_sharded = any(map(compat.is_sharded, self.tensors))  # such a tensor can swap its local part unseen
         self._addresses = None if is_sharded else list(map(torch.Tensor.data_ptr, self._ordinary))
 
 
-def _memory_of(storage: torch.UntypedStorage) -> Any:
-    """Return a view of the bytes, which is valid until they move. After `numpy()`, the storage could never grow."""
-    view: Any = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
-    view.owner = storage  # so that no other tensor gets this address
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    """Return whether the tensor is no more than a view of some memory."""
+    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and not tensor.is_nested
+    return is_plain and tensor.layout is torch.strided and compat.has_storage(tensor)
+
+
+def _layouts_of(tensors: list[torch.Tensor]) -> list[Any]:
+    return [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
+
+
+def _bytes_spanned(tensor: torch.Tensor) -> int:
+    """Return how many bytes there are from a tensor's first value to the end of its last."""
+    if not tensor.numel() or not tensor.untyped_storage().nbytes():  # a storage may have been resized to nothing
+        return 0
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize
+
+
+def _memory_of(tensor: torch.Tensor) -> Any:
+    """Return a view of those bytes, which is valid until they move. After `numpy()`, the tensor could never grow."""
+    view: Any = (ctypes.c_char * _bytes_spanned(tensor)).from_address(tensor.data_ptr())
+    view.owner = tensor.untyped_storage()  # so that no other tensor gets this address
     return view
 
 

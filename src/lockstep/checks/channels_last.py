@@ -18,7 +18,6 @@ from lockstep.job.replica import Replica
 from lockstep.job.runtime import Runtime
 from lockstep.optim import optimizers
 
-_FEW_EXAMPLES = 4
 _SAMPLED_VALUES = 256  # of each gradient
 _TOLERANCE = 0.25  # far above the rounding of 16 bits. Values that are read in the wrong order differ by about 1.4
 
@@ -52,18 +51,12 @@ def choose(
         return not is_new
 
     trial = Trial(runtime, replica)
-    # A few examples show a layout's effects as well as many do, but the step may need a whole micro-batch.
-    sizes = sorted({min(micro_batch_size, _FEW_EXAMPLES), micro_batch_size})
-    if arguments.batch_sampler is not None:
-        sizes = [2]  # only the sampler knows how many fit together
+    size = micro_batch_size if arguments.batch_sampler is None else 2  # only the sampler knows how many fit together
+    work = partial(_verdict, trial, arguments, replica, size, kernels, compares=is_new)
     # On a GPU the step may talk to the other ranks, so all of them run it.
     takes_part = runtime.world.is_leader or runtime.device.type == "cuda"
-    for size in sizes:
-        work = partial(_verdict, trial, arguments, replica, size, kernels, compares=is_new)
-        with runtime.working():
-            verdict = runtime.world.broadcast(trial.run(work) if takes_part else None)
-        if verdict == _WORKS:
-            break
+    with runtime.working():
+        verdict = runtime.world.broadcast(trial.run(work) if takes_part else None)
 
     # Without a verdict the step has failed for a reason of its own. A run that has begun then stays as it was.
     if verdict == _WORKS or (verdict is None and not is_new):

@@ -13,6 +13,7 @@ from lockstep.compat.cuda import (
 from lockstep.compat.distributed import (
     all_gather_in_place,
     broadcast_each,
+    has_storage,
     is_sharded,
     local,
     remove_ddp_hooks,
@@ -123,6 +124,7 @@ __all__ = [
     "has_gradient_hooks",
     "has_pinned_thread_state",
     "has_step_hooks",
+    "has_storage",
     "is_optimizer_machinery",
     "is_sharded",
     "is_view",

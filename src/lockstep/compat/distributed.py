@@ -23,10 +23,15 @@ def local(tensor: Any) -> torch.Tensor:
     return tensor._local_tensor if is_sharded(tensor) else tensor
 
 
+def has_storage(tensor: torch.Tensor) -> bool:
+    """Return False for a tensor with no memory of its own, such as one that `torch.func` has left behind."""
+    return torch._C._has_storage(tensor)
+
+
 def storage_id(tensor: torch.Tensor) -> int:
     """Return a number that is equal for tensors which share their memory, be they sharded or not."""
     plain = local(tensor)
-    return plain.untyped_storage()._cdata if torch._C._has_storage(plain) else id(plain)
+    return plain.untyped_storage()._cdata if has_storage(plain) else id(plain)
 
 
 def whole(tensor: Any) -> torch.Tensor:

@@ -53,7 +53,7 @@ def train_step(state: TrainState, source: BatchSource, phases: Phases, session: 
     inputs = source.inputs(batch, repeatable=phases.repeat_inputs)  # this rank's data, read as it is needed
     for gradient_pass in phases.due(batch, report):  # a plain run has one phase, and a skipped step none
         total = gradient_pass.run(batch, inputs)  # forward, backward, and the sum over all ranks
-        session.before_update()
+        session.before_update(batch)
         phases.update(gradient_pass, batch, inputs, total, report)  # divide by the count, clip, step, average
     session.before_state_changes()
     state.step += 1

@@ -98,8 +98,12 @@ class Session:
 
     def begin_step(self) -> None:
         self._rescue.point = NOTHING_TO_UNDO  # if a forward pass fails, the steps before it can be saved
+        self._rescue.unused_seed = None
 
-    def before_update(self) -> None:
+    def before_update(self, batch: Batch) -> None:
+        phases = self._state.phases
+        if self._needs_restore_points and len(phases) == 1 and not phases[0].update.may_draw:
+            self._rescue.unused_seed = batch.seed
         if self._runtime.has_survivors and self._votes.is_report_due:
             self._rescue.before_waiting_update()
         self.before_state_changes()
@@ -124,8 +128,6 @@ class Session:
         state = self._state
         state.stats = next(iter(report.stats.values()), SKIPPED)
         self._last_report = report
-        if self._needs_restore_points:
-            self._rescue.unused_seed = None if len(state.phases) > 1 or state.phases[0].update.may_draw else batch.seed
         self._runtime.watchdog.reached(state.step)
         self._reporter.end_step(batch, report)
         if self._config.profile:

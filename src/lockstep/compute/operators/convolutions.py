@@ -15,6 +15,7 @@ from lockstep import compat
 _FEWEST_CHANNELS = 128  # with fewer, copying the operands takes as long as the product saves
 
 
+@compat.overlapping
 def in_place() -> AbstractContextManager[None]:
     """Use the matrix products, unless the CPU is of another kind, for which torch has other kernels."""
     if torch.backends.cpu.get_cpu_capability() != "AVX2":
