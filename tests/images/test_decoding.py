@@ -10,7 +10,7 @@ from PIL import Image, ImageFile
 from support.pictures import class_folders, picture
 
 from lockstep import InputError
-from lockstep.datasets import find_images, image_folder, read_image
+from lockstep.datasets import decoding, find_images, image_folder, read_image
 
 
 def quadrant_means(pixels):
@@ -129,6 +129,16 @@ def test_a_picture_above_the_limit_is_refused_from_its_header(tmp_path):
 def test_a_200_megapixel_photograph_is_read(tmp_path):
     Image.new("L", (16_320, 12_240), 90).save(tmp_path / "phone.jpg")  # above Pillow's own limit
     assert (read_image(tmp_path / "phone.jpg", 32) == 90).all()
+
+
+@pytest.mark.parametrize("side", [64, 2048])
+def test_a_jpeg_and_a_png_of_its_pixels_are_one_picture(tmp_path, side):
+    """Or one could be trained on, and the other scored."""
+    Image.radial_gradient("L").resize((side, side)).convert("RGB").save(tmp_path / "a.jpg")
+    Image.open(tmp_path / "a.jpg").save(tmp_path / "a.png")
+    resize = decoding.Resize(8, None, "bilinear")
+    jpeg, png = (decoding.decode(str(tmp_path / name), resize, identify=True) for name in ("a.jpg", "a.png"))
+    assert jpeg.identity == png.identity
 
 
 def test_a_crop_matches_torchvision(tmp_path):

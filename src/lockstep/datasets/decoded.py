@@ -32,7 +32,7 @@ from lockstep.datasets.images import digest
 from lockstep.datasets.listing import Listing, portable
 from lockstep.datasets.pool import parallel_map
 
-_VERSION = 2  # Raise it when the same file would give other pixels, or the layout changes.
+_VERSION = 3  # Raise it when the same file would give other pixels, or the layout changes.
 _ROW = np.dtype(
     [
         *[("folder", "<i4"), ("stamp", "<i8", 3), ("start", "<i8"), ("end", "<i8")],

@@ -21,8 +21,6 @@ from lockstep.errors import InputError, suggest
 
 MAX_PIXELS = 500_000_000  # Multi-shot medium-format cameras make about 400 million.
 _MAX_METADATA = 64 << 20
-# A large JPEG is identified by its pixels at about this size, which is faster. Changing it would change splits.
-_REFERENCE_SIDE = 1024
 
 # Pillow only recognises these, or hands them to another program (EPS goes to Ghostscript).
 _NOT_DECODED = ("BUFR", "EPS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF")
@@ -99,12 +97,12 @@ def decode(path: str, resize: Resize | None, identify: bool = False) -> Picture:
         _check_file(path)
         # JPEG can decode at 1/2, 1/4 or 1/8. Twice the size needed lets the resampling filter do the rest.
         side = 2 * math.ceil(resize.size / (resize.crop or 1)) if resize else None
-        image, white, is_reference = _load(path, side)
+        image, white, is_whole = _load(path, side)
         identity = 0
         if identify:
-            reference = image if is_reference else _load(path, _REFERENCE_SIDE)[0]
-            total = hashlib.sha256(str(reference.size).encode())
-            total.update(reference.tobytes())
+            whole = image if is_whole else _load(path, None)[0]
+            total = hashlib.sha256(str(whole.size).encode())
+            total.update(whole.tobytes())
             identity = int.from_bytes(total.digest()[:8])
         return Picture(np.array(resize.apply(image) if resize else image), identity, white)
     except BadImageError:
@@ -114,16 +112,17 @@ def decode(path: str, resize: Resize | None, identify: bool = False) -> Picture:
 
 
 def _load(path: str, side: int | None) -> tuple[Image.Image, float, bool]:
-    """Return the upright RGB picture, its assumed white, and whether `_REFERENCE_SIDE` would give the same pixels."""
+    """Return the upright RGB picture, its assumed white, and whether it has been decoded at its full size."""
     # Given a name, Pillow maps an uncompressed TIFF into memory, and then gets a turned one's sides wrong.
     with _strict_pillow(), open(path, "rb") as stream, Image.open(stream, formats=_formats()) as file:
-        whole = file.size
-        can_shrink = bool(side and file.draft(None, (side, side)))
-        is_reference = not can_shrink or (file.size == whole and min(whole) < 2 * _REFERENCE_SIDE)
+        full_size = file.size
+        if side:
+            file.draft(None, (side, side))
+        is_whole = file.size == full_size
         file.load()
         image, white = _to_rgb(file)
         turn = _UPRIGHT.get(_orientation(file))
-        return image if turn is None else image.transpose(turn), white, is_reference
+        return image if turn is None else image.transpose(turn), white, is_whole
 
 
 def is_other_file(path: str) -> bool:
