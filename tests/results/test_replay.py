@@ -20,6 +20,8 @@ import lockstep
 from lockstep import Run
 from lockstep.cluster import replay_request
 from lockstep.datasets import Mix, Shards, Tokens
+from lockstep.job.runtime import Runtime
+from lockstep.replay.inspection import Inspector
 from lockstep.replay.sample_files import file_of
 from lockstep.tools import replay
 
@@ -245,3 +247,12 @@ def test_the_samples_of_a_mix_of_token_files_and_shards_are_named(tmp_path):
 def test_a_sample_s_file_is_found_through_subsets_and_concatenations():
     both = ConcatDataset([plain.DATA, Subset(spiky.Points(), [5, 9])])
     assert [file_of(both, index) for index in (47, 49)] == [None, "points/9\x1b[2J.npy"]
+
+
+def test_a_command_that_shards_the_model_is_refused_with_the_fix(tmp_path):
+    def examine():
+        runtime = Runtime(lockstep.Config(run_dir=tmp_path, steps=1, strategy="fsdp", device="cpu"))
+        with pytest.raises(lockstep.InputError, match=r"shards it over 2\. Give it without its launcher"):
+            Inspector(replay_request.Inspection(step=1, top=1, seconds=1, pdb=False), runtime, None, None)
+
+    lockstep.launch(examine, nproc=2)

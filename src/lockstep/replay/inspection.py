@@ -49,6 +49,11 @@ class Inspector:
             raise InputError(
                 f"--pdb needs one process, but the command starts {runtime.world.size}. Give it without its launcher."
             )
+        if runtime.world.size > 1 and runtime.strategy.shards_weights:
+            raise InputError(
+                "Examining a step needs the whole model on each process, but the command shards it over "
+                f"{runtime.world.size}. Give it without its launcher."
+            )
         self._request = request
         self._runtime = runtime
         self._arguments = arguments

@@ -19,7 +19,6 @@ from lockstep.compute.micro_batch import Slot
 from lockstep.data.inputs import Feed, Input
 from lockstep.data.order import Batch, share
 from lockstep.data.unwrapping import unwrap
-from lockstep.errors import InputError
 from lockstep.job.arguments import Arguments
 from lockstep.job.runtime import Runtime
 from lockstep.job.state import PhaseState, TrainState
@@ -37,11 +36,6 @@ class Tracer:
     """Collects the phases of one step's trace. Every rank must call each method."""
 
     def __init__(self, runtime: Runtime, arguments: Arguments, state: TrainState, batch: Batch) -> None:
-        if runtime.world.size > 1 and runtime.strategy.shards_weights:
-            raise InputError(
-                f"A trace needs the whole model on each process, but the command shards it over {runtime.world.size}. "
-                "Give it without its launcher."
-            )
         self._runtime = runtime
         self._world = runtime.world
         self._arguments = arguments
