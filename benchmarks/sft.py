@@ -15,10 +15,8 @@ import null_cuda
 import torch
 
 import lockstep
-from benchmarks.measuring import Figure, Stopwatch, alternate, cores, ratios
+from benchmarks.measuring import Figure, Stopwatch, alternate, cores, isolated, ratios
 from lockstep import compat
-
-_ACCUMULATION = 4  # over all processes
 
 
 @dataclass(frozen=True)
@@ -33,6 +31,8 @@ class Job:
     rows: int
     """In a micro-batch."""
     steps_between_logs: int
+    micro_batches: int = 4
+    """In a step, over all processes."""
 
 
 ON_CPU = Job("cpu", vocabulary=4096, width=192, layers=3, row_length=128, rows=2, steps_between_logs=2)
@@ -56,7 +56,7 @@ def make_trainer(job: Job, folder: str, processes: int, watch: Stopwatch) -> Any
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<eos>")
     steps = watch.total * job.steps_between_logs
     draw = random.Random(0)
-    lengths = [draw.randint(8, job.row_length) for _ in range(2 * steps * _ACCUMULATION * job.rows)]
+    lengths = [draw.randint(8, job.row_length) for _ in range(2 * steps * job.micro_batches * job.rows)]
     data = datasets.Dataset.from_dict({"input_ids": [draw.choices(range(2, job.vocabulary), k=n) for n in lengths]})
     sizes = {"vocab_size": job.vocabulary, "hidden_size": job.width, "intermediate_size": job.width * 8 // 3}
     sizes |= {"num_hidden_layers": job.layers, "num_attention_heads": job.width // 64}
@@ -66,7 +66,7 @@ def make_trainer(job: Job, folder: str, processes: int, watch: Stopwatch) -> Any
     args = trl.SFTConfig(
         folder,
         per_device_train_batch_size=job.rows,
-        gradient_accumulation_steps=_ACCUMULATION // processes,
+        gradient_accumulation_steps=job.micro_batches // processes,
         max_steps=steps,
         packing=True,
         max_length=job.row_length,
@@ -85,7 +85,7 @@ def through_lockstep(make: Callable[[], Any], processes: int) -> None:
 
 
 def without_graphs(make: Callable[[], Any], processes: int) -> None:
-    """Train as Lockstep does on a GPU that has no room for CUDA graphs. That shows the least memory that it needs."""
+    """Train as Lockstep does on a GPU that has no room for CUDA graphs."""
     lockstep.from_transformers(make, devices=processes, graphs=False).fit()
 
 
@@ -102,7 +102,10 @@ def run(job: Job, train: Callable[..., None], processes: int = 1, threads: int =
         torch.set_num_threads(threads)
         watch = Stopwatch(1, logs, job.device)
         train(partial(make_trainer, job, folder, processes, watch), processes)
-        return watch.result() | {"memory": torch.cuda.max_memory_reserved() if job.device == "cuda" else 0}
+        if job.device == "cpu":
+            return watch.result()
+        peaks = {"allocated": torch.cuda.max_memory_allocated(), "reserved": torch.cuda.max_memory_reserved()}
+        return watch.result() | peaks
 
     with tempfile.TemporaryDirectory() as folder:
         return lockstep.launch(on_each_rank, processes)
@@ -135,11 +138,23 @@ def _on_gpu(options: argparse.Namespace) -> tuple[list[Figure], list[str]]:
     ways = (through_lockstep, without_graphs, through_own_train)
     results = alternate({train.__name__: partial(run, job, train, logs=logs) for train in ways}, options.repeats)
     ours, _, theirs = results.values()
-    megabytes = [f"{runs[0]['memory'] / 2**20:,.0f} MB {name.replace('_', ' ')}" for name, runs in results.items()]
-    memory = f"sft: the most GPU memory held is {', '.join(megabytes)}"
-    if options.dry_run:
-        return [], ["sft: dry run, no time measured. All sides reached their ends.", memory]
-    return [_speed("a GPU", [run["step"] for run in ours], [run["step"] for run in theirs], ON_GPU, 1.3)], [memory]
+    memory = [_memory(job, {name: runs[0] for name, runs in results.items()})]
+    if not options.dry_run:
+        return [_speed("a GPU", [run["step"] for run in ours], [run["step"] for run in theirs], ON_GPU, 1.3)], memory
+    for fewer in (replace(job, micro_batches=2), replace(job, micro_batches=1)):  # the fixed sum then needs less
+        sides = {
+            train.__name__: partial(run, fewer, train, logs=logs) for train in (through_lockstep, through_own_train)
+        }
+        memory.append(_memory(fewer, {name: isolated(side) for name, side in sides.items()}))
+    return [], ["sft: dry run, no time measured. All sides reached their ends.", *memory]
+
+
+def _memory(job: Job, results: dict[str, dict[str, float]]) -> str:
+    peaks = [
+        f"{result['allocated'] / 2**20:,.0f} and {result['reserved'] / 2**20:,.0f} {name.replace('_', ' ')}"
+        for name, result in results.items()
+    ]
+    return f"sft: with accumulation {job.micro_batches}, the most MiB allocated and reserved are {'; '.join(peaks)}"
 
 
 def _speed(where: str, ours: list[float], theirs: list[float], job: Job, target: float) -> Figure:

@@ -13,6 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 # Asking whether anything else is a Tensor is slow. A PackedSequence keeps one field on the CPU.
 _LEAVES = (NoneType, str, bytes, int, float, torch.Tensor, PackedSequence)
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PIECE_BYTES = 2**20
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
@@ -105,12 +106,21 @@ def same_bits(first: Any, second: Any) -> bool:
         if isinstance(a, torch.Tensor) and isinstance(b, torch.Tensor):
             if (a.shape, a.dtype) != (b.shape, b.dtype):
                 return False
-            differs.append((_bits(a) != _bits(b)).any())
+            differs.append(_differ(_bits(a), _bits(b)))
         elif type(a) is not type(b) or a != b:
             return False
     if not differs:
         return True
     return not torch.stack([flag.to(differs[0].device) for flag in differs]).any()
+
+
+def _differ(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    """Return whether two vectors differ anywhere. One on another device is brought to the second in small pieces."""
+    if first.device == second.device:
+        return (first != second).any()
+    length = _PIECE_BYTES // first.itemsize
+    pairs = zip(first.split(length), second.split(length), strict=True)
+    return torch.stack([(a.to(b.device) != b).any() for a, b in pairs]).any()
 
 
 def _bits(tensor: torch.Tensor) -> torch.Tensor:

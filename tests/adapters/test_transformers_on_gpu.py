@@ -1,5 +1,6 @@
 """Trainers of transformers and TRL on the null runtime: what is captured, and how much memory it needs."""
 
+from dataclasses import replace
 from functools import partial
 
 import null_cuda
@@ -13,6 +14,10 @@ JOB = sft.Job("cuda", vocabulary=16384, width=256, layers=1, row_length=512, row
 
 
 def test_a_packed_step_is_captured_and_needs_only_the_fixed_sums_memory_beyond_the_trainers(null_gpu):
+    # With two micro-batches, the fixed sum holds one gradient, as the trainer does. With four it holds two.
+    full_size = replace(sft.ON_GPU, steps_between_logs=1, micro_batches=2)
+    gradient = 4 * (JOB.vocabulary * JOB.width + 12 * JOB.width**2)
+
     def count():
         steps = {}
 
@@ -22,17 +27,20 @@ def test_a_packed_step_is_captured_and_needs_only_the_fixed_sums_memory_beyond_t
         sft.run(JOB, train, logs=1)
         return steps[5].spent
 
+    def peaks(job, train):
+        return isolated(lambda: sft.run(job, train, logs=1) | {"replays": null_cuda.counters().replays})
+
     def all_sides():
         from trl import SFTTrainer  # noqa: F401  (once, before the sides are forked)
 
-        sides = (sft.without_graphs, sft.through_own_train)
-        return isolated(count), [isolated(partial(sft.run, JOB, side, logs=1))["memory"] for side in sides]
+        small = [peaks(JOB, train)["reserved"] for train in (sft.without_graphs, sft.through_own_train)]
+        large = [peaks(full_size, train) for train in (sft.through_lockstep, sft.through_own_train)]
+        return isolated(count), small, large
 
-    spent, (our_memory, their_memory) = null_gpu.call(all_sides).value
+    spent, (our_memory, their_memory), (ours, theirs) = null_gpu.call(all_sides).value
     assert (spent.replays, spent.syncs) == (4 + 1, 0)
-    # The fixed sum of four micro-batches holds three gradients at once, where the trainer adds them into one.
-    gradient = 4 * (JOB.vocabulary * JOB.width + 12 * JOB.width**2)
     assert our_memory <= their_memory + 2 * gradient
+    assert ours["replays"] and ours["allocated"] <= theirs["allocated"] and ours["reserved"] <= theirs["reserved"]
 
 
 def test_three_nccl_ranks_train_and_evaluate_in_fp16_with_calls_that_pair_up(null_gpu, tmp_path):

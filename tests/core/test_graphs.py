@@ -1,5 +1,6 @@
 """Replayed steps against eager ones. Each test runs on a recorded tape on the CPU, and on CUDA graphs on a GPU."""
 
+import contextlib
 import os
 import random
 import subprocess
@@ -255,6 +256,72 @@ def test_a_kernel_that_is_not_deterministic_leaves_the_promise_and_is_no_error()
     assert doubled(replayer, lambda x: x * 2) == [0, 2, 4, 6, 8, 10]
     assert len(notices.collect()) == 2
     assert notices.outside_promise == ["the step has a kernel that gives other bits each time"]
+
+
+def test_a_check_goes_on_past_a_tensor_left_in_the_graphs_memory_and_does_not_harm_it():
+    cache = []
+
+    class Lending(TapeRecorder):
+        can_lend = True
+        lending = staticmethod(contextlib.nullcontext)
+
+        is_first_pool = True
+
+        def leftovers(self):
+            return cache if self.is_first_pool else []
+
+        def release(self):
+            self.is_first_pool = False
+
+        def record(self, function):
+            outputs, again = super().record(function)
+            return outputs, lambda: (again(), [tensor.zero_() for tensor in self.leftovers()])
+
+    factors = {1: 2, 2: 2}
+
+    def scale(x):
+        if factors[2] != 2 and not cache:
+            cache.append(torch.ones(3))
+        return x * factors[len(x)]
+
+    replayer, _ = replayer_on(Lending())
+    for size in (2, 1) * 3:
+        replayer.run(scale, torch.ones(size), seed=0)
+    replayer.graphs = dict(sorted(replayer.graphs.items(), key=lambda item: len(item[1].inputs)))
+    factors[2] = 3  # only the graph that is checked second is out of date
+    with pytest.raises(RunError, match="no longer matches the eager run"):
+        replayer.check(now=True)
+    assert replayer.run(scale, torch.ones(1), seed=0).item() == 2
+    assert cache[0].tolist() == [1, 1, 1]
+
+
+def test_a_check_finds_one_other_bit_in_the_state_that_a_graph_leaves(device, monkeypatch):
+    recorder = cuda_graphs.recorder_for(torch.device(device, 0), nn.Module())
+    monkeypatch.setattr(recorder, "copies_to_host", lambda size: True)
+    graphs = graph_replay.Graphs(recorder, torch.device(device, 0), Notices(world.current()))
+    graphs.may_record = True
+    replayer = graph_replay.Replayer("step", graphs)
+    state = torch.zeros(600_000, device=device)  # it comes back from the host in three pieces
+    last = [0.0]
+
+    def count(x):
+        state[:-1].add_(x)
+        state[-1:].fill_(last[0])
+
+    for _ in range(4):
+        replayer.run(count, torch.ones(1, device=device), seed=0, state=lambda: [state])
+    replayer.check(now=True)
+    replayer.run(count, torch.ones(1, device=device), seed=0, state=lambda: [state])
+    try:
+        assert replayer.graphs
+        if device == "cuda":
+            stop_before_values()
+        last[0] = -0.0
+        with pytest.raises(RunError, match="no longer matches the eager run"):
+            replayer.check(now=True)
+        assert state[:-1].unique().tolist() == [5] and not state[-1].signbit()
+    finally:
+        graphs.drop()
 
 
 def assign_weights(trainer):

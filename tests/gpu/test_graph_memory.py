@@ -6,9 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import toys
+from support.counting import counted_steps
 from torch import nn
 
 import lockstep
+from lockstep.cluster import processes
+from lockstep.compute import cuda_graphs, graph_replay
 
 MIB = 2**20
 EAGER = "runs eagerly, not as a CUDA graph"
@@ -50,20 +53,108 @@ def test_graphs_give_way_to_a_later_batch_that_needs_their_memory(null_gpu, tmp_
     assert outcome.counters.replays
 
 
+def wide_model():  # 64 MiB, and as much again for the gradient, the sum and each of Adam's moments
+    return nn.ParameterList(torch.empty(4 * MIB // 4, device="cuda") for _ in range(16))
+
+
+def wide_step(model, batch):
+    return {"loss": sum(weight[0] for weight in model) * batch[1]}
+
+
 def test_an_update_is_not_tried_as_a_graph_without_room_for_its_copies(null_gpu, tmp_path):
-    def model():  # 256 MiB, and as much again for the gradient, the sum and each of Adam's moments
-        return nn.ParameterList(torch.empty(16 * MIB // 4, device="cuda") for _ in range(16))
-
-    def step(model, batch):
-        return {"loss": sum(weight[0] for weight in model) * batch[1]}
-
     def main():
-        options = {"model": model, "step": step, "val": None, "batch_size": 2, "graphs": True, "device": "cuda"}
-        for progress in toys.trainer(tmp_path, **options).steps():
+        processes.available_memory = lambda: 0
+        options = {"model": wide_model, "step": wide_step, "val": None, "batch_size": 2, "graphs": True}
+        for progress in toys.trainer(tmp_path, device="cuda", **options).steps():
             if progress.step == 4:
                 raise SystemExit(0 if torch.cuda.memory_stats()["num_ooms"] == 0 else "it ran out of memory")
 
-    assert f"The update {EAGER}: the GPU has no room" in null_gpu.call(main, memory_mb=2000).output
+    assert f"The update {EAGER}: the GPU has no room" in null_gpu.call(main, memory_mb=750).output
+
+
+def test_a_large_update_stays_eager_while_the_step_is_replayed(null_gpu, tmp_path):
+    def main():
+        graph_replay.MAX_UPDATE_BYTES = 100 * MIB
+        options = {"model": wide_model, "step": wide_step, "val": None, "batch_size": 2, "steps": 5, "graphs": True}
+        return counted_steps(toys.trainer(tmp_path, device="cuda", **options))[4].spent.replays
+
+    assert null_gpu.call(main).value == 1
+
+
+def test_graphs_with_their_checks_saves_and_audits_take_the_memory_of_an_eager_run(null_gpu, tmp_path):
+    def step(model, batch):
+        loss = wide_step(model, batch)["loss"]
+        return {"loss": loss + (loss[0] * torch.ones(200 * MIB // 4, device="cuda")).sum()}
+
+    def peak(graphs):
+        job = {"model": wide_model, "step": step, "val": None, "checkpoint_every": 3, "audit_every": 1, "steps": 4}
+        outcome = fit(null_gpu, tmp_path / str(graphs), graphs=graphs, **job)
+        assert EAGER not in outcome.output and bool(outcome.counters.replays) == graphs
+        return outcome.counters.peak_device_bytes
+
+    workspaces = 2 * 32 * MIB  # cuBLAS has these for the stream that records
+    assert peak(graphs=True) <= 1.05 * peak(graphs=False) + workspaces
+
+
+@pytest.mark.parametrize("first_step", [0, 3], ids=["from the start", "once the graphs exist"])
+def test_no_step_is_replayed_over_a_tensor_that_an_eager_run_has_kept(null_gpu, tmp_path, first_step):
+    def main():
+        kept, replayed_pools, endangered = [], [], []
+        replay = torch.cuda.CUDAGraph.replay
+        torch.cuda.CUDAGraph.replay = lambda graph: (replayed_pools.append(graph.pool()), replay(graph))
+
+        def step(model, batch):
+            if len(endangered) >= first_step and not torch.cuda.is_current_stream_capturing():
+                kept.append(torch.ones(5, device="cuda"))  # as a cache would
+            return toys.classify(model, batch)
+
+        def kept_in(pool):
+            blocks = [block for segment in torch.cuda.memory_snapshot(pool) for block in segment["blocks"]]
+            return {block["address"] for block in blocks} & {tensor.data_ptr() for tensor in kept}
+
+        graph_replay.CHECK_SHARE = 1e-30  # only the saves check the graphs
+        data = lockstep.Tensors(torch.ones(64, 1, 6, 6), torch.zeros(64, dtype=torch.long))
+        job = {"step": step, "train": data, "val": None, "steps": 9, "checkpoint_every": 3, "graphs": True}
+        for _ in toys.trainer(tmp_path, device="cuda", **job).steps():
+            endangered.append([len(kept_in(pool)) for pool in replayed_pools[-1:]])
+            replayed_pools.clear()
+        return endangered, len(kept)
+
+    outcome = null_gpu.call(main)
+    endangered, kept = outcome.value
+    assert kept and endangered == [[]] + [[0]] * 8 and EAGER not in outcome.output
+
+
+@pytest.mark.parametrize(
+    ("size", "in_use", "spare", "on_host"),
+    [(500, 3000, 8000, True), (10, 100, 8000, False), (100, 7000, 8000, False), (500, 3000, 1500, False)],
+    ids=["large", "small", "small beside the activations", "too large for the host"],
+)
+def test_where_a_check_keeps_its_copies(size, in_use, spare, on_host):
+    assert cuda_graphs.belongs_on_host(size * MIB, in_use * MIB, spare * MIB) == on_host
+
+
+@pytest.mark.parametrize(
+    ("group", "folder", "limit_file", "entry"),
+    [
+        ("0::/job/task", "job", "memory.max", "anon"),
+        ("4:memory:/job/task", "memory/job", "memory.limit_in_bytes", "total_rss"),
+    ],
+    ids=["cgroup v2", "cgroup v1"],
+)
+def test_the_hosts_spare_memory_heeds_a_jobs_limit(tmp_path, group, folder, limit_file, entry):
+    def write(name, text):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+
+    assert processes.available_memory(tmp_path) == 0
+    write("proc/meminfo", "MemTotal:  900 kB\nMemAvailable:   100 kB\n")
+    write("proc/self/cgroup", f"1:cpu:/other\n{group}\n")
+    write(f"sys/fs/cgroup/{folder}/memory.stat", f"file 4000\n{entry} 1000\n")
+    write(f"sys/fs/cgroup/{folder}/{limit_file}", "max\n")
+    assert processes.available_memory(tmp_path) == 102400
+    write(f"sys/fs/cgroup/{folder}/{limit_file}", "9000\n")
+    assert processes.available_memory(tmp_path) == 8000
 
 
 def normalised(wrap):

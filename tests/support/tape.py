@@ -30,10 +30,15 @@ class Tape(TorchDispatchMode):
 
 
 class TapeRecorder:
+    can_lend = False
+
     def __init__(self):
         self.recorded = self.replays = 0
 
-    def rehearse(self, function):
+    def copies_to_host(self, size):
+        return False
+
+    def rehearse(self, function, in_pool):
         with Tape():
             return function()
 

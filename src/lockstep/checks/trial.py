@@ -86,7 +86,13 @@ class Trial:
                 return forking.run_in_child(in_fork, watchdog.move, watchdog.timeout, may_block=True)
             if self._runtime.world.monitor.has_lost_ranks:
                 return None  # what has ended that rank, and now the fork, must not end the one that saves
-        with suppress(Exception, SystemExit), torch.compiler.set_stance("force_eager"), one_thread(), self.undoing():
+        with (
+            suppress(Exception, SystemExit),
+            torch.compiler.set_stance("force_eager"),
+            one_thread(),
+            self._replica.borrowing_memory(),
+            self.undoing(),
+        ):
             result = work()
             if tries_fork:  # the step or the dataset needs threads, which a fork leaves behind
                 self._can_fork = False
@@ -187,7 +193,7 @@ class Trial:
 
             def take_gradient(number: int, parameter: Any) -> None:
                 checksums.append(hash((number, checksum([parameter.grad]))))
-                are_finite.append(bool(parameter.grad.to_dense().isfinite().all()))
+                are_finite.append(_is_finite(parameter.grad))
                 parameter.grad = None
 
             with _taking_gradients(self.model, take_gradient), _refusing_collectives():
@@ -242,6 +248,11 @@ def random_micro_batches(length: int, size: int, count: int, key: int = 0) -> li
 def _uneven_like(output: torch.Tensor) -> torch.Tensor:
     """Return a gradient to start from. With ones, that of a normalized output would be nothing but rounding."""
     return torch.arange(output.numel(), device=output.device).cos().view(output.shape).to(output.dtype)
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    """Return whether all values are finite. It looks at them in pieces, as `isfinite` makes a copy."""
+    return all(piece.isfinite().all() for piece in compat.local(tensor).to_dense().reshape(-1).split(2**21))
 
 
 def _drop_gradient(number: int, parameter: Any) -> None:

@@ -13,10 +13,36 @@ from pathlib import Path
 
 from lockstep.errors import InputError
 
+# For cgroup v2 and v1: the file with the limit, and the entry for the memory in use that is no cache of files.
+_CGROUP_FILES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
+
 
 def allowed_cores() -> int:
     """Return how many cores this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def available_memory(root: Path = Path("/")) -> int:
+    """Return how many more bytes of the host's memory this process could take, or 0 if the system does not tell."""
+    try:
+        kibibytes = (root / "proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]
+        groups = (root / "proc/self/cgroup").read_text().splitlines()
+    except (OSError, IndexError):
+        return 0
+    amounts = [1024 * int(kibibytes)]
+    # Slurm and containers set their limits on the process's control group, or on one above it.
+    for line in groups:
+        _, controllers, name = line.split(":", 2)
+        if controllers not in _CGROUP_FILES:
+            continue
+        limit_file, used_entry = _CGROUP_FILES[controllers]
+        group = Path(name.lstrip("/"))
+        for level in (group, *group.parents):
+            folder = root / "sys/fs/cgroup" / controllers / level
+            with contextlib.suppress(OSError, ValueError, KeyError):  # it has no limit
+                used = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))[used_entry]
+                amounts.append(int((folder / limit_file).read_text()) - int(used))
+    return max(0, min(amounts))
 
 
 def allow_open_files(least: int = 64) -> None:

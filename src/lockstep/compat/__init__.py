@@ -5,9 +5,13 @@ Use them as `compat.NAME`. Only `patching.py` and `kernels.py` replace a library
 
 from lockstep.compat.cuda import (
     abandon_graph_pool,
+    allocating_from_pool,
+    bytes_at,
     cublas_workspace_bytes,
     current_stream_id,
     free_cublas_workspaces,
+    hold_graph_pool,
+    release_graph_pool,
     set_cublas_workspace,
 )
 from lockstep.compat.distributed import (
@@ -93,6 +97,7 @@ from lockstep.compat.tensors import (
     norm_of_each,
     scale_each,
     version,
+    zero_each,
 )
 
 __all__ = [
@@ -103,12 +108,14 @@ __all__ = [
     "after_this_backward",
     "alias",
     "all_gather_in_place",
+    "allocating_from_pool",
     "allow_child_processes",
     "allow_recompiles",
     "attributes_with",
     "backward",
     "broadcast_each",
     "buffer_slots",
+    "bytes_at",
     "cast_from",
     "child_schedulers",
     "copy_each",
@@ -125,6 +132,7 @@ __all__ = [
     "has_pinned_thread_state",
     "has_step_hooks",
     "has_storage",
+    "hold_graph_pool",
     "is_optimizer_machinery",
     "is_sharded",
     "is_view",
@@ -140,6 +148,7 @@ __all__ = [
     "once_imported",
     "overlapping",
     "plain_sync_batchnorm",
+    "release_graph_pool",
     "remove_ddp_hooks",
     "replaced",
     "replacing_batch_norm",
@@ -174,4 +183,5 @@ __all__ = [
     "whole",
     "without_slow_decompositions",
     "wrap_in_ddp",
+    "zero_each",
 ]

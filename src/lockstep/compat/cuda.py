@@ -1,6 +1,7 @@
 """The private parts of torch's CUDA allocator, streams and libraries."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -10,6 +11,33 @@ def abandon_graph_pool(device: torch.device, pool: Any) -> None:
     """Stop allocating from the pool of a failed capture. torch 2.11 and 2.12 would go on as if it were running."""
     with suppress(RuntimeError):
         torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+def hold_graph_pool(device: torch.device, pool: Any) -> None:
+    """Make a pool live until `release_graph_pool`, with or without graphs. torch cannot revive one that has ended."""
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device.index, pool)  # it counts one more user
+    torch._C._cuda_endAllocateToPool(device.index, pool)
+
+
+def release_graph_pool(device: torch.device, pool: Any) -> None:
+    torch._C._cuda_releasePool(device.index, pool)
+
+
+@contextmanager
+def allocating_from_pool(device: torch.device, pool: Any) -> Iterator[None]:
+    """Take the current stream's new tensors from this pool. `torch.cuda.use_mem_pool` would miss autograd's thread."""
+    torch._C._cuda_beginAllocateCurrentStreamToPool(device.index, pool)
+    try:
+        yield
+    finally:
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        release_graph_pool(device, pool)
+
+
+def bytes_at(address: int, size: int, device: torch.device) -> torch.Tensor:
+    """Return a tensor of the bytes at this address. It does not own them."""
+    storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+    return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
 
 
 def free_cublas_workspaces() -> None:

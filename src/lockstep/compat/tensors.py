@@ -17,6 +17,12 @@ def copy_each(targets: Tensors, sources: Tensors) -> None:
         torch._foreach_copy_(list(targets), list(sources))
 
 
+def zero_each(targets: Tensors) -> None:
+    """Fill each target with zeros."""
+    if targets:
+        torch._foreach_zero_(list(targets))
+
+
 def add_each(targets: Tensors, sources: Tensors) -> None:
     """Add each source to its target, in place."""
     if targets:

@@ -20,7 +20,8 @@ _ROW = _ALIGN * 1021  # it fits a CPU's cache, and a prime keeps it out of step 
 _WORDS = {1: torch.int8, 2: torch.int16}  # by a value's size. Wider ones are read as int32
 _ROWS_IN_CACHE = 8
 _FEWEST_ROWS_IN_PLACE = 8
-_MOST_ROWS_AT_ONCE = 256  # it bounds the memory for copies
+_MOST_ROWS_AT_ONCE = 256
+_MOST_ROWS_JOINED = 32  # it bounds the memory for copies
 
 
 class _Piece(NamedTuple):
@@ -205,7 +206,7 @@ class _DeviceFold(_Fold):
         block: list[torch.Tensor] = []
         length = 0
         for start, words in small:
-            if length + len(words) > _MOST_ROWS_AT_ONCE * _ROW:
+            if length + len(words) > _MOST_ROWS_JOINED * _ROW:
                 self._close(block, length)
                 block = []
                 length = 0

@@ -3,6 +3,8 @@
 A graph freezes everything that Python decided while it was recorded. So the first call with each shape runs eagerly,
 the second is run both ways from the same state and compared, and the comparison is repeated now and then.
 A graph also holds the addresses of the model's tensors, so those are looked at after any of the user's code has run.
+
+The comparison takes little memory of its own: its eager run borrows the graphs', and large copies are kept on the host.
 """
 
 import time
@@ -26,6 +28,7 @@ from lockstep.errors import InputError, RunError
 MAX_GRAPHS = 32
 MAX_SHAPES = 256
 CHECK_SHARE = 0.005  # of the time
+MAX_UPDATE_BYTES = 2**30  # that an update may change. Its check holds two copies of them
 _SPARES = 32  # copies of a graph's outputs that are allocated at once
 _SMALL_BYTES = 8192
 _ALIGNMENT = 512  # of the allocator's blocks, in bytes
@@ -39,8 +42,20 @@ State = Callable[[], list[torch.Tensor]]
 class Recorder(Protocol):
     """Records functions on one device. `cuda_graphs.py` has the real one."""
 
-    def rehearse(self, function: Callable[[], Any]) -> Any:
+    can_lend: bool
+    """Whether eager code can run in the pool of memory that the graphs share."""
+
+    def rehearse(self, function: Callable[[], Any], in_pool: bool) -> Any:
         """Run eagerly, and raise if the function waits for the device."""
+
+    def lending(self) -> AbstractContextManager[None]:
+        """Return a context in which new tensors get their memory from the graphs' pool."""
+
+    def leftovers(self) -> list[torch.Tensor]:
+        """Return the memory in the pool that is in use, apart from the graphs' outputs."""
+
+    def copies_to_host(self, size: int) -> bool:
+        """Return whether a check is to keep its copies of so many bytes of state on the host."""
 
     def has_room(self, copies: int) -> bool:
         """Return whether a graph of what was rehearsed leaves memory for an eager run, and so many bytes more."""
@@ -80,6 +95,49 @@ class _Graph:
         return self.rebuild(iter(copies))
 
 
+class _Comparison:
+    """Runs functions from the same state, and puts that back after each. An outcome is a result and the state left."""
+
+    def __init__(self, on_host: bool) -> None:
+        self._device = "cpu" if on_host else None
+        self._state: list[torch.Tensor] = []
+        self._start: list[torch.Tensor] = []
+        self._end: list[torch.Tensor] = []
+
+    def begin(self, state: list[torch.Tensor]) -> None:
+        """Save this state. The last one's room is used again if it fits, as new memory is slow on the host."""
+        state = [tensor.detach() for tensor in state]
+        if _take_apart(state)[1] != _take_apart(self._state)[1]:
+            self._start = self._end = []  # freed first
+            self._start = [torch.empty_like(tensor, device=self._device) for tensor in state]
+            self._end = [torch.empty_like(tensor, device=self._device) for tensor in state]
+        self._state = state
+        self._copy_state_into(self._start)
+
+    @contextmanager
+    def undoing(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            compat.copy_each(self._state, self._start)
+
+    def outcome(self, run: Callable[[], Any]) -> Any:
+        """Return a copy of the outcome of `run`. The next call overwrites it."""
+        with self.undoing():
+            result = _copy(run())
+            self._copy_state_into(self._end)
+            return result, self._end
+
+    def gives(self, outcome: Any, run: Callable[[], Any]) -> bool:
+        """Return whether `run` has this outcome, in every bit."""
+        with self.undoing():
+            return pytree.same_bits(outcome, (run(), self._state))
+
+    def _copy_state_into(self, copies: list[torch.Tensor]) -> None:
+        for copy, tensor in zip(copies, self._state, strict=True):
+            copy.copy_(tensor)
+
+
 class Graphs:
     """All the graphs of one loop. They share their memory, so they are dropped together."""
 
@@ -96,6 +154,46 @@ class Graphs:
         """Whether code that could give a weight other memory has run since `follow_moves`."""
         self._weights = list(weights) if recorder is not None else []
         self._addresses = addresses_of(self._weights)
+        self._borrowers: set[Hashable] = set()  # whose tensors may still be in the graphs' memory
+        self._barred: set[Hashable] = set()  # those that have once left a tensor there
+
+    # Eager code may borrow the graphs' memory. A replay would overwrite any tensor that it leaves there, such as a
+    # cache. So `end_loans` comes before the next replay or recording, and drops the graphs if there is such a tensor.
+
+    def lend_to(self, borrower: Hashable) -> bool:
+        """Return whether this borrower may run in the graphs' memory now, and note the loan."""
+        if self.recorder is None or not self.recorder.can_lend or borrower in self._barred:
+            return False
+        self._borrowers.add(borrower)
+        self.may_have_moved = True
+        return True
+
+    def lending(self, borrower: Hashable) -> AbstractContextManager[None]:
+        """Return a context in which eager code takes its memory from the graphs', if this borrower may."""
+        return self.recorder.lending() if self.recorder is not None and self.lend_to(borrower) else nullcontext()
+
+    def lending_to_trial(self) -> AbstractContextManager[None]:
+        """Return `lending` for a check's own run of the step. The memory would only grow unless the step is a graph."""
+        steps = [replayer for replayer in self.replayers if replayer.runs_training_step]
+        return self.lending("trials") if steps and all(replayer.graphs for replayer in steps) else nullcontext()
+
+    def leftovers(self) -> list[torch.Tensor]:
+        """Return the memory that borrowers still hold among the graphs'."""
+        leftovers = self.recorder.leftovers() if self.recorder is not None and self._borrowers else []
+        if not leftovers:
+            self._borrowers.clear()
+        return leftovers
+
+    def end_loans(self) -> bool:
+        """Make it safe to replay and to record. Return whether the graphs had to be dropped for that.
+
+        A borrower that has left a tensor gets no more loans.
+        """
+        if not self.leftovers():
+            return False
+        self._barred |= self._borrowers
+        self.drop()
+        return True
 
     def follow_moves(self) -> None:
         """Drop the graphs if a weight has been given other memory, as by `parameter.data = ...`.
@@ -127,6 +225,7 @@ class Graphs:
         """Free their memory, and return False if they had none. Each is recorded again when it is next needed."""
         for replayer in self.replayers:
             replayer.graphs.clear()
+        self._borrowers.clear()  # the next graphs get other memory
         return self.recorder is not None and self.recorder.release()
 
 
@@ -139,6 +238,7 @@ class Replayer:
         self._owner = owner
         self._repeatable = repeatable
         self._training = training
+        self.runs_training_step = repeatable and training
         self.active = owner.recorder is not None
         """Whether it still tries to use graphs."""
         self.graphs: dict[Hashable, _Graph] = {}
@@ -165,6 +265,7 @@ class Replayer:
         """
         if self.active:
             if self._owner.may_have_moved:
+                self._owner.end_loans()
                 self._owner.follow_moves()
             tensors, shapes = _take_apart(inputs)
             graph = self.graphs.get((key, shapes))
@@ -202,11 +303,14 @@ class Replayer:
         if began < self._next_check and not now:
             return
         self._owner.follow_moves()
+        self._owner.may_have_moved = True  # so that the next replay still ends the loans
         # When a check is due depends on the clock, so the random numbers that a script draws next must not show it.
         with seeds.preserved(self._owner.device), self._or_giving_up():
+            comparison = None
             for graph in [graph for graph in self.graphs.values() if not graph.checked]:
                 graph.checked = True
-                if self._still_matches(graph):
+                comparison = comparison or _Comparison(self._copies_to_host(graph))
+                if self._still_matches(graph, comparison):
                     continue
                 if torch.is_deterministic_algorithms_warn_only_enabled():
                     raise _UnfitError("it has an op that is not deterministic, so its replays cannot be checked")
@@ -217,10 +321,23 @@ class Replayer:
                 )
         self._next_check = time.monotonic() + max(1.0, (time.monotonic() - began) / CHECK_SHARE)
 
-    def _still_matches(self, graph: _Graph) -> bool:
-        """Compare one graph with an eager run. Its copy of the state is freed before the next graph's is made."""
-        expected = _outcome(graph, partial(self._eager, graph, 0))
-        return self._replays_as(expected, graph, 0)
+    def _still_matches(self, graph: _Graph, comparison: _Comparison) -> bool:
+        """Compare one graph with an eager run."""
+
+        def eager_run() -> Any:
+            with self._owner.lending(self):
+                return self._eager(graph, 0)
+
+        comparison.begin(graph.state())
+        # The replay comes first, so that it cannot find this eager run's results in the memory that they share.
+        replayed = comparison.outcome(partial(self._trial_replay, graph, 0))
+        if comparison.gives(replayed, eager_run):
+            return True
+        self._require_equal_replays(comparison, replayed, graph, 0)
+        return False
+
+    def _copies_to_host(self, graph: _Graph) -> bool:
+        return self._owner.recorder is not None and self._owner.recorder.copies_to_host(_bytes(graph.state()))
 
     def _recover_from(self, error: RuntimeError) -> bool:
         """Remove the cause of an eager run's error if that can be done, and return whether to run it again."""
@@ -260,6 +377,8 @@ class Replayer:
                 )
             elif key in self._seen and self._owner.may_record:
                 self.graphs[key] = self._record(function, inputs, seed, state)
+            elif not self._repeatable and _bytes(state()) > MAX_UPDATE_BYTES:
+                self.active = False  # beside the step of so large a model, its few launches take no time
             else:
                 self._seen.add(key)
             size = _bytes(inputs)
@@ -275,19 +394,25 @@ class Replayer:
         recorder = self._owner.recorder
         static = _copy(inputs)
         graph = _Graph(function, state, static, pytree.tensors_in(static))
-        copies = 3 * _bytes(state())  # a comparison holds so many
+        on_host = self._copies_to_host(graph)
+        copies = 0 if on_host else 3 * _bytes(state())  # a comparison holds two, and needs room to compare
         if recorder is None or not recorder.has_room(copies):
             raise _UnfitError(_NO_ROOM)
+        comparison = _Comparison(on_host)
+        comparison.begin(state())
         try:
             seeds.reseed(seed, self._owner.device)
             untouched = seeds.host_state()
+            rehearse = partial(recorder.rehearse, partial(self._eager, graph, seed))
             with self._owner.refusing_moves():
-                expected = _outcome(graph, partial(recorder.rehearse, partial(self._eager, graph, seed)))
+                expected = comparison.outcome(partial(rehearse, in_pool=self._owner.lend_to(self)))
+                if self._owner.end_loans():  # that has also undone what a rehearsal prepares for the recording
+                    expected = comparison.outcome(partial(rehearse, in_pool=False))
             if seeds.host_state() != untouched:
                 raise _UnfitError("it draws random numbers on the host")
             if not recorder.has_room(copies):
                 raise _UnfitError(_NO_ROOM)
-            with Snapshot(state()):
+            with comparison.undoing():
                 # On a copy, as the function may change its inputs in place, and a later check needs them.
                 graph.outputs, graph.replay = recorder.record(lambda: function(_copy(static)))
         except (InputError, _UnfitError, torch.OutOfMemoryError):
@@ -297,25 +422,25 @@ class Replayer:
             raise _UnfitError(_first_line(error)) from None
         graph.output_tensors = pytree.tensors_in(graph.outputs)
         graph.rebuild = pytree.rebuilder(graph.outputs)
-        if not self._replays_as(expected, graph, seed):
-            raise _UnfitError("a replay gave other bits than the eager run")
-        return graph
+        replay = partial(self._trial_replay, graph, seed)
+        if comparison.gives(expected, replay):
+            return graph
+        self._require_equal_replays(comparison, comparison.outcome(replay), graph, seed)
+        raise _UnfitError("a replay gave other bits than the eager run")
 
-    def _replays_as(self, expected: Any, graph: _Graph, seed: int) -> bool:
-        """Return whether a replay gives the expected `_outcome`. Raise if replays differ among themselves."""
-
-        def gives(result: Any) -> bool:
-            with Snapshot(graph.state()):
-                return pytree.same_bits(result, (self._replay(graph, seed), graph.state()))
-
-        if gives(expected):
-            return True
+    def _require_equal_replays(self, comparison: _Comparison, replayed: Any, graph: _Graph, seed: int) -> None:
+        """Raise if another replay does not give the outcome of the one that has been `replayed`."""
         # Two replays run no Python, so only a kernel can make them differ. torch cannot flag an extension's.
-        if gives(_outcome(graph, partial(self._replay, graph, seed))):
-            return False
+        if comparison.gives(replayed, partial(self._trial_replay, graph, seed)):
+            return
         if not torch.is_deterministic_algorithms_warn_only_enabled():  # else it has been said
             self._owner.notices.leave_promise(f"the {self._name} has a kernel that gives other bits each time")
         raise _UnfitError("it is not deterministic, so its replays cannot be checked")
+
+    def _trial_replay(self, graph: _Graph, seed: int) -> Any:
+        """Replay for a comparison. That must go on even if an eager run has left tensors in the graphs' memory."""
+        with Snapshot(self._owner.leftovers()):
+            return self._replay(graph, seed)
 
     def _replay(self, graph: _Graph, seed: int) -> Any:
         # A graph draws only on its device. After the update, a loop's body draws from the host's generators too.
@@ -367,13 +492,6 @@ def _room_for(tensors: list[torch.Tensor]) -> list[tuple[torch.Tensor, ...]]:
         row_bytes = -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
         blocks.append(tensor.new_empty(_SPARES, row_bytes // tensor.itemsize)[:, : len(tensor)])
     return list(zip(*(block.unbind() for block in blocks), strict=True))
-
-
-def _outcome(graph: _Graph, run: Callable[[], Any]) -> Any:
-    """Return a copy of what `run` returns and of the state that it leaves. The state is then put back."""
-    state = graph.state()
-    with Snapshot(state):
-        return _copy((run(), state))
 
 
 def _copy(value: Any) -> Any:

@@ -89,7 +89,7 @@ class Slot:
     def eagerly(self) -> AbstractContextManager[Any]:
         """Return a context for a run that neither records nor checks a graph.
 
-        Only inside it may `backward` change the `tensors`.
+        Only inside it may `backward` do what cannot be undone by restoring the `tensors`, such as sending them.
         """
         return NO_CONTEXT
 

@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +73,8 @@ class Replica:
         self.attributes = Attributes(self.model)
         self.channels_last: list[torch.nn.Parameter] = []
         """The weights that have been given that layout."""
+        self.borrowing_memory: Callable[[], AbstractContextManager[None]] = nullcontext
+        """A check runs the step inside this. While a loop has CUDA graphs, it lends their memory."""
 
     def faster_as_channels_last(self) -> list[torch.nn.Parameter]:
         """Return the convolutions' weights, if the run may make them channels-last on this device and gains by it."""

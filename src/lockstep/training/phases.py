@@ -87,9 +87,11 @@ class Phases:
         heap = nullcontext() if self._device.type == "cuda" else reusing_memory()
         with heap, self._state.modes.using(training=True):
             self._clock.lap("setup")
+            self._replica.borrowing_memory = self.graphs.lending_to_trial
             try:
                 yield
             finally:
+                self._replica.borrowing_memory = nullcontext
                 self._release()
 
     # One step
@@ -235,7 +237,7 @@ class Phases:
         trained = sum(parameter.numel() for parameter in self._state.names if parameter.requires_grad)
         if trained <= _MOST_PARAMETERS_FOR_GRAPHS:
             return recorder
-        self._runtime.notices.say("The model is large, so it runs without CUDA graphs, which would mostly cost memory.")
+        self._runtime.notices.say("The model is large, so it runs without CUDA graphs, which would be slow to check.")
         return None
 
     def _keep_graphs_if_useful(self, temporaries_at_start: tuple[int, int]) -> None:
@@ -245,7 +247,7 @@ class Phases:
             self.turn_graphs_off()
             self.graphs.recorder = None
             self._runtime.notices.say(
-                "The step's tensors are large, so it runs without CUDA graphs, which would mostly cost memory. "
+                "The step's tensors are large, so it runs without CUDA graphs, which would not speed it up. "
                 "Set graphs=True to record them anyway."
             )
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 from accelerate.state import PartialState
-from accelerate.utils import DistributedType, extract_model_from_parallel
+from accelerate.utils import AutocastKwargs, DistributedType, extract_model_from_parallel
 from transformers import TrainingArguments, training_args
 
 from lockstep import compat
@@ -101,6 +101,9 @@ def prepare_models(trainer: Any, precision: str, device: torch.device) -> None:
     accelerator.state.device = device
     accelerator.state._mixed_precision = "no" if precision == "fp32" else precision
     accelerator.native_amp = precision != "fp32"
+    if trainer.args.gradient_checkpointing and accelerator.autocast_handler is None:
+        # Autocast would keep a 16-bit copy of every weight through the forward pass, which no checkpoint reads again.
+        accelerator.autocast_handler = AutocastKwargs(cache_enabled=False)
     accelerator._models.clear()
     for model in (trainer.model, *others):
         extract_model_from_parallel(model, keep_fp32_wrapper=False)  # it may have been prepared for another precision

@@ -183,13 +183,14 @@ class _FlatSlot(Slot):
 
 
 class _StreamingSlot(_FlatSlot):
-    """Moves the gradients during the backward pass, if the micro-batch runs eagerly."""
+    """Moves the gradients during the backward pass. They are also sent then, if the micro-batch runs eagerly."""
 
     def __init__(
         self, parameters: list[nn.Parameter], flat: Flat, adds: bool, role: Role, stream: GradientStream
     ) -> None:
         super().__init__(parameters, flat, adds, role)
-        self._stream = stream
+        self._eager_stream = stream
+        self._stream: GradientStream | None = None  # of the run that is under way
         self._is_eager = False
 
     @contextmanager
@@ -201,15 +202,18 @@ class _StreamingSlot(_FlatSlot):
             self._is_eager = False
 
     def collecting(self) -> AbstractContextManager[Any]:
-        self._stream.restart()
+        self._eager_stream.restart()
+        self._stream = self._eager_stream if self._is_eager else None
         return super().collecting()
 
     def backward(self, loss: torch.Tensor, scale: torch.Tensor, only: list[nn.Parameter] | None) -> None:
-        with self._stream.moving(loss) if self._is_eager else nullcontext():
+        # A run that records or checks a graph is undone afterwards, so it must neither send nor be remembered.
+        self._stream = self._stream or self._eager_stream.for_graph()
+        with self._stream.moving(loss):
             super().backward(loss, scale, only)
 
     def add(self, buffer_change: torch.Tensor | None, loss: torch.Tensor) -> bytes:
-        if not self._is_eager:
+        if self._stream is None:
             return super().add(buffer_change, loss)
         used = self._stream.finish(buffer_change, loss)
         self._clear_grads()

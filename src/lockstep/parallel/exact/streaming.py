@@ -78,6 +78,10 @@ class GradientStream:
         self._expected: set[int] = set()  # the parameters in the loss's graph
         self._kinds: set[type] = set()  # of the nodes in that graph
 
+    def for_graph(self) -> "GradientStream":
+        """Return a new stream into the same vector, which sends nothing."""
+        return GradientStream(self._history, self._flat, self._adds, send=None)
+
     def restart(self) -> None:
         """Begin a try. A micro-batch runs again after an op that torch refused, or once graphs have made room."""
         if self._is_final:
