@@ -207,6 +207,7 @@ def test_graphs_give_the_bits_of_eager_steps(tmp_path, monkeypatch):
     monkeypatch.setattr(metrics, "is_host", lambda device: False)  # as on a GPU, no value is read in the step
     assert toys.fit(tmp_path / "graphs", **options)["weights_sha256"] == expected
     assert cuda_graphs.recorder_for(None, None).replays > 30
+    assert toys.fit(tmp_path / "graphs on three", 3, **options)["weights_sha256"] == expected
 
 
 def with_hook(action):

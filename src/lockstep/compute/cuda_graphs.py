@@ -212,7 +212,7 @@ class CudaRecorder:
         except Exception:
             self._recover()
             raise
-        self._pool.outputs += [tensor.detach() for tensor in pytree.tensors_in(outputs) if _has_storage(tensor)]
+        self._pool.outputs += [tensor.detach() for tensor in pytree.tensors_in(outputs) if _is_plain(tensor)]
         self._pooled = max(self._pooled, self._need)
         return outputs, graph.replay
 
@@ -265,7 +265,7 @@ class CudaRecorder:
             torch.zeros(1, device=self._device)
 
 
-def _has_storage(tensor: torch.Tensor) -> bool:
+def _is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor) is torch.Tensor and tensor.layout == torch.strided
 
 
