@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import random
 from functools import partial
 from types import SimpleNamespace
@@ -9,8 +10,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from hypothesis import example, given, settings
-from hypothesis import strategies as st
 from support import losses, toys
 from torch import nn, optim
 from torch.optim import lr_scheduler
@@ -159,23 +158,32 @@ NOT_AS_A_PLAIN_LOOP = {"random augmentation", "dropout", "BatchNorm"}  # other d
 LOSSES = {"one for each example": losses.each} | losses.OF_THE_WHOLE_BATCH | losses.DEPENDING_ON_THE_CUT
 
 
-def pick(pool):
-    return st.sampled_from(list(pool))
+def random_jobs(count, seed, loss_names, layer_names):
+    """Each choice goes through all its values before it repeats one, so that few jobs have many different pairs."""
+    chance = random.Random(seed)
 
+    def in_turns(values):
+        return itertools.chain.from_iterable(chance.sample(list(values), len(values)) for _ in itertools.count())
 
-JOBS = st.builds(
-    SimpleNamespace,
-    dataset=pick(DATASETS),
-    batch=pick(BATCHES),
-    layers=st.lists(pick(LAYERS), min_size=1, max_size=3),
-    loss=pick(LOSSES),
-    optimizer=pick(OPTIMIZERS),
-    scheduler=pick(SCHEDULERS),
-    micro_batch_size=st.sampled_from([2, 3, 6]),
-    drop_last=st.booleans(),
-    clip=st.sampled_from([None, 0.5]),
-    stop=st.integers(1, 5),
-)
+    choices = {
+        "dataset": in_turns(DATASETS),
+        "batch": in_turns(BATCHES),
+        "loss": in_turns(loss_names),
+        "optimizer": in_turns(OPTIMIZERS),
+        "scheduler": in_turns(SCHEDULERS),
+        "micro_batch_size": in_turns([2, 3, 6]),
+        "drop_last": in_turns([False, True]),
+        "clip": in_turns([None, 0.5]),
+        "stop": in_turns(range(1, 6)),
+    }
+    layers, depths = in_turns(layer_names), in_turns([1, 2, 3])
+    return [
+        SimpleNamespace(
+            layers=list(itertools.islice(layers, next(depths))),
+            **{name: next(values) for name, values in choices.items()},
+        )
+        for _ in range(count)
+    ]
 
 
 def step(loss, model, batch):
@@ -238,15 +246,28 @@ REPEATED_NOISY_SAMPLE = SimpleNamespace(
 )
 
 
-@settings(max_examples=40)
-@example(job=REPEATED_NOISY_SAMPLE)
-@given(job=JOBS)
-def test_a_random_job_matches_a_plain_loop_and_keeps_its_bits_or_is_refused(tmp_path_factory, job):
-    whole, resumed = tmp_path_factory.mktemp("whole"), tmp_path_factory.mktemp("resumed")
-    if "a hidden state" in job.layers or job.loss in losses.DEPENDING_ON_THE_CUT:
-        with pytest.raises(lockstep.InputError, match=r"carries .*hidden|depends on how the batch is cut"):
-            toys.trainer(whole, **options(job)).fit()
-        return
+SOUND_LOSSES = [name for name in LOSSES if name not in losses.DEPENDING_ON_THE_CUT]
+SOUND_LAYERS = [name for name in LAYERS if name != "a hidden state"]
+SOUND_JOBS = random_jobs(16, 0, SOUND_LOSSES, SOUND_LAYERS)
+UNSOUND_JOBS = random_jobs(len(losses.DEPENDING_ON_THE_CUT), 1, losses.DEPENDING_ON_THE_CUT, LAYERS)
+for carrying_job in random_jobs(3, 2, SOUND_LOSSES, SOUND_LAYERS):
+    carrying_job.layers.insert(1, "a hidden state")
+    UNSOUND_JOBS.append(carrying_job)
+
+
+def name_of(job):
+    return f"{job.dataset}, {job.loss}"
+
+
+@pytest.mark.parametrize("job", UNSOUND_JOBS, ids=name_of)
+def test_a_random_job_that_depends_on_the_cut_is_refused(tmp_path, job):
+    with pytest.raises(lockstep.InputError, match=r"carries .*hidden|depends on how the batch is cut"):
+        toys.trainer(tmp_path, **options(job)).fit()
+
+
+@pytest.mark.parametrize("job", [REPEATED_NOISY_SAMPLE, *SOUND_JOBS], ids=name_of)
+def test_a_random_job_matches_a_plain_loop_and_keeps_its_bits(tmp_path, job):
+    whole, resumed = tmp_path / "whole", tmp_path / "resumed"
     toys.fit(whole, **options(job))
     assert "Warning" not in (whole / "train.log").read_text()
     assert not lockstep.Run(whole).launches()[0]["outside_promise"]
