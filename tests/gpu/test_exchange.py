@@ -15,6 +15,7 @@ from lockstep.checkpoint import checkpointer
 from lockstep.checks import trial
 from lockstep.cluster import world
 from lockstep.job import replica
+from lockstep.training import session
 
 TOKENS = torch.ones(64, 512, dtype=torch.long)
 
@@ -55,7 +56,12 @@ def stock_ddp():
 
 
 class EnoughError(Exception):
-    """Ends a loop with no save."""
+    """Ends a loop early."""
+
+
+def never_save_after_an_error():
+    """It would write and hash gigabytes of zeros."""
+    session.Session._save_finished_steps = lambda *arguments: False
 
 
 def test_a_llama_on_eight_ranks_needs_at_most_5_percent_more_memory_than_under_ddp(null_gpu, tmp_path):
@@ -73,6 +79,7 @@ def test_a_llama_on_eight_ranks_needs_at_most_5_percent_more_memory_than_under_d
         # These take no memory on the GPU, but would move 4 GB through the host for each rank.
         replica.Replica._first_weights = lambda *arguments: {}
         replica.models.load = checkpointer.Checkpointer.prepare = trial.checksum = lambda *arguments: 0
+        never_save_after_an_error()
         return lockstep.launch(exact, 8), stock_ddp()
 
     outcome = null_gpu.call(main, gpus=8, env={"NCCL_SOCKET_IFNAME": "lo"})
@@ -98,6 +105,7 @@ def wide():
 )
 def test_buckets_go_during_the_backward_pass_in_calls_that_pair_up(null_gpu, tmp_path, hosts, micro_batches, options):
     def main():
+        never_save_after_an_error()
         own, calls = world.current(), []
         own.hosts, own.host = list(hosts), hosts[own.rank]
 
@@ -125,6 +133,7 @@ def test_buckets_go_during_the_backward_pass_in_calls_that_pair_up(null_gpu, tmp
 
 def test_a_gradient_from_another_stream_stays_until_the_pass_has_ended(null_gpu, tmp_path):
     def main():
+        never_save_after_an_error()
         side, kept = torch.cuda.Stream(), []
 
         def step(model, batch):

@@ -1,6 +1,7 @@
 """Sharding on the null runtime: memory, graphs and NCCL's calls."""
 
 import gc
+import importlib
 import resource
 import signal
 
@@ -54,7 +55,11 @@ def test_a_7b_llama_trains_on_eight_gpus_and_never_has_to_fit_on_one(null_gpu, t
             trainer.fit()
         return sum(p.nbytes for p in trainer.model.parameters()), null_cuda.counters()
 
-    outcome = null_gpu.call(lambda: on_ranks(main, 8), gpus=8, memory_mb=80_000)
+    def launch():
+        importlib.import_module("transformers.models.llama.modeling_llama")  # once, for all the ranks
+        return on_ranks(main, 8)
+
+    outcome = null_gpu.call(launch, gpus=8, memory_mb=80_000)
     for weights, counters in outcome.value:
         assert counters.peak_device_bytes < weights == 4 * 6_738_415_616
         assert 2**30 < counters.peak_pinned_bytes <= 8 * 2**30
