@@ -14,7 +14,7 @@ test: .venv/installed-dev
 	$(BIN)/python -m compileall -q src
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 	@if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/pytest $(GPU_TESTS); \
-	else $(BIN)/python -m tests.null_cuda --if-available $(BIN)/pytest -n 2 $(GPU_TESTS); fi
+	else $(BIN)/python -m tests.null_cuda --if-available $(BIN)/pytest -n 2 --dist worksteal $(GPU_TESTS); fi
 
 quick: .venv/installed-dev
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -q -n 2 --dist loadfile @tests/quick.txt

@@ -1,19 +1,25 @@
 import gc
 import os
 import sys
-from collections import Counter
 from pathlib import Path
 
 import null_cuda
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
-from support.jobs import unavailable
+from hypothesis.internal.conjecture import providers
+from support import huge_pages
+from support.jobs import ForkedReplay, unavailable
+
+from lockstep.tools import rerun
 
 settings.register_profile(
     "lockstep", derandomize=True, deadline=None, database=None, max_examples=50, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("lockstep")
+# Hypothesis also draws the constants that it finds in the project's imported modules. Its examples would then change
+# with any edit of the source, and with the tests that a worker has run before.
+providers._get_local_constants = providers.Constants
 torch.set_num_threads(1)
 # With more ranks than cores, gloo's thread wakes, displaces the thread that holds its lock, and spins on that lock.
 # Under this policy, which the tests' processes inherit, a thread that wakes displaces none.
@@ -23,11 +29,23 @@ sys.path.append(startup := str(Path(__file__).parent / "support" / "startup"))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), startup]))
 
 
+def places_in_the_run(files, root):
+    """Return a number for each file to sort it by. Workers take whole files, in that order.
+
+    The cluster's and the store's tests mostly wait, so they are spread among those that keep the cores busy.
+    With the quick files last, no core waits at the end for a long test on the other.
+    """
+    quick = {root / name for name in (root / "tests/quick.txt").read_text().split()}
+    waiting = {file for file in files - quick if file.parent.name in ("cluster", "storage")}
+    places = dict.fromkeys(quick, 1.0)
+    for group, share in ((waiting, 0.7), (files - quick - waiting, 1.0)):
+        places |= {file: share * number / len(group) for number, file in enumerate(sorted(group))}
+    return places
+
+
 def pytest_collection_modifyitems(config, items):
-    # Workers take whole files. With the quick ones last, no core waits at the end for a long test on the other.
-    quick = {config.rootpath / name for name in Path(__file__).with_name("quick.txt").read_text().split()}
-    tests_in = Counter(item.path for item in items)
-    items.sort(key=lambda item: (item.path in quick, -tests_in[item.path], item.path))
+    places = places_in_the_run({item.path for item in items}, config.rootpath)
+    items.sort(key=lambda item: (places[item.path], item.path))
     gc.set_threshold(700, 10, 10)  # Python's own again, in a worker that has imported that sitecustomize
     if torch.cuda.device_count() == 0:  # counting does not start CUDA, so tests can still fork
         for item in items:
@@ -40,6 +58,22 @@ def cache_folder(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("LOCKSTEP_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def cheap_forks():
+    huge_pages.renew()
+
+
+@pytest.fixture
+def forked_replays(monkeypatch):
+    """Have `verify`, `replay` and `why` run a Python command in a fork, which need not import torch again."""
+    start = rerun._start
+
+    def fork_or_start(command, environment, log):
+        return (ForkedReplay if log and command[0] == sys.executable else start)(command, environment, log)
+
+    monkeypatch.setattr(rerun, "_start", fork_or_start)
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,5 @@
 """`from_lightning`. The expected values are those of Lightning's own Trainer, on one device and the whole batch."""
 
-import os
 import sys
 from functools import partial
 
@@ -11,7 +10,7 @@ import torchmetrics
 from PIL import Image
 from sklearn.metrics import f1_score
 from support import plain, toys
-from support.cli import REPOSITORY, lockstep_here, python, succeeded
+from support.cli import lockstep_here, python, succeeded
 from support.lightning_modules import (
     TRAIN,
     VAL,
@@ -115,11 +114,11 @@ def test_equal_bits_on_three_ranks_after_a_kill_in_the_middle_of_an_epoch(tmp_pa
     assert [launch["outside_promise"] for launch in lockstep.Run(tmp_path / "b").launches()] == [[], []]
 
 
-def test_a_run_is_verified_and_its_branch_has_its_bits(tmp_path, capfd, monkeypatch):
+@pytest.mark.usefixtures("forked_replays")
+def test_a_run_is_verified_and_its_branch_has_its_bits(tmp_path, capfd):
     parent = lockstep.launch(lambda: with_everything(tmp_path / "a", keep_checkpoints=2).fit(), 3)
     branch = with_everything(tmp_path / "b", branch_from=f"{tmp_path / 'a'}@9").fit()
     assert branch["weights_sha256"] == parent["weights_sha256"]
-    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY / "tests"), prepend=os.pathsep)
     command = sys.executable, "-m", "support.lightning_modules", "other"
     succeeded(lockstep_here(capfd, "verify", tmp_path / "a", "--", *command))
 

@@ -201,6 +201,7 @@ def test_looking_at_a_running_thread_survives_garbage_collection(start):
         return descend(depth - 1) if depth else [Cycle(), time.sleep(0)]
 
     def main():
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))  # so that a thread that wakes gets its turn at once
         gc.freeze()
         gc.set_threshold(20)
         watched = threading.get_ident()

@@ -13,15 +13,17 @@ from support.jobs import (
     DIGITS,
     HELD_DIGITS,
     LOCKSTEP,
+    SLOW_DIGITS,
     TORCHRUN,
+    await_idle_reports,
     bits_of,
     command_line,
     free_ports,
     held_pid,
     rows_of,
     summary_of,
-    wait_for,
 )
+from support.slurm import wait_for
 
 LOOK = shlex.join([*LOCKSTEP, "doctor", "--dry-run"])
 TRAIN = shlex.join([*LOCKSTEP, *DIGITS])
@@ -60,8 +62,8 @@ def submit(start, slurm):
 def held_job(slurm, submit, tmp_path):
     """Submit HELD_DIGITS on two nodes, and wait until it crawls."""
 
-    def held_job(*flags, train=()):
-        job = submit("--nodes", 2, *flags, "--", *HELD_DIGITS, *train)
+    def held_job(*flags, train=HELD_DIGITS):
+        job = submit("--nodes", 2, *flags, "--", *train)
         wait_for(lambda: held_pid(tmp_path, 1, 2), lambda: f"step 20:\n{output(tmp_path, job)}")
         return job
 
@@ -83,7 +85,7 @@ def finish_after_requeue(slurm, folder, job):
 
 
 def test_a_preempted_job_saves_requeues_once_and_ends_with_the_same_bits(slurm, held_job, tmp_path, unbroken):
-    job = held_job(train=["--fresh"])
+    job = held_job(train=[*HELD_DIGITS, "--fresh"])
     slurm.run("scancel", "--signal=USR1", job)
     assert finish_after_requeue(slurm, tmp_path, job)["reason"] == "SIGUSR1"
     assert bits_of(tmp_path / "run") == unbroken
@@ -125,7 +127,8 @@ def test_a_cancelled_job_saves_and_stays_cancelled(slurm, held_job, tmp_path):
 
 
 def test_a_frozen_leader_is_named_and_the_job_fails(slurm, held_job, tmp_path):
-    job = held_job(train=["--hang-timeout", 4])
+    job = held_job(train=SLOW_DIGITS)
+    await_idle_reports()
     os.kill(wait_for(lambda: held_pid(tmp_path, 0, 2), "the leader"), signal.SIGSTOP)
     assert slurm.wait(job)["JobState"] == "FAILED"
     assert output(tmp_path, job).count("Rank 0 on node1 has given no sign of life") == 1

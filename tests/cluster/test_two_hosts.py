@@ -5,7 +5,19 @@ import signal
 import sys
 
 import pytest
-from support.jobs import DIGITS, HELD_DIGITS, TORCHRUN, bits_of, command_line, held_pid, kill, rows_of, summary_of
+from support.jobs import (
+    DIGITS,
+    HELD_DIGITS,
+    SLOW_DIGITS,
+    TORCHRUN,
+    await_idle_reports,
+    bits_of,
+    command_line,
+    held_pid,
+    kill,
+    rows_of,
+    summary_of,
+)
 from torch.distributed.elastic.rendezvous import dynamic_rendezvous
 
 from lockstep import InputError, Run, launch
@@ -34,21 +46,21 @@ def test_torchrun_across_two_hosts_gives_the_bits_of_one_process(start, tmp_path
 def test_a_run_resumes_with_no_shared_file_system_and_fsdp_says_it_needs_one(start, hosts, unbroken):
     alpha, beta = hosts
     run = alpha.from_outside(alpha.disk) / "run"
-    for words in (["--epochs", 2, "--shard-optimizer"], ["--epochs", 3, "--shard-optimizer"], []):
+    for words in (["--epochs", 1, "--shard-optimizer"], ["--epochs", 2, "--shard-optimizer"], []):
         jobs = by_hand(start, hosts, alpha.disk, *DIGITS, *words)
         assert [job.wait() for job in jobs] == [0, 0], jobs[0].output + jobs[1].output
-    assert "Resuming run at step 66" in jobs[0].output and bits_of(run) == unbroken
+    assert "Resuming run at step 44" in jobs[0].output and bits_of(run) == unbroken
 
     jobs = by_hand(start, hosts[::-1], alpha.disk, *DIGITS)
     assert [job.wait() for job in jobs] == [2, 2]
-    assert "saved up to step 220 on alpha, but rank 0 is now on beta" in jobs[0].output + jobs[1].output
+    assert "saved up to step 88 on alpha, but rank 0 is now on beta" in jobs[0].output + jobs[1].output
 
-    jobs = by_hand(start, hosts, alpha.disk, *DIGITS, "--epochs", 11, "--strategy", "ddp")
-    assert [job.wait() for job in jobs] == [0, 0] and summary_of(run)["step"] == 242
+    jobs = by_hand(start, hosts, alpha.disk, *DIGITS, "--epochs", 5, "--strategy", "ddp")
+    assert [job.wait() for job in jobs] == [0, 0] and summary_of(run)["step"] == 110
 
-    jobs = by_hand(start, hosts, alpha.disk, *DIGITS, "--epochs", 12, "--strategy", "fsdp")
+    jobs = by_hand(start, hosts, alpha.disk, *DIGITS, "--epochs", 6, "--strategy", "fsdp")
     assert [job.wait() for job in jobs] == [2, 2] and "fsdp" in jobs[0].output + jobs[1].output
-    assert summary_of(run)["step"] == 242 and not list(beta.from_outside(beta.disk).iterdir())
+    assert summary_of(run)["step"] == 110 and not list(beta.from_outside(beta.disk).iterdir())
 
 
 def test_doctor_sees_two_hosts_and_a_folder_that_they_do_not_share(start, hosts):
@@ -98,8 +110,9 @@ def test_a_node_does_not_inspect_its_stack_between_reading_and_writing_the_share
 
 
 def test_a_cut_cable_ends_both_hosts_with_a_reason(start, tmp_path, hosts):
-    leader, other = by_hand(start, hosts, tmp_path, *HELD_DIGITS, "--hang-timeout", 4)
+    leader, other = by_hand(start, hosts, tmp_path, *SLOW_DIGITS)
     leader.wait_until(lambda: held_pid(tmp_path, 1, 2), "step 20")
+    await_idle_reports()
     hosts[1].run("ip", "link", "set", "cable", "down")
     assert (leader.wait(), other.wait()) == (1, 1)
     assert "Rank 1 on beta has given no sign of life" in leader.output
@@ -110,8 +123,9 @@ def test_a_cut_cable_ends_both_hosts_with_a_reason(start, tmp_path, hosts):
 
 
 def test_a_frozen_rank_that_no_other_can_reach_ends_too(start, tmp_path, hosts):
-    leader, other = by_hand(start, hosts, tmp_path, *HELD_DIGITS, "--hang-timeout", 4)
+    leader, other = by_hand(start, hosts, tmp_path, *SLOW_DIGITS)
     leader.wait_until(lambda: held_pid(tmp_path, 1, 2), "step 20")
+    await_idle_reports()
     os.kill(other.pid, signal.SIGSTOP)
     assert (leader.wait(), other.wait()) == (1, 1)
     assert "Rank 1 on beta has given no sign of life" in leader.output and "Traceback" not in other.output

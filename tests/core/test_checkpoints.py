@@ -30,10 +30,15 @@ def unbroken(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def original_at_20(tmp_path_factory):
+    toys.fit(folder := tmp_path_factory.mktemp("at_20") / "run", checkpoint_every=10)
+    return folder
+
+
 @pytest.fixture
-def at_20(tmp_path):
-    toys.fit(tmp_path / "run", checkpoint_every=10)
-    return tmp_path / "run"
+def at_20(original_at_20, tmp_path):
+    return shutil.copytree(original_at_20, tmp_path / "run")
 
 
 @pytest.fixture

@@ -1,12 +1,11 @@
 """Several optimizers, phases, closures and batch_loss: against plain loops, and with equal bits after a kill."""
 
-import os
 import sys
 
 import pytest
 import torch
 from support import plain, toys
-from support.cli import REPOSITORY, lockstep_here, succeeded
+from support.cli import lockstep_here, succeeded
 from support.step_kinds import (
     KINDS,
     Gan,
@@ -143,9 +142,9 @@ def test_each_kind_has_equal_bits_on_three_ranks_after_a_kill(tmp_path, kind):
 
 
 @pytest.mark.parametrize("kind", ["Muon", "phases", "SAM", "batch_loss"])
-def test_each_kind_is_verified(tmp_path, capfd, monkeypatch, kind):
+@pytest.mark.usefixtures("forked_replays")
+def test_each_kind_is_verified(tmp_path, capfd, kind):
     toys.fit(tmp_path, 3, **with_everything(kind))
-    monkeypatch.setenv("PYTHONPATH", str(REPOSITORY / "tests"), prepend=os.pathsep)
     succeeded(lockstep_here(capfd, "verify", tmp_path, "--", sys.executable, "-m", "support.step_kinds", kind, "other"))
 
 

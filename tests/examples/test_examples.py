@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.cli import REPOSITORY, lockstep_apart, python, succeeded
+from support.cli import REPOSITORY, lockstep_apart, lockstep_here, python, succeeded
 
 import lockstep
 
@@ -39,11 +39,13 @@ def test_the_ddp_script_and_its_lockstep_version_both_learn(tmp_path):
     assert lockstep.Run("runs/from_ddp").summary["weights_sha256"] == on_two["weights_sha256"]
 
 
-def test_the_own_recipe_serves_each_command_in_its_docstring():
+def test_the_own_recipe_serves_each_command_in_its_docstring(capfd):
     pytest.importorskip("onnxscript")
     source = Path(shutil.copy(EXAMPLES / "own_recipe.py", ".")).read_text()
     lines = re.findall(r"^ *lockstep (.*)", source, re.MULTILINE)
-    _, scores, answer, _ = (succeeded(lockstep_apart(*shlex.split(line))).out for line in lines)
+    *others, export = map(shlex.split, lines)
+    _, scores, answer = (succeeded(lockstep_here(capfd, *words)).out for words in others)
+    succeeded(lockstep_apart(*export))
 
     assert float(re.search(r"accuracy (\S+)", scores)[1]) > 0.95
     # At radius 0.5, arm 2 of 4 is at the angle pi + 4 * 0.5, which is the point (0.21, -0.45).

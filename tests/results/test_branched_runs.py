@@ -39,6 +39,7 @@ def verify(capfd, *flags):
     return lockstep_here(capfd, "verify", "changed", *flags, "--", *script)
 
 
+@pytest.mark.usefixtures("forked_replays")
 def test_a_branch_is_compared_with_its_parent_and_replayed_from_its_fork_with_its_skips(capfd):
     before = contents(".")
     found = lines(succeeded(verify(capfd, "--full")))
@@ -61,6 +62,7 @@ def test_without_its_parent_a_branch_s_fork_is_taken_on_trust_and_an_inherited_b
     assert result.status == 3 and "not verifiable  the fork at step 24" in result.out
 
 
+@pytest.mark.usefixtures("forked_replays")
 def test_a_branch_that_has_lost_its_fork_is_replayed_from_its_parent_s_checkpoint(capfd):
     shutil.rmtree("changed/checkpoints/step-00000010")
     assert any(line.startswith("ok steps 11 to 20") for line in lines(succeeded(verify(capfd, "--full"))))

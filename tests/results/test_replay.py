@@ -56,6 +56,7 @@ def test_replay_puts_the_mislabelled_sample_first_and_stops_in_its_step(spike, t
     assert Run("a-2").summary["skipped_steps"] == [spike] and min(Run("a-2").losses()) == 25
 
 
+@pytest.mark.usefixtures("forked_replays")
 def test_a_loss_that_is_not_the_run_s_is_a_mismatch(spike, capfd):
     losses = Run("a").path / "losses.csv"
     losses.write_text(re.sub(r"(?m)^3,.*", "3,0.5", losses.read_text()))

@@ -87,6 +87,7 @@ def test_a_killed_and_resized_run_passes_and_is_left_untouched(run, capfd, tmp_p
     assert not list((tmp_path / "scratch").iterdir())
 
 
+@pytest.mark.usefixtures("forked_replays")
 def test_a_changed_sample_that_the_fingerprint_misses_fails_in_the_replay(run, capfd):
     shutil.rmtree(run / "checkpoints" / "step-00000020")
     result = verify(capfd, run, changed=40)
@@ -95,6 +96,7 @@ def test_a_changed_sample_that_the_fingerprint_misses_fails_in_the_replay(run, c
     assert line(result, "steps 16 to 24").startswith("FAILED steps 16 to 24: the run and its replay part at step")
 
 
+@pytest.mark.usefixtures("forked_replays")
 def test_changed_data_fails_with_the_resume_message(run, capfd):
     result = verify(capfd, run, changed=0)
     assert result.status == 1
@@ -125,6 +127,7 @@ def test_new_weights_with_a_summary_to_match_fail_against_the_checkpoint(run, ca
     assert "the last checkpoint has" in line(lockstep_here(capfd, "verify", run), "model.safetensors")
 
 
+@pytest.mark.usefixtures("forked_replays")
 def test_forged_checksums_do_not_survive_the_replay_and_later_spans_start_afresh(run, capfd):
     first = run / "checkpoints" / "step-00000015"
     nudge(first / "best.safetensors")
@@ -138,6 +141,7 @@ def test_forged_checksums_do_not_survive_the_replay_and_later_spans_start_afresh
     assert "step 22: the loss is 1" in line(result, "steps 16 to 24")
 
 
+@pytest.mark.usefixtures("forked_replays")
 def test_forged_weights_and_optimizer_state_are_found_by_the_replay(run, capfd):
     shutil.rmtree(run / "checkpoints" / "step-00000015")
     middle, last = Run(run).checkpoints()
@@ -151,6 +155,7 @@ def test_forged_weights_and_optimizer_state_are_found_by_the_replay(run, capfd):
     assert "step 24: the weights differ in 5.weight" in line(result, "steps 21 to 24")
 
 
+@pytest.mark.usefixtures("forked_replays")
 def test_a_run_whose_checkpoints_were_deleted_is_replayed_to_its_weights(run, capfd):
     shutil.rmtree(run / "checkpoints")
     result = verify(capfd, run)
@@ -170,6 +175,7 @@ def test_nothing_that_the_run_folder_names_is_run(run, capfd, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.usefixtures("forked_replays")
 def test_steps_outside_the_promise_are_not_verifiable_and_the_rest_are_replayed(tmp_path, capfd):
     run = tmp_path / "run"
     train(run, 2, steps=10, strategy="ddp", ema=0.9)
@@ -182,12 +188,14 @@ def test_steps_outside_the_promise_are_not_verifiable_and_the_rest_are_replayed(
     assert line(result, "steps 11 to 15").startswith("ok")
 
 
+@pytest.mark.usefixtures("forked_replays")
 def test_a_clipped_fsdp_run_is_replayed_as_one_on_one_process(tmp_path, capfd):
     train(tmp_path / "run", 3, steps=10, strategy="fsdp", clip_grad_norm=0.1, ema=0.9)
     result = verify(capfd, tmp_path / "run", steps=10, clip_grad_norm=0.1, ema=0.9)
     assert result.status == 0 and "the same bits on 1 process" in line(result, "steps 6 to 10")
 
 
+@pytest.mark.usefixtures("forked_replays")
 def test_steps_from_another_torch_are_not_verifiable_even_if_the_bits_would_match(run, capfd):
     edit_json(run / "launches.jsonl", lambda launch: launch["versions"].update(torch="2.0.0"))
     result = verify(capfd, run)
@@ -203,12 +211,14 @@ def test_a_run_with_no_checkpoint_is_not_verifiable(tmp_path, capfd):
     assert "no whole checkpoint" in result.out
 
 
+@pytest.mark.usefixtures("forked_replays")
 def test_a_run_that_only_a_time_limit_ended_is_replayed_to_that_step(tmp_path, capfd):
     settings = {"time_limit": "1h", "checkpoint_every": "1h", "ema": 0.9}
     train(tmp_path / "run", body=lambda trainer, progress: progress.step == 11 and trainer.stop(), **settings)
     assert line(succeeded(verify(capfd, tmp_path / "run", **settings)), "steps 1 to 11").startswith("ok")
 
 
+@pytest.mark.usefixtures("forked_replays")
 def test_a_checkpoint_from_the_middle_of_a_validation_passes(tmp_path, capfd, monkeypatch):
     run, read = tmp_path / "run", Points.__getitem__
 
@@ -248,6 +258,7 @@ def test_a_built_in_recipe_is_replayed_from_step_0_when_it_has_one_checkpoint(tm
     assert contents(run) == before
 
 
+@pytest.mark.usefixtures("forked_replays")
 def test_data_that_has_moved_is_asked_for_but_changed_classes_and_scores_fail(tmp_path, capfd):
     data, run = class_folders(tmp_path / "data"), tmp_path / "run"
     small = ["--model", "test_resnet", "--image-size", 16, "--steps", 2, "--batch-size", 4, "--nproc", 1]
@@ -265,6 +276,7 @@ def test_data_that_has_moved_is_asked_for_but_changed_classes_and_scores_fail(tm
 
 
 @pytest.mark.skipif(torch.cuda.device_count() > 0, reason="needs a machine with no GPU")
+@pytest.mark.usefixtures("forked_replays")
 def test_a_gpu_run_is_not_verifiable_without_a_gpu(run, capfd):
     edit_json(run / "launches.jsonl", lambda launch: launch.update(device="cuda (H200)"))
     result = verify(capfd, run, device="cuda")

@@ -68,6 +68,7 @@ def test_a_run_goes_on_from_an_empty_disk_on_three_ranks_and_is_pruned(objects, 
     assert lockstep.Run(url).summary["metrics"]["test"]["loss"] == unbroken.summary["best"]["value"]
 
 
+@pytest.mark.usefixtures("forked_replays")
 def test_every_command_takes_a_url(server, new_machine, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     url = "s3://bucket/all/digits"

@@ -10,10 +10,12 @@ from lockstep.recipes.digits import Digits
 
 @dataclass
 class Held(Digits):
+    pause: float = 1.0
+
     def train(self, trainer):
         for progress in trainer.steps():
             if progress.step >= 20 and not Path("go").exists():
                 note = Path(f"{os.getpid()}.tmp")
                 note.write_text(str(os.getpid()))
                 note.replace(f"rank-{trainer.rank}-of-{trainer.world_size}")
-                time.sleep(1)
+                time.sleep(self.pause)

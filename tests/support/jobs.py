@@ -5,6 +5,7 @@ import contextlib
 import json
 import multiprocessing
 import os
+import runpy
 import shutil
 import socket
 import subprocess
@@ -22,9 +23,10 @@ LOCKSTEP = [sys.executable, "-m", "lockstep"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 PATIENCE = 300
 
-_RUN = ["--epochs", "10", "--width", "8", "--checkpoint-every", "10", "--trackers", "none", "--device", "cpu"]
+_RUN = ["--epochs", "4", "--width", "8", "--checkpoint-every", "10", "--trackers", "none", "--device", "cpu"]
 DIGITS = ["train", "digits", *_RUN, "--run-dir", "run"]
 HELD_DIGITS = ["train", f"{Path(__file__).with_name('held_digits.py')}:Held", *_RUN, "--run-dir", "run"]
+SLOW_DIGITS = [*HELD_DIGITS, "--pause", "2.5", "--hang-timeout", "4"]
 
 
 def unavailable(reason):
@@ -44,11 +46,11 @@ def require(*programs, root=False):
         unavailable("this machine does not allow new namespaces")
 
 
-def wait_for(condition, what, seconds=PATIENCE):
+def wait_for(condition, what, seconds=PATIENCE, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what() if callable(what) else what}"
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 
@@ -86,9 +88,30 @@ def held_pid(folder, rank, size):
     return int(path.read_text()) if path.exists() else None
 
 
+def await_idle_reports():
+    """Call it before cutting off a rank of SLOW_DIGITS. One that was at work when it last reported gets more time."""
+    time.sleep(1.5)  # a rank reports twice a second, and its first report from the pause still tells of the steps
+
+
 def command_line(*words):
     """The `lockstep` command as a function, for a job that need not import torch again."""
     return lambda: main([str(word) for word in words])
+
+
+def python_line(*words):
+    """`python WORDS` as a function, for a job that need not import torch again. The words name a script or a module."""
+    words = [str(word) for word in words if word != "-P"]
+
+    def run():
+        if words[0] == "-m":
+            sys.argv = words[1:]
+            runpy.run_module(words[1], run_name="__main__", alter_sys=True)
+        else:
+            sys.argv = words
+            sys.path.insert(0, os.path.dirname(os.path.abspath(words[0])))
+            runpy.run_path(words[0], run_name="__main__")
+
+    return run
 
 
 def rows_of(path):
@@ -132,7 +155,7 @@ class Job:
     def family(self):
         """Every process of this job that has been seen so far."""
         with contextlib.suppress(psutil.NoSuchProcess):
-            self._seen |= {self._process, *self._process.children(recursive=True)}
+            self._seen |= {self._process, *_descendants(self._process)}
         return list(self._seen)
 
     def wait_until(self, condition, what):
@@ -158,6 +181,41 @@ class Job:
     def stop(self):
         kill(self.family())
         wait_for(lambda: self.status is not None, "a killed job's end")
+
+
+class ForkedReplay(Job):
+    """A Python command in a fork, with as much of `subprocess.Popen` as a replay uses."""
+
+    def __init__(self, command, environment, log):
+        parent = os.getpid()
+
+        def main():
+            from lockstep.cluster import forking
+
+            forking.set_up_child(parent, forking.OnStopSignal.EXIT)
+            python_line(*command[1:])()
+
+        super().__init__(main, log, environment)
+
+    def poll(self):
+        return self.status
+
+    def wait(self, timeout=None):
+        self._child.join(timeout)
+
+
+def _descendants(process):
+    """Ask Linux for each thread's children. psutil reads every process of the machine, which is slow for a poll."""
+    if not os.path.exists("/proc/thread-self/children"):
+        return process.children(recursive=True)
+    found = []
+    for thread in process.threads() if process.is_running() else ():
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+            for pid in Path(f"/proc/{process.pid}/task/{thread.id}/children").read_text().split():
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    found.append(psutil.Process(int(pid)))
+                    found += _descendants(found[-1])
+    return found
 
 
 def _call(function, output, env, cwd):

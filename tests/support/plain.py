@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import time
 
 import torch
 from torch import nn
@@ -66,7 +67,7 @@ def killed_after(last, make_trainer, nproc=1):
             if progress.step == last and trainer.is_leader:
                 newest = trainer.config.run_dir / f"checkpoints/step-{(last - 1) // every * every:08}"
                 while not newest.exists():
-                    os.sched_yield()
+                    time.sleep(0.002)
                 os.killpg(0, signal.SIGKILL)
 
     process = multiprocessing.get_context("fork").Process(target=lambda: (os.setsid(), lockstep.launch(main, nproc)))

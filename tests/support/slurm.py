@@ -7,13 +7,17 @@ import secrets
 import shutil
 import subprocess
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import psutil
-from support.jobs import free_ports, kill, require, wait_for
+from support import jobs
+from support.jobs import free_ports, kill, require
 
 NODES = ("node1", "node2")
 _MARK = "LOCKSTEP_TEST_CLUSTER"
+# Each look starts a program or reads every process. Twenty of them a second would take much of a core.
+wait_for = partial(jobs.wait_for, pause=0.3)
 
 
 class Slurm:
