@@ -111,6 +111,12 @@ def run(job: Job, train: Callable[..., None], processes: int = 1, threads: int =
         return lockstep.launch(on_each_rank, processes)
 
 
+def run_on_small_null_gpu(memory_mb: int, job: Job, logs: int) -> dict[str, float]:
+    """Train through Lockstep on the null runtime, with only so much memory. Call this in a process of its own."""
+    os.environ["NULL_CUDA_MEMORY_MB"] = str(memory_mb)
+    return run(job, through_lockstep, logs=logs)
+
+
 def measure(options: argparse.Namespace) -> tuple[list[Figure], list[str]]:
     """Return the figures, and lines in place of those that a dry run cannot give."""
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -141,6 +147,9 @@ def _on_gpu(options: argparse.Namespace) -> tuple[list[Figure], list[str]]:
     memory = [_memory(job, {name: runs[0] for name, runs in results.items()})]
     if not options.dry_run:
         return [_speed("a GPU", [run["step"] for run in ours], [run["step"] for run in theirs], ON_GPU, 1.3)], memory
+    their_peak = theirs[0]["reserved"] // 2**20
+    tight = isolated(partial(run_on_small_null_gpu, their_peak, job, logs))
+    memory.append(_memory(job, {f"through lockstep on a GPU of {their_peak:,} MiB": tight}))
     for fewer in (replace(job, micro_batches=2), replace(job, micro_batches=1)):  # the fixed sum then needs less
         sides = {
             train.__name__: partial(run, fewer, train, logs=logs) for train in (through_lockstep, through_own_train)

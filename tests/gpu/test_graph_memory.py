@@ -2,6 +2,7 @@
 
 import warnings
 
+import null_cuda
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ from torch import nn
 import lockstep
 from lockstep.cluster import processes
 from lockstep.compute import cuda_graphs, graph_replay
+from lockstep.parallel.exact import room
 
 MIB = 2**20
 EAGER = "runs eagerly, not as a CUDA graph"
@@ -35,6 +37,37 @@ def with_activations(mib, check=lambda loss: None):
         return {"loss": loss}
 
     return step
+
+
+@pytest.mark.parametrize(("memory_mb", "is_on_host"), [(750, True), (1000, False)])
+def test_partial_sums_that_the_gpu_has_no_room_for_lie_on_the_host(null_gpu, tmp_path, memory_mb, is_on_host):
+    """The weights have 128 MiB. With Adam a plain loop holds 4 such, and the sum of 8 micro-batches 2 more."""
+
+    def model():
+        return nn.Sequential(nn.Flatten(), nn.Linear(36, 1024), *(nn.Linear(1024, 1024) for _ in range(32)))
+
+    job = {"model": model, "optimizer": lambda model: torch.optim.Adam(model.parameters()), "steps": 3}
+    output = fit(null_gpu, tmp_path, memory_mb, batch_size=16, micro_batch_size=2, **job).output
+    assert ("some lie in the host's memory" in output) == is_on_host
+
+
+def test_three_nccl_ranks_exchange_partial_sums_that_lie_on_the_host(null_gpu, tmp_path):
+    def main():
+        room.belongs_on_host = lambda *sizes: True
+        return toys.fit(tmp_path, 3, device="cuda", steps=3, batch_size=24, micro_batch_size=2, val=None)
+
+    outcome = null_gpu.call(main, gpus=3)
+    assert outcome.value["status"] == "finished" and "some lie in the host's memory" in outcome.output
+    assert outcome.nccl and not null_cuda.unpaired(outcome.nccl)
+
+
+@pytest.mark.gpu
+def test_partial_sums_on_the_host_give_the_same_bits(tmp_path, monkeypatch):
+    job = {"device": "cuda", "steps": 4, "batch_size": 16, "micro_batch_size": 2, "val": None}
+    toys.fit(tmp_path / "on the GPU", **job)
+    monkeypatch.setattr(room, "belongs_on_host", lambda *sizes: True)
+    toys.fit(tmp_path / "on the host", **job)
+    assert toys.outcome(tmp_path / "on the host") == toys.outcome(tmp_path / "on the GPU")
 
 
 def test_a_step_that_waits_for_the_gpu_and_fills_most_of_it(null_gpu, tmp_path):

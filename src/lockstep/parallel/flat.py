@@ -42,15 +42,35 @@ def layout(parameters: Sequence[nn.Parameter], buffer_size: int) -> list[range]:
 class Flat:
     """One such vector, with a view for each part. Its length splits evenly between the ranks."""
 
-    def __init__(self, parameters: Sequence[nn.Parameter], buffer_size: int, ranks: int, device: torch.device) -> None:
+    def __init__(
+        self, parameters: Sequence[nn.Parameter], buffer_size: int, ranks: int, device: torch.device, on_host: bool
+    ) -> None:
+        """With `on_host`, it is a GPU's tensor whose memory is the host's. A GPU reaches that at the same address."""
         parts = layout(parameters, buffer_size)
         head, *spans = parts
         end = parts[-1].stop
-        self.data = torch.zeros(padded(end, ALIGN * ranks), dtype=sum_dtype(parameters), device=device)
+        length = padded(end, ALIGN * ranks)
+        dtype = sum_dtype(parameters)
+        self._pinned = torch.zeros(length, dtype=dtype, device="cpu", pin_memory=True) if on_host else None
+        if self._pinned is None:
+            self.data = torch.zeros(length, dtype=dtype, device=device)
+        else:
+            self.data = compat.bytes_at(self._pinned.data_ptr(), self._pinned.nbytes, device).view(dtype)
         self.buffer_change = self.data[:buffer_size]
         self.loss = self.data[buffer_size : buffer_size + 2]
         self.grads = [self._view(parameter, span.start) for parameter, span in zip(parameters, spans, strict=True)]
         self.all_grads = self.data[head.stop : end]
+
+    @property
+    def is_on_host(self) -> bool:
+        return self._pinned is not None
+
+    def close(self) -> None:
+        """Give up the host's memory, if it has any. The vector must not be used afterwards."""
+        if self._pinned is not None:
+            # Only a copy tells torch that the GPU is still at work on this memory, so that it is not used again yet.
+            self._pinned[:1].to(self.data.device, non_blocking=True)
+            self._pinned = None
 
     def _view(self, parameter: nn.Parameter, start: int) -> torch.Tensor:
         # Fused optimizers need a gradient to have its parameter's layout, such as channels-last.

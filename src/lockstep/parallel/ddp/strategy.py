@@ -26,7 +26,7 @@ class Ddp(Strategy):
         if world.size == 1:
             from lockstep.parallel.exact.engine import ExactEngine
 
-            return ExactEngine(model, world, link)
+            return ExactEngine(model, world, link, notices)
 
         from lockstep.parallel.ddp.engine import DdpEngine
 

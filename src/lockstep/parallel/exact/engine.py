@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lockstep.cluster.notices import Notices
 from lockstep.cluster.world import Link, World
 from lockstep.compute import metrics
 from lockstep.compute.buffers import Buffers, Role
@@ -17,6 +18,7 @@ from lockstep.data.order import Batch, MicroBatch, share
 from lockstep.parallel import tree
 from lockstep.parallel.exact.buckets import Buckets, bucket_length
 from lockstep.parallel.exact.exchange import Exchange
+from lockstep.parallel.exact.room import Room
 from lockstep.parallel.exact.streaming import GradientStream, History
 from lockstep.parallel.flat import ALIGN, Flat, layout, padded, sum_dtype
 from lockstep.parallel.strategy import Engine, Reducer
@@ -25,8 +27,9 @@ from lockstep.parallel.strategy import Engine, Reducer
 class ExactEngine(Engine):
     """Gives each rank a range of consecutive micro-batches, so that it holds whole subtrees of the sum."""
 
-    def __init__(self, model: nn.Module, world: World, link: Link) -> None:
+    def __init__(self, model: nn.Module, world: World, link: Link, notices: Notices) -> None:
         self._model = model.to(link.device)
+        self._notices = notices
         self._world = world
         self._link = link
 
@@ -35,7 +38,8 @@ class ExactEngine(Engine):
         return batch.micro_batches[numbers.start : numbers.stop]
 
     def reducer(self, parameters: list[nn.Parameter], buffers: Buffers) -> Reducer:
-        return FixedSum(self._model, parameters, buffers, self._world, self._link)
+        room = Room(self._link.device, self._world.local_size, self._notices)
+        return FixedSum(self._model, parameters, buffers, self._world, self._link, room)
 
 
 class FixedSum:
@@ -46,7 +50,7 @@ class FixedSum:
     """
 
     def __init__(
-        self, model: nn.Module, parameters: list[nn.Parameter], buffers: Buffers, world: World, link: Link
+        self, model: nn.Module, parameters: list[nn.Parameter], buffers: Buffers, world: World, link: Link, room: Room
     ) -> None:
         self._parameters = parameters
         self._buffers = buffers
@@ -64,6 +68,8 @@ class FixedSum:
         self._history = History(model, parameters, per_bucket) if parameters and per_bucket < length else None
         self._exchange = None if link.group is None else Exchange(world, link, self._buckets)
         self._stack: list[Flat] = []
+        self._room = room
+        self._sums_begun = 0
         self._checksums = StepChecksums(parameters, buffers.committed(), link.device, metrics.is_host(link.device))
 
         # The step that is under way.
@@ -75,6 +81,9 @@ class FixedSum:
         self._is_summing = False  # between this rank's first slot and the exchange
 
     def begin(self, batch: Batch) -> None:
+        self._sums_begun += 1
+        if self._sums_begun == 2 and any(flat.is_on_host for flat in self._stack):
+            self._drop_levels(1)  # only now is it known how much memory the optimizer takes
         self.used = bytes(len(self._parameters))
         self._count = len(batch.micro_batches)
         self._positions = tree.positions_of_rank(self._count, self._world.size, self._world.rank)
@@ -144,13 +153,20 @@ class FixedSum:
     def close(self) -> None:
         if self._exchange is not None:
             self._exchange.close()
-        self._stack.clear()
+        self._drop_levels(0)
         self._checksums.close()
+
+    def _drop_levels(self, first: int) -> None:
+        if self._exchange is not None:
+            self._exchange.forget_plan()
+        while len(self._stack) > first:
+            self._stack.pop().close()
 
     def _level(self, level: int) -> Flat:
         """Return the vector at this level of the stack, which grows as far as is needed."""
         while len(self._stack) <= level:
-            self._stack.append(Flat(self._parameters, self._buffers.size, self._world.size, self._link.device))
+            on_host = bool(self._stack) and self._room.lacks(self._stack[0].data.nbytes, self._sums_begun > 1)
+            self._stack.append(Flat(self._parameters, self._buffers.size, self._world.size, self._link.device, on_host))
         return self._stack[level]
 
 

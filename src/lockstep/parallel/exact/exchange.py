@@ -50,9 +50,10 @@ class Exchange:
             self._lanes = [Lane(link.device, blocks=not self._uses_nccl, ended=self._ended) for _ in self._tags]
         # NCCL's all-gather knows how the GPUs of a node are wired. gloo's would copy everything twice more.
         self._ends_with_all_gather = self._uses_nccl and len(set(world.hosts)) == 1
-        self._forget_plan()
+        self.forget_plan()
 
-    def _forget_plan(self) -> None:
+    def forget_plan(self) -> None:
+        """Let go of the stack's memory. The next `prepare` plans anew."""
         self._planned_count = 0
         self._total = torch.empty(0)
         self._stages: list[list[_Stage]] = []  # for each bucket
@@ -64,7 +65,7 @@ class Exchange:
         """
         if count == self._planned_count:
             return
-        self._forget_plan()
+        self.forget_plan()
         self._total = stack[0].data
         hosts = tuple(self._world.hosts)
         rank = self._world.rank
@@ -110,7 +111,7 @@ class Exchange:
         for lane in self._lanes:
             lane.end()
             lane.hand_back()
-        self._forget_plan()
+        self.forget_plan()
 
     def _submit(self, buckets: list[int]) -> None:
         for bucket in buckets:

@@ -25,4 +25,4 @@ class Exact(Strategy):
     def build_engine(self, model: nn.Module, config: Config, world: World, link: Link, notices: Notices) -> Engine:
         from lockstep.parallel.exact.engine import ExactEngine
 
-        return ExactEngine(model, world, link)
+        return ExactEngine(model, world, link, notices)

@@ -41,7 +41,7 @@ class Fsdp(Strategy):
         if world.size == 1:
             from lockstep.parallel.exact.engine import ExactEngine
 
-            return ExactEngine(model, world, link)
+            return ExactEngine(model, world, link, notices)
 
         from lockstep.compute.step_function import resolve_precision
         from lockstep.parallel.fsdp.engine import FsdpEngine
