@@ -44,7 +44,7 @@ def hand_written(work: Workload, watch: Stopwatch) -> None:
     # DDP reads sizes back from the GPU as it starts and as it orders its buckets. In a dry run they would be zeros.
     spared = {"init_sync": False, "find_unused_parameters": True} if work.dry_run else {}
     model = nn.parallel.DistributedDataParallel(_model(work, tuned=False).to(device), **spared)
-    optimizer = work.given.optimizer(model)
+    optimizer = work.given.optimizer(model.module)
     for group in optimizer.param_groups:
         group["fused"] = None
     sampler = DistributedSampler(work.per_sample)
