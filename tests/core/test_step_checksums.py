@@ -56,6 +56,17 @@ def test_a_flipped_bit_two_flipped_signs_and_two_swapped_values_all_show(place, 
     assert len({of_weights(each.split(100_000)) for each in (values, flipped, negated, swapped)}) == 4
 
 
+@settings(max_examples=20, deadline=None, derandomize=True)
+@given(st.sampled_from([64, 8 * ROW, 25 * ROW + 64]), st.sampled_from([torch.float32, torch.float64]), st.floats(0, 1))
+def test_the_pass_that_reads_a_flat_gradient_also_finds_a_nan_anywhere(length, dtype, place):
+    vector = torch.ones(length, dtype=dtype)
+    checksums = StepChecksums([vector], [], torch.device("cpu"), on_host=True)
+    assert checksums.read_gradient([vector], b"\x01", vector) == length
+    assert checksums.finish()[0] == by_definition([vector])
+    vector[round(place * (length - 1))] = torch.nan
+    assert np.isnan(checksums.read_gradient([vector], b"\x01", vector))
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_parameter_is_followed_when_it_changes_or_moves(transposed):
     weight = nn.Parameter(torch.randn(5, 7).T if transposed else torch.randn(7, 5))

@@ -1,6 +1,7 @@
 """Telling whether tensors have changed, without keeping a copy of them."""
 
 import hashlib
+import math
 import zlib
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -18,7 +19,7 @@ _SAMPLED_VALUES = 4096
 _ALIGN = 64  # each tensor starts at a multiple of this, as in parallel/flat.py
 _ROW = _ALIGN * 1021  # it fits a CPU's cache, and a prime keeps it out of step with the rows of any usual matrix
 _WORDS = {1: torch.int8, 2: torch.int16}  # by a value's size. Wider ones are read as int32
-_ROWS_IN_CACHE = 8
+_ROWS_IN_CACHE = 12  # a CPU also reads about so many side by side more quickly than one
 _FEWEST_ROWS_IN_PLACE = 8
 _MOST_ROWS_AT_ONCE = 256
 _MOST_ROWS_JOINED = 32  # it bounds the memory for copies
@@ -151,36 +152,55 @@ class _Fold:
 
 
 class _HostFold(_Fold):
-    """Adds row by row with NumPy, which needs no memory, and whose calls cost a fraction of torch's."""
+    """Adds a large tensor's rows in blocks, and all the rest with NumPy, whose calls cost a fraction of torch's."""
+
+    def __init__(self, row: torch.Tensor, is_sharded: bool) -> None:
+        super().__init__(row, is_sharded)
+        self._sum_of_block = torch.empty_like(row)
 
     def _plan(self, pieces: list[_Piece]) -> None:
         row = self._row.numpy()
-        self._blocks: Sequence[torch.Tensor] = ()
         self._used_part = row[: self.width]
-        self._pairs = []
-        for start, words in pieces:
-            column = start % _ROW
-            for part in np.split(words.numpy(), range(_ROW - column, len(words), _ROW)):
-                self._pairs.append((row[column : column + len(part)], part))
-                column = 0
+        self._blocks: list[torch.Tensor] = []
+        self._pairs = []  # each a part of the row, and the words to add to it
+        for piece in pieces:
+            rows, ends = _whole_rows(piece)
+            if len(rows):
+                self._blocks += rows.view(-1, _ROW).tensor_split(math.ceil(len(rows) / _ROW / _ROWS_IN_CACHE))
+            for start, words in ends:
+                column = start % _ROW
+                for part in np.split(words.numpy(), range(_ROW - column, len(words), _ROW)):
+                    self._pairs.append((row[column : column + len(part)], part))
+                    column = 0
 
     def _run(self) -> None:
-        self._used_part.fill(0)
-        for target, part in self._pairs:
-            np.add(target, part, target)
+        self._add_pairs()
+        for block in self._blocks:
+            self._add_block(block)
 
     def add_up_and_sum(self, vector: torch.Tensor) -> float:
         """Add up one vector, and return the sum of its values. Each block is summed while it is still in the cache."""
         self._follow([vector], b"\x01")
-        if not self._blocks:
-            self._blocks = vector.split(_ROWS_IN_CACHE * _ROW * self._row.itemsize // vector.itemsize)
-        self._used_part.fill(0)
+        self._add_pairs()
         total = 0.0
-        for number, block in enumerate(self._blocks):
-            for target, part in self._pairs[number * _ROWS_IN_CACHE : (number + 1) * _ROWS_IN_CACHE]:
-                np.add(target, part, target)
-            total += block.sum().item()
-        return total
+        summed = 0
+        for block in self._blocks:
+            self._add_block(block)
+            values = block.view(vector.dtype)
+            total += values.sum().item()
+            summed += values.numel()
+        rest = vector[summed:] if summed else vector
+        return total + rest.sum().item()
+
+    def _add_pairs(self) -> None:
+        """Start the row anew, with all that is in no block."""
+        self._used_part.fill(0)
+        for target, part in self._pairs:
+            np.add(target, part, target)
+
+    def _add_block(self, block: torch.Tensor) -> None:
+        torch.sum(block, 0, dtype=torch.int32, out=self._sum_of_block)
+        self._row.add_(self._sum_of_block)
 
 
 class _DeviceFold(_Fold):
@@ -193,15 +213,11 @@ class _DeviceFold(_Fold):
     def _plan(self, pieces: list[_Piece]) -> None:
         self._blocks: list[list[torch.Tensor]] = []  # the vectors of each make whole rows
         small: list[_Piece] = []
-        for start, words in pieces:
-            first = -start % _ROW
-            rows = (len(words) - first) // _ROW
-            if rows < _FEWEST_ROWS_IN_PLACE:
-                small.append(_Piece(start, words))
-                continue
-            last = first + rows * _ROW
-            self._blocks += [[part] for part in words[first:last].split(_MOST_ROWS_AT_ONCE * _ROW)]
-            small += [_Piece(start, words[:first]), _Piece(0, words[last:])]
+        for piece in pieces:
+            rows, ends = _whole_rows(piece)
+            if len(rows):
+                self._blocks += [[part] for part in rows.split(_MOST_ROWS_AT_ONCE * _ROW)]
+            small += ends
 
         block: list[torch.Tensor] = []
         length = 0
@@ -227,6 +243,17 @@ class _DeviceFold(_Fold):
                 torch.sum(rows, 0, dtype=torch.int32, out=self._row)
             else:
                 self._row.add_(rows.sum(0, dtype=torch.int32))
+
+
+def _whole_rows(piece: _Piece) -> tuple[torch.Tensor, list[_Piece]]:
+    """Return the words of a large piece that make whole rows, and the pieces that remain. A small one remains whole."""
+    start, words = piece
+    first = -start % _ROW
+    rows = (len(words) - first) // _ROW
+    if rows < _FEWEST_ROWS_IN_PLACE:
+        return words[:0], [piece]
+    last = first + rows * _ROW
+    return words[first:last], [_Piece(start, words[:first]), _Piece(0, words[last:])]
 
 
 def _lay_out(tensors: Sequence[torch.Tensor], counted: bytes) -> tuple[list[_Piece], int, bool]:
