@@ -87,10 +87,16 @@ def is_torch_own(optimizer: Optimizer) -> bool:
 
 def make_channels_last(kernels: Iterable[nn.Parameter], all_optimizers: Sequence[Optimizer]) -> None:
     """Give these weights the channels-last layout, and their state too, since fused kernels go by the memory."""
+    states = [optimizer.state for optimizer in all_optimizers]
     for kernel in kernels:
-        slots = [slot for optimizer in all_optimizers for slot in optimizer.state.get(kernel, {}).values()]
-        for tensor in (kernel, *slots):
-            if torch.is_tensor(tensor) and tensor.shape == kernel.shape:
+        _, channels, height, width = shape = kernel.shape
+        strides = (height * width * channels, 1, width * channels, channels)
+        tensors = [kernel]
+        for state in states:
+            tensors += state.get(kernel, {}).values()
+        for tensor in tensors:
+            # This runs after each call of a loop's body, so the usual case is told by the strides alone.
+            if isinstance(tensor, torch.Tensor) and tensor.stride() != strides and tensor.shape == shape:
                 arranged = tensor.data.to(memory_format=torch.channels_last)
                 if arranged.stride() != tensor.stride():
                     tensor.data = arranged
