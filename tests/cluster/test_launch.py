@@ -3,6 +3,7 @@
 import gc
 import importlib
 import ipaddress
+import multiprocessing
 import os
 import signal
 import sys
@@ -75,6 +76,25 @@ def test_launch_can_be_repeated_and_leaves_its_caller_as_it_was():
     assert results == [(size, 1_000_000) for size in (1, 2, 1, 3, 2)]
     assert state() == before
     assert set(psutil.Process().children()) <= set(children)
+
+
+def test_a_process_that_was_forked_from_one_with_threads_can_launch(start):
+    def add_up():
+        torch.set_num_threads(2)
+        return torch.ones(1_000_000).exp().log().sum().round().item()
+
+    def launch():
+        assert lockstep.launch(add_up, 2) == 1_000_000
+
+    def script():
+        add_up()
+        worker = multiprocessing.get_context("fork").Process(target=launch)  # as a sweep's worker is
+        worker.start()
+        worker.join()
+        return worker.exitcode
+
+    job = start(script)
+    assert job.wait() == 0, job.output
 
 
 def test_ranks_do_not_collect_the_garbage_of_an_earlier_launch():

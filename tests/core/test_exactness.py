@@ -1,6 +1,5 @@
 """The promise: the same bits on any number of processes, and after any stop."""
 
-import multiprocessing
 import os
 import random
 import signal
@@ -11,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import toys
+from support.jobs import fork
 from torch import nn, optim
 from torch.optim import lr_scheduler as schedulers
 
@@ -52,10 +52,7 @@ def test_kill_9_at_random_moments_with_resizes_loses_nothing(tmp_path):
 
     for nproc in (3, 1, 4, 2, 3, 2):
         target = reached() + chance.randrange(1, 5)
-        job = multiprocessing.get_context("fork").Process(
-            target=toys.fit, args=(run_dir, nproc), kwargs=options | {"workers": chance.choice([0, 2])}
-        )
-        job.start()
+        job = fork(toys.fit, run_dir, nproc, **options | {"workers": chance.choice([0, 2])})
         while reached() < target and job.is_alive():
             time.sleep(0.001)
         time.sleep(chance.uniform(0, 0.02))

@@ -2,7 +2,6 @@
 
 import gc
 import inspect
-import multiprocessing
 import os
 import sys
 import threading
@@ -11,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import toys
+from support.jobs import fork
 from support.ranks import on_ranks
 
 import lockstep
@@ -66,8 +66,7 @@ def test_background_threads_start_no_openmp_threads_beside_the_training_s(tmp_pa
         before = native_threads()
         assert [(len(native_threads() - before), torch.get_num_threads()) for _ in trainer.steps()] == [(0, 2)] * 6
 
-    process = multiprocessing.get_context("fork").Process(target=train)  # this one must stay without OpenMP threads
-    process.start()
+    process = fork(train)
     process.join()
     assert process.exitcode == 0
 

@@ -2,7 +2,6 @@
 
 import json
 import math
-import multiprocessing
 import os
 import re
 import shutil
@@ -13,6 +12,7 @@ import pytest
 import torch
 from support import plain, spiky, step_kinds, toys
 from support.cli import assert_refused, lockstep_here, python, succeeded
+from support.jobs import fork
 from torch import nn
 from torch.utils.data import ConcatDataset, Subset
 
@@ -114,7 +114,7 @@ def inspected(folder, step, job, top=12, seconds=60):
         os.environ[replay_request.VARIABLE] = json.dumps(request)
         toys.fit(folder / "unused", 3, **job)
 
-    (process := multiprocessing.get_context("fork").Process(target=script)).start()
+    process = fork(script)
     while process.exitcode is None:
         process.join(0.01)
         if file.exists():

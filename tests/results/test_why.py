@@ -2,7 +2,6 @@
 
 import json
 import math
-import multiprocessing
 import os
 import re
 import shlex
@@ -17,6 +16,7 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 from support import plain, planted, step_kinds, toys
 from support.cli import assert_refused, lockstep_here, succeeded
+from support.jobs import fork
 
 from lockstep import Run
 from lockstep.cluster import replay_request
@@ -38,8 +38,7 @@ class Forked:
             sys.stdout = sys.stderr = open(log, "a", buffering=1)  # noqa: SIM115
             planted.run_script(command[2:])
 
-        self.process = multiprocessing.get_context("fork").Process(target=script)
-        self.process.start()
+        self.process = fork(script)
         self.pid = self.process.pid
 
     def poll(self):

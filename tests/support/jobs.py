@@ -120,6 +120,18 @@ def rows_of(path):
     return [json.loads(line) for line in text.splitlines(keepends=True) if line.endswith("\n")]
 
 
+def fork(function, *arguments, **options):
+    """Start a function in a forked process, and return that. Earlier tests may have left OpenMP threads in this one."""
+    from lockstep.cluster import forking
+    from lockstep.cluster.launch import start_method
+
+    start_method.prepare()
+    process = multiprocessing.get_context("fork").Process(target=function, args=arguments, kwargs=options)
+    with forking.garbage_frozen():
+        process.start()
+    return process
+
+
 class Job:
     """A command, or a function in a forked process, in a session of its own and with its output in a file."""
 
@@ -128,13 +140,7 @@ class Job:
         self._seen = set()
         with self.log.open("wb") as output:
             if callable(what):
-                from lockstep.cluster import forking
-                from lockstep.cluster.launch import start_method
-
-                start_method.prepare()
-                self._child = multiprocessing.get_context("fork").Process(target=_call, args=(what, output, env, cwd))
-                with forking.garbage_frozen():
-                    self._child.start()
+                self._child = fork(_call, what, output, env, cwd)
             else:
                 streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
                 command = [str(word) for word in what]

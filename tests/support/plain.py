@@ -1,11 +1,11 @@
 """Small regression jobs, and the plain PyTorch loops that give their expected values."""
 
-import multiprocessing
 import os
 import signal
 import time
 
 import torch
+from support.jobs import fork
 from torch import nn
 
 import lockstep
@@ -70,7 +70,6 @@ def killed_after(last, make_trainer, nproc=1):
                     time.sleep(0.002)
                 os.killpg(0, signal.SIGKILL)
 
-    process = multiprocessing.get_context("fork").Process(target=lambda: (os.setsid(), lockstep.launch(main, nproc)))
-    process.start()
+    process = fork(lambda: (os.setsid(), lockstep.launch(main, nproc)))
     process.join()
     assert process.exitcode == -signal.SIGKILL

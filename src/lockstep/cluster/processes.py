@@ -16,6 +16,8 @@ from lockstep.errors import InputError
 # For cgroup v2 and v1: the file with the limit, and the entry for the memory in use that is no cache of files.
 _CGROUP_FILES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
 
+_PF_FORKNOEXEC = 0x40  # among the flags that Linux keeps for a process
+
 
 def allowed_cores() -> int:
     """Return how many cores this process may run on."""
@@ -62,6 +64,14 @@ def is_interactive() -> bool:
 def stat_fields(pid: int | str) -> list[str]:
     """Return what /proc says of a process after its name: its state, its parent and so on. Raises OSError."""
     return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+
+
+def is_a_fork() -> bool:
+    """Return whether this process was forked, and has not started another program since."""
+    try:
+        return bool(int(stat_fields("self")[6]) & _PF_FORKNOEXEC)
+    except OSError:
+        return False
 
 
 def identity(pid: int) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from lockstep.cluster import numerics
+from lockstep.cluster import forking, numerics, processes
 from lockstep.errors import InputError
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
@@ -30,6 +30,8 @@ def prepare() -> str:
     import_module("torch._dynamo")  # every optimizer imports it, which takes seconds
     if not wanted and (_cuda_is_up() or _autograd_has_threads() or torch.distributed.is_initialized()):
         return "spawn"
+    if _may_have_lost_openmp_threads():
+        return wanted or "spawn"
     _end_openmp_threads()
     return "fork"
 
@@ -88,6 +90,21 @@ def _autograd_has_threads() -> bool:
         with contextlib.suppress(OSError):
             if thread_name.read_text().startswith("pt_autograd"):
                 return True
+    return False
+
+
+def _may_have_lost_openmp_threads() -> bool:
+    """Return whether this process may have been forked from one with OpenMP threads, as by `multiprocessing`.
+
+    It would wait for ever for those threads to end, and so would its forks at their first use of them.
+    OpenMP cannot be asked, so a child makes the attempt.
+    """
+    if not processes.is_a_fork():
+        return False
+    try:
+        forking.run_in_child(lambda beat: _end_openmp_threads(), lambda: None, timeout=60, may_block=True)
+    except forking.ChildError:
+        return True
     return False
 
 
