@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -63,6 +64,16 @@ def cache_folder(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def cheap_forks():
     huge_pages.renew()
+
+
+@pytest.fixture(autouse=True)
+def no_signal_handler_is_left():
+    """A handler that stayed would fail some later test, and only if this worker happened to get it."""
+    before = signal.getsignal(signal.SIGUSR1)
+    yield
+    if signal.getsignal(signal.SIGUSR1) != before:
+        gc.collect()  # a traceback may still hold a loop
+    assert signal.signal(signal.SIGUSR1, before) == before
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import signal
 
 import pytest
 import safetensors.torch
@@ -14,6 +15,7 @@ from torch import nn
 
 import lockstep
 from lockstep import compat
+from lockstep.cluster import signals
 from lockstep.compute.operators import convolutions
 from lockstep.data.conventions import Conventions
 
@@ -206,8 +208,24 @@ def test_the_products_give_torch_s_gradients(size, kernel, stride, padding, dila
 
 
 def test_two_loops_may_take_turns_and_end_in_any_order(tmp_path):
-    loops = [toys.trainer(tmp_path / str(steps), **job(model=wide, steps=steps, val=None)).steps() for steps in (1, 4)]
-    list(itertools.zip_longest(*loops))
+    def process_state():
+        handlers = [signal.getsignal(number) for number in signals.STOP_SIGNALS]
+        return handlers, torch.get_num_threads(), torch.get_deterministic_debug_mode()
+
+    def loop(steps, threads):
+        def step(model, batch):
+            seen.add((threads, torch.get_num_threads()))
+            assert signal.getsignal(signal.SIGTERM) != signal.SIG_DFL or not has_begun
+            return toys.classify(model, batch)
+
+        options = job(model=wide, steps=steps, threads=threads, step=step, val=None)
+        return toys.trainer(tmp_path / str(steps), **options).steps()
+
+    before, seen, has_begun = process_state(), set(), False
+    for _ in itertools.zip_longest(loop(2, threads=2), loop(4, threads=1)):
+        has_begun = True
+    assert seen == {(1, 1), (2, 2)}
+    assert process_state() == before
     toys.fit(tmp_path / "alone", **job(model=wide, val=None))
     assert toys.outcome(tmp_path / "4") == toys.outcome(tmp_path / "alone")
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from signal import Signals
 from types import FrameType
+from typing import Any
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 _PR_SET_PDEATHSIG = 1
@@ -39,24 +40,44 @@ class Caught:
         return len(self._presses) >= 3
 
 
+class _Handler:
+    """What `handling` installs for one signal. `function` is None once its block has ended."""
+
+    def __init__(self, function: Callable[[int], None], number: int) -> None:
+        self.function: Callable[[int], None] | None = function
+        self._number = number
+        self._previous: Any = signal.signal(number, self)
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self.function is not None:
+            self.function(number)
+
+    def remove(self) -> None:
+        """Put the earlier handler back. The loops of two trainers may end in either order."""
+        current = signal.getsignal(self._number)
+        is_covered = isinstance(current, _Handler) and current is not self
+        if not is_covered:
+            previous = self._previous
+            while isinstance(previous, _Handler) and previous.function is None:
+                previous = previous._previous
+            signal.signal(self._number, signal.SIG_DFL if previous is None else previous)
+        self.function = None
+
+
 @contextmanager
 def handling(handler: Callable[[int], None]) -> Iterator[None]:
     """Call `handler` for each stop signal, and put the old handlers back afterwards. Only the main thread can."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-
-    def on_signal(number: int, frame: FrameType | None) -> None:
-        handler(number)
-
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     numbers = [number for number in STOP_SIGNALS if not (number == signal.SIGHUP and under_nohup)]
-    previous = {number: signal.signal(number, on_signal) for number in numbers}
+    installed = [_Handler(handler, number) for number in numbers]
     try:
         yield
     finally:
-        for number, old in previous.items():
-            signal.signal(number, signal.SIG_DFL if old is None else old)
+        for each in installed:
+            each.remove()
 
 
 @contextmanager

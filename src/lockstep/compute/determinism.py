@@ -2,9 +2,10 @@
 
 import os
 import re
+import threading
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -39,6 +40,50 @@ def enforced(threads: int, device: torch.device) -> Iterator[None]:
             use_threads(threads_before)
             torch.backends.cudnn.benchmark = benchmark_before
             options.fill_uninitialized_memory = fill_before
+
+
+class _OpenHolds(threading.local):
+    def __init__(self) -> None:
+        self.in_order: list[Hold] = []
+
+
+_open = _OpenHolds()
+
+
+class Hold:
+    """Enters a context that sets switches, for a block that may take turns with others, as two trainers' loops do.
+
+    Such a context puts back what it has found, which is only right if the last one entered is the first one left.
+    So the later ones are left for a moment whenever an earlier one has to be.
+    """
+
+    def __init__(self, make_context: Callable[[], AbstractContextManager[None]]) -> None:
+        self._make_context = make_context
+        self._context = ExitStack()
+        self._was_relaxed = False
+        self._holds = _open.in_order
+
+    def __enter__(self) -> "Hold":
+        self._context.enter_context(self._make_context())
+        self._holds.append(self)
+        if self._was_relaxed:
+            relax()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        later = self._holds[self._holds.index(self) + 1 :]
+        for hold in reversed([self, *later]):
+            hold._was_relaxed = torch.get_deterministic_debug_mode() == _WARN
+            self._holds.pop()
+            hold._context.close()
+        for hold in later:
+            hold.__enter__()
+
+    def take_turn(self) -> None:
+        """Put this block's switches in force again, if another's are."""
+        if self._holds[-1] is not self:
+            self.__exit__()
+            self.__enter__()
 
 
 def _fix_workspace() -> None:

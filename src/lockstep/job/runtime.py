@@ -65,22 +65,25 @@ class Runtime:
         self._numerics = {} if wanted == current else wanted
 
     @contextmanager
-    def working(self) -> Iterator[None]:
+    def working(self) -> Iterator[determinism.Hold]:
         """Watch for hangs, and hold torch to the settings that give equal bits."""
-        with self.watchdog, self.deterministic(), self._replaced_operators():
-            yield
+        with self.watchdog, self.deterministic() as settings, self._replaced_operators():
+            yield settings
 
-    @contextmanager
-    def deterministic(self) -> Iterator[None]:
-        """Hold torch to the settings that give equal bits."""
-        layers = compat.plain_sync_batchnorm() if self.config.sync_batchnorm else nullcontext()
-        with numerics.using(self._numerics), determinism.enforced(self.config.threads, self.device), layers:
-            yield
+    def deterministic(self) -> determinism.Hold:
+        """Return a context that holds torch to the settings that give equal bits."""
+        return determinism.Hold(self._settings)
 
     def announce(self, alone: bool = False) -> None:
         """Print what the ranks have to say. All must call this, unless it is `alone`."""
         for line in self.notices.collect(alone):
             self.console.say(line)
+
+    @contextmanager
+    def _settings(self) -> Iterator[None]:
+        layers = compat.plain_sync_batchnorm() if self.config.sync_batchnorm else nullcontext()
+        with numerics.using(self._numerics), determinism.enforced(self.config.threads, self.device), layers:
+            yield
 
     @contextmanager
     def _replaced_operators(self) -> Iterator[None]:

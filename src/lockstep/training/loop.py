@@ -145,7 +145,7 @@ def _running(
     with (
         pause.exiting_on_failure(),
         votes.open(),
-        runtime.working(),
+        runtime.working() as pause.settings,
         launch.closing(has_batch_sampler=arguments.batch_sampler is not None),
     ):
         launch.begin(plan, checks.before_training)

@@ -18,6 +18,7 @@ from lockstep.checks.start import Checks
 from lockstep.cluster import failures, open_loops, signals, slurm
 from lockstep.cluster.world import World
 from lockstep.compute import models
+from lockstep.compute.determinism import Hold
 from lockstep.compute.step_function import resolve_precision
 from lockstep.data import seeds
 from lockstep.data.order import Batch, OtherOrderError
@@ -620,12 +621,15 @@ class Pause:
         self._monitor = world.monitor
         self._votes = votes
         self._was_left_by_break = False
+        self.settings: Hold
+        """torch's settings for this loop. The body may take steps of another trainer, which has others."""
 
     def __enter__(self) -> None:
         self._monitor.outside = True
 
     def __exit__(self, kind: type[BaseException] | None, *error: object) -> bool:
         self._monitor.outside = False
+        self.settings.take_turn()
         if kind is not GeneratorExit or open_loops.caller_is_raising():
             return False
         self._was_left_by_break = True
