@@ -64,7 +64,7 @@ def test_background_threads_start_no_openmp_threads_beside_the_training_s(tmp_pa
             train=data,
         )
         before = native_threads()
-        assert [(len(native_threads() - before), torch.get_num_threads()) for _ in trainer.steps()] == [(0, 2)] * 6
+        assert [(len(native_threads()) - len(before), torch.get_num_threads()) for _ in trainer.steps()] == [(0, 2)] * 6
 
     process = fork(train)
     process.join()

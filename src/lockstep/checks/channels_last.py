@@ -56,7 +56,7 @@ def choose(
     # On a GPU the step may talk to the other ranks, so all of them run it.
     takes_part = runtime.world.is_leader or runtime.device.type == "cuda"
     with runtime.working():
-        verdict = runtime.world.broadcast(trial.run(work) if takes_part else None)
+        verdict = runtime.world.broadcast(trial.run(work, on_all_threads=True) if takes_part else None)
 
     # Without a verdict the step has failed for a reason of its own. A run that has begun then stays as it was.
     if verdict == _WORKS or (verdict is None and not is_new):

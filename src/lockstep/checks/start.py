@@ -168,7 +168,7 @@ class Checks:
         examines_new_run = self._is_new and self._runtime.world.is_leader
         with self._replica.engine.alone() as is_possible:
             if is_possible:
-                findings = self._trial.run(self._examine)
+                findings = self._trial.run(self._examine, on_all_threads=True)
                 if findings is not None:
                     return findings
                 # A backward pass may fail where training would not, as for want of a deterministic kernel.

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 from lockstep.checks.trial import CollectiveCalled, Trial
 from lockstep.data import hashing
 from lockstep.data.inputs import Input
+from lockstep.data.samples import one_thread
 from lockstep.errors import InputError
 from lockstep.job import launch_record
 from lockstep.job.replica import Replica
@@ -41,7 +42,7 @@ def take(runtime: Runtime, replica: Replica, trial: Trial, read: Callable[[], li
         items = items[:1]
     results = []
     try:
-        with trial.undoing():
+        with one_thread(), trial.undoing():
             batches = hashing.sha256(trial.batch_of(item) for item in items)
             for step in replica.steps.values():
                 results += [trial.forward_and_backward(step, item).checksum for item in items]

@@ -6,7 +6,7 @@ A GPU cannot be used from a fork, so there the model and the random generators a
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,6 +17,7 @@ from torch.utils.data import IterableDataset
 
 from lockstep import compat, pytree
 from lockstep.cluster import forking
+from lockstep.compute import determinism
 from lockstep.compute.buffers import Buffers
 from lockstep.compute.checksum import checksum
 from lockstep.compute.heap import reusing_memory
@@ -67,21 +68,26 @@ class Trial:
 
     # Where the work runs.
 
-    def run(self, work: Callable[[], T], may_fork: bool = True) -> T | None:
+    def run(self, work: Callable[[], T], may_fork: bool = True, on_all_threads: bool = False) -> T | None:
         """Return the result of `work`, and undo all else that it does. Return None if it raises.
 
         The user's error is not reported from here: the real step will raise it, with its traceback.
+        The work gets one thread, unless it is long enough to be worth starting the training's threads anew.
         """
         watchdog = self._runtime.watchdog
+        threads = torch.get_num_threads() if on_all_threads else 1
 
         def in_fork(beat: Callable[[], None]) -> T:
             self.is_forked = True
             self._beat = beat
+            determinism.use_threads(threads)
             with torch.compiler.set_stance("force_eager"), reusing_memory():
                 return work()
 
         tries_fork = may_fork and self._can_fork and self._wrapper is None
         if tries_fork:
+            if threads > 1:
+                forking.end_openmp_threads()
             with suppress(forking.ChildError):
                 return forking.run_in_child(in_fork, watchdog.move, watchdog.timeout, may_block=True)
             if self._runtime.world.monitor.has_lost_ranks:
@@ -89,7 +95,7 @@ class Trial:
         with (
             suppress(Exception, SystemExit),
             torch.compiler.set_stance("force_eager"),
-            one_thread(),
+            nullcontext() if on_all_threads else one_thread(),
             self._replica.borrowing_memory(),
             self.undoing(),
         ):

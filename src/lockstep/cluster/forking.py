@@ -4,6 +4,7 @@ This module does not import torch.
 """
 
 import contextlib
+import ctypes
 import enum
 import fcntl
 import gc
@@ -32,6 +33,7 @@ Beat = Callable[[], None]
 """A function to call whenever some progress has been made."""
 
 _IDLE_SECONDS = 5.0
+_OMP_PAUSE_HARD = 2
 _stays_frozen = False  # known here, as gc.get_freeze_count() walks every frozen object, and torch alone has 300,000
 
 
@@ -103,6 +105,20 @@ def _reopen_files() -> None:
                 os.lseek(reopened, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
                 os.dup2(reopened, descriptor, inheritable=os.get_inheritable(descriptor))
                 os.close(reopened)
+
+
+def end_openmp_threads() -> None:
+    """Call this before forking a child that may compute on several threads. They start again when they are needed.
+
+    GNU OpenMP in the child would otherwise wait for ever for threads that only the parent has.
+    """
+    try:
+        mappings = Path("/proc/self/maps").read_text().splitlines()
+    except OSError:
+        return
+    for library in {line.split(maxsplit=5)[-1] for line in mappings if "libgomp" in line}:
+        with contextlib.suppress(OSError, AttributeError):
+            ctypes.CDLL(library, mode=os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_HARD)
 
 
 def freeze_for_good() -> None:

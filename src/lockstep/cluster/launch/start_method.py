@@ -16,7 +16,6 @@ from lockstep.cluster import forking, numerics, processes
 from lockstep.errors import InputError
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
-_OMP_PAUSE_HARD = 2
 
 
 def prepare() -> str:
@@ -32,7 +31,7 @@ def prepare() -> str:
         return "spawn"
     if _may_have_lost_openmp_threads():
         return wanted or "spawn"
-    _end_openmp_threads()
+    forking.end_openmp_threads()
     return "fork"
 
 
@@ -102,19 +101,7 @@ def _may_have_lost_openmp_threads() -> bool:
     if not processes.is_a_fork():
         return False
     try:
-        forking.run_in_child(lambda beat: _end_openmp_threads(), lambda: None, timeout=60, may_block=True)
+        forking.run_in_child(lambda beat: forking.end_openmp_threads(), lambda: None, timeout=60, may_block=True)
     except forking.ChildError:
         return True
     return False
-
-
-def _end_openmp_threads() -> None:
-    # GNU OpenMP in a forked child waits for ever for pool threads that only the parent has.
-    try:
-        mappings = Path("/proc/self/maps").read_text().splitlines()
-    except OSError:
-        return
-    for library in {line.split(maxsplit=5)[-1] for line in mappings}:
-        if os.path.basename(library).startswith("libgomp"):
-            with contextlib.suppress(OSError, AttributeError):
-                ctypes.CDLL(library, mode=os.RTLD_NOLOAD).omp_pause_resource_all(_OMP_PAUSE_HARD)
