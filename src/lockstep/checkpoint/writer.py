@@ -1,13 +1,15 @@
 """Writing in the background: a thread, and copies that keep the tensors as they were until it has read them."""
 
+import mmap
 import queue
+import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from lockstep import compat
@@ -18,6 +20,7 @@ Key = tuple[str, str]  # a tensor's kind and name
 Tensors = Mapping[Key, torch.Tensor]
 _MOST_BYTES = 6 * 2**30  # of staging on one rank
 _SPARE_BYTES = 2**23  # on a CPU, beyond one copy of the weights
+_MADV_WIPEONFORK = 18  # Linux's number, which Python does not name
 
 
 class Staging:
@@ -41,8 +44,7 @@ class Staging:
             self._room -= size
         if pinned or size < 2**22:
             return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=pinned)
-        # NumPy asks the kernel for huge pages, so the first save has far fewer of them to fault in.
-        return torch.from_numpy(np.empty(size, np.uint8))
+        return _mapped_bytes(size)
 
     def give_back(self, buffer: torch.Tensor, pinned: bool) -> None:
         """Keep a buffer for the next tensor of its size."""
@@ -55,6 +57,19 @@ class Staging:
         for buffer in buffers:
             if buffer is not None:
                 self.give_back(buffer.zero_(), pinned=False)
+
+
+def _mapped_bytes(size: int) -> torch.Tensor:
+    """Return memory on huge pages, which forked children do not get.
+
+    The checks and the loader fork often. After a fork, each page that the child has shared faults at the next write.
+    """
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        for advice in (mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK):
+            with suppress(OSError):  # a kernel may be built without it
+                memory.madvise(advice)
+    return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 class HostCopy:
