@@ -232,11 +232,12 @@ def test_a_scheduler_that_runs_out_under_fit_loses_no_step(tmp_path):
         lambda trainer: trainer.model[0].weight.data.mul_(0.999),
         lambda trainer: setattr(trainer.model[0].weight, "data", trainer.model[0].weight.data * 0.999),
         lambda trainer: trainer.model[0].weight.detach().neg_(),
+        lambda trainer: trainer.model[0].weight.data.neg_(),
         lambda trainer: setattr(trainer.model[1].bias, "data", trainer.model[1].bias.data[:-1]),
         lambda trainer: trainer.model[1].num_batches_tracked.add_(1),
         lambda trainer: trainer.optimizer.state[trainer.model[0].weight]["exp_avg"].mul_(0.5),
     ],
-    ids=["through data", "assigned", "negated", "shortened", "a counter", "momentum"],
+    ids=["through data", "assigned", "negated", "negated through data", "shortened", "a counter", "momentum"],
 )
 def test_a_body_that_has_changed_a_tensor_before_it_fails_is_not_saved(tmp_path, capsys, change):
     trainer = toys.trainer(tmp_path, checkpoint_every=2)

@@ -19,6 +19,7 @@ from lockstep.errors import HangError, LostRankError, OtherRankFailedError, RunE
 from lockstep.job.arguments import Arguments
 from lockstep.job.runtime import Runtime
 from lockstep.job.state import TrainState
+from lockstep.optim.update import SKIPPED
 
 # A restore point may take this long in every step. Beyond that, the points are spaced out to this share of the time.
 _FREE_SECONDS = 0.002
@@ -129,8 +130,8 @@ class Rescue:
             self._set(WholePoint(self._state, self._copies))
         elif self._has_body:
             is_due = not self._spares_the_gpu and time.monotonic() >= self._next_time
-            unused_seed = None if self._has_hooks or was_validated else self.unused_seed
-            self._set(self._timed_point(unused_seed) if is_due or ends_epoch or was_validated else None)
+            follows_update = not self._has_hooks and not was_validated
+            self._set(self._timed_point(follows_update) if is_due or ends_epoch or was_validated else None)
         elif any(ends_epoch or not schedule.by_epoch for schedule in self._schedules):
             self._set(SchedulesPoint(self._state))
         else:
@@ -233,12 +234,19 @@ class Rescue:
         self.point = point
         self._queued = self._reporter.queued()
 
-    def _timed_point(self, unused_seed: int | None) -> RestorePoint:
-        """Take a restore point, and put the next one off if this one has taken long."""
+    def _timed_point(self, follows_update: bool) -> RestorePoint:
+        """Take a restore point, and put the next one off if this one has taken long.
+
+        If none of the user's code has run since the update, the point can use that update's seed and checksum.
+        """
+        state = self._state
+        unused_seed = self.unused_seed if follows_update else None
+        has_checksums = follows_update and len(state.phases) == 1 and state.stats is not SKIPPED
+        checksums = state.phases[0].update.checksums if has_checksums else None
         # Waiting for a busy CPU must not count. But the clock that leaves that out is too slow to read every time.
         now = time.thread_time if self._last_cost > _FREE_SECONDS else time.perf_counter
         began = now()
-        point = WholePoint(self._state, self._copies, unused_seed)
+        point = WholePoint(state, self._copies, unused_seed, checksums)
         cost = now() - began
         # The lower of two, as a garbage collection may have fallen into one of them.
         self._next_time = time.monotonic() + (min(cost, self._last_cost) - _FREE_SECONDS) / _SHARE_OF_TIME

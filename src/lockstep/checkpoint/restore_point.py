@@ -20,6 +20,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from lockstep import compat, pytree
+from lockstep.compute.checksum import StepChecksums
 from lockstep.data import seeds
 from lockstep.job.state import TrainState
 from lockstep.run import codec
@@ -75,9 +76,21 @@ class SchedulesPoint(RestorePoint):
 class WholePoint(SchedulesPoint):
     """Covers all that a checkpoint holds and that a script may change."""
 
-    def __init__(self, state: TrainState, kept: "KeptCopies", unused_seed: int | None = None) -> None:
-        """Give the generators' last seed if nothing has drawn from them since. It is quicker to keep than a state."""
+    def __init__(
+        self,
+        state: TrainState,
+        kept: "KeptCopies",
+        unused_seed: int | None = None,
+        checksums: StepChecksums | None = None,
+    ) -> None:
+        """Take the point. Each of the last two arguments makes that quicker.
+
+        Args:
+            unused_seed: The generators' last seed, if nothing has drawn from them since.
+            checksums: The last update's, if no weight has changed since. The weights then need not be read again.
+        """
         super().__init__(state)
+        self._checksums = checksums
         self._device = state.device
         self._seed = unused_seed
         self._random = seeds.state(self._device) if unused_seed is None else None
@@ -92,10 +105,12 @@ class WholePoint(SchedulesPoint):
         self._by_value = [kept.of_model(state.model)]
         if self._user_states:
             self._by_value.append(_WatchedCopies([saved for _, saved in self._user_states]))
-        self._summaries = [copies.summary() for copies in self._by_value]
+        self._summaries = [copies.summary(checksums) for copies in self._by_value]
 
     def restore(self) -> bool:
-        summaries = [copies.summary() for copies in self._by_value]
+        if self._checksums is not None and not self._checksums.has_same_weights():
+            return False
+        summaries = [copies.summary(self._checksums) for copies in self._by_value]
         if not pytree.same_bits(self._summaries, summaries) or not super().restore():
             return False
         for copies in (self._optimizers, *self._by_value):
@@ -194,6 +209,7 @@ class _WatchedCopies(_Copies):
         self._lengths: list[int] = []
         self._items: list[Any] = []
         # These are set by `_sort_tensors`.
+        self._checksums: StepChecksums | None = None
         self._ordinary: list[torch.Tensor] = []
         self._addresses: list[int] | None = None
         self._layouts: list[Any] = []
@@ -223,10 +239,15 @@ class _WatchedCopies(_Copies):
             return False
         return all(map(is_, chain.from_iterable(self._views), self._items))
 
-    def summary(self) -> list[Any]:
-        """Return something that differs once one of the tensors or arrays has changed. It does not wait for a GPU."""
+    def summary(self, checksums: StepChecksums | None = None) -> list[Any]:
+        """Return something that differs once one of the tensors or arrays has changed. It does not wait for a GPU.
+
+        It leaves out the values of the weights that `checksums` answers for.
+        """
         addresses = list(map(torch.Tensor.data_ptr, self._ordinary))
-        if addresses != self._addresses or _layouts_of(self._ordinary) != self._layouts:  # as after assigning `.data`
+        has_moved = addresses != self._addresses or _layouts_of(self._ordinary) != self._layouts  # as by `.data = ...`
+        if has_moved or checksums is not self._checksums:
+            self._checksums = checksums
             self._sort_tensors()
         summary: list[Any] = [self._layouts]
         summary += [zlib.crc32(array.tobytes()) for array in self._arrays]
@@ -242,11 +263,14 @@ class _WatchedCopies(_Copies):
         self._small_memories = []
         self._others = []
         groups = defaultdict(list)
+        left_out = set() if self._checksums is None else set(map(id, self._checksums.weights))
         for tensor in map(compat.local, self.tensors):
             if not _is_ordinary(tensor):
                 self._others.append(tensor)
                 continue
             self._ordinary.append(tensor)
+            if id(tensor) in left_out:
+                continue
             if tensor.is_cpu and _bytes_spanned(tensor) <= _MOST_COPIED:
                 self._small_memories.append(_memory_of(tensor))
             elif tensor.dtype in _FLOATS or (tensor.dtype in _INTEGERS and tensor.numel() <= _MOST_COPIED):

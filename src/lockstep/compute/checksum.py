@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from lockstep import compat
-from lockstep.pytree import raw_bytes
+from lockstep.pytree import raw_bytes, same_bits
 
 _SAMPLED_VALUES = 4096
 
@@ -109,6 +109,22 @@ class StepChecksums:
         width = max(self._gradient_fold.width, self._weights_fold.width)  # a small model leaves the rest at zero
         of_gradient, of_weights = self._host_rows[:, :width].dot(_factors()[:width]).tolist()
         return of_gradient, of_weights
+
+    @property
+    def weights(self) -> list[torch.Tensor]:
+        """The tensors that `has_same_weights` answers for. Sharded ones would need the other ranks."""
+        return self._weights if self._group is None else []
+
+    def has_same_weights(self) -> bool:
+        """Return whether those tensors still have the checksum that `finish` has last found."""
+        if self._group is not None:
+            return True
+        row = self._rows[1]
+        as_finished = row.clone()
+        self._weights_fold.add_up(self._weights, self._counted_weights)
+        is_same = same_bits(row, as_finished)
+        row.copy_(as_finished)
+        return is_same
 
     def close(self) -> None:
         """Let go of the tensors that have been read, so that their memory can be freed."""

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from lockstep import compat
 from lockstep.compute import metrics
+from lockstep.compute.checksum import StepChecksums
 from lockstep.compute.graph_replay import Replayer, addresses_of
 from lockstep.compute.metrics import Total
 from lockstep.compute.step_function import resolve_precision
@@ -98,6 +99,8 @@ class Update:
         self.backward_scale = self._loss_scale.double() / config.batch_size
         """Sums are back-propagated times this, so that gradients have the size that a mean would give them."""
         self._no_checksums = NO_CHECKSUMS if self._on_host else torch.zeros(2, dtype=torch.int64, device=device)
+        self.checksums: StepChecksums | None = None
+        """Those of the last update, if its strategy takes any."""
         self._averaged: list[nn.Parameter] = []
         self._groups: list[dict[str, Any]] = []
         self.follow_groups()
@@ -137,6 +140,7 @@ class Update:
         if replayer.active and self._needs_the_host():
             names = " or ".join(type(optimizer).__name__ for optimizer in self.optimizers)
             replayer.give_up(f"{names} needs the host")
+        self.checksums = total.checksums
         apply = partial(self._apply, total, probe, again)
         if self._capturable:
             stats = self._run_with_rates_on_device(apply, total, seed, replayer)
