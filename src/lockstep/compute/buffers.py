@@ -83,13 +83,14 @@ class Buffers:
     def rebind(self) -> None:
         """Turn `self.average = ...` into an update in place."""
         for table, name, tensor, shape in self._slots:
-            if table.get(name) is None or table[name].shape != shape:
+            current = table.get(name)
+            if current is None or current.shape != shape:
                 raise InputError(
                     f"The buffer {name!r} changed its shape during the run. If it is a cache, register it with "
                     "persistent=False. If the first batch sizes it, call the model once inside the model function."
                 )
-            if table[name] is not tensor:
-                tensor.copy_(table[name].detach())
+            if current is not tensor:
+                tensor.copy_(current.detach())
                 table[name] = tensor
 
     def restored(self) -> AbstractContextManager[None]:
