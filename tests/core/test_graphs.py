@@ -176,14 +176,63 @@ def test_a_python_value_that_changes_later_is_an_error(tmp_path, device):
 
 
 def test_a_graph_is_recorded_only_if_an_eager_run_still_fits_beside_it():
-    assert cuda_graphs.fits(free=80, need=30, pooled=0, copies=10)
-    assert not cuda_graphs.fits(free=80, need=45, pooled=0, copies=0)
-    assert cuda_graphs.fits(free=50, need=30, pooled=30, copies=10)  # a second shape shares the pool
-    assert not cuda_graphs.fits(free=50, need=0, pooled=30, copies=20)  # the update's copies, and the step's next check
+    assert cuda_graphs.fits(free=80, need=30, pooled=0, more=10)
+    assert not cuda_graphs.fits(free=80, need=45, pooled=0, more=0)
+    assert cuda_graphs.fits(free=50, need=30, pooled=30, more=10)  # a second shape shares the pool
+    assert not cuda_graphs.fits(free=50, need=0, pooled=30, more=20)  # the update's copies, and the step's next check
+
+
+@pytest.fixture
+def crowded(monkeypatch):
+    """Graphs always fit, and never leave room for anything else."""
+
+    def has_room(replayer, graph, on_host):
+        replayer._owner.crowds_gpu |= replayer.runs_training_step
+        return True
+
+    monkeypatch.setattr(graph_replay.Replayer, "_has_room", has_room)
+
+
+def test_graphs_that_keep_making_room_give_the_eager_bits(tmp_path, device, replays, crowded):
+    """An epoch ends with a short micro-batch, for which they make room in the middle of a step."""
+
+    def counting():  # a whole number in a buffer takes the value that the step's first micro-batch gives it
+        model = toys.network()
+        model.register_buffer("drawn", torch.zeros((), dtype=torch.long))
+        return model
+
+    def step(model, batch):
+        model.drawn.add_(torch.randint_like(model.drawn, 1000))
+        return toys.classify(model, batch)
+
+    data = lockstep.Tensors(torch.randn(23, 1, 6, 6), torch.arange(23) % 3)
+    job = {"model": counting, "step": step, "train": data, "device": device, "drop_last": False}
+    job |= {"eval_every": 7, "checkpoint_every": 11, "audit_every": 15}
+    toys.fit(tmp_path / "eager", graphs=False, **job)
+    toys.fit(tmp_path / "crowded", graphs=True, **job)
+    assert "step" in replays
+    assert toys.outcome(tmp_path / "crowded") == toys.outcome(tmp_path / "eager")
+
+
+@pytest.mark.parametrize("work", ["eval_every", "audit_every", "checkpoint_every"])
+def test_a_graph_that_is_out_of_date_is_found_before_it_makes_room(tmp_path, device, crowded, monkeypatch, work):
+    weight = [1.0]
+    end_step = graph_replay.Graphs.end_step
+
+    def change_after_third_step(graphs):
+        end_step(graphs)
+        weight[0] = 1.0 if graphs._steps < 3 else 0.5
+
+    monkeypatch.setattr(graph_replay.Graphs, "end_step", change_after_third_step)
+    monkeypatch.setattr(graph_replay, "CHECK_SHARE", 1e-30)
+    null_cuda.stop_before_values()
+    job = {"train": noisy(), "step": scaled_by(lambda _: weight[0]), work: 5}
+    with pytest.raises(RunError, match="no longer matches the eager run"):
+        toys.trainer(tmp_path, device=device, graphs=True, **job).fit()
 
 
 @pytest.mark.gpu
-def test_a_step_that_takes_most_of_the_memory_runs_eagerly_to_the_end(tmp_path, capsys):
+def test_a_step_that_takes_most_of_the_memory_is_replayed_to_the_end(tmp_path, capsys):
     torch.cuda.empty_cache()
     size = int(0.6 * torch.cuda.mem_get_info()[0])
 
@@ -192,7 +241,7 @@ def test_a_step_that_takes_most_of_the_memory_runs_eagerly_to_the_end(tmp_path, 
         return toys.classify(model, batch)
 
     assert toys.fit(tmp_path, device="cuda", train=noisy(), step=step, val=None, graphs=True)["status"] == "finished"
-    assert "The step runs eagerly, not as a CUDA graph: the GPU has no room" in capsys.readouterr().out
+    assert "runs eagerly" not in capsys.readouterr().out
 
 
 def replayer_on(recorder):

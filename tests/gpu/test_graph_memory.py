@@ -11,8 +11,10 @@ from support.counting import counted_steps
 from torch import nn
 
 import lockstep
+from lockstep.adapted_trainer import AdaptedTrainer
 from lockstep.cluster import processes
 from lockstep.compute import cuda_graphs, graph_replay
+from lockstep.job.adapter import Adapter
 from lockstep.parallel.exact import room
 
 MIB = 2**20
@@ -84,6 +86,97 @@ def test_graphs_give_way_to_a_later_batch_that_needs_their_memory(null_gpu, tmp_
     options = {"train": [short] * 18 + [long] * 18, "val": None, "shuffle": False, "graphs": True}
     outcome = fit(null_gpu, tmp_path, 2000, step=step, **options)
     assert outcome.counters.replays
+
+
+def takes(mib):
+    """Need so much memory for a moment, in one piece."""
+    torch.empty(mib * MIB, dtype=torch.uint8, device="cuda")
+
+
+def crowding(null_gpu, run_dir, build=toys.trainer, **options):
+    """Train a step that takes 1,200 of 2,000 MiB. Return the steps that replayed it, and how often it was recorded."""
+
+    def main():
+        replayed, recorded = set(), []
+        replay, record = graph_replay.Replayer._replay, graph_replay.Replayer._record
+
+        def noting(replayer, graph, seed):
+            if replayer.runs_training_step and not graph.checked and seed:  # a check's seed is 0
+                replayed.add(trainer._training.state.step + 1)
+            return replay(replayer, graph, seed)
+
+        graph_replay.Replayer._replay = noting
+        graph_replay.Replayer._record = lambda *given: recorded.append(given[0].runs_training_step) or record(*given)
+        job = {"step": with_activations(lambda batch: 1200), "train": lockstep.Tensors(*ROWS), "val": None}
+        trainer = build(run_dir, device="cuda", graphs=True, **job | options)
+        assert trainer.fit()["status"] == "finished" and torch.cuda.memory_stats()["num_ooms"] == 0
+        return sorted(replayed), sum(recorded)
+
+    return null_gpu.call(main, memory_mb=2000).value
+
+
+ROWS = (torch.ones(600, 1, 6, 6), torch.zeros(600, dtype=torch.long))
+
+
+@pytest.mark.parametrize(
+    ("options", "eager_steps"),
+    [
+        ({"validate": lambda trainer: takes(1700), "eval_every": 4}, [1, 5]),
+        ({"checkpoint_every": 4}, [1, 5]),
+        ({"audit_every": 4}, [1, 5]),
+        ({"train": lockstep.Tensors(ROWS[0][:19], ROWS[1][:19]), "drop_last": False}, [1, 4]),
+    ],
+    ids=["a validation", "a save", "an audit", "a new shape"],
+)
+def test_graphs_that_crowd_the_gpu_make_room_for_other_work_and_come_back(null_gpu, tmp_path, options, eager_steps):
+    replayed, _ = crowding(null_gpu, tmp_path, steps=7, **options)
+    assert sorted({*range(1, 8)} - {*replayed}) == eager_steps
+
+
+def test_graphs_that_must_make_room_after_every_step_are_recorded_ever_more_rarely(null_gpu, tmp_path):
+    job = {"validate": lambda trainer: takes(1700), "eval_every": 1, "batch_size": 2}
+    assert crowding(null_gpu, tmp_path, steps=14, **job) == ([2, 4, 7, 12], 4)
+    assert crowding(null_gpu, tmp_path, steps=16, **job) == ([16], 1)  # a resume
+
+
+def test_graphs_that_crowd_the_gpu_stay_for_a_hook_until_it_uses_the_gpu(null_gpu, tmp_path):
+    class Hooks(Adapter):
+        def attach(self, handle):
+            self.handle = handle
+
+        def after_step(self):
+            with self.handle.running_user_code(), torch.inference_mode():
+                self.handle.flush()
+                torch.ones(3).sum()
+                if self.handle.step >= 4:
+                    takes(1700)
+
+    def build(run_dir, step, train, val, **settings):
+        config = lockstep.Config(run_dir=run_dir, batch_size=2, trackers=(), **settings)
+        adam = lambda model: torch.optim.Adam(model.parameters())  # noqa: E731
+        return AdaptedTrainer(Hooks(), config, model=toys.network, step=step, optimizer=adam, train=train)
+
+    assert crowding(null_gpu, tmp_path, build, steps=8)[0] == [2, 3, 4]
+
+
+def greedy_collate(samples):
+    takes(1000)
+    return torch.utils.data.default_collate(samples)
+
+
+def greedy_optimizer(model):
+    optimizer = torch.optim.Adam(model.parameters())
+    optimizer.register_step_post_hook(lambda *given: takes(1000))
+    return optimizer
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"collate": greedy_collate, "train": toys.Pictures(), "workers": 0}, {"optimizer": greedy_optimizer}],
+    ids=["collate", "update"],
+)
+def test_no_graph_takes_memory_that_the_rest_of_each_step_needs(null_gpu, tmp_path, options):
+    assert crowding(null_gpu, tmp_path, steps=4, **options)[0] == []
 
 
 def wide_model():  # 64 MiB, and as much again for the gradient, the sum and each of Adam's moments

@@ -42,7 +42,7 @@ class TapeRecorder:
         with Tape():
             return function()
 
-    def has_room(self, copies):
+    def has_room(self, more):
         return True
 
     def release(self):

@@ -220,7 +220,7 @@ class _WatchedCopies(_Copies):
     def keep(self) -> "_WatchedCopies | None":
         """Prepare for `are_current`. Return None instead if keeping the copies could keep much memory in use."""
         replaceable = [tensor for tensor in self.tensors if not isinstance(tensor, nn.Parameter)]
-        if self._has_unknown_objects or not all(map(_is_ordinary, replaceable)):
+        if self._has_unknown_objects or not all(map(compat.is_ordinary, replaceable)):
             return None
         sizes = {compat.storage_id(tensor): tensor.untyped_storage().nbytes() for tensor in replaceable}
         if sum(sizes.values()) + sum(array.nbytes for array in self._arrays) > _MOST_BYTES_HELD:
@@ -265,7 +265,7 @@ class _WatchedCopies(_Copies):
         groups = defaultdict(list)
         left_out = set() if self._checksums is None else set(map(id, self._checksums.weights))
         for tensor in map(compat.local, self.tensors):
-            if not _is_ordinary(tensor):
+            if not compat.is_ordinary(tensor):
                 self._others.append(tensor)
                 continue
             self._ordinary.append(tensor)
@@ -281,12 +281,6 @@ class _WatchedCopies(_Copies):
         self._layouts = _layouts_of(self._ordinary)
         is_sharded = any(map(compat.is_sharded, self.tensors))  # such a tensor can swap its local part unseen
         self._addresses = None if is_sharded else list(map(torch.Tensor.data_ptr, self._ordinary))
-
-
-def _is_ordinary(tensor: torch.Tensor) -> bool:
-    """Return whether the tensor is no more than a view of some memory."""
-    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and not tensor.is_nested
-    return is_plain and tensor.layout is torch.strided and compat.has_storage(tensor)
 
 
 def _layouts_of(tensors: list[torch.Tensor]) -> list[Any]:

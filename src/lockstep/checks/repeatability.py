@@ -110,6 +110,7 @@ class Audits:
             self._audit_step = 0
             if item is None:
                 return
+            self._replica.graphs.make_room()
             for function in self._replica.steps.values():
                 function.set_step(step - 1)
             results = self._checksums_by_rank(item, repeats=1)

@@ -96,7 +96,7 @@ class Trial:
             suppress(Exception, SystemExit),
             torch.compiler.set_stance("force_eager"),
             nullcontext() if on_all_threads else one_thread(),
-            self._replica.borrowing_memory(),
+            self._replica.graphs.lending_to_trial(),
             self.undoing(),
         ):
             result = work()

@@ -17,7 +17,6 @@ from lockstep.compat.cuda import (
 from lockstep.compat.distributed import (
     all_gather_in_place,
     broadcast_each,
-    has_storage,
     is_sharded,
     local,
     remove_ddp_hooks,
@@ -80,6 +79,7 @@ from lockstep.compat.processes import (
     run_ops_serially,
 )
 from lockstep.compat.tensors import (
+    BeforeFirstGpuOp,
     BeforeWrites,
     add_each,
     after_this_backward,
@@ -89,12 +89,14 @@ from lockstep.compat.tensors import (
     copy_each,
     copy_hooks,
     has_pinned_thread_state,
+    is_ordinary,
     is_view,
     leaf_nodes,
     lerp_each,
     lerp_each_on_device,
     norm_each,
     norm_of_each,
+    outside_dispatch_modes,
     scale_each,
     version,
     zero_each,
@@ -102,6 +104,7 @@ from lockstep.compat.tensors import (
 
 __all__ = [
     "AroundOperators",
+    "BeforeFirstGpuOp",
     "BeforeWrites",
     "abandon_graph_pool",
     "add_each",
@@ -131,9 +134,9 @@ __all__ = [
     "has_gradient_hooks",
     "has_pinned_thread_state",
     "has_step_hooks",
-    "has_storage",
     "hold_graph_pool",
     "is_optimizer_machinery",
+    "is_ordinary",
     "is_sharded",
     "is_view",
     "leaf_nodes",
@@ -146,6 +149,7 @@ __all__ = [
     "norm_each",
     "norm_of_each",
     "once_imported",
+    "outside_dispatch_modes",
     "overlapping",
     "plain_sync_batchnorm",
     "release_graph_pool",

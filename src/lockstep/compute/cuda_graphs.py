@@ -4,8 +4,8 @@ import gc
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -13,13 +13,40 @@ from torch import nn
 from lockstep import compat, pytree
 from lockstep.cluster import processes, world
 from lockstep.compute.capturable import forget_autograd_history
-from lockstep.compute.graph_replay import Recorder
 
 STEPS_AHEAD = 3
 # A kernel that reads two tensors of this size and writes a third takes about as long as its launch: 6 us at 3 TB/s.
 _LARGE_TENSOR_BYTES = 6 * 2**20
 _LARGE_STEP_BYTES = 2**30
 _FEW_BYTES = 64 * 2**20
+
+
+class Recorder(Protocol):
+    """Records functions on one device. `CudaRecorder` is the real one."""
+
+    can_lend: bool
+    """Whether eager code can run in the pool of memory that the graphs share."""
+
+    def rehearse(self, function: Callable[[], Any], in_pool: bool) -> Any:
+        """Run eagerly, and raise if the function waits for the device."""
+
+    def lending(self) -> AbstractContextManager[None]:
+        """Return a context in which new tensors get their memory from the graphs' pool."""
+
+    def leftovers(self) -> list[torch.Tensor]:
+        """Return the memory in the pool that is in use, apart from the graphs' outputs."""
+
+    def copies_to_host(self, size: int) -> bool:
+        """Return whether a check is to keep its copies of so many bytes of state on the host."""
+
+    def has_room(self, more: int, for_eager_run: bool = True) -> bool:
+        """Return whether a graph of what was rehearsed leaves memory for an eager run, and so many bytes `more`."""
+
+    def record(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
+        """Return the function's outputs, and a replay that writes new values into them."""
+
+    def release(self) -> bool:
+        """Free all graphs' memory. Return False if there were none."""
 
 
 def recorder_for(device: torch.device, model: nn.Module) -> Recorder | None:
@@ -33,22 +60,22 @@ def make_workspaces(device: torch.device) -> None:
     Made later, one might be cut from a large freed block, which could then never be given back.
     """
     torch.cuda.empty_cache()
-    with torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad():  # also inside a dispatch mode, where autograd is off
         square = torch.zeros(8, 8, device=device, requires_grad=True)
         product = torch.addmm(square[0], square, square)
         product.register_hook(lambda grad: torch.addmm(grad[0], grad, grad))  # as a checkpointed layer would
         product.sum().backward()
 
 
-def fits(free: int, need: int, pooled: int, copies: int) -> bool:
-    """Return whether `free` bytes hold a graph, an eager run beside it, and `copies` bytes more.
+def fits(free: int, need: int, pooled: int, more: int, for_eager_run: bool = True) -> bool:
+    """Return whether `free` bytes hold a graph, an eager run beside it or else a few small tensors, and `more` bytes.
 
     A graph keeps all that its function `need`s in a pool, which has `pooled` bytes. Checks can borrow those, but a new
     shape or the script's own code cannot.
     """
     growth_of_pool = max(0, need - pooled)
-    eager_run = max(need, pooled)
-    return 1.1 * (growth_of_pool + eager_run) + copies <= free
+    beside = max(need, pooled) if for_eager_run else _FEW_BYTES
+    return 1.1 * (growth_of_pool + beside) + more <= free
 
 
 def belongs_on_host(size: int, in_use: int, spare_on_host: int) -> bool:
@@ -65,6 +92,15 @@ def temporaries(device: torch.device) -> tuple[int, int]:
     """Return how many tensors this process has freed on the GPU so far, and their bytes in all."""
     stats = torch.cuda.memory_stats(device)
     return stats.get("allocation.all.freed", 0), stats.get("allocated_bytes.all.freed", 0)
+
+
+def cached_bytes(device: torch.device) -> int:
+    """Return the bytes that torch has taken from the GPU and could give to any new tensor. A graph's are not."""
+    return sum(
+        segment["total_size"] - segment["allocated_size"]
+        for segment in torch.cuda.memory_snapshot(include_traces=False)
+        if segment["device"] == device.index and not any(segment["segment_pool_id"])
+    )
 
 
 def keeps_gpu_busy(before: tuple[int, int], after: tuple[int, int]) -> bool:
@@ -191,10 +227,10 @@ class CudaRecorder:
         gc.collect()
         return self._pool.leftovers()
 
-    def has_room(self, copies: int) -> bool:
+    def has_room(self, more: int, for_eager_run: bool = True) -> bool:
         torch.cuda.empty_cache()
         free, _ = torch.cuda.mem_get_info(self._device)
-        return fits(free, self._need, self._pooled, copies)
+        return fits(free, self._need, self._pooled, more, for_eager_run)
 
     def copies_to_host(self, size: int) -> bool:
         spare_on_host = processes.available_memory() // world.current().local_size
@@ -212,7 +248,7 @@ class CudaRecorder:
         except Exception:
             self._recover()
             raise
-        self._pool.outputs += [tensor.detach() for tensor in pytree.tensors_in(outputs) if _is_plain(tensor)]
+        self._pool.outputs += [tensor.detach() for tensor in pytree.tensors_in(outputs) if compat.is_ordinary(tensor)]
         self._pooled = max(self._pooled, self._need)
         return outputs, graph.replay
 
@@ -263,10 +299,6 @@ class CudaRecorder:
         self._begin_new_pool()
         with suppress(RuntimeError), self._capturing():
             torch.zeros(1, device=self._device)
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return type(tensor) is torch.Tensor and tensor.layout == torch.strided
 
 
 class Throttle:

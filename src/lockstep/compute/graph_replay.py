@@ -14,14 +14,15 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from types import NoneType
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from lockstep import compat, pytree
 from lockstep.cluster.notices import Notices
 from lockstep.compute import determinism
-from lockstep.compute.snapshot import Snapshot
+from lockstep.compute.cuda_graphs import Recorder
+from lockstep.compute.snapshot import Comparison, Snapshot, copy_tensors
 from lockstep.data import seeds
 from lockstep.errors import InputError, RunError
 
@@ -29,42 +30,16 @@ MAX_GRAPHS = 32
 MAX_SHAPES = 256
 CHECK_SHARE = 0.005  # of the time
 MAX_UPDATE_BYTES = 2**30  # that an update may change. Its check holds two copies of them
+STEPS_TO_PAY_OFF = 100  # an estimate of how many replayed steps make up for recording them
 _SPARES = 32  # copies of a graph's outputs that are allocated at once
 _SMALL_BYTES = 8192
 _ALIGNMENT = 512  # of the allocator's blocks, in bytes
 _FIXED = (NoneType, int, float)  # leaves of a batch whose every value gets its own graph
 _NO_ROOM = "the GPU has no room for both the graph and the eager run that checks it"
 
+_Key = tuple[Hashable, Hashable]  # the caller's key, and the shapes of the inputs
 State = Callable[[], list[torch.Tensor]]
 """Lists the tensors that a function changes in place."""
-
-
-class Recorder(Protocol):
-    """Records functions on one device. `cuda_graphs.py` has the real one."""
-
-    can_lend: bool
-    """Whether eager code can run in the pool of memory that the graphs share."""
-
-    def rehearse(self, function: Callable[[], Any], in_pool: bool) -> Any:
-        """Run eagerly, and raise if the function waits for the device."""
-
-    def lending(self) -> AbstractContextManager[None]:
-        """Return a context in which new tensors get their memory from the graphs' pool."""
-
-    def leftovers(self) -> list[torch.Tensor]:
-        """Return the memory in the pool that is in use, apart from the graphs' outputs."""
-
-    def copies_to_host(self, size: int) -> bool:
-        """Return whether a check is to keep its copies of so many bytes of state on the host."""
-
-    def has_room(self, copies: int) -> bool:
-        """Return whether a graph of what was rehearsed leaves memory for an eager run, and so many bytes more."""
-
-    def record(self, function: Callable[[], Any]) -> tuple[Any, Callable[[], None]]:
-        """Return the function's outputs, and a replay that writes new values into them."""
-
-    def release(self) -> bool:
-        """Free all graphs' memory. Return False if there were none."""
 
 
 class _UnfitError(Exception):
@@ -95,49 +70,6 @@ class _Graph:
         return self.rebuild(iter(copies))
 
 
-class _Comparison:
-    """Runs functions from the same state, and puts that back after each. An outcome is a result and the state left."""
-
-    def __init__(self, on_host: bool) -> None:
-        self._device = "cpu" if on_host else None
-        self._state: list[torch.Tensor] = []
-        self._start: list[torch.Tensor] = []
-        self._end: list[torch.Tensor] = []
-
-    def begin(self, state: list[torch.Tensor]) -> None:
-        """Save this state. The last one's room is used again if it fits, as new memory is slow on the host."""
-        state = [tensor.detach() for tensor in state]
-        if _take_apart(state)[1] != _take_apart(self._state)[1]:
-            self._start = self._end = []  # freed first
-            self._start = [torch.empty_like(tensor, device=self._device) for tensor in state]
-            self._end = [torch.empty_like(tensor, device=self._device) for tensor in state]
-        self._state = state
-        self._copy_state_into(self._start)
-
-    @contextmanager
-    def undoing(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            compat.copy_each(self._state, self._start)
-
-    def outcome(self, run: Callable[[], Any]) -> Any:
-        """Return a copy of the outcome of `run`. The next call overwrites it."""
-        with self.undoing():
-            result = _copy(run())
-            self._copy_state_into(self._end)
-            return result, self._end
-
-    def gives(self, outcome: Any, run: Callable[[], Any]) -> bool:
-        """Return whether `run` has this outcome, in every bit."""
-        with self.undoing():
-            return pytree.same_bits(outcome, (run(), self._state))
-
-    def _copy_state_into(self, copies: list[torch.Tensor]) -> None:
-        for copy, tensor in zip(copies, self._state, strict=True):
-            copy.copy_(tensor)
-
-
 class Graphs:
     """All the graphs of one loop. They share their memory, so they are dropped together."""
 
@@ -156,13 +88,61 @@ class Graphs:
         self._addresses = addresses_of(self._weights)
         self._borrowers: set[Hashable] = set()  # whose tensors may still be in the graphs' memory
         self._barred: set[Hashable] = set()  # those that have once left a tensor there
+        self.needed_beside: int | None = None
+        """The bytes that a step needs apart from its micro-batches. Unless that is known, no graph crowds the GPU."""
+        self.crowds_gpu = False
+        """Whether the graphs leave too little memory for an eager run, so that they must `make_room` for other work."""
+        self.check_all: Callable[[], None] = lambda: None
+        """It compares all graphs of the step with eager runs, between two micro-batches or two steps."""
+        self._steps = 0
+        self.pause = 0
+        """The number of steps without graphs after they last made room, or 0 if they have never had to."""
+        self._end_of_pause = 0
+
+    def end_step(self) -> None:
+        self._steps += 1
+        self.may_record = self._steps >= self._end_of_pause
+
+    def has_room(self, more: int, may_crowd: bool) -> bool:
+        """Return whether a graph of what was rehearsed fits, with so many bytes `more`. Note if it crowds the GPU."""
+        if self.recorder is None or self.recorder.has_room(more):
+            return self.recorder is not None
+        if not may_crowd or self.needed_beside is None:
+            return False
+        has_room = self.recorder.has_room(more + self.needed_beside, for_eager_run=False)
+        self.crowds_gpu |= has_room
+        return has_room
+
+    def make_room(self, checking: bool = True) -> None:
+        """Drop the graphs if they crowd the GPU. Whenever they have not paid off, they stay away twice as long."""
+        if not self.crowds_gpu:
+            return
+        if checking:
+            self.check_all()  # the next save could no longer tell whether they were out of date
+        self.drop()
+        has_paid_off = self._steps - self._end_of_pause >= STEPS_TO_PAY_OFF
+        self.pause = 1 if has_paid_off else max(1, 2 * self.pause)
+        self._end_of_pause = self._steps + self.pause
+        self.may_record = False
+
+    def watching_user_code(self) -> AbstractContextManager[Any]:
+        """Return a context for code that may need any amount of memory, but mostly leaves the GPU alone."""
+
+        def make_room_for_good() -> None:
+            self.needed_beside = None
+            self.make_room(checking=False)  # that code may have put the model into any mode
+
+        return compat.BeforeFirstGpuOp(make_room_for_good) if self.crowds_gpu else nullcontext()
 
     # Eager code may borrow the graphs' memory. A replay would overwrite any tensor that it leaves there, such as a
     # cache. So `end_loans` comes before the next replay or recording, and drops the graphs if there is such a tensor.
 
+    def may_lend_to(self, borrower: Hashable) -> bool:
+        return self.recorder is not None and self.recorder.can_lend and borrower not in self._barred
+
     def lend_to(self, borrower: Hashable) -> bool:
         """Return whether this borrower may run in the graphs' memory now, and note the loan."""
-        if self.recorder is None or not self.recorder.can_lend or borrower in self._barred:
+        if not self.may_lend_to(borrower):
             return False
         self._borrowers.add(borrower)
         self.may_have_moved = True
@@ -174,6 +154,7 @@ class Graphs:
 
     def lending_to_trial(self) -> AbstractContextManager[None]:
         """Return `lending` for a check's own run of the step. The memory would only grow unless the step is a graph."""
+        self.make_room(checking=False)
         steps = [replayer for replayer in self.replayers if replayer.runs_training_step]
         return self.lending("trials") if steps and all(replayer.graphs for replayer in steps) else nullcontext()
 
@@ -226,6 +207,7 @@ class Graphs:
         for replayer in self.replayers:
             replayer.graphs.clear()
         self._borrowers.clear()  # the next graphs get other memory
+        self.crowds_gpu = False
         return self.recorder is not None and self.recorder.release()
 
 
@@ -242,7 +224,7 @@ class Replayer:
         self.active = owner.recorder is not None
         """Whether it still tries to use graphs."""
         self.graphs: dict[Hashable, _Graph] = {}
-        self._seen: set[Hashable] = set()  # the keys that have run eagerly
+        self._seen: set[_Key] = set()  # the keys that have run eagerly
         self._next_check = 0.0
         self._largest_inputs = 0  # in bytes
         owner.replayers.append(self)
@@ -283,7 +265,7 @@ class Replayer:
                 with eagerly():
                     # It may change its inputs in place before torch refuses one of its ops.
                     may_run_again = self._repeatable and determinism.is_strict()
-                    return function(_copy(inputs) if may_run_again else inputs)
+                    return function(copy_tensors(inputs) if may_run_again else inputs)
             except RuntimeError as error:
                 if not (self._repeatable and self._recover_from(error)):
                     raise
@@ -308,9 +290,9 @@ class Replayer:
         with seeds.preserved(self._owner.device), self._or_giving_up():
             comparison = None
             for graph in [graph for graph in self.graphs.values() if not graph.checked]:
-                graph.checked = True
-                comparison = comparison or _Comparison(self._copies_to_host(graph))
-                if self._still_matches(graph, comparison):
+                comparison = comparison or Comparison(self._copies_to_host(graph))
+                graph.checked = self._still_matches(graph, comparison)
+                if graph.checked:
                     continue
                 if torch.is_deterministic_algorithms_warn_only_enabled():
                     raise _UnfitError("it has an op that is not deterministic, so its replays cannot be checked")
@@ -321,7 +303,7 @@ class Replayer:
                 )
         self._next_check = time.monotonic() + max(1.0, (time.monotonic() - began) / CHECK_SHARE)
 
-    def _still_matches(self, graph: _Graph, comparison: _Comparison) -> bool:
+    def _still_matches(self, graph: _Graph, comparison: Comparison) -> bool:
         """Compare one graph with an eager run."""
 
         def eager_run() -> Any:
@@ -364,8 +346,9 @@ class Replayer:
             traceback.clear_frames(error.__traceback__)  # they hold the trial's activations
             self.give_up(str(error) if isinstance(error, _UnfitError) else _NO_ROOM)
 
-    def _new_graph(self, function: Any, inputs: Any, seed: int, key: Hashable, state: State) -> _Graph | None:
+    def _new_graph(self, function: Any, inputs: Any, seed: int, key: _Key, state: State) -> _Graph | None:
         """Record a graph if this key has run eagerly before. Return None if this call has to run eagerly."""
+        size = _bytes(inputs)
         with self._or_giving_up():
             for _, leaf in pytree.leaves(inputs):
                 if not isinstance(leaf, (torch.Tensor, *_FIXED)):
@@ -375,13 +358,14 @@ class Replayer:
                 self._owner.notices.say(
                     f"The {self._name} keeps changing its shapes or settings. New ones run eagerly, not as graphs."
                 )
-            elif key in self._seen and self._owner.may_record:
+            elif self._owner.may_record and self._is_ready(key, size):
                 self.graphs[key] = self._record(function, inputs, seed, state)
             elif not self._repeatable and _bytes(state()) > MAX_UPDATE_BYTES:
                 self.active = False  # beside the step of so large a model, its few launches take no time
             else:
                 self._seen.add(key)
-            size = _bytes(inputs)
+            if self.runs_training_step and key not in self.graphs:
+                self._owner.make_room()
             if size > self._largest_inputs:
                 # It needs more memory than was left for it. cuDNN would not fail then, but take another algorithm.
                 if self._largest_inputs and key not in self.graphs:
@@ -389,16 +373,29 @@ class Replayer:
                 self._largest_inputs = size
         return self.graphs.get(key) if self.active else None
 
+    def _is_ready(self, key: _Key, size: int) -> bool:
+        """Return whether to record this key, whose inputs have so many bytes. It must have run eagerly before."""
+        if self.runs_training_step and self._owner.crowds_gpu:  # an eager run would cost all graphs, so shapes will do
+            return any(shapes == key[1] for _, shapes in self._seen)
+        waits_for_largest = self.runs_training_step and self._owner.pause and size < self._largest_inputs
+        return key in self._seen and not waits_for_largest  # only that one may begin to crowd the GPU again
+
+    def _has_room(self, graph: _Graph, on_host: bool) -> bool:
+        owner = self._owner
+        copies = 0 if on_host else 3 * _bytes(graph.state())  # a comparison holds two, and needs room to compare
+        # A pool that crowds the GPU could not grow, so it begins with the largest batch. Its checks must borrow it.
+        may_crowd = owner.crowds_gpu or (self.runs_training_step and _bytes(graph.inputs) >= self._largest_inputs)
+        return owner.has_room(copies + 2 * self._largest_inputs, may_crowd and owner.may_lend_to(self))
+
     def _record(self, function: Callable[[Any], Any], inputs: Any, seed: int, state: State) -> _Graph:
         """Record a graph, and check it against an eager run. The state is left as it was."""
         recorder = self._owner.recorder
-        static = _copy(inputs)
+        static = copy_tensors(inputs)
         graph = _Graph(function, state, static, pytree.tensors_in(static))
         on_host = self._copies_to_host(graph)
-        copies = 0 if on_host else 3 * _bytes(state())  # a comparison holds two, and needs room to compare
-        if recorder is None or not recorder.has_room(copies):
+        if recorder is None or not self._has_room(graph, on_host):
             raise _UnfitError(_NO_ROOM)
-        comparison = _Comparison(on_host)
+        comparison = Comparison(on_host)
         comparison.begin(state())
         try:
             seeds.reseed(seed, self._owner.device)
@@ -410,16 +407,18 @@ class Replayer:
                     expected = comparison.outcome(partial(rehearse, in_pool=False))
             if seeds.host_state() != untouched:
                 raise _UnfitError("it draws random numbers on the host")
-            if not recorder.has_room(copies):
+            if not self._has_room(graph, on_host):
                 raise _UnfitError(_NO_ROOM)
             with comparison.undoing():
                 # On a copy, as the function may change its inputs in place, and a later check needs them.
-                graph.outputs, graph.replay = recorder.record(lambda: function(_copy(static)))
+                graph.outputs, graph.replay = recorder.record(lambda: function(copy_tensors(static)))
         except (InputError, _UnfitError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # a fault of the function's own comes back when it runs eagerly
             traceback.clear_frames(error.__traceback__)
             raise _UnfitError(_first_line(error)) from None
+        if self._owner.crowds_gpu and not self._has_room(graph, on_host=True):  # the driver takes some for a graph
+            raise _UnfitError(_NO_ROOM)
         graph.output_tensors = pytree.tensors_in(graph.outputs)
         graph.rebuild = pytree.rebuilder(graph.outputs)
         replay = partial(self._trial_replay, graph, seed)
@@ -428,7 +427,7 @@ class Replayer:
         self._require_equal_replays(comparison, comparison.outcome(replay), graph, seed)
         raise _UnfitError("a replay gave other bits than the eager run")
 
-    def _require_equal_replays(self, comparison: _Comparison, replayed: Any, graph: _Graph, seed: int) -> None:
+    def _require_equal_replays(self, comparison: Comparison, replayed: Any, graph: _Graph, seed: int) -> None:
         """Raise if another replay does not give the outcome of the one that has been `replayed`."""
         # Two replays run no Python, so only a kernel can make them differ. torch cannot flag an extension's.
         if comparison.gives(replayed, partial(self._trial_replay, graph, seed)):
@@ -454,7 +453,7 @@ class Replayer:
     def _eager(self, graph: _Graph, seed: int) -> Any:
         self._owner.may_have_moved = True
         seeds.reseed(seed, self._owner.device)
-        return graph.function(_copy(graph.inputs))
+        return graph.function(copy_tensors(graph.inputs))
 
 
 def addresses_of(tensors: Iterable[torch.Tensor]) -> tuple[int, ...]:
@@ -492,10 +491,6 @@ def _room_for(tensors: list[torch.Tensor]) -> list[tuple[torch.Tensor, ...]]:
         row_bytes = -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
         blocks.append(tensor.new_empty(_SPARES, row_bytes // tensor.itemsize)[:, : len(tensor)])
     return list(zip(*(block.unbind() for block in blocks), strict=True))
-
-
-def _copy(value: Any) -> Any:
-    return pytree.map_tensors(lambda tensor: tensor.detach().clone(), value)
 
 
 def _bytes(value: Any) -> int:

@@ -2,7 +2,7 @@
 
 import copy
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
@@ -108,3 +108,55 @@ class ModelSnapshot(Snapshot):
     def _copy_before_write(self, target: Any) -> None:
         for written in pytree.tensors_in(target):
             self.add(self._unwritten.pop(compat.storage_id(written), ()))
+
+
+class Comparison:
+    """Runs functions from the same state, and puts that back after each. An outcome is a result and the state left."""
+
+    def __init__(self, on_host: bool) -> None:
+        self._device = "cpu" if on_host else None
+        self._state: list[torch.Tensor] = []
+        self._start: list[torch.Tensor] = []
+        self._end: list[torch.Tensor] = []
+
+    def begin(self, state: list[torch.Tensor]) -> None:
+        """Save this state. The last one's room is used again if it fits, as new memory is slow on the host."""
+        state = [tensor.detach() for tensor in state]
+        if _layouts(state) != _layouts(self._state):
+            self._start = self._end = []  # freed first
+            self._start = [torch.empty_like(tensor, device=self._device) for tensor in state]
+            self._end = [torch.empty_like(tensor, device=self._device) for tensor in state]
+        self._state = state
+        self._copy_state_into(self._start)
+
+    @contextmanager
+    def undoing(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            compat.copy_each(self._state, self._start)
+
+    def outcome(self, run: Callable[[], Any]) -> Any:
+        """Return a copy of the outcome of `run`. The next call overwrites it."""
+        with self.undoing():
+            result = copy_tensors(run())
+            self._copy_state_into(self._end)
+            return result, self._end
+
+    def gives(self, outcome: Any, run: Callable[[], Any]) -> bool:
+        """Return whether `run` has this outcome, in every bit."""
+        with self.undoing():
+            return pytree.same_bits(outcome, (run(), self._state))
+
+    def _copy_state_into(self, copies: list[torch.Tensor]) -> None:
+        for target, tensor in zip(copies, self._state, strict=True):
+            target.copy_(tensor)
+
+
+def copy_tensors(value: Any) -> Any:
+    """Return the value with a copy of each tensor in it."""
+    return pytree.map_tensors(lambda tensor: tensor.detach().clone(), value)
+
+
+def _layouts(tensors: list[torch.Tensor]) -> list[tuple[Any, ...]]:
+    return [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]

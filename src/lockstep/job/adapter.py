@@ -98,7 +98,10 @@ class Handle(Protocol):
         """Have `Adapter.take_step` called for every finished step. All ranks must call this. It waits for the GPU."""
 
     def running_user_code(self) -> AbstractContextManager[None]:
-        """Enter this around code that may take long. While it computes, the watchdog does not take it for a hang."""
+        """Enter this around code that may take long, or may need the GPU's memory.
+
+        While it computes, the watchdog does not take it for a hang. CUDA graphs that crowd the GPU make room for it.
+        """
 
     def leave_out_of_checkpoints(self, attributes: Iterable[tuple[str, str]]) -> None:
         """Name attributes of the model, by module and name, that the adapter saves itself through `state=`."""

@@ -3,7 +3,7 @@
 import copy
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from lockstep import compat, locations
 from lockstep.compute import models
 from lockstep.compute.attributes import Attributes
+from lockstep.compute.graph_replay import Graphs
 from lockstep.compute.step_function import StepFunction
 from lockstep.data.conventions import Conventions
 from lockstep.data.feeds import Feeds
@@ -73,8 +74,8 @@ class Replica:
         self.attributes = Attributes(self.model)
         self.channels_last: list[torch.nn.Parameter] = []
         """The weights that have been given that layout."""
-        self.borrowing_memory: Callable[[], AbstractContextManager[None]] = nullcontext
-        """A check runs the step inside this. While a loop has CUDA graphs, it lends their memory."""
+        self.graphs = Graphs(None, device, runtime.notices)
+        """The CUDA graphs of the loop that is running, if any. Other work borrows their memory, or has them free it."""
 
     def faster_as_channels_last(self) -> list[torch.nn.Parameter]:
         """Return the convolutions' weights, if the run may make them channels-last on this device and gains by it."""

@@ -56,6 +56,8 @@ class Flat:
             self.data = torch.zeros(length, dtype=dtype, device=device)
         else:
             self.data = compat.bytes_at(self._pinned.data_ptr(), self._pinned.nbytes, device).view(dtype)
+        self.key = object()
+        """It stands for this vector, without keeping its memory alive."""
         self.buffer_change = self.data[:buffer_size]
         self.loss = self.data[buffer_size : buffer_size + 2]
         self.grads = [self._view(parameter, span.start) for parameter, span in zip(parameters, spans, strict=True)]
@@ -66,11 +68,10 @@ class Flat:
         return self._pinned is not None
 
     def close(self) -> None:
-        """Give up the host's memory, if it has any. The vector must not be used afterwards."""
+        """Prepare to be freed. Its memory lasts as long as this object, since the check of a graph may still use it."""
         if self._pinned is not None:
             # Only a copy tells torch that the GPU is still at work on this memory, so that it is not used again yet.
             self._pinned[:1].to(self.data.device, non_blocking=True)
-            self._pinned = None
 
     def _view(self, parameter: nn.Parameter, start: int) -> torch.Tensor:
         # Fused optimizers need a gradient to have its parameter's layout, such as channels-last.

@@ -6,7 +6,10 @@ from contextlib import closing
 from signal import Signals
 from typing import Any
 
+import torch
+
 from lockstep.checks.repeatability import Audits
+from lockstep.compute import cuda_graphs
 from lockstep.data.inputs import Feed, Input, Stream
 from lockstep.data.order import Batch, MicroBatch
 from lockstep.errors import InputError
@@ -45,6 +48,9 @@ class BatchSource:
         self.may_change = may_change
         """Whether the user's code may change the data between two epochs. Nothing is then read ahead of that."""
         self.feed = self._current_feed()
+        self.gpu_bytes = 0
+        """How much reading the first batch has taken of the GPU's memory for a while, as a collate function may."""
+        self._gpu_to_watch = runtime.device if runtime.device.type == "cuda" else None
         self._step = 0  # of the last batch that was asked for
         self._stream: Stream | None = None
         self._last_input: Input | None = None  # to run again as a filler
@@ -64,6 +70,9 @@ class BatchSource:
         if batch.step + 1 in self._plan.skip_steps:
             return ()
         inputs = self._read(batch)
+        if self._gpu_to_watch is not None:
+            inputs = self._counting_gpu_bytes(inputs, self._gpu_to_watch)
+            self._gpu_to_watch = None
         if self._audits.are_on:
             inputs = self._audits.before_step(inputs, self.feed)
         if self._adapter is not None:
@@ -105,6 +114,13 @@ class BatchSource:
             if item.error is not None and self._votes.read_error is None:
                 self._votes.read_error = item.error  # the step's vote raises it on every rank
             yield self._input_or_filler(item) if self._engine.needs_fillers else item
+
+    def _counting_gpu_bytes(self, inputs: Iterator[Input], device: torch.device) -> Iterator[Input]:
+        _, freed_before = cuda_graphs.temporaries(device)
+        for item in inputs:
+            self.gpu_bytes += cuda_graphs.temporaries(device)[1] - freed_before
+            yield item
+            _, freed_before = cuda_graphs.temporaries(device)
 
     def _cached_batch(self, step: int) -> Batch:
         if step not in self._batches:

@@ -169,7 +169,10 @@ def _running(
         phases = Phases(
             runtime, plan, replica, state, reporter.metrics, votes, find_nonfinite, inputs_alone, may_use_graphs
         )
-        saves = Saves(runtime, state, launch, training.checkpointer, takeover, checks, phases.check_graphs, has_body)
+        # What a body needs is not known, and watching an adapter's hooks would keep a model from being compiled there.
+        if not has_body and not (adapter and runtime.config.compile):
+            phases.let_graphs_crowd_gpu(lambda: source.gpu_bytes)
+        saves = Saves(runtime, state, launch, training.checkpointer, takeover, checks, phases.before_save, has_body)
         validator = None
         if arguments.is_validated:
             validator = Validator(
@@ -182,6 +185,7 @@ def _running(
                 caught=votes.caught,
                 check_scores=checks.before_first_validation,
                 save_weights=saves.save_weights,
+                make_room=phases.graphs.make_room,
                 has_body=has_body,
                 is_wanted=adapter.wants_validation if adapter and adapter.chooses_validations else None,
             )

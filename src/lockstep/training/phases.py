@@ -71,6 +71,9 @@ class Phases:
         self._keep_layout()
         recorder = self._graph_recorder() if may_use_graphs else None
         self.graphs = Graphs(recorder, self._device, runtime.notices, models.dense_tensors(state.model))
+        self.graphs.check_all = self._check_graphs
+        self._bytes_for_reading: Callable[[], int] | None = None
+        self._measures_update = False
         may_choose = recorder is not None and self._config.graphs is None and self._device.type == "cuda"
         self._temporaries_at_start = cuda_graphs.temporaries(self._device) if may_choose else None
         self._inputs_alone = inputs_alone
@@ -87,12 +90,21 @@ class Phases:
         heap = nullcontext() if self._device.type == "cuda" else reusing_memory()
         with heap, self._state.modes.using(training=True):
             self._clock.lap("setup")
-            self._replica.borrowing_memory = self.graphs.lending_to_trial
+            no_graphs = self._replica.graphs
+            self._replica.graphs = self.graphs
             try:
                 yield
             finally:
-                self._replica.borrowing_memory = nullcontext
+                self._replica.graphs = no_graphs
                 self._release()
+
+    def let_graphs_crowd_gpu(self, bytes_for_reading: Callable[[], int]) -> None:
+        """Allow graphs that leave no room for an eager run, if the next update shows what else each step needs."""
+        self._bytes_for_reading = bytes_for_reading
+        first = self.passes[0]
+        # Other kinds of step, and the user's code inside an update, may need more in a later step than in the first.
+        is_plain = len(self.passes) == 1 and type(first.runner) is Runner and not first.phase.update.may_draw
+        self._measures_update = is_plain and self.graphs.recorder is not None and self._device.type == "cuda"
 
     # One step
 
@@ -149,13 +161,18 @@ class Phases:
         if probe is not None and not math.isfinite(probe) and self._config.on_nonfinite == "stop":
             report.suspects.extend(self._find_nonfinite(phase, batch))
         replayer = self._update_replayers[phase.name]
+        if self._measures_update:
+            torch.cuda.empty_cache()  # what is cached afterwards is then what the update has needed
         report.stats[gradient_pass.prefix] = phase.update(total, probe, seed, replayer, closure)
+        if self._measures_update:
+            self._note_what_a_step_needs(total)
         self._clock.lap("update")
 
         if self._throttle is not None and is_first:
             self._throttle.end_step()
         if self.graphs.recorder is not None:
-            self.graphs.may_record |= gradient_pass is self.passes[-1]
+            if gradient_pass is self.passes[-1]:
+                self.graphs.end_step()
             gradient_pass.runner.check_graphs()
         if self._throttle is not None:
             self._clock.waited += self._clock.lap("compute")
@@ -179,6 +196,7 @@ class Phases:
             self._release()
             self._trained = trained
             self._build_passes()
+            self.graphs.needed_beside = None  # the optimizer may make more state
         if between_epochs:
             models.check_parameters(self._state.model, self._state.names)
 
@@ -191,10 +209,16 @@ class Phases:
         for replayer in self.graphs.replayers:
             replayer.active = False
 
-    def check_graphs(self) -> None:
+    def before_save(self) -> None:
         """Compare each CUDA graph with an eager run. No checkpoint may hold steps from one that is out of date."""
-        for gradient_pass in self.passes:
-            gradient_pass.runner.check_graphs(now=True)
+        self._check_graphs()
+        self.graphs.make_room(checking=False)
+
+    def _check_graphs(self) -> None:
+        # In the middle of a step, the buffers hold what its first micro-batch has left for the update.
+        with Snapshot(self.buffers.committed() if self.graphs.crowds_gpu else ()):
+            for gradient_pass in self.passes:
+                gradient_pass.runner.check_graphs(now=True)
 
     # Skipping a step whose gradient is not finite
 
@@ -246,10 +270,21 @@ class Phases:
         if cuda_graphs.keeps_gpu_busy(temporaries_at_start, cuda_graphs.temporaries(self._device)):
             self.turn_graphs_off()
             self.graphs.recorder = None
+            self._measures_update = False
             self._runtime.notices.say(
                 "The step's tensors are large, so it runs without CUDA graphs, which would not speed it up. "
                 "Set graphs=True to record them anyway."
             )
+
+    def _note_what_a_step_needs(self, total: Total) -> None:
+        """Tell the graphs how much memory to leave for the update that has just run, and for reading a batch."""
+        assert self._bytes_for_reading is not None
+        self._measures_update = False
+        # A parameter that has had no gradient, or whose update was skipped, gets its optimizer's state later.
+        states = [optimizer.state for optimizer in self._state.optimizers]
+        stateless = [parameter for parameter in total.parameters if not any(state.get(parameter) for state in states)]
+        later_state = 4 * sum(parameter.nbytes for parameter in stateless)  # with the temporaries of its update
+        self.graphs.needed_beside = cuda_graphs.cached_bytes(self._device) + later_state + self._bytes_for_reading()
 
     def _keep_layout(self) -> None:
         """Make the weights channels-last again, as a resume would, if the script has assigned other tensors to them."""

@@ -531,7 +531,7 @@ class Saves:
         checkpointer: Checkpointer,
         takeover: Takeover,
         checks: Checks,
-        check_graphs: Callable[[], None],
+        before_save: Callable[[], None],
         has_body: bool,
     ) -> None:
         self._runtime = runtime
@@ -540,7 +540,7 @@ class Saves:
         self._checkpointer = checkpointer
         self._takeover = takeover
         self._checks = checks
-        self._check_graphs = check_graphs
+        self._before_save = before_save
         self._has_body = has_body
         self.may_be_writing = False
         """False while this rank has nothing to write. A step then need not call `reclaim` or `has_failed`."""
@@ -559,7 +559,7 @@ class Saves:
         """Check that the state can be trusted, write the logs up to it, and start to write a checkpoint of it."""
         state = self._state
         checks = self._checks
-        self._check_graphs()
+        self._before_save()
         models.check_parameters(state.model, state.names)
         checks.of_state.compare_ranks()
         self._launch.report()

@@ -48,11 +48,13 @@ class Validator:
         caught: Caught,
         check_scores: Callable[[], None],
         save_weights: Callable[[str], None],
+        make_room: Callable[[], None],
         has_body: bool,
         is_wanted: Callable[[], bool] | None,
     ) -> None:
         """`check_scores` runs before the run's first validation. `save_weights` writes a weight file of that name.
 
+        `make_room` frees the GPU's memory that a validation may need.
         With `is_wanted`, only that says when to validate.
         """
         self._runtime = runtime
@@ -65,6 +67,7 @@ class Validator:
         self._caught = caught
         self._check_scores = check_scores
         self._save_weights = save_weights
+        self._make_room = make_room
         self._has_body = has_body
         self._is_wanted = is_wanted
 
@@ -98,6 +101,7 @@ class Validator:
         state = self._state
         step = state.step
         self._reporter.flush()
+        self._make_room()
         runtime.clock.lap("other")
         with state.scoring():
             if state.validation is None:

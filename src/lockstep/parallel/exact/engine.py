@@ -82,12 +82,12 @@ class FixedSum:
 
     def begin(self, batch: Batch) -> None:
         self._sums_begun += 1
-        if self._sums_begun == 2 and any(flat.is_on_host for flat in self._stack):
-            self._drop_levels(1)  # only now is it known how much memory the optimizer takes
         self.used = bytes(len(self._parameters))
         self._count = len(batch.micro_batches)
         self._positions = tree.positions_of_rank(self._count, self._world.size, self._world.rank)
         self._slots_taken = 0
+        if self._sums_begun == 2 and any(flat.is_on_host for flat in self._stack):
+            self._place_levels_anew()  # only now is it known how much memory the optimizer takes
 
     def slot(self, micro: MicroBatch) -> Slot:
         self._is_summing = True
@@ -156,6 +156,13 @@ class FixedSum:
         self._drop_levels(0)
         self._checksums.close()
 
+    def _place_levels_anew(self) -> None:
+        """Make the upper levels again, and all that the step needs with them, before any graph takes their room."""
+        self._drop_levels(1)
+        self._level(max((position.level for position in self._positions), default=0))
+        if self._exchange is not None:
+            self._exchange.prepare(self._stack, self._count)
+
     def _drop_levels(self, first: int) -> None:
         if self._exchange is not None:
             self._exchange.forget_plan()
@@ -178,7 +185,7 @@ class _FlatSlot(Slot):
         self._flat = flat
         self._adds = adds
         self.role = role
-        self.key = (flat, adds, role)
+        self.key = (flat.key, adds, role)
 
     def tensors(self) -> list[torch.Tensor]:
         return [self._flat.data]

@@ -8,6 +8,7 @@ import torch
 
 from lockstep.cluster import processes
 from lockstep.cluster.notices import Notices
+from lockstep.compute import cuda_graphs
 
 _FEW_BYTES = 64 * 2**20
 _STATE_PER_GRADIENT = 2  # as with Adam
@@ -33,13 +34,12 @@ class Room:
         device = self._device
         if device.type != "cuda":
             return False
-        allocated = torch.cuda.memory_allocated(device)
-        cached = torch.cuda.memory_reserved(device) - allocated
         if self._activations is None:
-            self._activations = min(cached, torch.cuda.max_memory_allocated(device) - allocated)
+            peak = min(torch.cuda.memory_reserved(device), torch.cuda.max_memory_allocated(device))
+            self._activations = peak - torch.cuda.memory_allocated(device)
         # The first update may create the optimizer's state. After it, the sums are placed again.
         still_needed = self._activations + (0 if has_updated else _STATE_PER_GRADIENT * size)
-        unused = torch.cuda.mem_get_info(device)[0] + cached
+        unused = torch.cuda.mem_get_info(device)[0] + cuda_graphs.cached_bytes(device)
         is_short = belongs_on_host(size, unused, still_needed, processes.available_memory() // self._ranks_on_node)
         if is_short and has_updated:
             self._notices.say(
