@@ -85,7 +85,7 @@ def through_lockstep(make: Callable[[], Any], processes: int) -> None:
 
 
 def without_graphs(make: Callable[[], Any], processes: int) -> None:
-    """Train as Lockstep does on a GPU that has no room for CUDA graphs."""
+    """Train as Lockstep does a step that cannot be a CUDA graph."""
     lockstep.from_transformers(make, devices=processes, graphs=False).fit()
 
 
@@ -105,7 +105,8 @@ def run(job: Job, train: Callable[..., None], processes: int = 1, threads: int =
         if job.device == "cpu":
             return watch.result()
         peaks = {"allocated": torch.cuda.max_memory_allocated(), "reserved": torch.cuda.max_memory_reserved()}
-        return watch.result() | peaks
+        replays = {"replays": null_cuda.counters().replays} if null_cuda.is_active() else {}
+        return watch.result() | peaks | replays
 
     with tempfile.TemporaryDirectory() as folder:
         return lockstep.launch(on_each_rank, processes)
@@ -149,7 +150,9 @@ def _on_gpu(options: argparse.Namespace) -> tuple[list[Figure], list[str]]:
         return [_speed("a GPU", [run["step"] for run in ours], [run["step"] for run in theirs], ON_GPU, 1.3)], memory
     their_peak = theirs[0]["reserved"] // 2**20
     tight = isolated(partial(run_on_small_null_gpu, their_peak, job, logs))
-    memory.append(_memory(job, {f"through lockstep on a GPU of {their_peak:,} MiB": tight}))
+    memory.append(
+        _memory(job, {f"through lockstep on a GPU of {their_peak:,} MiB, with {tight['replays']} replays": tight})
+    )
     for fewer in (replace(job, micro_batches=2), replace(job, micro_batches=1)):  # the fixed sum then needs less
         sides = {
             train.__name__: partial(run, fewer, train, logs=logs) for train in (through_lockstep, through_own_train)

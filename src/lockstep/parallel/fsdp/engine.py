@@ -1,7 +1,7 @@
 """The engine of `fsdp`, on several processes."""
 
 import itertools
-import os
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -10,6 +10,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from lockstep import compat
+from lockstep.cluster import processes
 from lockstep.cluster.notices import Notices
 from lockstep.cluster.world import Link, World
 from lockstep.compute.buffers import Buffers
@@ -124,7 +125,7 @@ class FsdpEngine(Engine):
     def _free_bytes(self) -> float:
         device = self._link.device
         if device.type == "cpu":
-            return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / self._world.local_size
+            return (processes.available_memory() or math.inf) / self._world.local_size  # 0 if the system does not tell
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
 
