@@ -177,6 +177,10 @@ class _Handle:
             with compat.outside_dispatch_modes():  # this is not the user's code, even if that has called it
                 self._reporter.flush()
 
+    def check_graphs(self) -> None:
+        with compat.outside_dispatch_modes():
+            self._replica.graphs.check_all()
+
     @contextmanager
     def running_user_code(self) -> Iterator[None]:
         with self._runtime.watchdog.counting_any_work(), self._replica.graphs.watching_user_code():

@@ -97,6 +97,12 @@ class Handle(Protocol):
     def flush(self) -> None:
         """Have `Adapter.take_step` called for every finished step. All ranks must call this. It waits for the GPU."""
 
+    def check_graphs(self) -> None:
+        """Compare the CUDA graphs with eager runs. Call this in training mode, before code that may outdate them.
+
+        Afterwards, a comparison would take the new values for a sign that earlier steps had wrong ones.
+        """
+
     def running_user_code(self) -> AbstractContextManager[None]:
         """Enter this around code that may take long, or may need the GPU's memory.
 
@@ -188,6 +194,9 @@ class Adapter:
     def wants_validation(self) -> bool:
         """Return whether this step is to be validated, if the adapter `chooses_validations`. All ranks must agree."""
         return False
+
+    def before_validation(self) -> None:
+        """Run what comes before one of training's validations. The model is still in training mode."""
 
     def after_validation(self) -> None:
         """Run what comes before the schedules advance. This follows every step, with or without a validation."""

@@ -90,6 +90,8 @@ def train(training: Training, run_step: TrainStep, has_body: bool) -> Generator[
                 epoch, ends_epoch = order.epoch_after(state.step)
                 if validator is not None and validator.is_due(ends_epoch):
                     session.before_validation()
+                    if adapter is not None:
+                        adapter.before_validation()
                     state.best, state.validation = validator.run()
                 scores = state.scores
 

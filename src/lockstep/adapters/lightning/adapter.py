@@ -215,6 +215,10 @@ class LightningAdapter(Adapter):
                 self._end_batch(step)
         self._last_step_ended = step
 
+    def before_validation(self) -> None:
+        if any(overrides(self._module, name) for name in HOOKS if name.startswith("on_validation")):
+            self._handle.check_graphs()
+
     def validate(self) -> dict[str, float]:
         """Run one of training's validations, and return its scores."""
         buffers = self._module._buffers
@@ -323,6 +327,8 @@ class LightningAdapter(Adapter):
         """Run on_train_epoch_end, and write a row with what has been logged for the epoch."""
         driver = self._driver
         self._handle.flush()
+        if overrides(self._module, "on_train_epoch_end"):
+            self._handle.check_graphs()
         totals = self._log.epoch
         self._log.epoch = logs.Totals()
 

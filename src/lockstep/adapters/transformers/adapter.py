@@ -360,6 +360,8 @@ class TransformersAdapter(Adapter):
         is_due = ends_epoch or self._trainer.control.should_training_stop
         if is_due and self._progress.last_epoch_end < step:
             self._progress.last_epoch_end = step
+            if self._callbacks.act_on("on_epoch_end"):
+                self._handle.check_graphs()
             self._callbacks.call("on_epoch_end")
             self._log_if_asked()
 
