@@ -18,6 +18,7 @@ import lockstep
 from benchmarks.batchnorm import mobilenet_job
 from benchmarks.measuring import Figure, alternate, isolated
 from benchmarks.overheads import flow_job, scratch_trainer, tiny_job
+from lockstep.checks import channels_last
 from lockstep.checks.start import Checks
 from lockstep.data.fingerprint.inspector import DatasetInspector
 from lockstep.recipes import digits
@@ -29,6 +30,7 @@ Job = dict[str, Any]
 _START_CHECKS = (
     (DatasetInspector, "inspect"),
     (DatasetInspector, "needs_whole_batches"),
+    (channels_last, "choose"),
     (Checks, "before_training"),
     (Checks, "after_first_step"),
     (Validator, "check_best_metric"),

@@ -39,7 +39,7 @@ def _compare(
     name: str, jobs: dict[str, Any], watch: tuple[int, int], rounds: int, most_time: float | None, **settings: Any
 ) -> Figure:
     def seconds(job: dict[str, Any]) -> float:
-        return step_seconds(job, Stopwatch(*watch), trackers=(), **settings)
+        return step_seconds(job, Stopwatch(*watch), trackers=(), per_micro_batch="batch_loss" not in job, **settings)
 
     results = alternate({side: partial(seconds, job) for side, job in jobs.items()}, rounds)
     detail = ", ".join(f"{side} {statistics.median(values) * 1e3:.3g} ms" for side, values in results.items())
