@@ -179,10 +179,9 @@ class Identity:
         datasets |= arguments.adapter.datasets()
 
         data: dict[str, Any] = {"val": None}
-        for split, dataset in datasets.items():
-            found = replica.feeds.inspector.inspect(dataset, split, self._runtime.config.batch_size)
+        for split, found in replica.feeds.inspector.inspect(datasets, self._runtime.config.batch_size).items():
             data[split] = found.description
-            self._holdings.add(split, dataset, found.holdings)
+            self._holdings.add(split, datasets[split], found.holdings)
             if not found.repeatable:
                 self._runtime.notices.leave_promise(
                     f"a sample of the {split} dataset differs when it is read twice under one seed, so the dataset or "

@@ -1,6 +1,6 @@
 """Inspecting a dataset before it is used. Its samples are read in a forked process, which leaves it as it was."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -36,6 +36,9 @@ class Fingerprint(NamedTuple):
     """Whether a sample that is read twice under one seed is the same."""
 
 
+_Reading = Callable[[forking.Beat], Fingerprint]
+
+
 class DatasetInspector:
     """Takes the fingerprints of a run's datasets, and finds out how they must be read."""
 
@@ -46,11 +49,21 @@ class DatasetInspector:
         self._has_old_seeding = conventions.seeding == 1
         self._checks_data = conventions.checks_data
 
-    def inspect(self, dataset: Any, name: str, batch_size: int) -> Fingerprint:
-        """Return the fingerprint of the dataset of this name. Refuse a stream that cannot be trained on."""
-        if isinstance(dataset, IterableDataset):
-            return self._inspect_stream(dataset, name, batch_size)
-        return self._inspect_map_style(dataset)
+    def inspect(self, datasets: Mapping[str, Any], batch_size: int) -> dict[str, Fingerprint]:
+        """Return the fingerprint of each dataset, by its name. Refuse a stream that cannot be trained on."""
+        streams = {name: dataset for name, dataset in datasets.items() if isinstance(dataset, IterableDataset)}
+        found = {name: self._inspect_stream(stream, name, batch_size) for name, stream in streams.items()}
+        readings = {name: self._reading_of(dataset) for name, dataset in datasets.items() if name not in streams}
+
+        def read_all(beat: forking.Beat) -> dict[str, Fingerprint]:
+            return {name: read(beat) for name, read in readings.items()}
+
+        # A run with the old seeding read its samples in the training process, which advanced the dataset's generators.
+        if self._has_old_seeding or all(_has_only_tensors(datasets[name]) for name in readings):
+            found |= self._run_here(read_all)
+        else:
+            found |= self.run_in_child(read_all)
+        return {name: found[name] for name in datasets}
 
     def holdings(self, dataset: Any) -> dict[str, str]:
         """Hash what the dataset holds now, as far as its description does not cover that already."""
@@ -96,13 +109,15 @@ class DatasetInspector:
         description = {"length": None, "fingerprint": f"{head.checksum:08x}"}
         return Fingerprint(description, head.holdings, repeatable=True)
 
-    def _inspect_map_style(self, dataset: Any) -> Fingerprint:
+    def _reading_of(self, dataset: Any) -> _Reading:
+        """Look at a map-style dataset as it is before any sample is read, and return what does the rest."""
         base, _ = unwrap(dataset)
         if isinstance(base, Mix | Sources):
-            return self._inspect_mix(dataset)
+            of_sources = [self._reading_of(source) for source in _source_datasets(base)]
+            return lambda beat: _fingerprint_of_mix(dataset, [read(beat) for read in of_sources])
         if is_tensor_dataset(base):
             description = describe(dataset, [], expands_ranges=self._has_old_seeding)
-            return Fingerprint(description, holdings={}, repeatable=True)
+            return lambda beat: Fingerprint(description, holdings={}, repeatable=True)
         held_before = self.holdings(dataset)
         stored_rows = {} if self._checks_data else describe_stored_rows(dataset)
 
@@ -110,23 +125,7 @@ class DatasetInspector:
             description, repeatable = self._describe_by_samples(dataset, beat)
             return Fingerprint(description | stored_rows, self._without_caches(dataset, held_before), repeatable)
 
-        if self._has_old_seeding:
-            # Such a run read these samples in the training process, which advanced any generator of the dataset's.
-            return self._run_here(read)
-        return self.run_in_child(read)
-
-    def _inspect_mix(self, dataset: Any) -> Fingerprint:
-        base, rows = unwrap(dataset)
-        sources = [self._inspect_map_style(source) for source in _source_datasets(base)]
-        hashed: list[Any] = [source.description for source in sources]
-        if isinstance(base, Mix):  # it is read by index, so its weights and a Subset's rows choose the samples
-            hashed.append(base._proportions.weights)
-            hashed.append(repr(rows) if isinstance(rows, range) else rows)
-        return Fingerprint(
-            description={"length": len(dataset), "fingerprint": hashing.sha256(hashed)},
-            holdings=_named_by_source([source.holdings for source in sources]),
-            repeatable=all(source.repeatable for source in sources),
-        )
+        return read
 
     def _without_caches(self, dataset: Any, held_before: dict[str, str]) -> dict[str, str]:
         """Return the holdings that reading some samples has left unchanged. The others are caches, and not data."""
@@ -185,6 +184,27 @@ class DatasetInspector:
 
 def _source_datasets(mix: Mix | Sources) -> list[Any]:
     return mix._sources.datasets if isinstance(mix, Mix) else mix.datasets
+
+
+def _has_only_tensors(dataset: Any) -> bool:
+    """Return whether a fingerprint can be taken without reading a sample."""
+    base, _ = unwrap(dataset)
+    if isinstance(base, Mix | Sources):
+        return all(map(_has_only_tensors, _source_datasets(base)))
+    return is_tensor_dataset(base)
+
+
+def _fingerprint_of_mix(dataset: Any, sources: list[Fingerprint]) -> Fingerprint:
+    base, rows = unwrap(dataset)
+    hashed: list[Any] = [source.description for source in sources]
+    if isinstance(base, Mix):  # it is read by index, so its weights and a Subset's rows choose the samples
+        hashed.append(base._proportions.weights)
+        hashed.append(repr(rows) if isinstance(rows, range) else rows)
+    return Fingerprint(
+        description={"length": len(dataset), "fingerprint": hashing.sha256(hashed)},
+        holdings=_named_by_source([source.holdings for source in sources]),
+        repeatable=all(source.repeatable for source in sources),
+    )
 
 
 def _named_by_source(hashes_by_source: list[dict[str, str]]) -> dict[str, str]:
