@@ -88,8 +88,11 @@ def _step_times(name: str, before_step: Callable[[lockstep.Trainer], None], step
         before_step(trainer)
         train_step(*arguments)
 
-    sizes = {"batch_size": batch_size, "micro_batch_size": micro_batch_size, "sync_batchnorm": False}
-    with scratch_trainer(job(), steps=steps, trackers=(), **sizes) as trainer, patch.object(loop, "train_step", marked):
+    settings = {"batch_size": batch_size, "micro_batch_size": micro_batch_size, "sync_batchnorm": False}
+    with (
+        scratch_trainer(job(), steps=steps, trackers=(), **settings) as trainer,
+        patch.object(loop, "train_step", marked),
+    ):
         trainer.fit()
     return [end - start for start, end in itertools.pairwise(starts)]
 
