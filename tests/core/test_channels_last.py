@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from support import plain, toys
+from support.jobs import Job
 from torch import nn
 
 import lockstep
@@ -207,27 +208,41 @@ def test_the_products_give_torch_s_gradients(size, kernel, stride, padding, dila
         torch.testing.assert_close(gradients(torch.float32), expected, rtol=1e-4, atol=1e-4)
 
 
-def test_two_loops_may_take_turns_and_end_in_any_order(tmp_path):
+@pytest.mark.parametrize("direction", [1, -1])
+def test_two_loops_may_take_turns_and_end_in_any_order(tmp_path, direction):
     def process_state():
         handlers = [signal.getsignal(number) for number in signals.STOP_SIGNALS]
         return handlers, torch.get_num_threads(), torch.get_deterministic_debug_mode()
 
     def loop(steps, threads):
         def step(model, batch):
-            seen.add((threads, torch.get_num_threads()))
+            seen.add((threads, torch.get_num_threads(), torch.get_float32_matmul_precision()))
             assert signal.getsignal(signal.SIGTERM) != signal.SIG_DFL or not has_begun
             return toys.classify(model, batch)
 
-        options = job(model=wide, steps=steps, threads=threads, step=step, val=None)
+        options = job(model=wide, steps=steps, threads=threads, tf32=threads == 2 or None, step=step, val=None)
         return toys.trainer(tmp_path / str(steps), **options).steps()
 
     before, seen, has_begun = process_state(), set(), False
-    for _ in itertools.zip_longest(loop(2, threads=2), loop(4, threads=1)):
+    for _ in itertools.zip_longest(*[loop(2, threads=2), loop(4, threads=1)][::direction]):
         has_begun = True
-    assert seen == {(1, 1), (2, 2)}
+    assert seen == {(1, 1, "highest"), (2, 2, "high")}
     assert process_state() == before
     toys.fit(tmp_path / "alone", **job(model=wide, val=None))
     assert toys.outcome(tmp_path / "4") == toys.outcome(tmp_path / "alone")
+
+
+def test_a_signal_stops_a_loop_whose_body_has_paused_another(tmp_path):
+    def script():
+        inner = toys.trainer(tmp_path / "inner", **job(steps=40, val=None)).steps()
+        for progress in toys.trainer(tmp_path / "outer", **job(steps=40, val=None)).steps():
+            if progress.step == 2:
+                next(inner)
+            if progress.step == 3:
+                signal.raise_signal(signal.SIGTERM)
+
+    assert Job(script, tmp_path / "log").wait() == 128 + signal.SIGTERM
+    assert [lockstep.Run(tmp_path / name).summary["step"] for name in ("outer", "inner")] == [3, 1]
 
 
 def test_a_resume_under_fsdp_says_that_the_bits_change(tmp_path):

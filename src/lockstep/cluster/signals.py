@@ -51,6 +51,8 @@ class _Handler:
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self.function is not None:
             self.function(number)
+        if isinstance(self._previous, _Handler):  # the loop that has begun last may be paused, and another running
+            self._previous(number, frame)
 
     def remove(self) -> None:
         """Put the earlier handler back. The loops of two trainers may end in either order."""

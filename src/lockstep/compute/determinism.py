@@ -44,7 +44,7 @@ def enforced(threads: int, device: torch.device) -> Iterator[None]:
 
 class _OpenHolds(threading.local):
     def __init__(self) -> None:
-        self.in_order: list[Hold] = []
+        self.in_order: list[Hold] = []  # the last one is in force
 
 
 _open = _OpenHolds()
@@ -53,8 +53,7 @@ _open = _OpenHolds()
 class Hold:
     """Enters a context that sets switches, for a block that may take turns with others, as two trainers' loops do.
 
-    Such a context puts back what it has found, which is only right if the last one entered is the first one left.
-    So the later ones are left for a moment whenever an earlier one has to be.
+    Only one such context is entered at a time. So each finds the switches as the script has them, and puts those back.
     """
 
     def __init__(self, make_context: Callable[[], AbstractContextManager[None]]) -> None:
@@ -64,26 +63,45 @@ class Hold:
         self._holds = _open.in_order
 
     def __enter__(self) -> "Hold":
-        self._context.enter_context(self._make_context())
-        self._holds.append(self)
-        if self._was_relaxed:
-            relax()
+        with _none_in_force(self._holds):
+            self._holds.append(self)
         return self
 
     def __exit__(self, *error: object) -> None:
-        later = self._holds[self._holds.index(self) + 1 :]
-        for hold in reversed([self, *later]):
-            hold._was_relaxed = torch.get_deterministic_debug_mode() == _WARN
-            self._holds.pop()
-            hold._context.close()
-        for hold in later:
-            hold.__enter__()
+        with _none_in_force(self._holds):
+            self._holds.remove(self)
 
     def take_turn(self) -> None:
         """Put this block's switches in force again, if another's are."""
         if self._holds[-1] is not self:
-            self.__exit__()
-            self.__enter__()
+            with _none_in_force(self._holds):
+                self._holds.remove(self)
+                self._holds.append(self)
+
+    def _set_switches(self) -> None:
+        self._context.enter_context(self._make_context())
+        if self._was_relaxed:
+            relax()
+
+    def _put_switches_back(self) -> None:
+        self._was_relaxed = torch.get_deterministic_debug_mode() == _WARN
+        self._context.close()
+
+
+@contextmanager
+def _none_in_force(holds: list[Hold]) -> Iterator[None]:
+    if holds:
+        holds[-1]._put_switches_back()
+    try:
+        yield
+    finally:
+        if holds:
+            holds[-1]._set_switches()
+
+
+def as_the_script_has_them() -> AbstractContextManager[None]:
+    """Return a context in which no `Hold` has its switches set."""
+    return _none_in_force(_open.in_order)
 
 
 def _fix_workspace() -> None:

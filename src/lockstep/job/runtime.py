@@ -59,9 +59,10 @@ class Runtime:
 
     def agree_on_numerics(self) -> None:
         """From now on, work with the leader's TF32 and its relatives. All ranks must call this."""
-        current = numerics.read()
-        with numerics.using(numerics.for_tf32(self.config.tf32)):
-            wanted = self.world.broadcast(numerics.read())
+        with determinism.as_the_script_has_them():
+            current = numerics.read()
+            with numerics.using(numerics.for_tf32(self.config.tf32)):
+                wanted = self.world.broadcast(numerics.read())
         self._numerics = {} if wanted == current else wanted
 
     @contextmanager
