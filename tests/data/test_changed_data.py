@@ -20,7 +20,11 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, Te
 
 import lockstep
 from lockstep import InputError
+from lockstep.cluster import world
+from lockstep.cluster.health.watchdog import Watchdog
+from lockstep.data.conventions import Conventions
 from lockstep.data.fingerprint import content, holdings
+from lockstep.data.fingerprint.inspector import DatasetInspector
 from lockstep.datasets import Mix
 
 LABELS = [index % 3 for index in range(240)]
@@ -238,3 +242,17 @@ def test_a_dataset_that_the_body_changes_resumes_to_the_bits_of_an_unbroken_run(
     for steps in (2, 3, 6):
         fit("b", build() if is_built_anew else train, steps)
     assert toys.outcome(tmp_path / "b")["losses.csv"] == toys.outcome(tmp_path / "a")["losses.csv"]
+
+
+def test_a_released_run_s_datasets_are_read_apart_as_they_were_then():
+    vocabulary = {}
+
+    class Words(list):
+        def __getitem__(self, index):
+            return vocabulary.setdefault(super().__getitem__(index), len(vocabulary))
+
+    watchdog = Watchdog(world.current().monitor, None, print)
+    inspect = DatasetInspector(None, 0, Conventions(checks_data=False), watchdog).inspect
+    val = {"val": Words("dcba")}
+    assert inspect({"train": Words("abcd")} | val, 2)["val"] == inspect(val, 2)["val"]
+    assert not vocabulary

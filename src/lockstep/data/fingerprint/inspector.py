@@ -58,11 +58,8 @@ class DatasetInspector:
         def read_all(beat: forking.Beat) -> dict[str, Fingerprint]:
             return {name: read(beat) for name, read in readings.items()}
 
-        # A run with the old seeding read its samples in the training process, which advanced the dataset's generators.
-        if self._has_old_seeding or all(_has_only_tensors(datasets[name]) for name in readings):
-            found |= self._run_here(read_all)
-        else:
-            found |= self.run_in_child(read_all)
+        needs_fork = self._checks_data and not all(_has_only_tensors(datasets[name]) for name in readings)
+        found |= self.run_in_child(read_all) if needs_fork else self._run_here(read_all)
         return {name: found[name] for name in datasets}
 
     def holdings(self, dataset: Any) -> dict[str, str]:
@@ -125,7 +122,11 @@ class DatasetInspector:
             description, repeatable = self._describe_by_samples(dataset, beat)
             return Fingerprint(description | stored_rows, self._without_caches(dataset, held_before), repeatable)
 
-        return read
+        # Datasets may share state, such as a vocabulary that grows. So an older run's are read as they were then:
+        # each in a fork of its own, or with the old seeding in the training process.
+        if self._checks_data or self._has_old_seeding:
+            return read
+        return lambda beat: self.run_in_child(read)
 
     def _without_caches(self, dataset: Any, held_before: dict[str, str]) -> dict[str, str]:
         """Return the holdings that reading some samples has left unchanged. The others are caches, and not data."""
