@@ -45,7 +45,7 @@ class Server:
     def close(self):
         self._process.communicate()
 
-    def call(self, function, *, check=True, timeout=600, env=None, **machine):
+    def call(self, function, *, check=True, timeout=500, env=None, **machine):
         """Run `function()` on a `Machine(**machine)`, in this process's current folder and environment plus `env`.
 
         With `check`, an exception or an exit status other than 0 fails, and shows the output.
@@ -56,7 +56,9 @@ class Server:
             (folder / "job").write_bytes(pickle.dumps((cloudpickle.dumps(function), environment, os.getcwd())))
             self._process.stdin.write(f"{timeout} {folder}\n".encode())
             self._process.stdin.flush()
-            status = int(self._process.stdout.readline())
+            while (answer := self._process.stdout.readline().decode().split(maxsplit=1))[1].strip() != name:
+                pass  # it is for a call that has been interrupted
+            status = int(answer[0])
             result = folder / "result"
             value, counted = pickle.loads(result.read_bytes()) if result.exists() else (None, None)
             output = (folder / "output").read_text(errors="replace")
@@ -98,7 +100,7 @@ def serve(imports):
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(job.pid, signal.SIGKILL)  # with whatever it left behind
         job.join()
-        print(job.exitcode, file=answers)
+        print(job.exitcode, folder, file=answers)
     os._exit(0)  # unloading the libraries would take seconds
 
 

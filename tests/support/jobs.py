@@ -126,6 +126,7 @@ def fork(function, *arguments, **options):
     from lockstep.cluster.launch import start_method
 
     start_method.prepare()
+    forking.end_openmp_threads()
     process = multiprocessing.get_context("fork").Process(target=function, args=arguments, kwargs=options)
     with forking.garbage_frozen():
         process.start()
