@@ -2,12 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
 
 import torch
 
-from lockstep import compat
 from lockstep.checkpoint.run_record import RunRecord
 from lockstep.cluster.world import World
 from lockstep.compute import determinism, micro_batch, models
@@ -174,17 +173,16 @@ class _Handle:
 
     def flush(self) -> None:
         if self._buffer.has_steps:
-            with compat.outside_dispatch_modes():  # this is not the user's code, even if that has called it
-                self._reporter.flush()
+            self._reporter.flush()
 
     def check_graphs(self) -> None:
-        with compat.outside_dispatch_modes():
-            self._replica.graphs.check_all()
+        self._replica.graphs.check_all()
 
-    @contextmanager
-    def running_user_code(self) -> Iterator[None]:
-        with self._runtime.watchdog.counting_any_work(), self._replica.graphs.watching_user_code():
-            yield
+    def make_room(self) -> None:
+        self._replica.graphs.make_room()
+
+    def running_user_code(self) -> AbstractContextManager[None]:
+        return self._runtime.watchdog.counting_any_work()
 
     def leave_out_of_checkpoints(self, attributes: Iterable[tuple[str, str]]) -> None:
         self._state.attributes.scratch.update(attributes)

@@ -175,6 +175,22 @@ def test_a_python_value_that_changes_later_is_an_error(tmp_path, device):
             weight[0] = 1.0 if progress.step < 4 else 0.5
 
 
+def test_a_body_that_fails_after_a_graph_has_been_checked_loses_no_step(tmp_path, device):
+    trainer = toys.trainer(tmp_path, device=device, graphs=True, train=noisy(48), batch_size=24, micro_batch_size=8)
+    with pytest.raises(ZeroDivisionError):
+        for progress in trainer.steps():
+            _ = 1 / (2 - progress.step)
+    assert [path.name for path in lockstep.Run(tmp_path).checkpoints()] == ["step-00000002"]
+
+
+def test_a_python_value_that_only_the_buffers_depend_on_is_noticed_too(tmp_path, device):
+    null_cuda.stop_before_values()
+    trainer = toys.trainer(tmp_path, device=device, graphs=True, train=noisy(48), batch_size=8, micro_batch_size=8)
+    with pytest.raises(RunError, match="no longer matches the eager run"):
+        for progress in trainer.steps():
+            trainer.model[1].momentum = 0.1 if progress.step < 3 else 0.5
+
+
 def test_a_graph_is_recorded_only_if_an_eager_run_still_fits_beside_it():
     assert cuda_graphs.fits(free=80, need=30, pooled=0, more=10)
     assert not cuda_graphs.fits(free=80, need=45, pooled=0, more=0)

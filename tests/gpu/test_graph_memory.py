@@ -1,5 +1,6 @@
 """Whatever fits without graphs fits with them, and common models are captured. On the null runtime."""
 
+import itertools
 import warnings
 
 import null_cuda
@@ -139,28 +140,26 @@ def test_graphs_that_must_make_room_after_every_step_are_recorded_ever_more_rare
     assert crowding(null_gpu, tmp_path, steps=16, **job) == ([16], 1)  # a resume
 
 
-def test_graphs_that_crowd_the_gpu_stay_for_a_hook_until_it_uses_the_gpu(null_gpu, tmp_path):
+def test_graphs_that_crowd_the_gpu_make_room_for_a_hook(null_gpu, tmp_path):
     class Hooks(Adapter):
         def attach(self, handle):
             self.handle = handle
 
         def after_step(self):
-            with self.handle.running_user_code(), torch.inference_mode():
-                self.handle.flush()
-                torch.ones(3).sum()
-                if self.handle.step >= 4:
-                    takes(1700)
+            if self.handle.step == 4:
+                self.handle.make_room()
+                takes(1700)
 
     def build(run_dir, step, train, val, **settings):
         config = lockstep.Config(run_dir=run_dir, batch_size=2, trackers=(), **settings)
         adam = lambda model: torch.optim.Adam(model.parameters())  # noqa: E731
         return AdaptedTrainer(Hooks(), config, model=toys.network, step=step, optimizer=adam, train=train)
 
-    assert crowding(null_gpu, tmp_path, build, steps=8)[0] == [2, 3, 4]
+    assert crowding(null_gpu, tmp_path, build, steps=8)[0] == [2, 3, 4, 6, 7, 8]
 
 
-def greedy_collate(samples):
-    takes(1000)
+def greedy_collate(samples, mib=itertools.chain([10] * 12, itertools.repeat(1000))):  # noqa: B008
+    takes(next(mib))
     return torch.utils.data.default_collate(samples)
 
 

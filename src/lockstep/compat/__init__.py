@@ -79,7 +79,6 @@ from lockstep.compat.processes import (
     run_ops_serially,
 )
 from lockstep.compat.tensors import (
-    BeforeFirstGpuOp,
     BeforeWrites,
     add_each,
     after_this_backward,
@@ -96,7 +95,6 @@ from lockstep.compat.tensors import (
     lerp_each_on_device,
     norm_each,
     norm_of_each,
-    outside_dispatch_modes,
     scale_each,
     version,
     zero_each,
@@ -104,7 +102,6 @@ from lockstep.compat.tensors import (
 
 __all__ = [
     "AroundOperators",
-    "BeforeFirstGpuOp",
     "BeforeWrites",
     "abandon_graph_pool",
     "add_each",
@@ -149,7 +146,6 @@ __all__ = [
     "norm_each",
     "norm_of_each",
     "once_imported",
-    "outside_dispatch_modes",
     "overlapping",
     "plain_sync_batchnorm",
     "release_graph_pool",

@@ -1,12 +1,10 @@
 """Operations on lists of tensors, and what torch keeps private about a tensor and its autograd graph."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from lockstep.compat.distributed import has_storage
 
@@ -138,32 +136,6 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     """Return whether the tensor is no more than a view of some memory."""
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and not tensor.is_nested
     return is_plain and tensor.layout is torch.strided and has_storage(tensor)
-
-
-class BeforeFirstGpuOp(TorchDispatchMode):
-    """Inside this mode, `call` is called once: before the first operator that reads or makes a tensor on a GPU."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self, call: Callable[[], None]) -> None:
-        super().__init__()
-        self._call: Callable[[], None] | None = call
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._call is not None and any(map(_is_on_gpu, tree_leaves((args, kwargs)))):
-            call, self._call = self._call, None
-            call()
-        return func(*args, **(kwargs or {}))
-
-
-def _is_on_gpu(argument: Any) -> bool:
-    device = argument.device if isinstance(argument, torch.Tensor) else argument
-    return isinstance(device, torch.device) and device.type == "cuda"
-
-
-def outside_dispatch_modes() -> AbstractContextManager[Any]:
-    """Return a context in which no mode, such as `BeforeFirstGpuOp`, sees the operators."""
-    return _disable_current_modes()
 
 
 class BeforeWrites(TorchDispatchMode):

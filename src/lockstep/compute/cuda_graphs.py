@@ -60,7 +60,7 @@ def make_workspaces(device: torch.device) -> None:
     Made later, one might be cut from a large freed block, which could then never be given back.
     """
     torch.cuda.empty_cache()
-    with torch.inference_mode(False), torch.enable_grad():  # also inside a dispatch mode, where autograd is off
+    with torch.inference_mode(False), torch.enable_grad():
         square = torch.zeros(8, 8, device=device, requires_grad=True)
         product = torch.addmm(square[0], square, square)
         product.register_hook(lambda grad: torch.addmm(grad[0], grad, grad))  # as a checkpointed layer would

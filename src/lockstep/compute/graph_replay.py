@@ -125,15 +125,6 @@ class Graphs:
         self._end_of_pause = self._steps + self.pause
         self.may_record = False
 
-    def watching_user_code(self) -> AbstractContextManager[Any]:
-        """Return a context for code that may need any amount of memory, but mostly leaves the GPU alone."""
-
-        def make_room_for_good() -> None:
-            self.needed_beside = None
-            self.make_room(checking=False)  # that code may have put the model into any mode
-
-        return compat.BeforeFirstGpuOp(make_room_for_good) if self.crowds_gpu else nullcontext()
-
     # Eager code may borrow the graphs' memory. A replay would overwrite any tensor that it leaves there, such as a
     # cache. So `end_loans` comes before the next replay or recording, and drops the graphs if there is such a tensor.
 

@@ -142,7 +142,12 @@ class Runner:
         inputs = (item.feed.upload(item.raw), self._extra(item))
         graph_key = (item.feed, item.size, slot.key)
         compute = partial(self._compute, item, slot)
-        return self._replayer.run(compute, inputs, item.micro.seed, graph_key, slot.tensors, slot.eagerly)
+        changed = partial(self._changed_tensors, slot)
+        return self._replayer.run(compute, inputs, item.micro.seed, graph_key, changed, slot.eagerly)
+
+    def _changed_tensors(self, slot: Slot) -> list[torch.Tensor]:
+        """Return what a graph's check is to compare. The buffers' changes are in the slot, if they are averaged."""
+        return [*slot.tensors(), *self._buffers.committed()] if slot.role is Role.ONLY else slot.tensors()
 
     def _compute(self, item: Input, slot: Slot, inputs: tuple[Any, Any]) -> Any:
         """Do all of a micro-batch's work on the device. This is what a CUDA graph records."""

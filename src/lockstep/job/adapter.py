@@ -103,11 +103,11 @@ class Handle(Protocol):
         Afterwards, a comparison would take the new values for a sign that earlier steps had wrong ones.
         """
 
-    def running_user_code(self) -> AbstractContextManager[None]:
-        """Enter this around code that may take long, or may need the GPU's memory.
+    def make_room(self) -> None:
+        """Check and free CUDA graphs that crowd the GPU. Call this in training mode, before the script's own code."""
 
-        While it computes, the watchdog does not take it for a hang. CUDA graphs that crowd the GPU make room for it.
-        """
+    def running_user_code(self) -> AbstractContextManager[None]:
+        """Enter this around code that may take long. While it computes, the watchdog does not take it for a hang."""
 
     def leave_out_of_checkpoints(self, attributes: Iterable[tuple[str, str]]) -> None:
         """Name attributes of the model, by module and name, that the adapter saves itself through `state=`."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from lockstep import pytree
 from lockstep.checks.repeatability import Audits
 from lockstep.compute import cuda_graphs
 from lockstep.data.inputs import Feed, Input, Stream
@@ -18,6 +19,8 @@ from lockstep.job.plan import Plan
 from lockstep.job.replica import Replica
 from lockstep.job.runtime import Runtime
 from lockstep.job.stopping import ReadError, SignalledError, Votes
+
+_BYTES_FOR_INDICES = 2**20
 
 
 class BatchSource:
@@ -48,8 +51,8 @@ class BatchSource:
         self.may_change = may_change
         """Whether the user's code may change the data between two epochs. Nothing is then read ahead of that."""
         self.feed = self._current_feed()
-        self.gpu_bytes = 0
-        """How much reading the first batch has taken of the GPU's memory for a while, as a collate function may."""
+        self.gpu_bytes: int | None = 0
+        """How much of the GPU's memory reading a batch takes, or None if the user's code computes there."""
         self._gpu_to_watch = runtime.device if runtime.device.type == "cuda" else None
         self._step = 0  # of the last batch that was asked for
         self._stream: Stream | None = None
@@ -116,9 +119,14 @@ class BatchSource:
             yield self._input_or_filler(item) if self._engine.needs_fillers else item
 
     def _counting_gpu_bytes(self, inputs: Iterator[Input], device: torch.device) -> Iterator[Input]:
+        """Yield the inputs, and set `gpu_bytes`. If a collate function uses the GPU, the next batch may need more."""
+        freed = 0
+        for_copies = _BYTES_FOR_INDICES
         _, freed_before = cuda_graphs.temporaries(device)
         for item in inputs:
-            self.gpu_bytes += cuda_graphs.temporaries(device)[1] - freed_before
+            freed += cuda_graphs.temporaries(device)[1] - freed_before
+            for_copies += 2 * sum(tensor.nbytes for tensor in pytree.tensors_in(item.raw))
+            self.gpu_bytes = freed if freed <= for_copies else None
             yield item
             _, freed_before = cuda_graphs.temporaries(device)
 

@@ -171,8 +171,7 @@ def _running(
         phases = Phases(
             runtime, plan, replica, state, reporter.metrics, votes, find_nonfinite, inputs_alone, may_use_graphs
         )
-        # What a body needs is not known, and watching an adapter's hooks would keep a model from being compiled there.
-        if not has_body and not (adapter and runtime.config.compile):
+        if not has_body:  # it may need any amount of memory, after every step
             phases.let_graphs_crowd_gpu(lambda: source.gpu_bytes)
         saves = Saves(runtime, state, launch, training.checkpointer, takeover, checks, phases.before_save, has_body)
         validator = None

@@ -72,7 +72,7 @@ class Phases:
         recorder = self._graph_recorder() if may_use_graphs else None
         self.graphs = Graphs(recorder, self._device, runtime.notices, models.dense_tensors(state.model))
         self.graphs.check_all = self._check_graphs
-        self._bytes_for_reading: Callable[[], int] | None = None
+        self._bytes_for_reading: Callable[[], int | None] | None = None
         self._measures_update = False
         may_choose = recorder is not None and self._config.graphs is None and self._device.type == "cuda"
         self._temporaries_at_start = cuda_graphs.temporaries(self._device) if may_choose else None
@@ -98,7 +98,7 @@ class Phases:
                 self._replica.graphs = no_graphs
                 self._release()
 
-    def let_graphs_crowd_gpu(self, bytes_for_reading: Callable[[], int]) -> None:
+    def let_graphs_crowd_gpu(self, bytes_for_reading: Callable[[], int | None]) -> None:
         """Allow graphs that leave no room for an eager run, if the next update shows what else each step needs."""
         self._bytes_for_reading = bytes_for_reading
         first = self.passes[0]
@@ -174,6 +174,7 @@ class Phases:
             if gradient_pass is self.passes[-1]:
                 self.graphs.end_step()
             gradient_pass.runner.check_graphs()
+            phase.update.checksums = None  # a check may have written over the buffers' copies, which they cover
         if self._throttle is not None:
             self._clock.waited += self._clock.lap("compute")
 
@@ -280,11 +281,14 @@ class Phases:
         """Tell the graphs how much memory to leave for the update that has just run, and for reading a batch."""
         assert self._bytes_for_reading is not None
         self._measures_update = False
+        for_reading = self._bytes_for_reading()
+        if for_reading is None:
+            return
         # A parameter that has had no gradient, or whose update was skipped, gets its optimizer's state later.
         states = [optimizer.state for optimizer in self._state.optimizers]
         stateless = [parameter for parameter in total.parameters if not any(state.get(parameter) for state in states)]
         later_state = 4 * sum(parameter.nbytes for parameter in stateless)  # with the temporaries of its update
-        self.graphs.needed_beside = cuda_graphs.cached_bytes(self._device) + later_state + self._bytes_for_reading()
+        self.graphs.needed_beside = cuda_graphs.cached_bytes(self._device) + later_state + for_reading
 
     def _keep_layout(self) -> None:
         """Make the weights channels-last again, as a resume would, if the script has assigned other tensors to them."""

@@ -361,6 +361,8 @@ class LightningAdapter(Adapter):
             driver.write(self._handle.step, row)
 
     def _call(self, name: str, *arguments: Any) -> effects.Effects:
+        if overrides(self._module, name):
+            self._handle.make_room()
         with self._handle.running_user_code():
             return self._driver.hook(name, *arguments)
 

@@ -165,6 +165,7 @@ class TransformersAdapter(Adapter):
 
     def attach(self, handle: Handle) -> None:
         self._handle = handle
+        self._callbacks.make_room = handle.make_room
         args = self._trainer.args
         unused = refusals.changed_fields(args, refusals.WITHOUT_BEARING)
         unused = [name for name in unused if name != "disable_tqdm" and not (name.endswith("memory") and args.use_cpu)]
@@ -269,7 +270,7 @@ class TransformersAdapter(Adapter):
             self._handle.load_best_weights()
         trainer._total_loss_scalar += self._progress.window.get("loss", (0.0, 0.0))[0]
         trainer._initial_global_step = 0
-        self._callbacks.seed_for("on_train_end")
+        self._callbacks.prepare_for("on_train_end")
         with self._handle.running_user_code():
             trainer._finalize_training(None, self._total_steps * self._config.batch_size, self._start_time)
         if self._world.broadcast(trainer.model.state_dict().keys() != keys):
@@ -348,7 +349,9 @@ class TransformersAdapter(Adapter):
         has_row = step % self._config.log_every == 0 or step == self._total_steps
         known = list(logs) if has_row else []
         self._write_new_entries()
-        self._callbacks.seed_for("on_log")
+        if type(trainer).log.__module__.partition(".")[0] not in ("transformers", "trl"):
+            self._handle.make_room()
+        self._callbacks.prepare_for("on_log")
         trainer.log(logs, self._start_time)
         self._callbacks.agree_after("on_log")
         self._write_new_entries(known)
@@ -370,6 +373,7 @@ class TransformersAdapter(Adapter):
         trainer = self._trainer
         device = self._handle.device
         self._handle.flush()
+        self._handle.make_room()
         with seeds.preserved(device), models.in_eval_mode(trainer.model):
             seeds.reseed(seeds.derive(self._config.seed, "evaluate"), device)
             with evaluation.shared_out(trainer, self._handle, self._world):

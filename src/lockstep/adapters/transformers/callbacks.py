@@ -2,7 +2,7 @@
 
 import dataclasses
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -56,6 +56,8 @@ class Callbacks:
         self._as_built = [{name: _mark(value) for name, value in values.items()} for values in self._attributes()]
         self.are_alike = True
         """Whether they seemed to remember the same on all ranks, when they last acted."""
+        self.make_room: Callable[[], None] = lambda: None
+        """`Handle.make_room`, once there is a handle."""
 
     def act_on(self, *events: str) -> bool:
         """Return whether a callback of the script's acts on any of these events."""
@@ -69,13 +71,14 @@ class Callbacks:
     def call(self, event: str) -> None:
         """Give all callbacks an event."""
         trainer = self._trainer
-        self.seed_for(event)
+        self.prepare_for(event)
         trainer.control = getattr(trainer.callback_handler, event)(trainer.args, trainer.state, trainer.control)
         self.agree_after(event)
 
-    def seed_for(self, event: str) -> None:
-        """Let the callbacks draw the same numbers on every rank, and after a resume."""
+    def prepare_for(self, event: str) -> None:
+        """Let the callbacks use the GPU's memory, and draw the same numbers on every rank and after a resume."""
         if event in self._events:
+            self.make_room()
             trainer = self._trainer
             seeds.reseed(seeds.derive(self._seed, event, trainer.state.global_step), trainer.args.device)
 
