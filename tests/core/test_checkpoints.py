@@ -323,6 +323,7 @@ def test_out_of_memory_says_which_flag_to_lower(tmp_path):
 def test_a_launch_clears_what_a_kill_left_and_none_of_the_user_s_files(at_20):
     users = [".tmp/notes.txt", ".tmpbackup", ".tmp-1-notes.json", "images/plots/step-25.png", "checkpoints/.tmp-mine"]
     ours = [".tmp-77-best.safetensors", ".tmpA1b2C3", "checkpoints/.tmp-step-00000025/model.safetensors"]
+    ours.append("images/plots/.tmp-77-step-00000019.png")
     for name in users + ours:
         (at_20 / name).parent.mkdir(parents=True, exist_ok=True)
         (at_20 / name).write_text("x")

@@ -63,6 +63,9 @@ def leftovers(run_dir: Path) -> list[Path]:
         randomly_named = _temporary_files(run_dir, r"\.tmp[A-Za-z0-9]{6}")
         found += [path for path in randomly_named if path.is_file() and path.stat().st_mtime >= min(write_times)]
 
+    for folder in run_dir.glob(f"{IMAGES}/*"):
+        found += _temporary_files(folder, r"\.tmp-\d+-step-\d{8,}\.png")
+
     in_checkpoints = r"\.tmp-((old-)?step-\d+|shards-\w+(-old)?|\d+-frozen-\w+\.safetensors)"
     return found + _temporary_files(run_dir / CHECKPOINTS, in_checkpoints)
 
