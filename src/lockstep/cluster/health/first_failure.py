@@ -26,7 +26,9 @@ def settle(failure: Failure, placement: Placement, heartbeats: Heartbeats) -> Fa
     if failure.secondary and heartbeats.first_failure is None:
         failure = _explain(failure, placement, heartbeats, store_answers)
     first, prints = _choose_first(failure, placement, heartbeats, store_answers)
-    if failures.post(f"failure-{placement.rank}", first.dumps().encode()):
+    # Another rank may have seen only its connection break, when this one ended the leader that it had found frozen.
+    for_launcher = failure if failure.frozen and first.secondary else first
+    if failures.post(f"failure-{placement.rank}", for_launcher.dumps().encode()):
         return first  # Lockstep's launcher does the rest
     if prints:
         first.show(placement.size)
